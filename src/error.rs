@@ -1,0 +1,101 @@
+//! The one error type: a kind for programs, and a sentence for people.
+
+use std::{fmt, io};
+
+/// The result of every fallible call in this crate.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What went wrong, as far as a caller may want to act on it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// No such object, tree or name.
+    Missing,
+    /// The bytes do not hash to the expected digest.
+    Mismatch,
+    /// The object is open, held or pinned.
+    Busy,
+    /// A conditional write found another value.
+    Conflict,
+    /// The caller may not do this.
+    Denied,
+    /// A limit or the disk leaves no room, and nothing more can be evicted.
+    Full,
+    /// An argument, a setting or a store is not usable as it stands.
+    Invalid,
+    /// The object is not a well-formed tree, or exceeds a limit on trees.
+    NotATree,
+    /// Another process kept a lock for too long.
+    Stuck,
+    /// The remote did not answer, or not properly. Trying again may help.
+    Unavailable,
+    /// The remote refused the request. Trying again will not help.
+    Refused,
+    /// The operating system reported an error.
+    Io,
+}
+
+/// An error whose text names the thing, the cause and, where there is one, the cure.
+#[derive(Debug, thiserror::Error)]
+#[error("{message}")]
+pub struct Error {
+    kind: ErrorKind,
+    message: String,
+    errno: Option<i32>,
+}
+
+impl Error {
+    pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        Self { kind, message: message.into(), errno: None }
+    }
+
+    /// What went wrong.
+    pub fn kind(&self) -> ErrorKind {
+        self.kind
+    }
+
+    /// The operating system's error number, if that is where the error came from.
+    pub(crate) fn errno(&self) -> Option<i32> {
+        self.errno
+    }
+
+    /// Puts the thing that the error is about in front of its text.
+    pub(crate) fn about(mut self, subject: impl fmt::Display) -> Self {
+        self.message = format!("{subject}: {}", self.message);
+        self
+    }
+
+    /// Puts the cure behind the error's text.
+    pub(crate) fn cure(mut self, cure: impl fmt::Display) -> Self {
+        self.message = format!("{}; {cure}", self.message);
+        self
+    }
+}
+
+/// Builds an [`Error`] from a kind and a format string.
+macro_rules! err {
+    ($kind:ident, $($message:tt)+) => {
+        $crate::error::Error::new($crate::error::ErrorKind::$kind, format!($($message)+))
+    };
+}
+pub(crate) use err;
+
+/// Says what was being attempted when a system call failed.
+pub(crate) trait Context<T> {
+    /// `attempt` completes the sentence "cannot ...".
+    fn cannot<D: fmt::Display>(self, attempt: impl FnOnce() -> D) -> Result<T>;
+}
+
+impl<T, E: Into<io::Error>> Context<T> for Result<T, E> {
+    fn cannot<D: fmt::Display>(self, attempt: impl FnOnce() -> D) -> Result<T> {
+        self.map_err(|cause| {
+            let cause = cause.into();
+            let kind = match cause.kind() {
+                io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => ErrorKind::Full,
+                _ => ErrorKind::Io,
+            };
+            let message = format!("cannot {}: {cause}", attempt());
+            Error { kind, message, errno: cause.raw_os_error() }
+        })
+    }
+}

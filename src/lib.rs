@@ -1,0 +1,7 @@
+//! A verified, bounded, content-addressed cache for build hosts.
+
+mod digest;
+mod error;
+
+pub use digest::Digest;
+pub use error::{Error, ErrorKind, Result};

@@ -1,0 +1,3 @@
+//! The `digestfs` command.
+
+fn main() {}
