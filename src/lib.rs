@@ -2,6 +2,7 @@
 
 mod digest;
 mod error;
+mod remote;
 
 pub use digest::Digest;
 pub use error::{Error, ErrorKind, Result};

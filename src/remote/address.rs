@@ -1,0 +1,116 @@
+//! Where a remote is. The text of an address may hold secrets, so it is never shown as given.
+
+use std::fmt;
+use std::path::PathBuf;
+use std::str::FromStr;
+
+use percent_encoding::percent_decode_str;
+use url::{Position, Url};
+
+use crate::error::{Error, Result, err};
+
+/// `s3://bucket/prefix`, `http(s)://[user:password@]host/prefix` or `file:///directory`.
+///
+/// `Display` and `Debug` leave out the credentials and the query.
+#[derive(Clone, PartialEq, Eq)]
+pub struct Address {
+    shown: String,
+    pub(super) place: Place,
+    pub(super) login: Option<Login>,
+}
+
+#[derive(Clone, PartialEq, Eq)]
+pub(super) enum Place {
+    S3 { bucket: String, prefix: String },
+    Http(Url),
+    Directory(PathBuf),
+}
+
+/// The credentials of a URL, decoded.
+#[derive(Clone, PartialEq, Eq)]
+pub(super) struct Login {
+    pub user: String,
+    pub password: String,
+}
+
+impl FromStr for Address {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let mut url = Url::parse(text).map_err(invalid)?;
+        if !url[Position::AfterScheme..].starts_with("//") || !text.contains("://") {
+            return Err(invalid("the scheme must be followed by ://"));
+        }
+        // An unescaped `/`, `?` or `#` in a password turns its start into the host and the port.
+        if url.scheme() != "file" && url[Position::BeforePath..].contains('@') {
+            return Err(invalid("it has an @ after the host (percent-encode the credentials)"));
+        }
+        if url.fragment().is_some() {
+            return Err(invalid("it has a fragment (write # as %23)"));
+        }
+        let login = take_login(&mut url)?;
+        let place = match url.scheme() {
+            "http" | "https" => Place::Http(url.clone()),
+            "s3" | "file" if url.query().is_some() => {
+                return Err(invalid("only an HTTP remote takes a query"));
+            }
+            "s3" => s3_place(&url)?,
+            "file" => Place::Directory(
+                url.to_file_path().map_err(|()| invalid("the directory is not absolute"))?,
+            ),
+            _ => return Err(invalid("the scheme is unknown")),
+        };
+        Ok(Self { shown: url[..Position::AfterPath].to_owned(), place, login })
+    }
+}
+
+fn take_login(url: &mut Url) -> Result<Option<Login>> {
+    if url.username().is_empty() && url.password().is_none() {
+        return Ok(None);
+    }
+    let user = decode(url.username())?;
+    let password = decode(url.password().unwrap_or_default())?;
+    url.set_password(None)
+        .and_then(|()| url.set_username(""))
+        .map_err(|()| invalid("it cannot hold credentials"))?;
+    Ok(Some(Login { user, password }))
+}
+
+fn s3_place(url: &Url) -> Result<Place> {
+    let bucket = url.host_str().unwrap_or_default().to_owned();
+    if url.port().is_some() {
+        return Err(invalid("a bucket has no port (name the server in AWS_ENDPOINT_URL)"));
+    }
+    if !bucket.starts_with(|c: char| c.is_ascii_alphanumeric())
+        || !bucket.chars().all(|c| c.is_ascii_alphanumeric() || "-._".contains(c))
+    {
+        return Err(invalid("the bucket's name is missing or malformed"));
+    }
+    let prefix = decode(url.path().trim_matches('/'))?;
+    let malformed = |part: &str| matches!(part, "" | "." | "..") || part.contains(char::is_control);
+    if !prefix.is_empty() && prefix.split('/').any(malformed) {
+        return Err(invalid("the prefix has an empty or malformed part"));
+    }
+    Ok(Place::S3 { bucket, prefix })
+}
+
+fn decode(text: &str) -> Result<String> {
+    Ok(percent_decode_str(text).decode_utf8().map_err(|_| invalid("it is not UTF-8"))?.into())
+}
+
+fn invalid(why: impl fmt::Display) -> Error {
+    err!(Invalid, "the remote's address is not valid: {why}")
+        .cure("use s3://BUCKET/PREFIX, http(s)://HOST/PREFIX or file:///DIRECTORY")
+}
+
+impl fmt::Display for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.shown)
+    }
+}
+
+impl fmt::Debug for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}

@@ -1,0 +1,177 @@
+//! The transport to a shared store: S3, an HTTP cache or a directory.
+//!
+//! Every call blocks, so none may be made from an async task. Backends make single attempts;
+//! this file adds the retries and keeps track of outages. No bytes are verified here.
+
+mod address;
+mod backend;
+mod body;
+mod directory;
+mod http_cache;
+mod retry;
+mod runtime;
+mod s3;
+mod s3_settings;
+mod upload;
+mod wire;
+
+use std::sync::OnceLock;
+
+use parking_lot::Mutex;
+
+pub use self::address::Address;
+use self::address::Place;
+pub use self::backend::Key;
+use self::backend::{Attempt, Backend, Environment, Failure};
+pub use self::body::Body;
+use self::retry::Budget;
+pub use self::retry::Patience;
+pub use self::upload::Source;
+use crate::digest::Digest;
+use crate::error::{Error, ErrorKind, Result, err};
+
+/// A remote and its health.
+///
+/// Errors are `Unavailable` if time or an operator can cure them, `Refused` for an upload that
+/// will never be taken, and `Io` if this host is at fault.
+pub struct Remote {
+    address: Address,
+    instance_credentials: bool,
+    environment: Environment,
+    backend: OnceLock<Attempt<Box<dyn Backend>>>,
+    outage: Mutex<Option<String>>,
+}
+
+impl Remote {
+    /// Does no I/O. A cloud's metadata service is asked only with `instance_credentials`.
+    pub fn new(address: Address, instance_credentials: bool) -> Self {
+        let environment = std::env::vars_os()
+            .filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)))
+            .filter(|(name, _)| name.starts_with("AWS_") || name == http_cache::TOKEN)
+            .filter(|(_, value)| !value.is_empty());
+        Self::with_environment(address, instance_credentials, environment.collect())
+    }
+
+    fn with_environment(
+        address: Address,
+        instance_credentials: bool,
+        environment: Environment,
+    ) -> Self {
+        let (backend, outage) = Default::default();
+        Self { address, instance_credentials, environment, backend, outage }
+    }
+
+    /// Where the remote is.
+    pub fn address(&self) -> &Address {
+        &self.address
+    }
+
+    /// The size that the remote claims for `key`, or `None` for a miss.
+    pub fn size(&self, key: Key, patience: Patience) -> Result<Option<u64>> {
+        self.call(key, self.admit(patience)?, |backend, budget| {
+            budget.deadline.wait(backend.size(key))
+        })
+    }
+
+    /// Hands the bytes of `key` to `receive`, or returns `None` for a miss.
+    ///
+    /// After a failure of the body, `receive` may be called again with a new one, from its first
+    /// byte. Its own errors are returned as they are.
+    pub fn get<T>(
+        &self,
+        key: Key,
+        patience: Patience,
+        mut receive: impl FnMut(&mut Body) -> Result<T>,
+    ) -> Result<Option<T>> {
+        let received = self.call(key, self.admit(patience)?, |backend, budget| {
+            let Some(download) = budget.deadline.wait(backend.get(key))? else { return Ok(None) };
+            let mut body = Body::new(download, budget.deadline);
+            let received = receive(&mut body);
+            budget.progressed(body.last_progress);
+            body.end.transpose()?;
+            Ok(Some(received))
+        });
+        received?.transpose()
+    }
+
+    /// Stores `source` under `key`, replacing what was there.
+    pub fn put(&self, key: Key, source: Source<'_>) -> Result<()> {
+        self.call(key, Budget::of(Patience::Full), |backend, _| {
+            runtime::block_on(backend.put(key, source))
+        })
+    }
+
+    /// The cause of the outage, while there is one.
+    pub fn outage(&self) -> Option<String> {
+        self.outage.lock().clone()
+    }
+
+    /// Asks the remote once, even during an outage, to see whether it answers.
+    pub fn probe(&self) -> Result<()> {
+        // Not the empty object, which some servers report without looking at their storage.
+        let key = Key::Object(Digest::of("digestfs probe"));
+        self.call(key, Budget::single_attempt(), |backend, budget| {
+            budget.deadline.wait(backend.size(key)).map(drop)
+        })
+    }
+
+    fn admit(&self, patience: Patience) -> Result<Budget> {
+        match (patience, self.outage()) {
+            (Patience::Brief, Some(cause)) => {
+                Err(err!(Unavailable, "remote {} is down: {cause}", self.address))
+            }
+            _ => Ok(Budget::of(patience)),
+        }
+    }
+
+    fn call<T>(
+        &self,
+        key: Key,
+        mut budget: Budget,
+        mut attempt: impl FnMut(&dyn Backend, &mut Budget) -> Attempt<T>,
+    ) -> Result<T> {
+        loop {
+            let outcome = match self.backend.get_or_init(|| self.open()) {
+                Ok(backend) => attempt(backend.as_ref(), &mut budget),
+                Err(failure) => Err(failure.clone()),
+            };
+            self.record(outcome.as_ref().err());
+            let (kind, cause) = match outcome {
+                Ok(value) => return Ok(value),
+                Err(Failure::Transient(cause)) if budget.back_off() => {
+                    log::debug!("remote {}: {key}: {cause}; trying again", self.address);
+                    continue;
+                }
+                Err(Failure::Refused(cause)) => (ErrorKind::Refused, cause),
+                Err(Failure::Local(cause)) => (ErrorKind::Io, cause),
+                Err(failure) => (ErrorKind::Unavailable, failure.to_string()),
+            };
+            return Err(Error::new(kind, cause)
+                .about(key)
+                .about(format!("remote {}", self.address)));
+        }
+    }
+
+    fn record(&self, failure: Option<&Failure>) {
+        *self.outage.lock() = match failure {
+            Some(Failure::Transient(cause) | Failure::Unusable(cause)) => Some(cause.clone()),
+            None | Some(Failure::Denied(_) | Failure::Refused(_)) => None,
+            Some(Failure::Local(_)) => return,
+        };
+    }
+
+    fn open(&self) -> Attempt<Box<dyn Backend>> {
+        let login = self.address.login.as_ref();
+        Ok(match &self.address.place {
+            Place::Directory(root) => Box::new(directory::Directory::new(root)),
+            Place::Http(base) => {
+                Box::new(http_cache::HttpCache::new(base, login, &self.environment)?)
+            }
+            Place::S3 { bucket, prefix } => {
+                let settings =
+                    s3_settings::read(login, &self.environment, self.instance_credentials)?;
+                Box::new(s3::S3::new(settings, bucket, prefix)?)
+            }
+        })
+    }
+}

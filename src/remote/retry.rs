@@ -1,0 +1,62 @@
+//! When to try again.
+
+use std::time::{Duration, Instant};
+
+use super::runtime::Deadline;
+
+/// Attempts stop once this long has passed without progress: a stall is tried again only once.
+const MOST_IDLE: Duration = Duration::from_secs(12);
+const BRIEF: Duration = Duration::from_millis(1750);
+
+/// How long a caller can wait.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Patience {
+    /// The call ends within 1.8 seconds, body included, and fails at once during an outage.
+    Brief,
+    /// The call is retried with backoff, and a transfer lasts as long as it makes progress.
+    Full,
+}
+
+/// What is left of one call's time and attempts.
+pub(super) struct Budget {
+    pub deadline: Deadline,
+    /// The longest pause before each remaining retry, in milliseconds.
+    pauses: &'static [u64],
+    idle: Duration,
+    last_progress: Instant,
+}
+
+impl Budget {
+    pub fn of(patience: Patience) -> Self {
+        match patience {
+            // One retry, lest a kept connection that the server has just closed start an outage.
+            Patience::Brief => Self::new(Deadline::after(BRIEF), &[20]),
+            Patience::Full => Self::new(Deadline::NONE, &[100, 400, 1200]),
+        }
+    }
+
+    pub fn single_attempt() -> Self {
+        Self::new(Deadline::after(BRIEF), &[])
+    }
+
+    fn new(deadline: Deadline, pauses: &'static [u64]) -> Self {
+        Self { deadline, pauses, idle: Duration::ZERO, last_progress: Instant::now() }
+    }
+
+    pub fn progressed(&mut self, at: Instant) {
+        self.last_progress = at;
+    }
+
+    /// After a failed attempt, pauses and returns true if another is allowed.
+    pub fn back_off(&mut self) -> bool {
+        self.idle += self.last_progress.elapsed();
+        let Some(&longest) = self.pauses.split_off_first() else { return false };
+        let pause = Duration::from_millis(fastrand::u64(longest / 2..=longest));
+        if self.idle > MOST_IDLE || pause >= self.deadline.left() {
+            return false;
+        }
+        self.last_progress = Instant::now();
+        std::thread::sleep(pause);
+        true
+    }
+}
