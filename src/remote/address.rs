@@ -38,7 +38,7 @@ impl FromStr for Address {
 
     fn from_str(text: &str) -> Result<Self> {
         let mut url = Url::parse(text).map_err(invalid)?;
-        if !url[Position::AfterScheme..].starts_with("//") || !text.contains("://") {
+        if !text.contains("://") || !url[Position::AfterScheme..].starts_with("://") {
             return Err(invalid("the scheme must be followed by ://"));
         }
         // An unescaped `/`, `?` or `#` in a password turns its start into the host and the port.

@@ -12,6 +12,8 @@ mod retry;
 mod runtime;
 mod s3;
 mod s3_settings;
+#[cfg(test)]
+mod tests;
 mod upload;
 mod wire;
 

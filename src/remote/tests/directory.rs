@@ -1,0 +1,61 @@
+use std::fs::{self, Permissions};
+use std::os::unix::fs::{PermissionsExt, symlink};
+use std::path::Path;
+
+use rustix::fs::{CWD, Mode, mkfifoat};
+
+use super::*;
+use crate::remote::Source;
+
+fn at(root: &Path) -> Remote {
+    remote(&format!("file://{}", root.display()), &[])
+}
+
+#[test]
+fn the_layout_is_bazels_and_open_to_others() {
+    let root = tempfile::tempdir().unwrap();
+    fs::set_permissions(&root, Permissions::from_mode(0o770)).unwrap();
+    let hex = Digest::of(BYTES).to_string();
+    for (key, space) in [(key(), "cas"), (Key::Action(Digest::of(BYTES)), "ac")] {
+        at(root.path()).put(key, Source::Bytes(BYTES)).unwrap();
+        let file = root.path().join(space).join(&hex[..2]).join(&hex);
+        assert_eq!(fs::read(&file).unwrap(), BYTES);
+        let modes = file.ancestors().map(|path| path.metadata().unwrap().permissions().mode());
+        assert_eq!(Vec::from_iter(modes.take(3).map(|mode| mode & 0o777)), [0o644, 0o775, 0o775]);
+    }
+    assert_eq!(fs::read_dir(root.path().join("tmp")).unwrap().count(), 0);
+}
+
+#[test]
+fn a_missing_root_is_an_outage_and_is_not_created() {
+    let parent = tempfile::tempdir().unwrap();
+    let root = parent.path().join("share");
+    let remote = at(&root);
+    assert_fails(remote.size(key(), Patience::Full), ErrorKind::Unavailable, "mount it");
+    assert_fails(fetch(&remote, key()), ErrorKind::Unavailable, "mount it");
+    assert_fails(remote.put(key(), Source::Bytes(BYTES)), ErrorKind::Unavailable, "mount it");
+    assert!(remote.outage().is_some());
+
+    fs::create_dir(&root).unwrap();
+    remote.probe().unwrap();
+    assert_eq!(remote.outage(), None);
+}
+
+#[test]
+fn only_regular_files_count() {
+    let oddities: [fn(&Path); 3] = [
+        |path| fs::create_dir(path).unwrap(),
+        |path| symlink("../../../real", path).unwrap(),
+        |path| mkfifoat(CWD, path, Mode::RWXU).unwrap(),
+    ];
+    for make in oddities {
+        let parent = tempfile::tempdir().unwrap();
+        let root = parent.path().join("share");
+        let path = root.join(key().sharded());
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        fs::write(parent.path().join("real"), BYTES).unwrap();
+        make(&path);
+        assert_eq!(at(&root).size(key(), Patience::Full).unwrap(), None);
+        assert_eq!(fetch(&at(&root), key()).unwrap(), None);
+    }
+}

@@ -1,0 +1,150 @@
+//! Faults of the server, for both protocols that run over HTTP.
+
+use std::time::Duration;
+
+use futures_util::{StreamExt, stream};
+
+use super::servers::{Fault, Gate};
+use super::*;
+use crate::ErrorKind::{Refused, Unavailable};
+use crate::remote::Source;
+use crate::remote::backend::Download;
+use crate::remote::runtime::Deadline;
+
+fn for_both(test: impl Fn(HttpCache, Remote) + Sync) {
+    std::thread::scope(|scope| {
+        for (server, remote) in [http(), s3()] {
+            scope.spawn(|| test(server, remote));
+        }
+    });
+}
+
+#[test]
+fn a_passing_fault_is_retried() {
+    let statuses = [429, 500, 503].map(Fault::Status);
+    for fault in statuses.into_iter().chain([Fault::Hangup, Fault::CutAfter(4)]) {
+        for_both(|server, remote| {
+            server.fail_times(1, "GET", "", fault.clone());
+            assert_eq!(fetch(&remote, key()).unwrap().unwrap(), BYTES);
+            assert_eq!((server.count("GET", ""), remote.outage()), (2, None));
+        });
+    }
+}
+
+#[test]
+fn a_retried_upload_starts_again() {
+    for_both(|server, remote| {
+        server.fail_times(1, "PUT", "", Fault::Status(503));
+        remote.put(key(), Source::Bytes(&[7; 200_000])).unwrap();
+        assert!(fetch(&remote, key()).unwrap().unwrap() == [7; 200_000]);
+    });
+}
+
+#[test]
+fn a_lasting_fault_is_an_outage_until_the_remote_answers() {
+    for fault in [Fault::Status(500), Fault::CutAfter(4)] {
+        for_both(|server, remote| {
+            server.fail("", "", fault.clone());
+            assert_fails(fetch(&remote, key()), Unavailable, &key().to_string());
+            assert!(!remote.outage().unwrap().contains(SECRET));
+            assert_fails(remote.size(key(), Patience::Brief), Unavailable, "is down");
+            assert_fails(remote.get(key(), Patience::Brief, drain), Unavailable, "is down");
+            assert_eq!(server.count("", ""), 4);
+
+            server.heal();
+            remote.probe().unwrap();
+            assert_eq!(remote.size(key(), Patience::Brief).unwrap(), Some(BYTES.len() as u64));
+        });
+    }
+}
+
+#[test]
+fn a_stopped_server_is_an_outage() {
+    for_both(|server, remote| {
+        drop(server);
+        assert_fails(remote.put(key(), Source::Bytes(BYTES)), Unavailable, "cannot connect");
+        assert!(remote.outage().is_some());
+    });
+}
+
+#[test]
+fn a_denial_is_not_retried_and_blocks_nothing_else() {
+    for status in [401, 403] {
+        for_both(|server, remote| {
+            server.fail("", "", Fault::Reply(status, format!("<Code>{SECRET}</Code>")));
+            assert_fails(fetch(&remote, key()), Unavailable, "check the");
+            assert_fails(remote.size(key(), Patience::Full), Unavailable, "check the");
+            assert_fails(remote.put(key(), Source::Bytes(BYTES)), Unavailable, "check the");
+            assert_eq!((server.count("", ""), remote.outage()), (3, None));
+        });
+    }
+}
+
+#[test]
+fn some_uploads_are_refused_for_good() {
+    for status in [400, 405, 413, 507] {
+        for_both(|server, remote| {
+            server.fail("PUT", "", Fault::Status(status));
+            assert_fails(remote.put(key(), Source::Bytes(BYTES)), Refused, &status.to_string());
+            assert_eq!((server.count("", ""), remote.outage()), (1, None));
+        });
+    }
+}
+
+#[test]
+fn a_brief_call_gives_up_on_a_silent_or_slow_server() {
+    for fault in [Fault::Hold(Gate::default()), Fault::Trickle(Duration::from_millis(200))] {
+        let (server, remote) = http();
+        server.fail("GET", "", fault);
+        assert_fails(remote.get(key(), Patience::Brief, drain), Unavailable, "timed out");
+        assert!(remote.outage().is_some());
+    }
+}
+
+#[test]
+#[ignore = "waits 20 seconds"]
+fn a_stalled_body_is_tried_twice() {
+    for_both(|server, remote| {
+        server.fail("GET", "", Fault::HoldAfter(4, Gate::default()));
+        assert_fails(fetch(&remote, key()), Unavailable, "timed out");
+        assert_eq!(server.count("GET", ""), 2);
+    });
+}
+
+#[test]
+#[ignore = "waits 20 seconds"]
+fn a_stalled_upload_is_given_up() {
+    for_both(|server, remote| {
+        server.hold("PUT", "");
+        assert_fails(remote.put(key(), Source::Bytes(BYTES)), Unavailable, "stalled");
+        assert_eq!(server.count("PUT", ""), 1);
+    });
+}
+
+#[test]
+#[ignore = "waits 28 seconds"]
+fn a_slow_download_is_not_cut_off() {
+    for_both(|server, remote| {
+        server.fail("GET", "", Fault::Trickle(Duration::from_millis(1500)));
+        assert_eq!(fetch(&remote, key()).unwrap().unwrap(), BYTES);
+        assert_eq!(server.count("GET", ""), 1);
+    });
+}
+
+#[test]
+fn no_byte_past_the_announced_length_is_delivered() {
+    for_both(|server, remote| {
+        server.fail("GET", "", Fault::WrongSize(4));
+        assert_eq!(fetch(&remote, key()).unwrap().unwrap(), BYTES[..4]);
+    });
+}
+
+#[test]
+fn a_body_of_another_length_than_announced_fails_and_stays_failed() {
+    for (announced, words) in [(4, "longer than"), (400, "ended after")] {
+        let chunks = stream::iter([Ok(BYTES.into())]).boxed();
+        let mut body = Body::new(Download { announced: Some(announced), chunks }, Deadline::NONE);
+        assert_fails(drain(&mut body), Unavailable, words);
+        assert_fails(body.next_chunk(), Unavailable, words);
+    }
+}

@@ -1,0 +1,78 @@
+use super::servers::Fault;
+use super::*;
+use crate::ErrorKind::{Refused, Unavailable};
+use crate::remote::Source;
+
+fn authorizations(server: &HttpCache) -> Vec<Option<String>> {
+    server
+        .requests()
+        .iter()
+        .map(|request| request.header("authorization").map(Into::into))
+        .collect()
+}
+
+#[test]
+fn the_urls_login_comes_before_the_token() {
+    let server = HttpCache::start();
+    for address in [server.url(), server.url().replace("://", "://a:b%2F@")] {
+        remote(&address, &[("DIGESTFS_TOKEN", "token\n")]).probe().unwrap();
+    }
+    assert_eq!(
+        authorizations(&server),
+        [Some("Bearer token".into()), Some("Basic YTpiLw==".into())]
+    );
+}
+
+#[test]
+fn a_malformed_token_is_named() {
+    let server = HttpCache::start();
+    let remote = remote(&server.url(), &[("DIGESTFS_TOKEN", "hunter2\nmore")]);
+    assert_fails(remote.probe(), Unavailable, "DIGESTFS_TOKEN");
+}
+
+#[test]
+fn credentials_stay_with_their_origin() {
+    let ((server, remote), other) = (http(), HttpCache::start());
+    server.fail("", "/cas/", Fault::Redirect(307, "/moved".into()));
+    server.fail("", "/moved", Fault::Redirect(308, format!("{}/first", other.url())));
+    other.fail("", "/first", Fault::Redirect(307, "/second".into()));
+
+    remote.put(key(), Source::Bytes(BYTES)).unwrap();
+    assert_eq!(other.entry("/second").unwrap(), BYTES);
+    assert_eq!(fetch(&remote, key()).unwrap().unwrap(), BYTES);
+    assert!(authorizations(&server).iter().all(Option::is_some));
+    assert_eq!(authorizations(&other), [None, None, None, None]);
+    assert!(!format!("{:?}", other.requests()).contains(SECRET));
+}
+
+#[test]
+fn an_upload_sent_to_a_login_page_is_not_a_success() {
+    let (server, remote) = http();
+    server.insert("/login", "welcome");
+    server.fail("PUT", "/cas/", Fault::Redirect(303, "/login".into()));
+    assert_fails(remote.put(key(), Source::Bytes(BYTES)), Unavailable, "303");
+}
+
+#[test]
+fn a_redirect_loop_ends() {
+    let (server, remote) = http();
+    server.fail("", "", Fault::Redirect(302, format!("/again?{SECRET}")));
+    assert_fails(fetch(&remote, key()), Unavailable, "too many redirects");
+}
+
+#[test]
+fn a_server_need_not_announce_lengths() {
+    let (server, remote) = http();
+    server.fail("", "", Fault::NoLength);
+    assert_eq!(remote.size(key(), Patience::Full).unwrap(), Some(BYTES.len() as u64));
+    assert_eq!(fetch(&remote, key()).unwrap().unwrap(), BYTES);
+}
+
+#[test]
+fn bazel_remotes_mismatch_is_a_refusal() {
+    for words in ["checksums don't match. Expected a, found b", "error: expected hash a, got b"] {
+        let (server, remote) = http();
+        server.fail("PUT", "", Fault::Reply(500, words.into()));
+        assert_fails(remote.put(key(), Source::Bytes(BYTES)), Refused, "do not match");
+    }
+}

@@ -1,0 +1,70 @@
+//! Tests of the transport. No remote here sees the environment of the process.
+
+mod address;
+mod contract;
+mod directory;
+mod faults;
+mod http_cache;
+mod s3;
+#[path = "../../../tests/servers/mod.rs"]
+mod servers;
+
+use self::servers::HttpCache;
+use super::{Body, Key, Patience, Remote};
+use crate::{Digest, ErrorKind, Result};
+
+const BYTES: &[u8] = b"some bytes to share";
+const SECRET: &str = "hunter2";
+
+fn remote(address: &str, variables: &[(&str, &str)]) -> Remote {
+    let environment = variables.iter().map(|&(name, value)| (name.into(), value.into()));
+    Remote::with_environment(address.parse().unwrap(), false, environment.collect())
+}
+
+fn key() -> Key {
+    Key::Object(Digest::of(BYTES))
+}
+
+/// An HTTP cache that holds [`BYTES`], and its client.
+fn http() -> (HttpCache, Remote) {
+    let server = HttpCache::start();
+    server.insert(&format!("/{}", key()), BYTES);
+    let address = format!("{}?token={SECRET}", server.url());
+    let remote = remote(&address.replace("://", &format!("://user:{SECRET}@")), &[]);
+    (server, remote)
+}
+
+/// A stand-in for S3 that holds [`BYTES`], and its client.
+fn s3() -> (HttpCache, Remote) {
+    let server = HttpCache::start();
+    server.insert(&format!("/bucket/{}", key().sharded()), BYTES);
+    let variables = [
+        ("AWS_ENDPOINT_URL", &*server.url()),
+        ("AWS_ACCESS_KEY_ID", "key"),
+        ("AWS_SECRET_ACCESS_KEY", SECRET),
+        ("AWS_SESSION_TOKEN", SECRET),
+    ];
+    let remote = remote("s3://bucket", &variables);
+    (server, remote)
+}
+
+fn drain(body: &mut Body) -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    while let Some(chunk) = body.next_chunk()? {
+        bytes.extend_from_slice(chunk);
+    }
+    Ok(bytes)
+}
+
+fn fetch(remote: &Remote, key: Key) -> Result<Option<Vec<u8>>> {
+    remote.get(key, Patience::Full, drain)
+}
+
+/// Also checks that the error keeps [`SECRET`].
+#[track_caller]
+fn assert_fails<T>(outcome: Result<T>, kind: ErrorKind, words: &str) {
+    let Err(error) = outcome else { panic!("expected an error with {words:?}") };
+    assert_eq!(error.kind(), kind, "{error}");
+    assert!(error.to_string().contains(words), "{error}");
+    assert!(!format!("{error:?}").contains(SECRET), "{error}");
+}
