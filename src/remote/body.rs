@@ -3,11 +3,17 @@
 use std::time::Instant;
 
 use bytes::Bytes;
-use futures_util::TryStreamExt;
+use futures_util::stream::{self, BoxStream};
+use futures_util::{StreamExt, TryStreamExt};
+use tokio::sync::mpsc;
 
 use super::backend::{Attempt, Download, Failure};
 use super::runtime::Deadline;
 use crate::error::{Result, err};
+
+/// A body that outlasts this many bytes is worth a task that reads ahead.
+const LONG: u64 = 1 << 20;
+const CHUNKS_AHEAD: usize = 8;
 
 /// A download in progress. Nothing here checks its digest.
 pub struct Body {
@@ -15,6 +21,7 @@ pub struct Body {
     deadline: Deadline,
     chunk: Bytes,
     received: u64,
+    reads_ahead: bool,
     /// How the download ended, once it has.
     pub(super) end: Option<Attempt<()>>,
     pub(super) last_progress: Instant,
@@ -23,7 +30,15 @@ pub struct Body {
 impl Body {
     pub(super) fn new(download: Download, deadline: Deadline) -> Self {
         let last_progress = Instant::now();
-        Self { download, deadline, chunk: Bytes::new(), received: 0, end: None, last_progress }
+        Self {
+            download,
+            deadline,
+            chunk: Bytes::new(),
+            received: 0,
+            reads_ahead: false,
+            end: None,
+            last_progress,
+        }
     }
 
     /// The length that the remote claims, if it gave one.
@@ -51,7 +66,12 @@ impl Body {
     fn advance(&mut self) -> Attempt<Option<Bytes>> {
         // Letting go of the last chunk first lets the connection reuse its buffer.
         self.chunk = Bytes::new();
-        let chunk = self.deadline.wait(self.download.chunks.try_next())?;
+        let chunk = self.deadline.wait(async {
+            if self.received > LONG && !std::mem::replace(&mut self.reads_ahead, true) {
+                read_ahead(&mut self.download.chunks);
+            }
+            self.download.chunks.try_next().await
+        })?;
         self.last_progress = Instant::now();
         self.received += chunk.as_ref().map_or(0, |chunk| chunk.len() as u64);
         match self.announced() {
@@ -67,4 +87,17 @@ impl Body {
             _ => Ok(chunk),
         }
     }
+}
+
+/// Keeps the connection busy while the receiver works on a chunk.
+fn read_ahead(chunks: &mut BoxStream<'static, Attempt<Bytes>>) {
+    let (sender, mut receiver) = mpsc::channel(CHUNKS_AHEAD);
+    let buffered = stream::poll_fn(move |context| receiver.poll_recv(context)).boxed();
+    let source = std::mem::replace(chunks, buffered);
+    tokio::spawn(async move {
+        let mut wanted = std::pin::pin!(source.take_until(sender.closed()));
+        while let Some(chunk) = wanted.next().await
+            && sender.send(chunk).await.is_ok()
+        {}
+    });
 }

@@ -1,7 +1,11 @@
+use std::ffi::OsStr;
 use std::fs::{self, Permissions};
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::Path;
+use std::sync::mpsc;
+use std::time::Duration;
 
+use fuser::ReplyEntry;
 use rustix::fs::{CWD, Mode, mkfifoat};
 
 use super::*;
@@ -58,4 +62,26 @@ fn only_regular_files_count() {
         assert_eq!(at(&root).size(key(), Patience::Full).unwrap(), None);
         assert_eq!(fetch(&at(&root), key()).unwrap(), None);
     }
+}
+
+/// A filesystem whose lookups hang for as long as the test keeps their replies.
+struct Hanging(mpsc::Sender<ReplyEntry>);
+
+impl fuser::Filesystem for Hanging {
+    fn lookup(&self, _: &fuser::Request, _: fuser::INodeNo, _: &OsStr, reply: ReplyEntry) {
+        let _ = self.0.send(reply);
+    }
+}
+
+#[test]
+fn a_hung_filesystem_is_an_outage() {
+    let share = tempfile::tempdir().unwrap();
+    let (sender, replies) = mpsc::channel();
+    let _mount = fuser::spawn_mount(Hanging(sender), &share, &fuser::Config::default()).unwrap();
+    // Bound again, so that the replies go before the mount.
+    let _replies = replies;
+    let (remote, (done, outcome)) = (at(share.path()), mpsc::channel());
+    std::thread::spawn(move || done.send(remote.get(key(), Patience::Brief, drain)));
+    let outcome = outcome.recv_timeout(Duration::from_secs(60)).unwrap();
+    assert_fails(outcome, ErrorKind::Unavailable, "timed out");
 }

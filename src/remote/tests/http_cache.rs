@@ -76,3 +76,12 @@ fn bazel_remotes_mismatch_is_a_refusal() {
         assert_fails(remote.put(key(), Source::Bytes(BYTES)), Refused, "do not match");
     }
 }
+
+#[test]
+fn a_long_body_that_is_cut_is_fetched_again() {
+    let ((server, remote), bytes) = (http(), vec![7; 4 << 20]);
+    remote.put(key(), Source::Bytes(&bytes)).unwrap();
+    server.fail_times(1, "GET", "", Fault::CutAfter(3 << 20));
+    assert!(fetch(&remote, key()).unwrap() == Some(bytes));
+    assert_eq!(server.count("GET", ""), 2);
+}
