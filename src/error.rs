@@ -59,6 +59,11 @@ impl Error {
         self.errno
     }
 
+    /// Makes this an error that no retry is tried for, even if the disk was full.
+    pub(crate) fn into_final(self) -> Self {
+        Self { kind: ErrorKind::Io, ..self }
+    }
+
     /// Puts the thing that the error is about in front of its text.
     pub(crate) fn about(mut self, subject: impl fmt::Display) -> Self {
         self.message = format!("{subject}: {}", self.message);

@@ -1,0 +1,94 @@
+//! Claims: growing lists of protected objects, for more of them than one could hold singly.
+//!
+//! A claim is a file of digest prefixes in `staging/`, which counts while its key is held.
+
+use std::collections::{HashMap, HashSet};
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::sync::Arc;
+
+use rustix::fs::OFlags;
+
+use super::dir::attempt;
+use super::locks::{Domain, Hold, LockKey, Process};
+use super::{STAGING, Store};
+use crate::digest::Digest;
+use crate::error::Result;
+
+pub(crate) struct Claim {
+    store: Arc<Store>,
+    name: String,
+    file: File,
+    len: u64,
+    _hold: Hold,
+}
+
+impl Store {
+    fn claim_name(&self, slot: usize, key: LockKey) -> String {
+        self.session_file(slot, format_args!("claim-{:x}", key.number()))
+    }
+
+    pub fn claim(self: &Arc<Self>) -> Result<Claim> {
+        let key = LockKey::numbered(Domain::Claim, fastrand::u64(..));
+        let (name, _hold) = (self.claim_name(self.locks.slot, key), self.hold_key(key)?);
+        let file = self.staging()?.open_writable(&name, OFlags::CREATE | OFlags::EXCL)?;
+        Ok(Claim { store: self.clone(), name, file, len: 0, _hold })
+    }
+}
+
+impl Claim {
+    /// Protects `digests`, which the caller holds until this returns.
+    pub fn extend(&mut self, digests: impl Iterator<Item = Digest>) -> Result<()> {
+        let bytes: Vec<u8> = digests.flat_map(|digest| digest.prefix().to_be_bytes()).collect();
+        let path = || self.store.root.path().join(STAGING).join(&self.name);
+        attempt("write", path, || self.file.write_all_at(&bytes, self.len))?;
+        self.len += bytes.len() as u64;
+        Ok(())
+    }
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        let _ = self.store.staging().and_then(|staging| staging.remove(&self.name));
+    }
+}
+
+/// A remover's copy of all claims.
+#[derive(Default)]
+pub(crate) struct ClaimReader {
+    claims: HashMap<u64, ReadClaim>,
+}
+
+struct ReadClaim {
+    process: Process,
+    bytes_read: u64,
+    prefixes: HashSet<u64>,
+}
+
+impl ClaimReader {
+    /// Reads what has been added since the last call.
+    pub fn refresh(&mut self, store: &Store) -> Result<()> {
+        let live = store.holders(Domain::Claim)?;
+        self.claims.retain(|number, _| live.iter().any(|(key, _)| key.number() == *number));
+        for (key, process) in live {
+            let path = format!("{STAGING}/{}", store.claim_name(process.slot, key));
+            let Some((file, meta)) = store.root.open(&path)? else { continue };
+            let claim = self.claims.entry(key.number()).or_insert_with(|| ReadClaim {
+                process,
+                bytes_read: 0,
+                prefixes: HashSet::new(),
+            });
+            let mut bytes = vec![0; meta.size.saturating_sub(claim.bytes_read) as usize / 8 * 8];
+            let path = || store.root.path().join(&path);
+            attempt("read", path, || file.read_exact_at(&mut bytes, claim.bytes_read))?;
+            claim.prefixes.extend(bytes.as_chunks().0.iter().copied().map(u64::from_be_bytes));
+            claim.bytes_read += bytes.len() as u64;
+        }
+        Ok(())
+    }
+
+    pub fn claimant(&self, digest: Digest) -> Option<Process> {
+        let mut claims = self.claims.values();
+        claims.find(|claim| claim.prefixes.contains(&digest.prefix())).map(|claim| claim.process)
+    }
+}

@@ -1,0 +1,256 @@
+//! The event log and the counters, which all processes add to.
+//!
+//! The log is a few numbered files of JSON lines. Events about a digest are written under the lock
+//! that orders its changes, with one `write` each.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::{Read, Write};
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use rustix::fs::OFlags;
+use serde::{Deserialize, Serialize};
+
+use super::dir::{Dir, attempt};
+use super::{EVENTS, Store};
+use crate::clock;
+use crate::digest::Digest;
+use crate::error::{Context, Result};
+
+const SEGMENTS_KEPT: u64 = 4;
+
+/// Why an object was removed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub(crate) enum Cause {
+    MaxSize,
+    MinFree,
+    MaxAge,
+    /// `rm` or `unlink`.
+    Request,
+}
+
+impl Cause {
+    pub const ALL: [Self; 4] = [Self::MaxSize, Self::MinFree, Self::MaxAge, Self::Request];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::MaxSize => "max-size",
+            Self::MinFree => "min-free",
+            Self::MaxAge => "max-age",
+            Self::Request => "request",
+        }
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(tag = "event", rename_all = "kebab-case")]
+pub(crate) enum Happening {
+    Published {
+        digest: Digest,
+        size: u64,
+    },
+    /// `uid` is the writer, and is absent if the bytes came from the remote.
+    Rejected {
+        expected: Digest,
+        actual: Digest,
+        size: u64,
+        uid: Option<u32>,
+    },
+    Fetched {
+        digest: Digest,
+        size: u64,
+    },
+    Uploaded {
+        digest: Digest,
+        kind: String,
+    },
+    UploadFailed {
+        digest: Digest,
+        kind: String,
+        reason: String,
+    },
+    Quarantined {
+        digest: Digest,
+        size: u64,
+        actual: Option<Digest>,
+    },
+    Removed {
+        digest: Digest,
+        size: u64,
+        cause: Cause,
+    },
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Event {
+    pub time: String,
+    pub pid: u32,
+    #[serde(flatten)]
+    pub what: Happening,
+}
+
+/// Totals over all processes, since the store was made.
+#[derive(Clone, Copy)]
+pub(crate) enum Counter {
+    Hits,
+    Misses,
+    HitBytes,
+    Published,
+    PublishedBytes,
+    Rejected,
+    Fetched,
+    FetchedBytes,
+    Uploaded,
+    UploadsFailed,
+    Quarantined,
+    RemoteErrors,
+    Removed(Cause),
+}
+
+impl Counter {
+    fn index(self) -> usize {
+        match self {
+            Self::Hits => 0,
+            Self::Misses => 1,
+            Self::HitBytes => 2,
+            Self::Published => 3,
+            Self::PublishedBytes => 4,
+            Self::Rejected => 5,
+            Self::Fetched => 6,
+            Self::FetchedBytes => 7,
+            Self::Uploaded => 8,
+            Self::UploadsFailed => 9,
+            Self::Quarantined => 10,
+            Self::RemoteErrors => 11,
+            Self::Removed(cause) => 16 + cause as usize,
+        }
+    }
+}
+
+/// The segment that this process last wrote to.
+#[derive(Default)]
+pub(super) struct Appender(Mutex<Option<(u64, File)>>);
+
+fn segment_numbers(events: &Dir) -> Result<Vec<u64>> {
+    let names = events.names()?.collect::<Result<Vec<_>>>()?;
+    Ok(names.iter().filter_map(|name| name.to_str()?.parse::<u32>().ok().map(u64::from)).collect())
+}
+
+impl Store {
+    pub fn count(&self, counter: Counter, amount: u64) {
+        self.shared.counters[counter.index()].add(amount);
+    }
+
+    pub fn counted(&self, counter: Counter) -> u64 {
+        self.shared.counters[counter.index()].get()
+    }
+
+    /// Counts and logs `what`. A log that cannot be written fails nothing else.
+    pub fn record(&self, what: Happening) {
+        let (counter, bytes) = match what {
+            Happening::Published { size, .. } => {
+                (Counter::Published, Some((Counter::PublishedBytes, size)))
+            }
+            Happening::Fetched { size, .. } => {
+                (Counter::Fetched, Some((Counter::FetchedBytes, size)))
+            }
+            Happening::Rejected { .. } => (Counter::Rejected, None),
+            Happening::Uploaded { .. } => (Counter::Uploaded, None),
+            Happening::UploadFailed { .. } => (Counter::UploadsFailed, None),
+            Happening::Quarantined { .. } => (Counter::Quarantined, None),
+            Happening::Removed { cause, .. } => (Counter::Removed(cause), None),
+        };
+        self.count(counter, 1);
+        bytes.inspect(|&(counter, size)| self.count(counter, size));
+        let event = Event { time: clock::format(clock::now()), pid: std::process::id(), what };
+        if let Err(error) = self.append(&event) {
+            log::warn!("an event is lost: {error}");
+        }
+    }
+
+    fn append(&self, event: &Event) -> Result<()> {
+        // The newline goes first too, so that a line torn by a crash spoils no other.
+        let line = format!("\n{}\n", serde_json::to_string(event).cannot(|| "encode an event")?);
+        let current = &self.shared.event_segment;
+        let mut open = self.events.0.lock();
+        let (number, mut file) = match open.take() {
+            Some((number, file)) if number == current.get() => (number, file),
+            _ => self.open_segment()?,
+        };
+        let path = || self.root.path().join(EVENTS).join(number.to_string());
+        let size = attempt("append to", path, || {
+            file.write_all(line.as_bytes())?;
+            std::io::Seek::stream_position(&mut file)
+        })?;
+        // The log does not count as usage, so in a small cache it stays small.
+        let full =
+            self.config().max_size.map_or(u64::MAX, |max| max / 512).clamp(64 << 10, 1 << 20);
+        if size >= full {
+            current.replace_if(number, number + 1);
+        }
+        *open = Some((number, file));
+        Ok(())
+    }
+
+    /// Opens the current segment, and drops the oldest.
+    fn open_segment(&self) -> Result<(u64, File)> {
+        let (events, current) = (self.root.require_dir(EVENTS)?, &self.shared.event_segment);
+        let hinted = current.get();
+        let numbers = segment_numbers(&events)?;
+        // The files are the truth, and the shared number may be from before a power loss.
+        let newest = numbers.iter().copied().max().unwrap_or(0);
+        if hinted < newest || hinted > newest + 1 {
+            current.replace_if(hinted, newest);
+        }
+        let number = current.get();
+        let file = events.open_writable(number.to_string(), OFlags::CREATE | OFlags::APPEND)?;
+        for old in numbers.into_iter().filter(|old| old + SEGMENTS_KEPT <= number) {
+            events.remove(old.to_string())?;
+        }
+        Ok((number, file))
+    }
+}
+
+/// Reads the log from its oldest event, and then whatever is added.
+pub(crate) struct EventReader {
+    store: Arc<Store>,
+    /// Each open segment, and the start of a line that is not complete yet.
+    segments: BTreeMap<u64, (File, Vec<u8>)>,
+}
+
+impl EventReader {
+    pub fn new(store: Arc<Store>) -> Self {
+        Self { store, segments: BTreeMap::new() }
+    }
+
+    /// The events since the last call.
+    pub fn read(&mut self) -> Result<Vec<Event>> {
+        let Some(events) = self.store.root.dir(EVENTS)? else { return Ok(Vec::new()) };
+        let numbers = segment_numbers(&events)?;
+        let newest_seen = self.segments.last_key_value().map(|(&number, _)| number);
+        for &number in numbers.iter().filter(|&&number| Some(number) > newest_seen) {
+            if let Some((file, _)) = events.open(number.to_string())? {
+                self.segments.insert(number, (file, Vec::new()));
+            }
+        }
+        if newest_seen.is_some_and(|seen| numbers.iter().all(|&number| number > seen + 1)) {
+            log::warn!("some events left the log before they could be read");
+        }
+        // Newest first: a writer may still add to an older segment, and if its event came before
+        // one that is read here, it is there by the time that segment is read.
+        for (file, unread) in self.segments.values_mut().rev() {
+            attempt("read", || events.path().to_owned(), || file.read_to_end(unread))?;
+        }
+        let mut found = Vec::new();
+        for (_, unread) in self.segments.values_mut() {
+            let whole = unread.iter().rposition(|&byte| byte == b'\n').map_or(0, |last| last + 1);
+            let lines = unread[..whole].split(|&byte| byte == b'\n');
+            found.extend(lines.filter_map(|line| serde_json::from_slice::<Event>(line).ok()));
+            unread.drain(..whole);
+        }
+        self.segments.retain(|number, _| numbers.contains(number));
+        Ok(found)
+    }
+}

@@ -1,0 +1,93 @@
+//! Telling a store from any other directory, and making one.
+
+use std::fs::{self, DirBuilder};
+use std::io;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::DirBuilderExt;
+use std::path::Path;
+
+use super::IfAbsent;
+use super::dir::Dir;
+use crate::error::{Context, Result, err};
+
+const VERSION: u64 = 1;
+const FORMAT: &str = "format";
+/// How the format file's name starts while it is being written.
+const UNFINISHED: &str = ".format.";
+
+pub(super) fn open_root(path: &Path, if_absent: IfAbsent) -> Result<Dir> {
+    let absent = || {
+        err!(
+            Invalid,
+            "there is no store at {path:?}; check --store, or make one with `mount` or `put`"
+        )
+    };
+    let root = match Dir::open_root(path) {
+        Err(cause) if cause.kind() == io::ErrorKind::NotFound => match if_absent {
+            IfAbsent::Create => make_root(path).cannot(|| format!("create the store {path:?}"))?,
+            IfAbsent::Fail => return Err(absent()),
+        },
+        Err(cause) if cause.kind() == io::ErrorKind::PermissionDenied => {
+            return Err(err!(
+                Denied,
+                "cannot open the store {path:?}: {cause}; to use another user's store, give its \
+                 mount point as --store"
+            ));
+        }
+        opened => opened.cannot(|| format!("open the store {path:?}"))?,
+    };
+    if has_format(&root)? {
+        return Ok(root);
+    }
+    for name in root.names()? {
+        let name = name?;
+        if name == "lost+found" || name.as_bytes().starts_with(UNFINISHED.as_bytes()) {
+            continue;
+        }
+        // Another process may have made the store since the first look.
+        return match has_format(&root)? {
+            true => Ok(root),
+            false => Err(err!(
+                Invalid,
+                "{path:?} is not a store: it holds {name:?} and no `format` file; give --store an \
+                 empty or new directory"
+            )),
+        };
+    }
+    match if_absent {
+        IfAbsent::Create => write_format(&root).map(|()| root),
+        IfAbsent::Fail => Err(absent()),
+    }
+}
+
+fn make_root(path: &Path) -> io::Result<Dir> {
+    path.parent().map_or(Ok(()), fs::create_dir_all)?;
+    DirBuilder::new().recursive(true).mode(0o700).create(path)?;
+    Dir::open_root(path)
+}
+
+pub(super) fn has_format(root: &Dir) -> Result<bool> {
+    let Some(bytes) = root.read(FORMAT, 64)? else { return Ok(false) };
+    let path = root.path();
+    match String::from_utf8_lossy(&bytes).trim().parse::<u64>() {
+        Ok(VERSION) => Ok(true),
+        Ok(newer) if newer > VERSION => Err(err!(
+            Invalid,
+            "the store {path:?} has format {newer}, which is newer than this program's format \
+             {VERSION}; upgrade digestfs"
+        )),
+        _ => Err(err!(
+            Invalid,
+            "{path:?} has a `format` file that holds no version known to this program; upgrade \
+             digestfs, or give --store another directory"
+        )),
+    }
+}
+
+fn write_format(root: &Dir) -> Result<()> {
+    root.make_private()?;
+    let name = format!("{UNFINISHED}{:x}", fastrand::u64(..));
+    root.write_to(&name, format!("{VERSION}\n").as_bytes(), root, FORMAT)?;
+    // This also covers the root's own entry, in parents that we may not be able to open.
+    root.sync_filesystem()
+}

@@ -1,0 +1,303 @@
+//! Holds and locks, as byte-range locks on empty files in `run/`.
+//!
+//! They are the kernel's, so they end with their process, and they need no disk space. Each key owns
+//! a range of bytes. A hold is a read lock on the one byte that has its process's slot number; a
+//! lock is a write lock on all those bytes and as many more as the slot number. Either way, whoever
+//! runs into it learns from the range who is in the way.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::ops::Range;
+use std::os::fd::AsRawFd;
+use std::sync::Arc;
+use std::time::Duration;
+use std::{fmt, fs, io};
+
+use parking_lot::Mutex;
+
+use super::Store;
+use super::dir::Dir;
+use super::shared::{Mapping, SLOTS, open_runtime_file};
+use crate::clock::Backoff;
+use crate::digest::Digest;
+use crate::error::{Context, Error, Result, err};
+
+/// How long anything waits for a lock. Only a stopped process keeps one for so long.
+pub(crate) const LOCK_PATIENCE: Duration = Duration::from_secs(20);
+
+const RANGE: u64 = 2 * SLOTS as u64;
+const KEY_BITS: u32 = 50;
+/// The kernel searches a file's locks in a list, so the many on objects are spread out.
+const OBJECT_FILES: usize = 8;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Domain {
+    Object,
+    Tree,
+    Claim,
+    /// Work that one process at a time should do: a fetch, an upload, a change of settings.
+    Task,
+    Bin,
+    Session,
+}
+
+impl Domain {
+    fn files(self) -> Range<usize> {
+        match self {
+            Self::Object => 0..OBJECT_FILES,
+            other => OBJECT_FILES + other as usize - 1..OBJECT_FILES + other as usize,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct LockKey {
+    domain: Domain,
+    number: u64,
+}
+
+impl LockKey {
+    /// Digests that agree in their first 50 bits share a key, and so each other's holds.
+    pub fn of(domain: Domain, digest: Digest) -> Self {
+        Self { domain, number: digest.prefix() >> (64 - KEY_BITS) }
+    }
+
+    pub(super) fn numbered(domain: Domain, number: u64) -> Self {
+        Self { domain, number: number % (1 << KEY_BITS) }
+    }
+
+    pub fn number(self) -> u64 {
+        self.number
+    }
+
+    /// The shard of the digests that have this key.
+    pub fn shard(self) -> u8 {
+        (self.number >> (KEY_BITS - 8)) as u8
+    }
+
+    fn file(self) -> usize {
+        let files = self.domain.files();
+        files.start + self.number as usize % files.len()
+    }
+
+    fn start(self) -> u64 {
+        self.number * RANGE
+    }
+}
+
+/// A process that has the store open.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Process {
+    pub(super) slot: usize,
+    pub pid: u32,
+}
+
+impl Process {
+    pub fn command(&self) -> Option<String> {
+        let name = fs::read_to_string(format!("/proc/{}/comm", self.pid)).ok()?;
+        Some(name.trim_end().to_owned())
+    }
+}
+
+impl fmt::Display for Process {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "process {}", self.pid)?;
+        self.command().map_or(Ok(()), |name| write!(f, " ({})", name.escape_debug()))
+    }
+}
+
+struct LockFile {
+    /// Carries this process's holds.
+    file: File,
+    /// The kernel does not count a description's locks, so this does.
+    holds: Mutex<HashMap<u64, usize>>,
+}
+
+pub(super) struct Locks {
+    pub(super) run: Dir,
+    files: Vec<LockFile>,
+    shared: Arc<Mapping>,
+    pub(super) slot: usize,
+}
+
+/// Keeps its key from being locked, until dropped.
+pub(crate) struct Hold {
+    locks: Arc<Locks>,
+    key: LockKey,
+}
+
+/// Excludes every other thread and process from its key, until dropped.
+pub(crate) struct Lock(File);
+
+impl Locks {
+    pub fn open(run: Dir, shared: Arc<Mapping>) -> Result<Self> {
+        let files = (0..Domain::Session.files().end)
+            .map(|index| Ok(LockFile { file: open_file(&run, index)?, holds: Mutex::default() }))
+            .collect::<Result<_>>()?;
+        Ok(Self { run, files, shared, slot: 0 })
+    }
+
+    pub fn try_lock(&self, key: LockKey) -> Result<Option<Lock>> {
+        self.lock_within(key, Duration::ZERO)
+    }
+
+    fn lock_within(&self, key: LockKey, patience: Duration) -> Result<Option<Lock>> {
+        // A description of its own makes the kernel exclude this process's other threads too.
+        let file = open_file(&self.run, key.file())?;
+        let mut backoff = Backoff::new(patience);
+        while !set(&file, libc::F_WRLCK, key.start(), (SLOTS + self.slot) as u64)? {
+            if !backoff.wait() {
+                return Ok(None);
+            }
+        }
+        Ok(Some(Lock(file)))
+    }
+
+    /// Someone who holds or has locked `key`, this process included.
+    pub fn holder(&self, key: LockKey) -> Result<Option<Process>> {
+        let file = open_file(&self.run, key.file())?;
+        Ok(self.find(&file, key.start(), RANGE)?.map(|(_, process)| process))
+    }
+
+    /// Some lock in the given bytes of `file`: its bytes, and whose it is.
+    fn find(&self, file: &File, start: u64, len: u64) -> Result<Option<(Range<u64>, Process)>> {
+        let lock = fcntl(file, libc::F_OFD_GETLK, libc::F_WRLCK, start, len)
+            .cannot(|| "look for the store's locks")?;
+        let slot = match lock.l_type.into() {
+            libc::F_UNLCK => return Ok(None),
+            libc::F_RDLCK => lock.l_start as usize % SLOTS,
+            _ => lock.l_len as usize % SLOTS,
+        };
+        let pid = self.shared.slots[slot].token.get() as u32;
+        let end = if lock.l_len == 0 { u64::MAX } else { (lock.l_start + lock.l_len) as u64 };
+        Ok(Some((lock.l_start as u64..end, Process { slot, pid })))
+    }
+}
+
+impl Store {
+    /// Holds `key`, unless someone has it locked at this moment.
+    pub fn try_hold(&self, key: LockKey) -> Result<Option<Hold>> {
+        let LockFile { file, holds } = &self.locks.files[key.file()];
+        let mut holds = holds.lock();
+        let byte = key.start() + self.locks.slot as u64;
+        if !holds.contains_key(&key.number) && !set(file, libc::F_RDLCK, byte, 1)? {
+            return Ok(None);
+        }
+        *holds.entry(key.number).or_default() += 1;
+        Ok(Some(Hold { locks: self.locks.clone(), key }))
+    }
+
+    pub fn hold_key(&self, key: LockKey) -> Result<Hold> {
+        let mut backoff = Backoff::new(LOCK_PATIENCE);
+        loop {
+            match self.try_hold(key)? {
+                Some(hold) => return Ok(hold),
+                None if backoff.wait() => {}
+                None => return Err(self.stuck(key)),
+            }
+        }
+    }
+
+    /// Keeps removers away from `digest`, whether or not the object is there yet.
+    pub fn hold(&self, digest: Digest) -> Result<Hold> {
+        self.hold_key(LockKey::of(Domain::Object, digest))
+    }
+
+    pub fn lock_within(&self, key: LockKey, patience: Duration) -> Result<Option<Lock>> {
+        self.locks.lock_within(key, patience)
+    }
+
+    pub(super) fn lock(&self, key: LockKey) -> Result<Lock> {
+        self.lock_within(key, LOCK_PATIENCE)?.ok_or_else(|| self.stuck(key))
+    }
+
+    pub fn holder(&self, key: LockKey) -> Result<Option<Process>> {
+        self.locks.holder(key)
+    }
+
+    /// The error for a wait on `key` that has gone on too long.
+    pub fn stuck(&self, key: LockKey) -> Error {
+        let holder = self.holder(key).ok().flatten();
+        let holder = holder.map_or("another process".to_owned(), |process| process.to_string());
+        let path = self.root.path();
+        err!(
+            Stuck,
+            "{holder} does not let go of a lock on the store {path:?}; if it is stopped, continue or kill it"
+        )
+    }
+
+    /// All that is held in `domain`, and by whom. It covers every hold that lasts through the call.
+    pub fn holders(&self, domain: Domain) -> Result<Vec<(LockKey, Process)>> {
+        let mut found = Vec::new();
+        for index in domain.files() {
+            let file = open_file(&self.locks.run, index)?;
+            // The kernel names one lock at a time, so search on either side of each.
+            let mut unsearched = vec![(0, RANGE << KEY_BITS)];
+            while let Some((from, to)) = unsearched.pop() {
+                if from < to
+                    && let Some((range, process)) = self.locks.find(&file, from, to - from)?
+                {
+                    found.push((LockKey::numbered(domain, range.start / RANGE), process));
+                    unsearched.extend([(from, range.start), (range.end, to)]);
+                }
+            }
+        }
+        Ok(found)
+    }
+}
+
+impl Drop for Hold {
+    fn drop(&mut self) {
+        let LockFile { file, holds } = &self.locks.files[self.key.file()];
+        let mut holds = holds.lock();
+        match holds.get_mut(&self.key.number) {
+            Some(count) if *count > 1 => *count -= 1,
+            _ => {
+                holds.remove(&self.key.number);
+                let _ = set(file, libc::F_UNLCK, self.key.start() + self.locks.slot as u64, 1);
+            }
+        }
+    }
+}
+
+impl Drop for Lock {
+    fn drop(&mut self) {
+        // Closing is not enough while a forked child has a copy of the descriptor.
+        let _ = set(&self.0, libc::F_UNLCK, 0, 0);
+    }
+}
+
+fn open_file(run: &Dir, index: usize) -> Result<File> {
+    open_runtime_file(run, &format!("locks.{index}"))
+}
+
+/// Sets or clears a lock without waiting. False means that another is in the way.
+fn set(file: &File, kind: libc::c_int, start: u64, len: u64) -> Result<bool> {
+    match fcntl(file, libc::F_OFD_SETLK, kind, start, len) {
+        Err(cause) if matches!(cause.raw_os_error(), Some(libc::EAGAIN | libc::EACCES)) => {
+            Ok(false)
+        }
+        result => result.map(|_| true).cannot(|| "lock a file in the store's run/ directory"),
+    }
+}
+
+fn fcntl(
+    file: &File,
+    command: libc::c_int,
+    kind: libc::c_int,
+    start: u64,
+    len: u64,
+) -> io::Result<libc::flock> {
+    let mut lock = libc::flock {
+        l_type: kind as libc::c_short,
+        l_whence: libc::SEEK_SET as libc::c_short,
+        l_start: start as libc::off_t,
+        l_len: len as libc::off_t,
+        l_pid: 0,
+    };
+    // SAFETY: both commands used here take a pointer to a `flock`, which outlives the call.
+    match unsafe { libc::fcntl(file.as_raw_fd(), command, &raw mut lock) } {
+        -1 => Err(io::Error::last_os_error()),
+        _ => Ok(lock),
+    }
+}

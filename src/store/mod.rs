@@ -1,0 +1,115 @@
+//! The store: one directory that many processes share. It knows nothing of trees or remotes.
+//!
+//! Each file here adds one concern to [`Store`]. `publish` is the only way in and `remove` the only
+//! way out. docs/design.md has the invariants and the lock order, docs/format.md the files.
+
+mod bins;
+mod claims;
+mod dir;
+mod events;
+mod format;
+mod hints;
+mod locks;
+mod names;
+mod objects;
+mod publish;
+mod remove;
+mod sessions;
+mod settings;
+mod shared;
+mod space;
+mod staged;
+mod trailing;
+mod uploads;
+mod uses;
+
+use std::path::Path;
+use std::sync::Arc;
+
+pub(crate) use bins::Bin;
+pub(crate) use claims::{Claim, ClaimReader};
+pub(crate) use dir::{CopyId, Dir, Meta};
+pub(crate) use events::{Cause, Counter, Event, EventReader, Happening};
+pub(crate) use hints::Subject;
+pub(crate) use locks::{Domain, Hold, LOCK_PATIENCE, LockKey, Process};
+pub(crate) use names::{NameKey, NameVersion, Record};
+pub(crate) use objects::{Copy, Health, MAPPABLE_SIZE};
+pub(crate) use publish::{Batch, Origin, Published};
+pub(crate) use remove::{Protector, Removal, RemovalCursor};
+pub(crate) use sessions::MountNote;
+pub(crate) use space::{BLOCK, Space};
+pub(crate) use staged::Staged;
+pub(crate) use uploads::Upload;
+
+use crate::error::{Result, err};
+
+/// The directories that every store has. The rest come and go with their entries.
+pub(crate) const FIXED_DIRS: [&str; 5] = ["cas", "ac", STAGING, EVENTS, RUN];
+pub(crate) const STAGING: &str = "staging";
+const EVENTS: &str = "events";
+const RUN: &str = "run";
+
+/// What to do about a directory that is not a store yet.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum IfAbsent {
+    Create,
+    Fail,
+}
+
+pub(crate) struct Store {
+    root: Dir,
+    shared: Arc<shared::Mapping>,
+    locks: Arc<locks::Locks>,
+    session: sessions::Session,
+    settings: settings::Settings,
+    events: events::Appender,
+    uses: uses::RecentUses,
+}
+
+impl Store {
+    /// Opens the store, in a time that does not depend on what it holds.
+    pub fn open(path: &Path, if_absent: IfAbsent) -> Result<Arc<Self>> {
+        let store = Self::open_unconfigured(path, if_absent)?;
+        store.load_config()?;
+        Ok(store)
+    }
+
+    /// Opens the store without reading its settings, so that faulty ones can be mended.
+    pub fn open_unconfigured(path: &Path, if_absent: IfAbsent) -> Result<Arc<Self>> {
+        let root = format::open_root(path, if_absent)?;
+        for name in FIXED_DIRS {
+            // A full or read-only disk must not stop reading; a writer meets the error again.
+            let _ = root.make_dir(name);
+        }
+        let run = root.require_dir(RUN)?;
+        let shared = Arc::new(shared::Mapping::open(&run)?);
+        let (session, locks) = sessions::Session::join(run, &shared)?;
+        Ok(Arc::new(Self {
+            root,
+            shared,
+            locks,
+            session,
+            settings: Default::default(),
+            events: Default::default(),
+            uses: Default::default(),
+        }))
+    }
+
+    pub fn root(&self) -> &Dir {
+        &self.root
+    }
+
+    /// Fails if the store has been removed, or its disk does not answer.
+    pub fn check_alive(&self) -> Result<()> {
+        match format::has_format(&self.root)? {
+            true => Ok(()),
+            false => Err(err!(Io, "the store {:?} is gone; mount it again", self.root.path())),
+        }
+    }
+}
+
+impl Drop for Store {
+    fn drop(&mut self) {
+        self.leave();
+    }
+}

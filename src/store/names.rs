@@ -1,0 +1,205 @@
+//! The records behind pins, refs and action entries, and swapping them atomically.
+
+use std::collections::BTreeSet;
+use std::ffi::{OsStr, OsString};
+use std::fmt;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use serde::{Deserialize, Serialize};
+
+use super::Store;
+use super::bins::Bin;
+use super::shared::{Word, word_for};
+use super::staged::Staged;
+use super::uploads::Upload;
+use crate::clock;
+use crate::digest::Digest;
+use crate::error::{Context, Result};
+use crate::id::{Id, Name};
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub(crate) enum NameKey {
+    Pin(Name),
+    Ref(Name),
+    /// A ref to the object that holds an action's result, by the action's key.
+    Action(Digest),
+}
+
+impl NameKey {
+    /// The name that the file `name` in `bin` stands for.
+    pub fn from_entry(bin: Bin, name: &OsStr) -> Option<Self> {
+        match bin {
+            Bin::Pins => Name::new(name).ok().map(Self::Pin),
+            Bin::Refs => Name::new(name).ok().map(Self::Ref),
+            Bin::Actions(shard) => Digest::from_hex(name.as_encoded_bytes())
+                .filter(|key| key.shard() == shard)
+                .map(Self::Action),
+            Bin::Objects(_) | Bin::Quarantine | Bin::Uploads => None,
+        }
+    }
+
+    pub fn place(&self) -> (Bin, OsString) {
+        match self {
+            Self::Pin(name) => (Bin::Pins, name.as_os_str().to_owned()),
+            Self::Ref(name) => (Bin::Refs, name.as_os_str().to_owned()),
+            Self::Action(key) => (Bin::Actions(key.shard()), key.to_string().into()),
+        }
+    }
+
+    fn path(&self) -> PathBuf {
+        let (bin, name) = self.place();
+        bin.path().join(name)
+    }
+
+    /// One digest for each name. For refs and actions it is their key on a remote.
+    pub fn hash(&self) -> Digest {
+        let derive = |kind: &[u8], name: &Name| {
+            Digest::of([kind, name.as_os_str().as_encoded_bytes()].concat())
+        };
+        match self {
+            Self::Pin(name) => derive(b"digestfs pin\0", name),
+            Self::Ref(name) => derive(b"digestfs ref\0", name),
+            Self::Action(key) => *key,
+        }
+    }
+
+    /// How the name goes to a remote. Pins do not.
+    pub fn upload(&self) -> Option<Upload> {
+        match self {
+            Self::Pin(_) => None,
+            Self::Ref(_) => Some(Upload::Ref(self.hash())),
+            Self::Action(key) => Some(Upload::Action(*key)),
+        }
+    }
+}
+
+impl fmt::Display for NameKey {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Pin(name) => write!(f, "pin \"{name}\""),
+            Self::Ref(name) => write!(f, "ref \"{name}\""),
+            Self::Action(key) => write!(f, "action {key}"),
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Record {
+    pub target: Id,
+    /// The uid that made the name. One that came from the remote has none.
+    pub owner: Option<u32>,
+    pub expires: Option<SystemTime>,
+    /// When the remote was last known to have this value. `None` marks a local write that is not
+    /// uploaded, which nothing from the remote may replace.
+    pub synced: Option<SystemTime>,
+}
+
+impl Record {
+    pub fn is_expired(&self) -> bool {
+        self.expires.is_some_and(|expires| expires <= clock::now())
+    }
+}
+
+/// Changes with every write or removal of a name, by any process. Names share versions by hash, so
+/// now and then it changes for another's sake, which costs one retry.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct NameVersion(u64);
+
+/// A record that is on disk, and waits to be swapped in.
+pub(crate) struct Prepared {
+    staged: Staged,
+    is_local_write: bool,
+}
+
+impl Store {
+    fn version_word(&self, key: &NameKey) -> &Word {
+        word_for(&self.shared.name_versions, key.hash().prefix())
+    }
+
+    pub fn name_version(&self, key: &NameKey) -> NameVersion {
+        NameVersion(self.version_word(key).get())
+    }
+
+    /// The record as it is stored, expired or not. One that cannot be parsed is absent.
+    pub fn read_name(&self, key: &NameKey) -> Result<Option<Record>> {
+        let bytes = self.root.read(key.path(), 4096)?;
+        Ok(bytes.and_then(|bytes| serde_json::from_slice(&bytes).ok()))
+    }
+
+    /// The record, and a version that no later state of the name has.
+    pub fn read_versioned(&self, key: &NameKey) -> Result<(NameVersion, Option<Record>)> {
+        Ok((self.name_version(key), self.read_name(key)?))
+    }
+
+    /// When the name was last written or used.
+    pub fn name_used(&self, key: &NameKey) -> Result<Option<SystemTime>> {
+        Ok(self.root.stat(key.path())?.map(|meta| meta.used))
+    }
+
+    /// The names in `bin`, in order.
+    pub fn name_keys(&self, bin: Bin) -> Result<Vec<NameKey>> {
+        let names = self.names_in(bin)?.collect::<Result<BTreeSet<_>>>()?;
+        Ok(names.iter().filter_map(|name| NameKey::from_entry(bin, name)).collect())
+    }
+
+    /// All pins as they were at one instant, and [`Self::edits`] of that instant.
+    pub fn read_pins(&self) -> Result<(u64, Vec<(Name, Record)>)> {
+        let _frozen = self.edit(Bin::Pins)?;
+        let mut pins = Vec::new();
+        for key in self.name_keys(Bin::Pins)? {
+            if let (Some(record), NameKey::Pin(name)) = (self.read_name(&key)?, key) {
+                pins.push((name, record));
+            }
+        }
+        Ok((self.edits(Bin::Pins), pins))
+    }
+
+    pub fn prepare_name(self: &Arc<Self>, record: &Record) -> Result<Prepared> {
+        let mut staged = self.stage()?;
+        let mut text = serde_json::to_vec(record).cannot(|| "write a name's record")?;
+        text.push(b'\n');
+        staged.write(0, &text)?;
+        staged.sync()?;
+        Ok(Prepared { staged, is_local_write: record.synced.is_none() })
+    }
+
+    /// Replaces the record, or with `None` removes it, if the name is still at `version` and
+    /// `still_wanted` agrees. Keeps the upload queue in step. False if nothing was done.
+    pub fn swap_name(
+        &self,
+        key: &NameKey,
+        version: NameVersion,
+        new: Option<&mut Prepared>,
+        still_wanted: impl FnOnce() -> bool,
+    ) -> Result<bool> {
+        let (bin, name) = key.place();
+        let mut edit = self.edit(bin)?;
+        if self.name_version(key) != version || !still_wanted() {
+            return Ok(false);
+        }
+        let upload = key.upload().filter(|_| self.config().uploads());
+        let queued = upload.filter(|_| new.as_ref().is_some_and(|new| new.is_local_write));
+        queued.map_or(Ok(()), |upload| self.enqueue(upload))?;
+
+        // Before, in case this process dies; and after, for whoever read the old record meanwhile.
+        self.version_word(key).add(1);
+        let swapped = match new {
+            Some(new) => new.staged.install(&mut edit, &name).map(drop),
+            None => edit.remove(&name).map(drop),
+        };
+        self.version_word(key).add(1);
+        swapped?;
+        if queued.is_none() {
+            key.upload().map_or(Ok(false), |upload| self.dequeue(upload))?;
+        }
+        Ok(true)
+    }
+
+    /// Makes a swap of `key` survive power loss.
+    pub fn sync_name(&self, key: &NameKey) -> Result<()> {
+        let queue = key.upload().filter(|_| self.config().uploads()).map(|_| Bin::Uploads);
+        self.sync_bins(&queue.into_iter().chain([key.place().0]).collect())
+    }
+}

@@ -1,0 +1,123 @@
+//! Finding, reading and checking the objects in `cas/`.
+
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::path::PathBuf;
+
+use super::Store;
+use super::bins::Bin;
+use super::dir::{Meta, attempt};
+use super::locks::LockKey;
+use crate::digest::{Blob, Digest, Hasher};
+use crate::error::Result;
+
+/// From this size on, a mount may hand the kernel the object's file itself. A mapping of such a
+/// file outlives its descriptor unseen by the mount, so removers look for one themselves.
+pub(crate) const MAPPABLE_SIZE: u64 = 256 << 10;
+
+/// An open file that lay under `digest`. Whether its bytes are right is another matter.
+pub(crate) struct Copy {
+    pub digest: Digest,
+    pub file: File,
+    pub meta: Meta,
+}
+
+pub(crate) enum Health {
+    Sound,
+    /// With what the bytes hash to instead.
+    Damaged(Digest),
+}
+
+/// An object's path, from the store's root.
+pub(super) fn object_path(digest: Digest) -> PathBuf {
+    format!("cas/{:02x}/{digest}", digest.shard()).into()
+}
+
+impl Copy {
+    pub fn blob(&self) -> Blob {
+        Blob { digest: self.digest, size: self.meta.size }
+    }
+
+    pub(super) fn attempt<T>(
+        &self,
+        verb: &str,
+        operation: impl FnOnce(&File) -> std::io::Result<T>,
+    ) -> Result<T> {
+        attempt(verb, || object_path(self.digest), || operation(&self.file))
+    }
+
+    /// Up to `len` bytes at `offset`. A file that has shrunk is an error, never an early end.
+    pub fn read(&self, offset: u64, len: usize) -> Result<Vec<u8>> {
+        let mut bytes = vec![0; self.meta.size.saturating_sub(offset).min(len as u64) as usize];
+        self.attempt("read", |file| file.read_exact_at(&mut bytes, offset))?;
+        Ok(bytes)
+    }
+
+    /// Hashes the whole file.
+    pub fn check(&self) -> Result<Health> {
+        let mut hasher = Hasher::default();
+        self.attempt("read", |file| hasher.catch_up(file, self.meta.size))?;
+        let actual = hasher.blob();
+        Ok(if actual == self.blob() { Health::Sound } else { Health::Damaged(actual.digest) })
+    }
+}
+
+impl Store {
+    /// The regular file under `digest`, if there is one.
+    pub fn stat_object(&self, digest: Digest) -> Result<Option<Meta>> {
+        Ok(self.root.stat(object_path(digest))?.filter(Meta::is_file))
+    }
+
+    pub fn open_copy(&self, digest: Digest) -> Result<Option<Copy>> {
+        Ok(self.root.open(object_path(digest))?.map(|(file, meta)| Copy { digest, file, meta }))
+    }
+
+    /// The object, if its size does not give it away as damaged. Power loss leaves empty files.
+    pub fn find(&self, digest: Digest) -> Result<Option<Meta>> {
+        match self.stat_object(digest)? {
+            Some(meta) if meta.size == 0 && digest != Digest::EMPTY => {
+                self.quarantine_on_sight(digest, &meta, Digest::EMPTY);
+                Ok(None)
+            }
+            found => Ok(found),
+        }
+    }
+
+    /// The object's size if it is here. The empty object always is.
+    pub fn size_of(&self, digest: Digest) -> Result<Option<u64>> {
+        match digest {
+            Digest::EMPTY => Ok(Some(0)),
+            _ => Ok(self.find(digest)?.map(|meta| meta.size)),
+        }
+    }
+
+    /// Hashes `copy`, and quarantines it if it is damaged. True if it is sound.
+    pub fn vet(&self, copy: &Copy) -> Result<bool> {
+        match copy.check()? {
+            Health::Sound => Ok(true),
+            Health::Damaged(actual) => {
+                self.quarantine_on_sight(copy.digest, &copy.meta, actual);
+                Ok(false)
+            }
+        }
+    }
+
+    /// The digests that name files in one shard, in order.
+    pub fn shard_digests(&self, shard: u8) -> Result<Vec<Digest>> {
+        let mut digests = Vec::new();
+        for name in self.names_in(Bin::Objects(shard))? {
+            let digest = Digest::from_hex(name?.as_encoded_bytes());
+            digests.extend(digest.filter(|digest| digest.shard() == shard));
+        }
+        digests.sort_unstable();
+        Ok(digests)
+    }
+
+    /// The local objects that a lock key stands for: almost always one, or none.
+    pub fn digests_of(&self, key: LockKey) -> Result<Vec<Digest>> {
+        let mut digests = self.shard_digests(key.shard())?;
+        digests
+            .retain(|&digest| LockKey::of(super::Domain::Object, digest).number() == key.number());
+        Ok(digests)
+    }
+}

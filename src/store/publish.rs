@@ -1,0 +1,254 @@
+//! The one way into the store: sync the file, rename it, sync the directory.
+
+use std::collections::BTreeSet;
+use std::ffi::OsString;
+
+use super::Store;
+use super::bins::Bin;
+use super::dir::CopyId;
+use super::events::Happening;
+use super::locks::Hold;
+use super::objects::{Copy, Health, object_path};
+use super::space::reservation_for;
+use super::staged::{Staged, Verified};
+use super::uploads::Upload;
+use crate::digest::{Blob, Digest};
+use crate::error::{Result, err};
+use crate::{clock, seam};
+
+/// Where an object comes from, which decides whether and how it is uploaded.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+pub(crate) enum Origin {
+    File,
+    /// A tree's message, which goes up after what it names.
+    Directory,
+    /// An action's result, which goes up under the action's key instead.
+    ActionResult,
+    Remote,
+}
+
+/// An object that is in the store, and stays there while this exists.
+pub(crate) struct Published {
+    /// The copy that is known to be sound. The empty object has none.
+    pub copy: Option<CopyId>,
+    pub hold: Hold,
+}
+
+impl Store {
+    /// Makes the object visible to every process and, if the settings ask for it, durable.
+    pub fn publish(&self, mut file: Verified<'_>, origin: Origin) -> Result<Published> {
+        let blob = file.blob;
+        let hold = self.hold(blob.digest)?;
+        if blob.digest == Digest::EMPTY {
+            return Ok(Published { copy: None, hold });
+        }
+        let copy = self.link(&mut file, origin)?;
+        self.sync_bins(&self.bins_changed_by(blob.digest, origin).collect())
+            .inspect_err(|_| file.staged.spoil())?;
+        Ok(Published { copy: Some(copy), hold })
+    }
+
+    /// Does the slow part of publishing ahead of time: checks a stored copy, or syncs the file.
+    pub fn prepare(&self, file: &mut Verified<'_>) -> Result<()> {
+        file.staged.check_unspoilt()?;
+        if file.staged.twin.is_none() {
+            let twin = self.sound_copy(file.blob.digest)?;
+            twin.iter()
+                .try_for_each(|twin| self.sync_copy(twin))
+                .inspect_err(|_| file.staged.spoil())?;
+            file.staged.twin = twin.map(|twin| twin.meta.copy);
+        }
+        match file.staged.twin {
+            Some(_) => Ok(()),
+            None => file.staged.sync(),
+        }
+    }
+
+    /// The stored copy, if it is sound. Anything else in its place is quarantined.
+    fn sound_copy(&self, digest: Digest) -> Result<Option<Copy>> {
+        let Some(meta) = self.root.stat(object_path(digest))? else { return Ok(None) };
+        let copy = self.open_copy(digest)?;
+        let actual = match copy.as_ref().map(Copy::check) {
+            Some(Ok(Health::Sound)) => return Ok(copy),
+            Some(Ok(Health::Damaged(actual))) => Some(actual),
+            // Unreadable, or no regular file. The caller has the right bytes at hand.
+            Some(Err(_)) | None => None,
+        };
+        self.quarantine(digest, &copy.map_or(meta, |copy| copy.meta), actual)?;
+        Ok(None)
+    }
+
+    /// A copy that is already there may have come by hand, or with `sync = false`.
+    fn sync_copy(&self, copy: &Copy) -> Result<()> {
+        if self.config().sync { copy.attempt("sync", std::fs::File::sync_all) } else { Ok(()) }
+    }
+
+    /// Puts `file` under its digest, unless a sound copy is there. The caller holds the digest.
+    fn link(&self, file: &mut Verified<'_>, origin: Origin) -> Result<CopyId> {
+        let Blob { digest, size } = file.blob;
+        let name = OsString::from(digest.to_string());
+        // A turn is lost only to another process that puts or quarantines this very object.
+        for _ in 0..8 {
+            self.prepare(file)?;
+            seam::reach("publish-prepared");
+            let mut shard = self.edit(Bin::Objects(digest.shard()))?;
+            match shard.stat(&name)? {
+                Some(stored) if Some(stored.copy) == file.staged.twin => {
+                    self.republish(digest, origin)?;
+                    return Ok(stored.copy);
+                }
+                None if file.staged.is_ready_to_install() => {
+                    // Queued first, so that no crash leaves an object that is never uploaded.
+                    self.queue_object(digest, origin)?;
+                    // The point of no return: every process can now see the object.
+                    let meta = file.staged.install(&mut shard, &name)?;
+                    file.staged.twin = Some(meta.copy);
+                    self.record(match origin {
+                        Origin::Remote => Happening::Fetched { digest, size },
+                        _ => Happening::Published { digest, size },
+                    });
+                    return Ok(meta.copy);
+                }
+                _ => file.staged.twin = None,
+            }
+        }
+        Err(err!(Io, "cannot publish {digest}: its file keeps changing; run `digestfs verify`"))
+    }
+
+    /// What publishing still means for an object that is there already.
+    fn republish(&self, digest: Digest, origin: Origin) -> Result<()> {
+        self.write_use(digest, clock::now());
+        self.queue_object(digest, origin)
+    }
+
+    fn upload_for(&self, digest: Digest, origin: Origin) -> Option<Upload> {
+        let upload = match origin {
+            Origin::File => Upload::Object(digest),
+            Origin::Directory => Upload::Directory(digest),
+            Origin::ActionResult | Origin::Remote => return None,
+        };
+        self.config().uploads().then_some(upload)
+    }
+
+    fn queue_object(&self, digest: Digest, origin: Origin) -> Result<()> {
+        self.upload_for(digest, origin).map_or(Ok(()), |upload| self.enqueue(upload))
+    }
+
+    fn bins_changed_by(&self, digest: Digest, origin: Origin) -> impl Iterator<Item = Bin> {
+        let queue = self.upload_for(digest, origin).map(|_| Bin::Uploads);
+        // Nobody was told that a fetched object is stored, so power loss may take its name.
+        let shard = (origin != Origin::Remote).then_some(Bin::Objects(digest.shard()));
+        shard.into_iter().chain(queue)
+    }
+
+    pub(super) fn sync_bins(&self, bins: &BTreeSet<Bin>) -> Result<()> {
+        bins.iter().filter(|_| self.config().sync).try_for_each(|&bin| self.sync_bin(bin))
+    }
+}
+
+/// Objects that are published together, for two syncs in all.
+#[derive(Default)]
+pub(crate) struct Batch {
+    members: Vec<Member>,
+    bytes: u64,
+}
+
+struct Member {
+    digest: Digest,
+    origin: Origin,
+    source: Source,
+    _hold: Hold,
+}
+
+enum Source {
+    Staged(Box<Staged>),
+    /// A sound copy is in the store already.
+    Stored,
+}
+
+impl Batch {
+    /// From this many members on, syncing the filesystem beats syncing each.
+    const MANY: usize = 16;
+
+    pub fn len(&self) -> usize {
+        self.members.len()
+    }
+
+    /// The space that the members keep from being evicted.
+    pub fn bytes(&self) -> u64 {
+        self.bytes
+    }
+
+    pub fn digests(&self) -> impl Iterator<Item = Digest> {
+        self.members.iter().map(|member| member.digest)
+    }
+
+    pub fn append(&mut self, mut other: Self) {
+        self.members.append(&mut other.members);
+        self.bytes += other.bytes;
+    }
+
+    /// Lets go of all members but the last.
+    pub fn keep_last(mut self) -> Self {
+        let last = self.members.pop().map(|member| Member { source: Source::Stored, ..member });
+        Self { members: last.into_iter().collect(), bytes: 0 }
+    }
+
+    /// A batch of the one object that `staged` hashes to.
+    pub fn of_staged(store: &Store, mut staged: Staged, origin: Origin) -> Result<Self> {
+        let blob = staged.verify()?.blob;
+        if blob.digest == Digest::EMPTY {
+            return Ok(Self::default());
+        }
+        staged.park();
+        let (source, _hold) = (Source::Staged(Box::new(staged)), store.hold(blob.digest)?);
+        let members = vec![Member { digest: blob.digest, origin, source, _hold }];
+        Ok(Self { members, bytes: reservation_for(blob.size) })
+    }
+
+    /// A batch of the one object `digest`, if the store has a sound copy of it.
+    pub fn of_stored(store: &Store, digest: Digest, origin: Origin) -> Result<Option<Self>> {
+        if digest == Digest::EMPTY {
+            return Ok(Some(Self::default()));
+        }
+        let _hold = store.hold(digest)?;
+        let member = Member { digest, origin, source: Source::Stored, _hold };
+        Ok(store
+            .sound_copy(digest)?
+            .map(|copy| Self { members: vec![member], bytes: copy.meta.disk }))
+    }
+
+    /// Publishes the members in order. They stay held until the batch is dropped. After an error
+    /// it can be called again.
+    pub fn commit(&mut self, store: &Store) -> Result<()> {
+        let sync_at_once = self.len() >= Self::MANY && store.config().sync;
+        if sync_at_once {
+            let synced = store.root.sync_filesystem();
+            for member in &mut self.members {
+                if let Source::Staged(staged) = &mut member.source {
+                    staged.note_sync(synced.is_ok());
+                }
+            }
+            synced?;
+        }
+        let mut changed = BTreeSet::new();
+        for Member { digest, origin, source, .. } in &mut self.members {
+            match source {
+                Source::Staged(staged) => {
+                    store.link(&mut staged.verify()?, *origin)?;
+                }
+                Source::Stored => {
+                    if !sync_at_once && let Some(copy) = store.open_copy(*digest)? {
+                        store.sync_copy(&copy)?;
+                    }
+                    store.republish(*digest, *origin)?;
+                }
+            }
+            changed.extend(store.bins_changed_by(*digest, *origin));
+        }
+        match sync_at_once {
+            true if !changed.is_empty() => store.root.sync_filesystem(),
+            _ => store.sync_bins(&changed),
+        }
+    }
+}

@@ -1,0 +1,205 @@
+//! Which processes have the store open, and clearing up after those that died.
+//!
+//! Each takes a slot, keeps that slot's lock for life, and starts the names of its files in
+//! `staging/` with the slot and a token. A file there is a leftover once the slot is unlocked or has
+//! another token.
+
+use std::ffi::OsStr;
+use std::fs::File;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use rustix::fs::OFlags;
+use serde::{Deserialize, Serialize};
+
+use super::dir::Dir;
+use super::locks::{Domain, Lock, LockKey, Locks, Process};
+use super::shared::{Mapping, SLOTS, Slot};
+use super::{RUN, STAGING, Store};
+use crate::error::{Context, Result, err};
+
+const LOG: &str = "log";
+
+pub(super) struct Session {
+    token: u64,
+    files_made: AtomicU64,
+    _alive: Lock,
+}
+
+/// What a mount tells `status` about itself.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct MountNote {
+    pub path: String,
+    pub pid: u32,
+    pub read_only: bool,
+    pub tree: Option<crate::Id>,
+    /// Where it logs, if not to its standard error.
+    pub log: Option<String>,
+    /// Why it takes the remote to be down, if it does.
+    pub remote_outage: Option<String>,
+}
+
+fn slot_key(slot: usize) -> LockKey {
+    LockKey::numbered(Domain::Session, slot as u64)
+}
+
+impl Session {
+    pub fn join(run: Dir, shared: &Arc<Mapping>) -> Result<(Self, Arc<Locks>)> {
+        let mut locks = Locks::open(run, shared.clone())?;
+        // A dead writer's slot still accounts for its files, so that is the last choice.
+        let unused = (0..SLOTS).filter(|&slot| shared.slots[slot].staged.get() == 0);
+        for slot in unused.chain(0..SLOTS) {
+            locks.slot = slot;
+            if let Some(alive) = locks.try_lock(slot_key(slot))? {
+                let token = u64::from(fastrand::u32(1..)) << 32 | u64::from(std::process::id());
+                shared.slots_used.raise_to(slot as u64 + 1);
+                shared.slots[slot].token.set(token);
+                shared.slots[slot].staged.set(0);
+                let session = Self { token, files_made: AtomicU64::new(0), _alive: alive };
+                return Ok((session, Arc::new(locks)));
+            }
+        }
+        Err(err!(
+            Busy,
+            "{SLOTS} processes have this store open, which is the limit; try again later"
+        ))
+    }
+}
+
+impl Store {
+    pub(super) fn own_slot(&self) -> &Slot {
+        &self.shared.slots[self.locks.slot]
+    }
+
+    pub(super) fn slots(&self) -> &[Slot] {
+        &self.shared.slots[..self.shared.slots_used.get().min(SLOTS as u64) as usize]
+    }
+
+    pub(super) fn staging(&self) -> Result<Dir> {
+        self.root.require_dir(STAGING)
+    }
+
+    /// What the process in `slot` calls its file `suffix` in `staging/`.
+    pub(super) fn session_file(&self, slot: usize, suffix: impl std::fmt::Display) -> String {
+        format!("{slot}.{:x}.{suffix}", self.shared.slots[slot].token.get())
+    }
+
+    pub(super) fn new_staging_name(&self) -> String {
+        self.session_file(self.locks.slot, self.session.files_made.fetch_add(1, Ordering::Relaxed))
+    }
+
+    /// The slot and the token that a name in `staging/` starts with.
+    fn maker_of(name: &OsStr) -> Option<(usize, u64)> {
+        let mut parts = name.to_str()?.split('.');
+        let slot = parts.next()?.parse().ok().filter(|&slot| slot < SLOTS)?;
+        Some((slot, u64::from_str_radix(parts.next()?, 16).ok()?))
+    }
+
+    fn is_leftover(&self, name: &OsStr) -> Result<bool> {
+        let Some((slot, token)) = Self::maker_of(name) else { return Ok(true) };
+        Ok(self.shared.slots[slot].token.get() != token || self.holder(slot_key(slot))?.is_none())
+    }
+
+    /// Removes what dead writers left, or with `dry_run` only measures it. Returns files and bytes.
+    pub fn sweep_leftovers(&self, dry_run: bool) -> Result<(u64, u64)> {
+        let (mut files, mut bytes) = (0, 0);
+        let dead: Vec<_> = self.dead_slots()?;
+        if let Some(staging) = self.root.dir(STAGING)? {
+            for name in staging.names()? {
+                let name = name?;
+                if self.is_leftover(&name)?
+                    && let Some(meta) = staging.stat(&name)?
+                {
+                    if !dry_run {
+                        staging.remove(&name)?;
+                    }
+                    files += 1;
+                    bytes += meta.disk;
+                }
+            }
+        }
+        for (index, token) in dead.into_iter().filter(|_| !dry_run) {
+            let slot = &self.shared.slots[index];
+            // The lock keeps a newcomer out of the slot while it is wiped.
+            if let Some(_vacant) = self.locks.try_lock(slot_key(index))?
+                && slot.token.get() == token
+            {
+                slot.staged.set(0);
+                slot.token.set(0);
+            }
+        }
+        Ok((files, bytes))
+    }
+
+    /// The slots, with their tokens, of processes that did not leave in good order.
+    fn dead_slots(&self) -> Result<Vec<(usize, u64)>> {
+        let mut dead = Vec::new();
+        for (index, slot) in self.slots().iter().enumerate() {
+            let token = slot.token.get();
+            if (token != 0 || slot.staged.get() != 0) && self.holder(slot_key(index))?.is_none() {
+                dead.push((index, token));
+            }
+        }
+        Ok(dead)
+    }
+
+    /// Bytes that are still reserved for writers who have died.
+    pub fn reserved_by_the_dead(&self) -> Result<u64> {
+        let dead = self.dead_slots()?.into_iter();
+        Ok(dead.fold(0, |sum, (slot, _)| self.shared.slots[slot].staged.get().saturating_add(sum)))
+    }
+
+    /// Writes out what is still in memory and removes this process's files. Nothing may be staged
+    /// afterwards.
+    pub fn leave(&self) {
+        self.flush_uses();
+        let own = Some((self.locks.slot, self.session.token));
+        let cleared = || -> Result<()> {
+            if self.session.files_made.load(Ordering::Relaxed) > 0 {
+                let staging = self.staging()?;
+                for name in staging.names()? {
+                    let name = name?;
+                    if Self::maker_of(&name) == own {
+                        staging.remove(name)?;
+                    }
+                }
+            }
+            Ok(())
+        };
+        // On failure the slot stays marked, and the next sweep finishes the job.
+        if cleared().is_ok() {
+            self.own_slot().staged.set(0);
+            self.own_slot().token.set(0);
+        }
+    }
+
+    pub fn describe_mount(&self, note: &MountNote) -> Result<()> {
+        let text = serde_json::to_vec(note).cannot(|| "describe the mount")?;
+        let (staging, name) = (self.staging()?, self.session_file(self.locks.slot, "mount"));
+        staging.write_to(&self.new_staging_name(), &text, &staging, &name)
+    }
+
+    pub fn mounts(&self) -> Result<Vec<MountNote>> {
+        let mut mounts = Vec::new();
+        for (_, Process { slot, .. }) in self.holders(Domain::Session)? {
+            let path = format!("{STAGING}/{}", self.session_file(slot, "mount"));
+            let text = self.root.read(path, 1 << 16)?.unwrap_or_default();
+            mounts.extend(serde_json::from_slice::<MountNote>(&text));
+        }
+        mounts.sort_by(|a, b| a.path.cmp(&b.path));
+        Ok(mounts)
+    }
+
+    /// The log that daemons in the background share, and its path. A long one is moved aside first.
+    pub fn open_log(&self) -> Result<(File, PathBuf)> {
+        const LONG: u64 = 128 << 10;
+        let run = &self.locks.run;
+        if run.stat(LOG)?.is_some_and(|log| log.size > LONG) {
+            // Another daemon may be doing the same.
+            let _ = run.rename(LOG.as_ref(), run, "log.old".as_ref());
+        }
+        let file = run.open_writable(LOG, OFlags::CREATE | OFlags::APPEND)?;
+        Ok((file, self.root.path().join(RUN).join(LOG)))
+    }
+}

@@ -1,0 +1,128 @@
+//! Usage, and reserving space within the limits.
+
+use super::Store;
+use super::bins::Bin;
+use crate::config::Config;
+use crate::error::{Result, err};
+use crate::units::size;
+
+/// Reservations are rounded up to this.
+pub(crate) const BLOCK: u64 = 4096;
+
+/// The limits, and where the store and its filesystem stand against them. In bytes.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Space {
+    pub usage: u64,
+    pub max_size: Option<u64>,
+    pub free: u64,
+    pub min_free: u64,
+    /// How many more inodes should be free than are.
+    pub inodes_short: u64,
+}
+
+impl Space {
+    /// How much has to go before `wanted` more bytes fit.
+    pub fn shortfall(&self, wanted: u64) -> u64 {
+        let over =
+            self.max_size.map_or(0, |max| self.usage.saturating_add(wanted).saturating_sub(max));
+        let under = self.min_free.saturating_add(wanted).saturating_sub(self.free);
+        over.max(under).max(self.inodes_short * BLOCK)
+    }
+
+    /// The most that the store could hold, as things stand.
+    pub fn capacity(&self) -> u64 {
+        let by_disk = self.usage.saturating_add(self.free).saturating_sub(self.min_free);
+        by_disk.min(self.max_size.unwrap_or(u64::MAX))
+    }
+
+    /// Names the limit that `wanted` more bytes would break.
+    fn obstacle(&self, wanted: u64) -> String {
+        match self.max_size {
+            Some(max) if self.usage.saturating_add(wanted) > max => {
+                format!("the cache uses {} of its max-size of {}", size(self.usage), size(max))
+            }
+            _ if self.inodes_short > 0 => "the filesystem is running out of inodes".to_owned(),
+            _ => format!(
+                "the filesystem has {} free, and min-free is {}",
+                size(self.free),
+                size(self.min_free)
+            ),
+        }
+    }
+}
+
+impl Store {
+    pub fn staged_bytes(&self) -> u64 {
+        self.slots().iter().fold(0, |sum, slot| sum.saturating_add(slot.staged.get()))
+    }
+
+    pub fn bin_bytes(&self, bin: Bin) -> u64 {
+        self.tally(bin).bytes.get()
+    }
+
+    pub fn object_count(&self) -> u64 {
+        (0..=255).fold(0, |sum, shard| self.entries(Bin::Objects(shard)).saturating_add(sum))
+    }
+
+    /// Disk used by all processes together. A file that is being published counts in its bin
+    /// before it stops counting as staged, so reading in this order never misses it.
+    pub fn usage(&self) -> u64 {
+        let staged = self.staged_bytes();
+        self.shared.tallies.iter().fold(staged, |sum, tally| sum.saturating_add(tally.bytes.get()))
+    }
+
+    pub fn space(&self) -> Result<Space> {
+        let Config { max_size, min_free, .. } = *self.config();
+        let disk = self.root.filesystem()?;
+        let min_free = min_free.unwrap_or((disk.f_blocks * disk.f_frsize / 20).min(1 << 30));
+        // Filesystems that make inodes as they go report a total of none.
+        let spare_inodes = if min_free == 0 { 0 } else { (disk.f_files / 20).min(10_000) };
+        Ok(Space {
+            usage: self.usage(),
+            max_size,
+            free: disk.f_bavail * disk.f_frsize,
+            min_free,
+            inodes_short: spare_inodes.saturating_sub(disk.f_favail),
+        })
+    }
+
+    /// Refuses a file that would not fit even if everything else went.
+    pub fn check_fits(&self, bytes: u64) -> Result<()> {
+        let space = self.space()?;
+        let needed = reservation_for(bytes);
+        if needed <= space.capacity() {
+            return Ok(());
+        }
+        let cure = match space.max_size {
+            Some(max) if needed > max => "raise max-size",
+            _ => "free some disk space, or lower min-free",
+        };
+        let (bytes, most) = (size(bytes), size(space.capacity()));
+        Err(err!(Full, "no space for {bytes}: the cache can hold {most} at most; {cure}"))
+    }
+
+    /// Counts `bytes` as used, if the limits allow it. Evicts nothing.
+    pub(super) fn reserve(&self, bytes: u64) -> Result<()> {
+        // Add, then look: of two writers that race for the last space, at least one sees the other.
+        let staged = &self.own_slot().staged;
+        staged.add(bytes);
+        self.space()
+            .and_then(|space| {
+                let before = Space { usage: space.usage.saturating_sub(bytes), ..space };
+                match before.shortfall(bytes) {
+                    0 => Ok(()),
+                    _ => Err(err!(Full, "no space left: {}", before.obstacle(bytes))),
+                }
+            })
+            .inspect_err(|_| staged.subtract(bytes))
+    }
+
+    pub(super) fn unreserve(&self, bytes: u64) {
+        self.own_slot().staged.subtract(bytes);
+    }
+}
+
+/// What a staged file of this size counts as. The extra block is for the directory that it joins.
+pub(super) fn reservation_for(size: u64) -> u64 {
+    size.div_ceil(BLOCK).saturating_add(1).saturating_mul(BLOCK)
+}

@@ -1,0 +1,294 @@
+//! Staged files: private, counted against the limits, and hashed as they are written.
+
+use std::ffi::OsStr;
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::sync::Arc;
+
+use rustix::fs::OFlags;
+
+use super::bins::Edit;
+use super::dir::{CopyId, Meta, attempt};
+use super::space::reservation_for;
+use super::trailing::TrailingHasher;
+use super::{STAGING, Store};
+use crate::clock;
+use crate::digest::{Blob, Digest, Hasher};
+use crate::error::{Result, err};
+
+/// Beyond this size, hashing moves to a thread of its own.
+const LARGE: u64 = 8 << 20;
+
+/// A file in `staging/`. Dropping it removes it, unless it was published.
+pub(crate) struct Staged {
+    store: Arc<Store>,
+    name: String,
+    /// `None` while parked, so that closed scratch files cost no descriptors.
+    file: Option<Arc<File>>,
+    size: u64,
+    reserved: u64,
+    /// Covers a prefix of the file. A change within that prefix starts it over.
+    hasher: Hasher,
+    trailing: Option<TrailingHasher>,
+    state: State,
+    /// A stored copy that was found to have these very bytes.
+    pub(super) twin: Option<CopyId>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum State {
+    Dirty,
+    Synced,
+    /// A sync failed. The kernel reports that once and may drop the pages, so a later sync that
+    /// succeeds proves nothing.
+    Spoilt,
+    Installed,
+    InstalledUnsynced,
+}
+
+/// A staged file whose digest is known. It cannot be written to while this exists.
+pub(crate) struct Verified<'a> {
+    pub(super) staged: &'a mut Staged,
+    pub(super) blob: Blob,
+}
+
+impl Verified<'_> {
+    pub fn blob(&self) -> Blob {
+        self.blob
+    }
+}
+
+impl Store {
+    /// A new, empty staged file.
+    pub fn stage(self: &Arc<Self>) -> Result<Staged> {
+        let reserved = reservation_for(0);
+        self.reserve(reserved)?;
+        let mut staged = Staged {
+            store: self.clone(),
+            name: self.new_staging_name(),
+            file: None,
+            size: 0,
+            reserved,
+            hasher: Hasher::default(),
+            trailing: None,
+            state: State::Dirty,
+            twin: None,
+        };
+        let file = self.staging()?.open_writable(&staged.name, OFlags::CREATE | OFlags::EXCL)?;
+        staged.file = Some(Arc::new(file));
+        Ok(staged)
+    }
+}
+
+impl Staged {
+    pub fn size(&self) -> u64 {
+        self.size
+    }
+
+    fn file(&mut self) -> Result<Arc<File>> {
+        let file = match self.file.take() {
+            Some(file) => file,
+            None => Arc::new(self.store.staging()?.open_writable(&self.name, OFlags::empty())?),
+        };
+        Ok(self.file.insert(file).clone())
+    }
+
+    fn attempt<T>(&mut self, verb: &str, run: impl FnOnce(&File) -> io::Result<T>) -> Result<T> {
+        let file = self.file()?;
+        attempt(verb, || self.store.root.path().join(STAGING).join(&self.name), || run(&file))
+    }
+
+    /// Closes the descriptor until it is needed again.
+    pub fn park(&mut self) {
+        self.file = None;
+    }
+
+    /// How much more space the file needs, to grow to `size`.
+    pub fn room_needed(&self, size: u64) -> u64 {
+        reservation_for(size).saturating_sub(self.reserved)
+    }
+
+    /// Sets space aside for the file to grow to `size`.
+    pub fn reserve(&mut self, size: u64) -> Result<()> {
+        if let more @ 1.. = self.room_needed(size) {
+            self.store.reserve(more)?;
+            self.reserved += more;
+        }
+        Ok(())
+    }
+
+    /// Forgets all that was known about the bytes from `offset` on.
+    fn change_from(&mut self, offset: u64) -> Result<()> {
+        self.state = match self.state {
+            State::Installed | State::InstalledUnsynced => {
+                return Err(err!(Denied, "the file is published, and sealed"));
+            }
+            State::Spoilt => State::Spoilt,
+            State::Dirty | State::Synced => State::Dirty,
+        };
+        self.twin = None;
+        if self.trailing.as_ref().is_some_and(|trailing| offset < trailing.settled()) {
+            self.trailing = None;
+        }
+        if offset < self.hasher.len() {
+            self.hasher = Hasher::default();
+        }
+        Ok(())
+    }
+
+    pub fn write(&mut self, offset: u64, bytes: &[u8]) -> Result<()> {
+        let end = offset.saturating_add(bytes.len() as u64);
+        self.reserve(end)?;
+        self.change_from(offset)?;
+        if let Err(error) = self.attempt("write", |file| file.write_all_at(bytes, offset)) {
+            // Part of it may have got through, beyond the size that will be hashed.
+            let size = self.size;
+            if self.attempt("truncate", |file| file.set_len(size)).is_err() {
+                self.state = State::Spoilt;
+            }
+            return Err(error);
+        }
+        self.size = self.size.max(end);
+
+        let in_order = offset == self.hasher.len();
+        if in_order && end > LARGE && self.trailing.is_none() {
+            let (file, write_back) = (self.file()?, self.store.config().sync);
+            self.trailing = TrailingHasher::start(file, self.hasher.clone(), write_back);
+        }
+        match &self.trailing {
+            Some(trailing) => trailing.advance(end),
+            None if in_order => self.hasher.update(bytes),
+            None => {}
+        }
+        Ok(())
+    }
+
+    pub fn set_size(&mut self, size: u64) -> Result<()> {
+        if size == self.size {
+            return Ok(());
+        }
+        self.reserve(size)?;
+        self.change_from(size)?;
+        self.attempt("truncate", |file| file.set_len(size))?;
+        self.size = size;
+        let spare = self.reserved.saturating_sub(reservation_for(size));
+        self.store.unreserve(spare);
+        self.reserved -= spare;
+        Ok(())
+    }
+
+    /// Makes `len` bytes at `offset` read as zeros, without changing the size.
+    pub fn punch_hole(&mut self, offset: u64, len: u64) -> Result<()> {
+        use rustix::fs::{FallocateFlags as Flags, fallocate};
+        self.change_from(offset)?;
+        let flags = Flags::PUNCH_HOLE | Flags::KEEP_SIZE;
+        self.attempt("punch a hole in", |file| Ok(fallocate(file, flags, offset, len)?))
+    }
+
+    pub fn read(&mut self, offset: u64, len: usize) -> Result<Vec<u8>> {
+        let mut bytes = vec![0; self.size.saturating_sub(offset).min(len as u64) as usize];
+        self.attempt("read", |file| file.read_exact_at(&mut bytes, offset))?;
+        Ok(bytes)
+    }
+
+    /// Finishes the hash of the bytes so far.
+    pub fn verify(&mut self) -> Result<Verified<'_>> {
+        if let Some(trailing) = self.trailing.take() {
+            self.hasher = trailing.finish();
+        }
+        if self.hasher.len() < self.size {
+            let (mut hasher, size) = (self.hasher.clone(), self.size);
+            self.attempt("read", |file| hasher.catch_up(file, size))?;
+            self.hasher = hasher;
+        }
+        let blob = self.hasher.blob();
+        if blob.size != self.size {
+            return Err(err!(Io, "the staged file {:?} was cut short; write it again", self.name));
+        }
+        Ok(Verified { staged: self, blob })
+    }
+
+    /// As [`Self::verify`], but the bytes must hash to `expected`.
+    pub fn verify_as(&mut self, expected: Digest) -> Result<Verified<'_>> {
+        let verified = self.verify()?;
+        let Blob { digest, size } = verified.blob;
+        if digest != expected {
+            return Err(err!(
+                Mismatch,
+                "digest mismatch: expected {expected}, but the {size} bytes hash to {digest}"
+            ));
+        }
+        Ok(verified)
+    }
+
+    /// Puts the bytes on disk, if the settings ask for that.
+    pub(super) fn sync(&mut self) -> Result<()> {
+        if self.state == State::Dirty && self.store.config().sync {
+            let synced = self.attempt("sync", File::sync_all);
+            self.note_sync(synced.is_ok());
+            synced?;
+        }
+        self.check_unspoilt()
+    }
+
+    pub(super) fn check_unspoilt(&self) -> Result<()> {
+        match self.state {
+            State::Spoilt | State::InstalledUnsynced => {
+                Err(err!(Io, "the disk failed to take a staged file; write it again"))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Takes note that a sync which publishing relies on has failed.
+    pub(super) fn spoil(&mut self) {
+        self.state = if self.is_installed() { State::InstalledUnsynced } else { State::Spoilt };
+    }
+
+    /// Takes note of a sync that covered this file.
+    pub(super) fn note_sync(&mut self, succeeded: bool) {
+        if self.state == State::Dirty {
+            self.state = if succeeded { State::Synced } else { State::Spoilt };
+        }
+    }
+
+    pub(super) fn is_ready_to_install(&self) -> bool {
+        self.state == State::Synced || self.state == State::Dirty && !self.store.config().sync
+    }
+
+    /// Renames the file to `name` in a bin, as just used. From here on it counts there.
+    pub(super) fn install(&mut self, bin: &mut Edit<'_>, name: &OsStr) -> Result<Meta> {
+        let size = self.size;
+        let meta = self.attempt("finish", |file| {
+            if size > LARGE {
+                // XFS allocates ahead of a growing file, which would count as usage.
+                file.set_len(size)?;
+            }
+            file.set_modified(clock::now())?;
+            Meta::of(file)
+        })?;
+        let staging = self.store.staging()?;
+        bin.insert(name, |dir| staging.rename(self.name.as_ref(), dir, name).map(|()| meta))?;
+        self.state = State::Installed;
+        self.file = None;
+        self.store.unreserve(std::mem::take(&mut self.reserved));
+        Ok(meta)
+    }
+
+    fn is_installed(&self) -> bool {
+        matches!(self.state, State::Installed | State::InstalledUnsynced)
+    }
+}
+
+impl Drop for Staged {
+    fn drop(&mut self) {
+        if !self.is_installed() {
+            let removed = self.store.staging().and_then(|staging| staging.remove(&self.name));
+            if let Err(error) = removed {
+                log::warn!("{error}");
+            }
+            self.store.unreserve(self.reserved);
+        }
+    }
+}

@@ -1,0 +1,132 @@
+//! The upload queue: one empty file in `uploads/` for each thing that the remote should get.
+
+use std::ffi::{OsStr, OsString};
+
+use rustix::fs::OFlags;
+
+use super::Store;
+use super::bins::Bin;
+use super::dir::{Meta, attempt};
+use super::events::Happening;
+use crate::digest::Digest;
+use crate::error::Result;
+
+/// In the order in which they go up.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) enum Upload {
+    Object(Digest),
+    Directory(Digest),
+    /// By the hash of its name.
+    Ref(Digest),
+    Action(Digest),
+}
+
+impl Upload {
+    pub fn digest(self) -> Digest {
+        match self {
+            Self::Object(digest)
+            | Self::Directory(digest)
+            | Self::Ref(digest)
+            | Self::Action(digest) => digest,
+        }
+    }
+
+    pub fn kind(self) -> &'static str {
+        match self {
+            Self::Object(_) => "object",
+            Self::Directory(_) => "tree",
+            Self::Ref(_) => "ref",
+            Self::Action(_) => "action",
+        }
+    }
+
+    pub fn file_name(self) -> OsString {
+        format!("{}-{}", self.kind(), self.digest()).into()
+    }
+
+    pub fn from_file_name(name: &OsStr) -> Option<Self> {
+        let (kind, hex) = name.to_str()?.split_once('-')?;
+        let digest = Digest::from_hex(hex)?;
+        let kinds = [Self::Object, Self::Directory, Self::Ref, Self::Action];
+        kinds.into_iter().map(|make| make(digest)).find(|upload| upload.kind() == kind)
+    }
+}
+
+impl Store {
+    pub(super) fn enqueue(&self, upload: Upload) -> Result<()> {
+        let name = upload.file_name();
+        self.edit(Bin::Uploads)?.insert(&name, |dir| {
+            let file = dir.open_writable(&name, OFlags::CREATE)?;
+            attempt("stat", || dir.path().join(&name), || Meta::of(&file))
+        })
+    }
+
+    /// Takes `upload` off the queue. False if it was not on it.
+    pub fn dequeue(&self, upload: Upload) -> Result<bool> {
+        Ok(self.is_queued(upload)?
+            && self.edit(Bin::Uploads)?.remove(&upload.file_name())?.is_some())
+    }
+
+    pub fn is_queued(&self, upload: Upload) -> Result<bool> {
+        Ok(self.root.stat(Bin::Uploads.path().join(upload.file_name()))?.is_some())
+    }
+
+    /// Whether the object `digest` waits for upload, as a file or as a tree's message.
+    pub fn awaits_upload(&self, digest: Digest) -> Result<bool> {
+        Ok(self.entries(Bin::Uploads) > 0
+            && (self.is_queued(Upload::Object(digest))?
+                || self.is_queued(Upload::Directory(digest))?))
+    }
+
+    /// The queue, in no order.
+    pub fn queued_uploads(&self) -> Result<impl Iterator<Item = Result<Upload>> + use<>> {
+        let names = self.names_in(Bin::Uploads)?;
+        Ok(names.filter_map(|name| name.map(|name| Upload::from_file_name(&name)).transpose()))
+    }
+
+    /// Takes off the queue what a writer queued and then failed to publish. The bin's lock keeps
+    /// out a writer that is between the two steps.
+    pub fn dequeue_orphan(
+        &self,
+        upload: Upload,
+        exists: impl FnOnce() -> Result<bool>,
+    ) -> Result<()> {
+        let _edit = self.edit(match upload {
+            Upload::Object(digest) | Upload::Directory(digest) => Bin::Objects(digest.shard()),
+            Upload::Ref(_) => Bin::Refs,
+            Upload::Action(key) => Bin::Actions(key.shard()),
+        })?;
+        if !exists()? {
+            self.dequeue(upload)?;
+        }
+        Ok(())
+    }
+
+    /// Says that `upload` has left the queue without reaching the remote.
+    pub fn report_lost_upload(&self, upload: Upload, is_failure: bool, reason: &str) {
+        let (digest, kind) = (upload.digest(), upload.kind());
+        if is_failure {
+            log::warn!("the {kind} {digest} will not be uploaded: {reason}");
+            self.shared.failed_uploads.add(1);
+        }
+        self.record(Happening::UploadFailed { digest, kind: kind.into(), reason: reason.into() });
+    }
+
+    pub(super) fn abandon_uploads_of(&self, digest: Digest, is_failure: bool, reason: &str) {
+        for upload in [Upload::Object(digest), Upload::Directory(digest)] {
+            // An entry that cannot be removed now is dropped when its turn comes.
+            if self.entries(Bin::Uploads) > 0 && self.dequeue(upload).unwrap_or(true) {
+                self.report_lost_upload(upload, is_failure, reason);
+            }
+        }
+    }
+
+    /// Uploads that were given up since the last `push`.
+    pub fn failed_uploads(&self) -> u64 {
+        self.shared.failed_uploads.get()
+    }
+
+    pub fn take_failed_uploads(&self) -> u64 {
+        self.shared.failed_uploads.take()
+    }
+}

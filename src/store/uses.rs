@@ -1,0 +1,77 @@
+//! Recording when things were last used, as their files' modification times.
+
+use std::collections::HashMap;
+use std::ffi::OsStr;
+use std::time::{Duration, SystemTime};
+
+use parking_lot::Mutex;
+
+use super::Store;
+use super::bins::Bin;
+use super::names::NameKey;
+use crate::clock;
+use crate::digest::Digest;
+
+/// An object's first use is written at once. Further ones within this time are written as one.
+const WINDOW: Duration = Duration::from_secs(1);
+const STRIPES: usize = 8;
+const MOST_PER_STRIPE: usize = 4096;
+
+#[derive(Default)]
+pub(super) struct RecentUses([Mutex<HashMap<Digest, Recent>>; STRIPES]);
+
+struct Recent {
+    written: SystemTime,
+    latest: SystemTime,
+}
+
+impl Store {
+    pub fn record_use(&self, digest: Digest) {
+        let now = clock::now();
+        let mut stripe = self.uses.0[usize::from(digest.shard()) % STRIPES].lock();
+        let has_room = stripe.len() < MOST_PER_STRIPE;
+        match stripe.get_mut(&digest) {
+            Some(recent) if now < recent.written + WINDOW => return recent.latest = now,
+            Some(recent) => *recent = Recent { written: now, latest: now },
+            None if has_room => {
+                stripe.insert(digest, Recent { written: now, latest: now });
+            }
+            None => {}
+        }
+        drop(stripe);
+        self.write_use(digest, now);
+    }
+
+    /// Writes the uses that were put off.
+    pub fn flush_uses(&self) {
+        for stripe in &self.uses.0 {
+            let recent = std::mem::take(&mut *stripe.lock());
+            for (digest, Recent { written, latest }) in recent {
+                // Another process may have written a later time.
+                let is_news =
+                    || matches!(self.stat_object(digest), Ok(Some(meta)) if meta.used < latest);
+                if latest > written && is_news() {
+                    self.write_use(digest, latest);
+                }
+            }
+        }
+    }
+
+    pub fn write_use(&self, digest: Digest, time: SystemTime) {
+        self.set_used(Bin::Objects(digest.shard()), digest.to_string().as_ref(), time);
+    }
+
+    pub fn record_name_use(&self, key: &NameKey) {
+        if matches!(self.name_used(key), Ok(Some(used)) if clock::since(used) > WINDOW) {
+            let (bin, name) = key.place();
+            self.set_used(bin, &name, clock::now());
+        }
+    }
+
+    fn set_used(&self, bin: Bin, name: &OsStr, time: SystemTime) {
+        // A lost use only makes eviction less exact, and must not fail a read.
+        if let Ok(Some(dir)) = self.bin_dir(bin) {
+            let _ = dir.set_used(name, time);
+        }
+    }
+}
