@@ -11,6 +11,10 @@ mod remote;
 mod seam;
 mod store;
 mod units;
+mod gc;
+mod transfer;
+mod tree;
+mod verify;
 
 pub use digest::Digest;
 pub use error::{Error, ErrorKind, Result};

@@ -1,0 +1,186 @@
+//! Finding what could be evicted, and the order in which it should be.
+
+use std::collections::{BinaryHeap, HashSet};
+use std::ffi::OsString;
+use std::time::SystemTime;
+
+use super::protection::Protections;
+use crate::digest::Digest;
+use crate::error::Result;
+use crate::store::{Bin, Meta, NameKey, Protector, Store, Upload};
+
+/// Candidates sort in the order of their eviction.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Candidate {
+    pub class: Class,
+    pub used: SystemTime,
+    pub victim: Victim,
+    pub disk: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Class {
+    /// Names that no operation sees any more.
+    Dead,
+    Quarantined,
+    Ordinary,
+    AwaitingUpload,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Victim {
+    Object(Digest),
+    Name(NameKey),
+    Quarantined(OsString),
+}
+
+impl Victim {
+    pub fn bin(&self) -> Bin {
+        match self {
+            Self::Object(digest) => Bin::Objects(digest.shard()),
+            Self::Name(key) => key.place().0,
+            Self::Quarantined(_) => Bin::Quarantine,
+        }
+    }
+}
+
+/// Goes through bins, and keeps the first so many candidates.
+pub(super) struct Scan<'a> {
+    store: &'a Store,
+    protections: &'a Protections,
+    capacity: usize,
+    /// Only candidates that sort after this one count.
+    pub after: Option<Candidate>,
+    first: BinaryHeap<Candidate>,
+    /// The objects behind action entries that wait for upload.
+    queued_results: HashSet<Digest>,
+    /// How many candidates did not wait for upload.
+    pub ready: usize,
+    pub pinned_bytes: u64,
+    pub held_bytes: u64,
+}
+
+impl<'a> Scan<'a> {
+    pub fn new(store: &'a Store, protections: &'a Protections, capacity: usize) -> Result<Self> {
+        let mut queued_results = HashSet::new();
+        for upload in store.queued_uploads()? {
+            if let Upload::Action(key) = upload? {
+                queued_results
+                    .extend(store.read_name(&NameKey::Action(key))?.map(|r| r.target.digest()));
+            }
+        }
+        let (first, after) = (BinaryHeap::new(), None);
+        Ok(Self {
+            store,
+            protections,
+            capacity,
+            after,
+            first,
+            queued_results,
+            ready: 0,
+            pinned_bytes: 0,
+            held_bytes: 0,
+        })
+    }
+
+    pub fn add(&mut self, bin: Bin) -> Result<()> {
+        let mut entries = Vec::new();
+        if bin != Bin::Uploads {
+            self.store.scan(bin, |name, meta| {
+                let victim = match bin {
+                    Bin::Quarantine => Some(Victim::Quarantined(name)),
+                    Bin::Objects(shard) => Digest::from_hex(name.as_encoded_bytes())
+                        .filter(|digest| digest.shard() == shard && meta.is_file())
+                        .map(Victim::Object),
+                    _ => NameKey::from_entry(bin, &name).map(Victim::Name),
+                };
+                entries.extend(victim.map(|victim| (victim, meta)));
+                Ok(())
+            })?;
+        }
+        if matches!(bin, Bin::Objects(_)) && !entries.is_empty() {
+            self.drop_protected(&mut entries)?;
+        }
+        for (victim, Meta { used, disk, .. }) in entries {
+            let Some(class) = self.classify(&victim)? else { continue };
+            let candidate = Candidate { class, used, victim, disk };
+            if self.after.as_ref().is_none_or(|after| candidate > *after) {
+                self.ready += usize::from(class != Class::AwaitingUpload);
+                self.first.push(candidate);
+                if self.first.len() > self.capacity {
+                    self.first.pop();
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Only to keep the list useful: each removal checks again, under the digest's lock.
+    fn drop_protected(&mut self, entries: &mut Vec<(Victim, Meta)>) -> Result<()> {
+        let view = self.protections.current(self.store)?;
+        entries.retain(|(victim, meta)| {
+            let Victim::Object(digest) = victim else { return true };
+            match view.protector(*digest) {
+                None => return true,
+                Some(Protector::Pin(_)) => self.pinned_bytes += meta.disk,
+                Some(_) => self.held_bytes += meta.disk,
+            }
+            false
+        });
+        Ok(())
+    }
+
+    /// `None` if it is not to be evicted at all.
+    fn classify(&self, victim: &Victim) -> Result<Option<Class>> {
+        let waiting = match victim {
+            Victim::Quarantined(_) => return Ok(Some(Class::Quarantined)),
+            Victim::Object(digest) => {
+                self.queued_results.contains(digest) || self.store.awaits_upload(*digest)?
+            }
+            Victim::Name(key) => {
+                match standing(self.store, key)? {
+                    Standing::Needed => return Ok(None),
+                    Standing::Dead => return Ok(Some(Class::Dead)),
+                    Standing::Dispensable => {}
+                }
+                let upload = key.upload().filter(|_| self.store.entries(Bin::Uploads) > 0);
+                upload.map_or(Ok(false), |upload| self.store.is_queued(upload))?
+            }
+        };
+        Ok(Some(if waiting { Class::AwaitingUpload } else { Class::Ordinary }))
+    }
+
+    /// The candidates, the first to go first.
+    pub fn finish(self) -> Vec<Candidate> {
+        self.first.into_sorted_vec()
+    }
+}
+
+#[derive(PartialEq)]
+pub(super) enum Standing {
+    Needed,
+    Dispensable,
+    Dead,
+}
+
+/// Whether a name may be evicted. A ref stays as long as its target does, and a pin until it expires.
+pub(super) fn standing(store: &Store, key: &NameKey) -> Result<Standing> {
+    if let NameKey::Action(_) = key {
+        return Ok(Standing::Dispensable);
+    }
+    // A record that cannot be read is left for `verify` to report.
+    let Some(record) = store.read_name(key)? else { return Ok(Standing::Needed) };
+    let target = record.target.digest();
+    let is_pin = matches!(key, NameKey::Pin(_));
+    if !record.is_expired()
+        && (is_pin || target == Digest::EMPTY || store.stat_object(target)?.is_some())
+    {
+        return Ok(Standing::Needed);
+    }
+    // With a remote, the target may be there; and an expired ref keeps its value from coming back.
+    Ok(if is_pin || store.config().remote.is_none() {
+        Standing::Dead
+    } else {
+        Standing::Dispensable
+    })
+}

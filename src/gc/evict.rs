@@ -1,0 +1,61 @@
+//! Evicting one candidate, if it still deserves it.
+
+use std::time::Duration;
+
+use super::candidates::{Candidate, Standing, Victim, standing};
+use super::protection::Protections;
+use crate::error::Result;
+use crate::seam;
+use crate::store::{Cause, NameKey, Removal, Store};
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Outcome {
+    Evicted,
+    /// Someone else removed it.
+    Gone,
+    Protected,
+    /// It was used or written after it was chosen.
+    Spared,
+}
+
+/// Waits up to `patience` for a hold to end.
+pub(super) fn evict(
+    store: &Store,
+    protections: &Protections,
+    candidate: &Candidate,
+    cause: Cause,
+    patience: Duration,
+) -> Result<Outcome> {
+    seam::reach("victim-chosen");
+    match &candidate.victim {
+        &Victim::Object(digest) => {
+            let protector = || Ok(protections.current(store)?.protector(digest));
+            Ok(match store.remove(digest, cause, Some(candidate.used), patience, protector)? {
+                Removal::Removed => Outcome::Evicted,
+                Removal::Absent => Outcome::Gone,
+                Removal::Protected(_) => Outcome::Protected,
+                Removal::Used => Outcome::Spared,
+            })
+        }
+        Victim::Quarantined(name) => {
+            Ok(store.discard_quarantined(name)?.map_or(Outcome::Gone, |_| Outcome::Evicted))
+        }
+        Victim::Name(key) => evict_name(store, key, candidate),
+    }
+}
+
+fn evict_name(store: &Store, key: &NameKey, candidate: &Candidate) -> Result<Outcome> {
+    let version = store.name_version(key);
+    let Some(used) = store.name_used(key)? else { return Ok(Outcome::Gone) };
+    if used > candidate.used || standing(store, key)? == Standing::Needed {
+        return Ok(Outcome::Spared);
+    }
+    let queued = key.upload().filter(|&upload| store.is_queued(upload).unwrap_or(false));
+    if !store.swap_name(key, version, None, || true)? {
+        return Ok(Outcome::Spared);
+    }
+    queued.inspect(|&upload| {
+        store.report_lost_upload(upload, true, "it was evicted before its turn")
+    });
+    Ok(Outcome::Evicted)
+}

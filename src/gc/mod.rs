@@ -1,0 +1,10 @@
+//! Eviction: what is protected, what goes first, and how much has to go.
+
+mod candidates;
+mod collector;
+mod evict;
+mod protection;
+mod run;
+
+pub(crate) use collector::Collector;
+pub use run::{GcOptions, GcReport};

@@ -1,0 +1,230 @@
+//! A whole collection, in exact order at any size: the `gc` command, and the sweep for `max-age`.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use super::candidates::{Candidate, Class, Scan, Victim};
+use super::collector::{Collector, HOLD_PATIENCE, cause_of};
+use super::evict::{Outcome, evict};
+use crate::clock;
+use crate::digest::Digest;
+use crate::error::Result;
+use crate::progress::Progress;
+use crate::store::{Bin, Cause, Domain, LockKey, Space};
+
+/// How many candidates one pass over the store keeps in memory.
+const PASS: usize = 100_000;
+
+/// What a collection aims for. Limits that are not given here come from the store's settings.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct GcOptions {
+    /// Evict until the cache uses no more bytes of disk than this.
+    pub max_size: Option<u64>,
+    /// Evict what has not been used for this long.
+    pub max_age: Option<Duration>,
+    /// Only report what would be evicted.
+    pub dry_run: bool,
+}
+
+/// What a collection did, or in a dry run would do. Sizes are bytes of disk.
+#[derive(Clone, Debug, Default, serde::Serialize)]
+#[non_exhaustive]
+pub struct GcReport {
+    /// Objects that were evicted.
+    pub removed_objects: u64,
+    /// Names, quarantined copies and files of dead writers that were cleared.
+    pub removed_other: u64,
+    /// What those two came to.
+    pub freed_bytes: u64,
+    /// The usage afterwards.
+    pub usage_bytes: u64,
+    /// By how much the limits are still exceeded, for the reasons below.
+    pub shortfall_bytes: u64,
+    /// Objects that pins protect.
+    pub pinned_bytes: u64,
+    /// Objects that were open or held when their turn came.
+    pub held_bytes: u64,
+    /// Files that live writers have staged.
+    pub staged_bytes: u64,
+}
+
+struct Run<'a> {
+    collector: &'a Collector,
+    options: GcOptions,
+    on_object: &'a dyn Fn(Digest, u64),
+    report: GcReport,
+    /// In a dry run, the entries and bytes that each bin would have lost.
+    pretended: BTreeMap<Bin, (u64, u64)>,
+    pretended_bytes: u64,
+    /// One wait serves for all holds: any that was ending when it began has ended by then.
+    holds_end_by: Option<Instant>,
+}
+
+impl Collector {
+    /// Calls `on_object` with the digest and disk use of each object that it evicts.
+    pub fn collect(
+        &self,
+        options: &GcOptions,
+        on_object: &dyn Fn(Digest, u64),
+        progress: &dyn Progress,
+    ) -> Result<GcReport> {
+        let store = &self.store;
+        let (removed_other, freed_bytes) = store.sweep_leftovers(options.dry_run)?;
+        Bin::all().try_for_each(|bin| store.recount(bin))?;
+        let mut run = Run::new(self, options, on_object);
+        run.report = GcReport { removed_other, freed_bytes, ..GcReport::default() };
+        let dead_writers = store.reserved_by_the_dead()?;
+        run.pretended_bytes = dead_writers;
+        run.passes(Bin::all(), progress)?;
+        if !options.dry_run {
+            // Refs whose targets have just gone.
+            let kept = (run.report.pinned_bytes, run.report.held_bytes);
+            run.passes([Bin::Refs].into_iter(), &())?;
+            (run.report.pinned_bytes, run.report.held_bytes) = kept;
+        }
+        let space = run.space()?;
+        Ok(GcReport {
+            usage_bytes: space.usage,
+            shortfall_bytes: space.shortfall(0),
+            staged_bytes: store.staged_bytes().saturating_sub(dead_writers),
+            ..run.report
+        })
+    }
+
+    /// Clears dead names, and evicts what is past `max-age`.
+    pub fn sweep(&self) -> Result<()> {
+        let has_max_age = self.store.config().max_age.is_some();
+        let bins = Bin::all().filter(|bin| has_max_age || matches!(bin, Bin::Pins | Bin::Refs));
+        let mut run = Run::new(
+            self,
+            &GcOptions { max_size: Some(u64::MAX), ..Default::default() },
+            &|_, _| {},
+        );
+        run.holds_end_by = Some(Instant::now());
+        run.passes(bins, &())
+    }
+}
+
+impl<'a> Run<'a> {
+    fn new(
+        collector: &'a Collector,
+        options: &GcOptions,
+        on_object: &'a dyn Fn(Digest, u64),
+    ) -> Self {
+        let max_age = options.max_age.or(collector.store.config().max_age);
+        let options = GcOptions { max_age, ..options.clone() };
+        let (report, pretended) = Default::default();
+        Self {
+            collector,
+            options,
+            on_object,
+            report,
+            pretended,
+            pretended_bytes: 0,
+            holds_end_by: None,
+        }
+    }
+
+    fn space(&self) -> Result<Space> {
+        let space = self.collector.store.space()?;
+        Ok(Space {
+            max_size: self.options.max_size.or(space.max_size),
+            usage: space.usage.saturating_sub(self.pretended_bytes),
+            free: space.free.saturating_add(self.pretended_bytes),
+            ..space
+        })
+    }
+
+    fn passes(
+        &mut self,
+        bins: impl Iterator<Item = Bin> + Clone,
+        progress: &dyn Progress,
+    ) -> Result<()> {
+        let Collector { store, protections, .. } = self.collector;
+        store.flush_uses();
+        let (mut after, mut found_held) = (None, 0);
+        loop {
+            let mut scan = Scan::new(store, protections, PASS)?;
+            scan.after = after;
+            bins.clone().try_for_each(|bin| scan.add(bin))?;
+            self.report.pinned_bytes = scan.pinned_bytes;
+            self.report.held_bytes = scan.held_bytes + found_held;
+            let candidates = scan.finish();
+            for candidate in &candidates {
+                let Some(cause) = self.cause(candidate)? else {
+                    match candidate.class {
+                        Class::Quarantined => continue,
+                        _ => return Ok(()),
+                    }
+                };
+                match self.evict(candidate, cause)? {
+                    Outcome::Evicted => self.count(candidate),
+                    Outcome::Protected => {
+                        found_held += candidate.disk;
+                        self.report.held_bytes += candidate.disk;
+                    }
+                    Outcome::Gone | Outcome::Spared => {}
+                }
+                progress.advance();
+            }
+            if candidates.len() < PASS {
+                return Ok(());
+            }
+            after = candidates.last().cloned();
+        }
+    }
+
+    /// Why `candidate` has to go, if it does.
+    fn cause(&self, candidate: &Candidate) -> Result<Option<Cause>> {
+        let is_old = self.options.max_age.is_some_and(|age| clock::since(candidate.used) >= age);
+        if candidate.class == Class::Dead || is_old && candidate.class != Class::AwaitingUpload {
+            return Ok(Some(Cause::MaxAge));
+        }
+        let space = self.space()?;
+        Ok((space.shortfall(0) > 0).then(|| cause_of(&space, 0)))
+    }
+
+    fn evict(&mut self, candidate: &Candidate, cause: Cause) -> Result<Outcome> {
+        let Collector { store, protections, .. } = self.collector;
+        let deadline = *self.holds_end_by.get_or_insert_with(|| Instant::now() + HOLD_PATIENCE);
+        if !self.options.dry_run {
+            return evict(
+                store,
+                protections,
+                candidate,
+                cause,
+                deadline.saturating_duration_since(Instant::now()),
+            );
+        }
+        if let Victim::Object(digest) = candidate.victim {
+            let Some(meta) = store.stat_object(digest)? else { return Ok(Outcome::Gone) };
+            if store.holder(LockKey::of(Domain::Object, digest))?.is_some()
+                || store.is_mapped(digest, &meta)?
+            {
+                return Ok(Outcome::Protected);
+            }
+        }
+        let bin = candidate.victim.bin();
+        let (entries, bytes) = self.pretended.entry(bin).or_default();
+        *entries += 1;
+        // A bin's directory goes with its last entry.
+        let is_last = *entries == store.entries(bin);
+        let freed =
+            if is_last { store.bin_bytes(bin).saturating_sub(*bytes) } else { candidate.disk };
+        *bytes += freed;
+        self.pretended_bytes += freed;
+        Ok(Outcome::Evicted)
+    }
+
+    fn count(&mut self, candidate: &Candidate) {
+        self.report.freed_bytes += candidate.disk;
+        match candidate.victim {
+            Victim::Object(digest) => {
+                self.report.removed_objects += 1;
+                (self.on_object)(digest, candidate.disk);
+            }
+            _ => self.report.removed_other += 1,
+        }
+    }
+}

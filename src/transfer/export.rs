@@ -1,0 +1,96 @@
+//! Copying objects and trees out, so that they appear whole or not at all.
+
+use std::fs::{self, File, Permissions};
+use std::os::unix::fs::{OpenOptionsExt, PermissionsExt, symlink};
+use std::path::{Path, PathBuf};
+
+use super::Source;
+use crate::digest::{Blob, Digest};
+use crate::error::{Context, Result, err};
+use crate::parallel;
+use crate::progress::Progress;
+use crate::tree::Kind;
+
+/// Names the unfinished copy, which lies beside its destination. `mode` is subject to the umask.
+fn unfinished(mode: u32) -> tempfile::Builder<'static, 'static> {
+    let mut builder = tempfile::Builder::new();
+    builder.prefix(".digestfs-").permissions(Permissions::from_mode(mode));
+    builder
+}
+
+fn parent_of(path: &Path) -> &Path {
+    path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
+}
+
+pub(crate) fn export_file(source: &dyn Source, digest: Digest, destination: &Path) -> Result<()> {
+    let object = source.open(digest)?;
+    let write = || format!("write {destination:?}");
+    match fs::metadata(destination) {
+        Ok(meta) if meta.is_dir() => {
+            Err(err!(Invalid, "{destination:?} is a directory; give the path of the file to write"))
+        }
+        // A rename would replace /dev/null or a FIFO instead of writing to it.
+        Ok(meta) if !meta.is_file() => {
+            let sink = File::options().write(true).open(destination).cannot(write)?;
+            object.copy_to(&sink).map(drop).cannot(write)
+        }
+        _ => {
+            let draft = unfinished(0o666).tempfile_in(parent_of(destination)).cannot(write)?;
+            object.copy_to(draft.as_file()).cannot(write)?;
+            draft.persist(destination).cannot(write)?;
+            Ok(())
+        }
+    }
+}
+
+/// The caller holds the tree, which is also what has checked it against the limits.
+pub(crate) fn export_tree(
+    source: &dyn Source,
+    root: Digest,
+    destination: &Path,
+    progress: &dyn Progress,
+) -> Result<()> {
+    let is_empty_dir =
+        || fs::read_dir(destination).is_ok_and(|mut entries| entries.next().is_none());
+    if fs::symlink_metadata(destination).is_ok_and(|meta| !meta.is_dir() || !is_empty_dir()) {
+        return Err(err!(
+            Invalid,
+            "{destination:?} already exists; remove it, or choose another destination"
+        ));
+    }
+    let write = || format!("write {destination:?}");
+    let mut draft = unfinished(0o777).tempdir_in(parent_of(destination)).cannot(write)?;
+
+    let mut files: Vec<(PathBuf, Blob, bool)> = Vec::new();
+    let mut symlinks = Vec::new();
+    let mut unvisited = vec![(draft.path().to_owned(), root)];
+    while let Some((directory, digest)) = unvisited.pop() {
+        for entry in source.directory(digest)?.entries() {
+            let path = directory.join(&*entry.name);
+            match &entry.kind {
+                &Kind::File { blob, executable } => files.push((path, blob, executable)),
+                Kind::Symlink(target) => symlinks.push((path, target.clone())),
+                Kind::Directory(blob) => {
+                    fs::create_dir(&path).cannot(|| format!("create {path:?}"))?;
+                    unvisited.push((path, blob.digest));
+                }
+            }
+        }
+    }
+    progress.expect(files.len() as u64);
+    parallel::for_each(parallel::cores(), files, |(path, blob, executable)| {
+        let object = source.open(blob.digest)?;
+        let mode = if executable { 0o777 } else { 0o666 };
+        let file = File::options().write(true).create_new(true).mode(mode).open(&path);
+        file.and_then(|file| object.copy_to(&file)).cannot(|| format!("write {path:?}"))?;
+        progress.advance();
+        Ok(())
+    })?;
+    // Last, so that no write can pass through one, even where names that differ in case collide.
+    for (path, target) in symlinks {
+        symlink(&*target, &path).cannot(|| format!("create {path:?}"))?;
+    }
+    fs::rename(draft.path(), destination).cannot(write)?;
+    draft.disable_cleanup(true);
+    Ok(())
+}

@@ -1,0 +1,61 @@
+//! Copying files and directories into a cache and out of it, whether that is reached directly or
+//! through a mount.
+
+mod export;
+mod import;
+mod scan;
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::sync::Arc;
+
+pub(crate) use export::{export_file, export_tree};
+pub(crate) use import::{import_file, import_path};
+
+use crate::digest::{Blob, Digest};
+use crate::error::Result;
+use crate::store::{Hold, Origin};
+use crate::tree::Directory;
+
+/// Takes objects in, in batches. None is sure to be published before [`Intake::commit`].
+pub(crate) trait Intake: Sync {
+    /// Takes the stored copy of `digest` instead of new bytes, if there is a sound one.
+    fn reuse(&self, digest: Digest, origin: Origin) -> Result<bool>;
+
+    /// Takes all of `content`, which is said to have `size` bytes and must hash to `expected`.
+    fn add(
+        &self,
+        content: &mut dyn Read,
+        size: Option<u64>,
+        origin: Origin,
+        expected: Option<Digest>,
+    ) -> Result<Blob>;
+
+    /// Whether `size` more bytes fit without evicting anything.
+    fn has_room(&self, size: u64) -> bool;
+
+    /// Publishes all that was taken. The last object stays held until the intake is dropped.
+    fn commit(&self) -> Result<()>;
+}
+
+/// An object's checked bytes, held while this exists.
+pub(crate) struct Verified {
+    /// The empty object may have none.
+    pub file: Option<File>,
+    /// An open file of a mount is a hold already.
+    pub _hold: Option<Hold>,
+}
+
+impl Verified {
+    /// Shares the blocks where the filesystem can, and copies within the kernel where not.
+    pub fn copy_to(&self, mut destination: &File) -> io::Result<u64> {
+        self.file.as_ref().map_or(Ok(0), |mut file| io::copy(&mut file, &mut destination))
+    }
+}
+
+/// Gives objects out, verified.
+pub(crate) trait Source: Sync {
+    fn open(&self, digest: Digest) -> Result<Verified>;
+
+    fn directory(&self, digest: Digest) -> Result<Arc<Directory>>;
+}

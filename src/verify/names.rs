@@ -1,0 +1,70 @@
+//! Checking that names can be read, and that all that is pinned is there.
+
+use super::Mode;
+use super::finding::{Fault, Findings};
+use crate::digest::Digest;
+use crate::error::{ErrorKind, Result};
+use crate::id::Id;
+use crate::store::{Bin, NameKey, Store};
+use crate::tree;
+
+pub(super) fn check(store: &Store, mode: &Mode<'_>, findings: &Findings<'_>) -> Result<()> {
+    for bin in Bin::all().filter(|bin| matches!(bin, Bin::Pins | Bin::Refs | Bin::Actions(_))) {
+        for key in store.name_keys(bin)? {
+            let (version, record) = store.read_versioned(&key)?;
+            let (_, name) = key.place();
+            let path = bin.path().join(&name);
+            // A name that changes while it is checked says nothing about the store.
+            let is_unchanged = || store.name_version(&key) == version;
+            match record {
+                None => {
+                    if let Some(dir) = store.bin_dir(bin)?
+                        && let Some(meta) = dir.stat(&name)?.filter(|meta| meta.is_file())
+                        && store.read_name(&key)?.is_none()
+                        && is_unchanged()
+                    {
+                        findings
+                            .add(&path, &Fault::BadRecord, || store.set_aside(&dir, &name, &meta));
+                    }
+                }
+                Some(pin) if matches!(key, NameKey::Pin(_)) => {
+                    if let Some(cause) = gap_in(store, pin.target)?
+                        && !pin.is_expired()
+                        && is_unchanged()
+                    {
+                        let fault = Fault::BrokenPin { target: pin.target, cause };
+                        findings.add(&path, &fault, || match mode {
+                            Mode::Repair(restore) => restore(pin.target),
+                            Mode::Check => Ok(()),
+                        });
+                    }
+                }
+                // A ref whose target has gone is absent, which is no damage.
+                Some(_) => {}
+            }
+        }
+    }
+    Ok(())
+}
+
+/// What keeps `id` from being whole, if anything does.
+fn gap_in(store: &Store, id: Id) -> Result<Option<String>> {
+    let digests = match id {
+        Id::Object(digest) => vec![digest],
+        Id::Tree(root) => {
+            match tree::walk(root, |digest| tree::load_with(store, digest, |_| Ok(()))) {
+                Ok(members) => members.sorted_digests(),
+                Err(error) if error.kind() == ErrorKind::NotATree => {
+                    return Ok(Some(error.to_string()));
+                }
+                Err(error) => return Err(error),
+            }
+        }
+    };
+    for digest in digests {
+        if digest != Digest::EMPTY && store.stat_object(digest)?.is_none() {
+            return Ok(Some(format!("{digest} is missing")));
+        }
+    }
+    Ok(None)
+}
