@@ -1,21 +1,58 @@
 //! A verified, bounded, content-addressed cache for build hosts.
+//!
+//! Objects are stored under the SHA-256 of their bytes, and whole directories as trees. A [`Cache`]
+//! works on the same store as the `digestfs` command and its FUSE mounts, at the same time, and
+//! obeys the same limits and holds.
+//!
+//! ```
+//! use std::io::Read;
+//!
+//! use digestfs::{Cache, Digest, ErrorKind};
+//!
+//! # let directory = tempfile::tempdir()?;
+//! # let path = directory.path();
+//! let cache = Cache::open_or_create(path)?;
+//! let digest = Digest::of("hello\n");
+//! let hold = cache.put(&b"hello\n"[..], Some(digest))?;
+//!
+//! let mut text = String::new();
+//! cache.read(digest)?.read_to_string(&mut text)?;
+//! assert_eq!(text, "hello\n");
+//!
+//! assert_eq!(cache.remove(digest).unwrap_err().kind(), ErrorKind::Busy);
+//! drop(hold);
+//! cache.remove(digest)?;
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+
+// A module imports only from the groups below its own.
+
+mod cache;
+
+mod gc;
+mod transfer;
+mod verify;
+
+mod tree;
+
+mod store;
+
+mod config;
+
+mod remote;
 
 mod clock;
-mod config;
 mod digest;
 mod error;
 mod id;
 mod parallel;
 mod progress;
-mod remote;
 mod seam;
-mod store;
 mod units;
-mod gc;
-mod transfer;
-mod tree;
-mod verify;
 
+pub use cache::{Cache, Hold, Object};
 pub use digest::Digest;
 pub use error::{Error, ErrorKind, Result};
+pub use gc::{GcOptions, GcReport};
 pub use id::{Id, Name};
+pub use verify::{Finding, VerifyReport};

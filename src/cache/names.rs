@@ -1,0 +1,264 @@
+//! What pins, refs and action entries mean: when one exists, who may change it, and on what
+//! condition.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::Cache;
+use super::fetch::Asker;
+use super::reading::missing;
+use super::trees::is_present;
+use crate::error::{Result, err};
+use crate::id::Id;
+use crate::progress::Progress;
+use crate::remote::Key;
+use crate::store::{Hold, NameKey, NameVersion, Record, Subject};
+use crate::{clock, seam};
+
+/// On whose behalf a name is changed.
+#[derive(Clone, Copy)]
+pub(crate) struct Caller {
+    pub uid: u32,
+    /// Root or the store's owner.
+    pub is_privileged: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) enum Condition {
+    None,
+    Absent,
+    Is(Id),
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct NameWrite {
+    pub key: NameKey,
+    pub target: Id,
+    pub ttl: Option<Duration>,
+    pub condition: Condition,
+}
+
+impl Caller {
+    fn check_may_change(self, key: &NameKey, current: Option<&Record>) -> Result<()> {
+        match current.and_then(|record| record.owner) {
+            // Users of `bazel/` trust each other's results, and overwrite them.
+            Some(owner)
+                if owner != self.uid
+                    && !self.is_privileged
+                    && !matches!(key, NameKey::Action(_)) =>
+            {
+                Err(err!(Denied, "the {key} belongs to uid {owner}; choose another name"))
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+impl Cache {
+    pub(crate) fn caller(&self, uid: u32) -> Caller {
+        Caller { uid, is_privileged: uid == 0 || uid == self.store.root().owner().0 }
+    }
+
+    /// Whoever runs this process. Having opened the store, they could change it by hand.
+    pub(crate) fn own_caller(&self) -> Caller {
+        Caller { uid: rustix::process::geteuid().as_raw(), is_privileged: true }
+    }
+
+    /// The name's record, if the name exists: here, or else on the remote.
+    pub(crate) fn resolve(&self, key: &NameKey, asker: Asker) -> Result<Option<Record>> {
+        let mut record = self.resolve_here(key, asker)?.1;
+        if record.is_none() && self.would_load(key)? {
+            self.load(key, asker)?;
+            record = self.resolve_here(key, asker)?.1;
+        }
+        if let Some(record) = &record {
+            self.refresh_if_due(key, record);
+        }
+        Ok(record)
+    }
+
+    /// The record, if it plainly exists. `None` means that only [`Self::resolve`] can tell.
+    pub(crate) fn resolve_quickly(&self, key: &NameKey) -> Result<Option<Record>> {
+        let Some(record) = self.store.read_name(key)?.filter(|record| !record.is_expired()) else {
+            return Ok(None);
+        };
+        let is_live = match (key, record.target) {
+            (NameKey::Pin(_), _) => true,
+            (_, Id::Object(digest)) => self.store.size_of(digest)?.is_some(),
+            (_, Id::Tree(root)) => self.is_tree_known(root),
+        };
+        self.refresh_if_due(key, &record);
+        Ok(is_live.then_some(record))
+    }
+
+    /// As [`Self::resolve`], without loading. Also gives the version that the answer holds for.
+    pub(crate) fn resolve_here(
+        &self,
+        key: &NameKey,
+        asker: Asker,
+    ) -> Result<(NameVersion, Option<Record>)> {
+        loop {
+            let (version, record) = self.store.read_versioned(key)?;
+            let Some(record) = record.filter(|record| !record.is_expired()) else {
+                return Ok((version, None));
+            };
+            let is_live = match key {
+                NameKey::Pin(_) => true,
+                NameKey::Ref(_) => self.is_available(record.target, asker)?,
+                NameKey::Action(_) => self.store.size_of(record.target.digest())?.is_some(),
+            };
+            // A remote may get the target yet, so only then is a ref without one kept.
+            if is_live || matches!(key, NameKey::Ref(_)) && self.has_remote() {
+                return Ok((version, is_live.then_some(record)));
+            }
+            // Seen absent, it must not come back with its target.
+            self.store.swap_name(key, version, None, || true)?;
+        }
+    }
+
+    fn is_available(&self, target: Id, asker: Asker) -> Result<bool> {
+        match target {
+            Id::Object(digest) => Ok(self.size(digest, asker)?.is_some()),
+            Id::Tree(root) => is_present(self.require_tree(root, asker)),
+        }
+    }
+
+    /// Holds `id`, with all of it here. That counts as a use.
+    pub(crate) fn obtain(&self, id: Id, progress: &dyn Progress) -> Result<Hold> {
+        match id {
+            Id::Tree(root) => self.obtain_tree(root, progress).inspect(|_| self.use_tree(root)),
+            Id::Object(digest) => {
+                let hold = self.store.hold(digest)?;
+                if self.store.size_of(digest)?.is_none() {
+                    self.fetch(digest, None)?;
+                    self.store.size_of(digest)?.ok_or_else(|| missing(id))?;
+                }
+                self.store.record_use(digest);
+                Ok(hold)
+            }
+        }
+    }
+
+    /// Holds what a ref is about to point at, which may stay on the remote.
+    fn hold_available(&self, target: Id) -> Result<Hold> {
+        match target {
+            Id::Tree(root) => {
+                let hold = self.hold_tree(root)?;
+                self.require_tree(root, Asker::Command).map(|()| hold)
+            }
+            Id::Object(digest) => {
+                let hold = self.store.hold(digest)?;
+                self.size(digest, Asker::Command)?.map(|_| hold).ok_or_else(|| missing(target))
+            }
+        }
+    }
+
+    pub(crate) fn write_name(
+        &self,
+        write: &NameWrite,
+        caller: Caller,
+        progress: &dyn Progress,
+    ) -> Result<()> {
+        let NameWrite { key, target, ttl, condition } = write;
+        // From before the check that the target is here until the pin has taken over.
+        let _hold = match key {
+            NameKey::Pin(_) => self.obtain(*target, progress)?,
+            _ => self.hold_available(*target)?,
+        };
+        seam::reach("target-held");
+        let expires = ttl.map(|ttl| {
+            clock::now().checked_add(ttl).ok_or_else(|| err!(Invalid, "the time is too long"))
+        });
+        let mut record = Record {
+            target: *target,
+            owner: Some(caller.uid),
+            expires: expires.transpose()?,
+            synced: None,
+        };
+        if *condition != Condition::None {
+            self.resolve(key, Asker::Command)?;
+        }
+        let mut prepared = None;
+        loop {
+            let (version, current) = match condition {
+                // Nothing depends on the old target, so a remote that is down does not matter.
+                Condition::None if self.has_remote() => {
+                    let (version, stored) = self.store.read_versioned(key)?;
+                    (version, stored.filter(|stored| !stored.is_expired()))
+                }
+                _ => self.resolve_here(key, Asker::Command)?,
+            };
+            check_condition(key, *condition, current.as_ref().map(|current| current.target))?;
+            caller.check_may_change(key, current.as_ref())?;
+            // A name stays its creator's when root changes it.
+            let owner = current.and_then(|current| current.owner).or(Some(caller.uid));
+            if std::mem::replace(&mut record.owner, owner) != owner {
+                prepared = None;
+            }
+            let ready = match &mut prepared {
+                Some(ready) => ready,
+                none => none.insert(self.with_room(0, || self.store.prepare_name(&record))?),
+            };
+            seam::reach("name-checked");
+            if self.with_room(0, || self.store.swap_name(key, version, Some(ready), || true))? {
+                return self.store.sync_name(key);
+            }
+        }
+    }
+
+    /// Removes the name from this host. A remote keeps its copy.
+    pub(crate) fn remove_name(&self, key: &NameKey, caller: Caller) -> Result<()> {
+        let subject = Subject::Name(key.hash());
+        let remote = self.remote().filter(|_| key.upload().is_some());
+        loop {
+            let (version, current) = match &remote {
+                Some(_) => self.store.read_versioned(key)?,
+                None => self.resolve_here(key, Asker::Command)?,
+            };
+            let exists = match (&current, &remote) {
+                (Some(record), _) => !record.is_expired(),
+                (None, Some(remote)) if !self.store.is_noted_absent(subject) => {
+                    remote.size(Key::Action(key.hash()), Asker::Command.patience())?.is_some()
+                }
+                (None, _) => false,
+            };
+            if !exists {
+                return Err(err!(Missing, "there is no {key}"));
+            }
+            caller.check_may_change(key, current.as_ref())?;
+            let note_removal = || {
+                remote.iter().for_each(|_| self.store.note_absence(subject));
+                true
+            };
+            if self.store.swap_name(key, version, None, note_removal)? {
+                return self.store.sync_name(key);
+            }
+        }
+    }
+
+    /// Checks that `caller` could remove the name, and gives its record.
+    pub(crate) fn changeable(&self, key: &NameKey, caller: Caller) -> Result<Record> {
+        let record = self
+            .resolve_here(key, Asker::Reader)?
+            .1
+            .ok_or_else(|| err!(Missing, "there is no {key}"))?;
+        caller.check_may_change(key, Some(&record)).map(|()| record)
+    }
+}
+
+fn check_condition(key: &NameKey, condition: Condition, current: Option<Id>) -> Result<()> {
+    match (condition, current) {
+        (Condition::None, _) | (Condition::Absent, None) => Ok(()),
+        (Condition::Is(expected), Some(current)) if expected.digest() == current.digest() => Ok(()),
+        (Condition::Is(expected), None) => {
+            Err(err!(Conflict, "the {key} is absent, not {expected}"))
+        }
+        (Condition::Is(expected), Some(current)) => {
+            Err(err!(Conflict, "the {key} is {current}, not {expected}"))
+        }
+        (Condition::Absent, Some(current)) => {
+            Err(err!(Conflict, "the {key} exists, and is {current}"))
+        }
+    }
+}

@@ -1,0 +1,85 @@
+//! One transfer for all who want it, across threads and processes.
+
+use std::num::NonZero;
+use std::time::{Duration, Instant};
+
+use lru::LruCache;
+use parking_lot::Mutex;
+
+use super::Cache;
+use crate::clock::Backoff;
+use crate::digest::Digest;
+use crate::error::{Error, ErrorKind, Result, err};
+use crate::store::{Domain, LockKey, Subject};
+
+/// How long a transfer may show no sign of life before a waiter starts its own.
+const STALL: Duration = Duration::from_secs(10);
+
+#[derive(Clone, Copy)]
+pub(super) enum Direction {
+    Down,
+    Up,
+}
+
+/// How this process's latest transfers ended. Those who waited for one take its outcome, where they
+/// would otherwise each try in turn, and fail as slowly.
+pub(super) struct Outcomes(Mutex<LruCache<u64, (Instant, Outcome)>>);
+
+type Outcome = Result<(), (ErrorKind, String)>;
+
+impl Default for Outcomes {
+    fn default() -> Self {
+        Self(Mutex::new(LruCache::sparse(NonZero::new(1024).unwrap_or(NonZero::<usize>::MIN))))
+    }
+}
+
+impl Cache {
+    /// Runs `transfer`, unless `is_done` or another's transfer makes that needless. Waits for others
+    /// as long as they get on, or at most `patience`.
+    pub(super) fn shared(
+        &self,
+        direction: Direction,
+        subject: Subject,
+        patience: Option<Duration>,
+        is_done: impl Fn() -> Result<bool>,
+        transfer: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
+        let key = |turn: u64| {
+            let words = [direction as u64, subject.hash(), turn].map(u64::to_le_bytes);
+            LockKey::of(Domain::Task, Digest::of(words.as_flattened()))
+        };
+        let (id, began) = (key(0).number(), Instant::now());
+        let mut backoff = Backoff::new(patience.unwrap_or(Duration::from_secs(u32::MAX.into())));
+        // A stopped process keeps its lock, so taking over means moving on to the next turn's.
+        let (mut turn, mut last_pulse) = (0, (self.store.pulses(subject), began));
+        let _lock = loop {
+            let lock = self.store.lock_within(key(turn), Duration::ZERO)?;
+            if is_done()? {
+                return Ok(());
+            }
+            if let (Direction::Down, Some((ended, outcome))) =
+                (direction, self.inner.outcomes.0.lock().get(&id))
+                && *ended > began
+            {
+                return outcome.clone().map_err(|(kind, message)| Error::new(kind, message));
+            }
+            if let Some(lock) = lock {
+                break lock;
+            }
+            let pulses = self.store.pulses(subject);
+            if pulses != last_pulse.0 {
+                last_pulse = (pulses, Instant::now());
+            } else if last_pulse.1.elapsed() > STALL {
+                (turn, last_pulse.1) = (turn + 1, Instant::now());
+            }
+            if !backoff.wait() {
+                return Err(err!(Unavailable, "the remote is slow to answer"));
+            }
+        };
+        self.store.pulse(subject);
+        let result = transfer();
+        let outcome = result.as_ref().copied().map_err(|error| (error.kind(), error.to_string()));
+        self.inner.outcomes.0.lock().put(id, (Instant::now(), outcome));
+        result
+    }
+}

@@ -1,0 +1,183 @@
+//! A picture of the whole cache, for `status`.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+
+use serde::Serialize;
+
+use super::Cache;
+use crate::digest::Digest;
+use crate::error::{ErrorKind, Result};
+use crate::id::Id;
+use crate::store::{Bin, Cause, Counter, Domain, LockKey, MountNote};
+use crate::{clock, tree};
+
+/// Sizes are bytes of disk.
+#[derive(Serialize)]
+pub(crate) struct Status {
+    pub store: String,
+    pub objects: u64,
+    pub usage_bytes: u64,
+    pub max_size: Option<u64>,
+    pub free_bytes: u64,
+    pub min_free: u64,
+    pub max_age_seconds: Option<u64>,
+    /// By how much the limits are exceeded.
+    pub shortfall_bytes: u64,
+    /// What no collection can remove: pinned, or else held, or staged.
+    pub pinned_bytes: u64,
+    pub held_bytes: u64,
+    pub staged_bytes: u64,
+    pub quarantine_bytes: u64,
+    pub hits: u64,
+    pub misses: u64,
+    pub hit_rate: Option<f64>,
+    pub published: u64,
+    pub rejected: u64,
+    pub fetched: u64,
+    pub uploaded: u64,
+    pub quarantined: u64,
+    pub removed: BTreeMap<&'static str, u64>,
+    pub mounts: Vec<MountNote>,
+    pub holders: Vec<Holder>,
+    pub pins: Vec<Pin>,
+    pub upload_queue: u64,
+    pub failed_uploads: u64,
+    pub remote: Option<RemoteHealth>,
+}
+
+#[derive(Serialize)]
+pub(crate) struct Holder {
+    pub id: Id,
+    pub pid: u32,
+    pub command: Option<String>,
+}
+
+#[derive(Serialize)]
+pub(crate) struct Pin {
+    pub name: String,
+    pub id: Id,
+    pub uid: Option<u32>,
+    pub expires: Option<String>,
+}
+
+#[derive(Serialize)]
+pub(crate) struct RemoteHealth {
+    pub address: String,
+    pub reachable: bool,
+    pub error: Option<String>,
+}
+
+impl Cache {
+    pub(crate) fn status(&self) -> Result<Status> {
+        let store = &self.store;
+        store.audit_all()?;
+        let (space, mounts, holders) = (store.space()?, store.mounts()?, self.holders()?);
+        let mut pins = store.read_pins()?.1;
+        pins.retain(|(_, pin)| !pin.is_expired());
+        let mut counted = HashSet::new();
+        let (hits, misses) = (store.counted(Counter::Hits), store.counted(Counter::Misses));
+        let dead_writers = store.reserved_by_the_dead()?;
+        Ok(Status {
+            store: store.root().path().to_string_lossy().into_owned(),
+            objects: store.object_count(),
+            usage_bytes: space.usage,
+            max_size: space.max_size,
+            free_bytes: space.free,
+            min_free: space.min_free,
+            max_age_seconds: store.config().max_age.map(|age| age.as_secs()),
+            shortfall_bytes: space.shortfall(0),
+            pinned_bytes: self.disk_of(pins.iter().map(|(_, pin)| pin.target), &mut counted)?,
+            held_bytes: self.disk_of(holders.iter().map(|holder| holder.id), &mut counted)?,
+            staged_bytes: store.staged_bytes().saturating_sub(dead_writers),
+            quarantine_bytes: store.bin_bytes(Bin::Quarantine),
+            hits,
+            misses,
+            hit_rate: (hits > 0 || misses > 0).then(|| hits as f64 / (hits as f64 + misses as f64)),
+            published: store.counted(Counter::Published),
+            rejected: store.counted(Counter::Rejected),
+            fetched: store.counted(Counter::Fetched),
+            uploaded: store.counted(Counter::Uploaded),
+            quarantined: store.counted(Counter::Quarantined),
+            removed: Cause::ALL
+                .map(|cause| (cause.name(), store.counted(Counter::Removed(cause))))
+                .into(),
+            remote: self.remote_health(&mounts),
+            mounts,
+            holders,
+            pins: Vec::from_iter(pins.iter().map(|(name, pin)| Pin {
+                name: name.as_os_str().to_string_lossy().into_owned(),
+                id: pin.target,
+                uid: pin.owner,
+                expires: pin.expires.map(clock::format),
+            })),
+            upload_queue: store.entries(Bin::Uploads),
+            failed_uploads: store.failed_uploads(),
+        })
+    }
+
+    /// The local objects and trees that processes hold.
+    fn holders(&self) -> Result<Vec<Holder>> {
+        let mut holders = Vec::new();
+        for (domain, id) in
+            [(Domain::Tree, Id::Tree as fn(Digest) -> Id), (Domain::Object, Id::Object)]
+        {
+            let mut by_shard = BTreeMap::<u8, HashMap<u64, Vec<_>>>::new();
+            for (key, process) in self.store.holders(domain)? {
+                by_shard
+                    .entry(key.shard())
+                    .or_default()
+                    .entry(key.number())
+                    .or_default()
+                    .push(process);
+            }
+            for (shard, held) in by_shard {
+                for digest in self.store.shard_digests(shard)? {
+                    for process in
+                        held.get(&LockKey::of(domain, digest).number()).into_iter().flatten()
+                    {
+                        holders.push(Holder {
+                            id: id(digest),
+                            pid: process.pid,
+                            command: process.command(),
+                        });
+                    }
+                }
+            }
+        }
+        Ok(holders)
+    }
+
+    /// The disk that `ids` take, leaving out what is in `counted` already.
+    fn disk_of(&self, ids: impl Iterator<Item = Id>, counted: &mut HashSet<Digest>) -> Result<u64> {
+        let mut disk = 0;
+        for id in ids.collect::<HashSet<_>>() {
+            let load = |digest| tree::load_with(&self.store, digest, |_| Ok(()));
+            let digests = match id {
+                Id::Object(digest) => vec![digest],
+                Id::Tree(root) => match tree::walk(root, load) {
+                    Err(error) if error.kind() == ErrorKind::NotATree => vec![root],
+                    walked => walked?.sorted_digests(),
+                },
+            };
+            for digest in digests.into_iter().filter(|&digest| counted.insert(digest)) {
+                disk += self.store.stat_object(digest)?.map_or(0, |meta| meta.disk);
+            }
+        }
+        Ok(disk)
+    }
+
+    /// What the mounts say, since they may have credentials that this process lacks. Failing that,
+    /// what a request shows.
+    fn remote_health(&self, mounts: &[MountNote]) -> Option<RemoteHealth> {
+        let remote = self.remote()?;
+        let error = match mounts {
+            [] => remote.probe().err().map(|error| error.to_string()),
+            _ => mounts.iter().find_map(|mount| mount.remote_outage.clone()),
+        };
+        Some(RemoteHealth {
+            address: remote.address().to_string(),
+            reachable: error.is_none(),
+            error,
+        })
+    }
+}

@@ -1,0 +1,133 @@
+//! The work that nobody waits for: correcting the counts, evicting ahead of need, and uploading.
+
+use std::time::{Duration, Instant};
+
+use super::Cache;
+use crate::error::Result;
+use crate::store::Bin;
+
+/// Work that comes round again: after its period, and never for more than a fiftieth of the time.
+#[derive(Default)]
+struct Chore {
+    last: Option<(Instant, Duration)>,
+}
+
+impl Chore {
+    fn is_due(&self, period: Duration) -> bool {
+        self.last.is_none_or(|(ended, took)| ended.elapsed() >= period.max(took * 50))
+    }
+
+    fn run_if_due(&mut self, period: Duration, what: &str, work: impl FnOnce() -> Result<()>) {
+        if self.is_due(period) {
+            let started = Instant::now();
+            if let Err(error) = work() {
+                log::warn!("while {what}: {error}");
+            }
+            self.last = Some((Instant::now(), started.elapsed().min(period)));
+        }
+    }
+}
+
+/// What a mount's background threads remember between their rounds.
+#[derive(Default)]
+pub(crate) struct Upkeep {
+    uses: Chore,
+    audit: Chore,
+    recount: Chore,
+    sweep: Chore,
+    memory: Chore,
+    bins_recounted: usize,
+    /// Set while trimming or uploading fails, to pace the next try.
+    retry_at: Option<Instant>,
+    failures: u32,
+}
+
+const SECOND: Duration = Duration::from_secs(1);
+
+impl Upkeep {
+    /// One round of looking after the counts and the names.
+    pub fn tidy(&mut self, cache: &Cache) {
+        let (store, collector) = (&cache.store, cache.collector());
+        self.uses.run_if_due(SECOND, "recording uses", || {
+            store.flush_uses();
+            Ok(())
+        });
+        self.audit.run_if_due(SECOND, "checking the counts", || {
+            store.sweep_leftovers(false)?;
+            store.audit_all()
+        });
+        // Only this finds a file that has changed in place.
+        self.recount.run_if_due(SECOND, "recounting", || {
+            self.bins_recounted += 1;
+            let used: Vec<Bin> = Bin::all().filter(|&bin| store.bin_bytes(bin) > 0).collect();
+            used.get(self.bins_recounted % used.len().max(1))
+                .map_or(Ok(()), |&bin| store.recount(bin))
+        });
+        // A sweep for max-age looks at every object, so a large store gets fewer.
+        let period = match store.config().max_age {
+            Some(age) => (age / 20)
+                .clamp(SECOND, 3600 * SECOND)
+                .max(SECOND * (store.object_count() / 5000).min(3600) as u32),
+            None => 60 * SECOND,
+        };
+        self.sweep.run_if_due(period, "sweeping", || collector.sweep());
+        self.memory.run_if_due(10 * SECOND, "freeing memory", || {
+            collector.forget_idle();
+            Ok(())
+        });
+    }
+
+    /// One round of eviction ahead of need.
+    pub fn trim(&mut self, cache: &Cache) {
+        self.paced("evicting", || cache.collector().trim());
+    }
+
+    /// One round of uploads, or of asking a remote that is down whether it is back.
+    pub fn upload(&mut self, cache: &Cache, may_upload: bool) {
+        let Some(remote) = cache.remote() else { return };
+        self.paced("uploading", || {
+            if remote.outage().is_some() && remote.probe().is_err() {
+                return Ok(false);
+            }
+            if may_upload && cache.store.config().upload && cache.store.entries(Bin::Uploads) > 0 {
+                cache.upload_round(&())?;
+            }
+            Ok(true)
+        });
+    }
+
+    /// Runs `work`, less often while it fails: each failure may have cost a scan or a timeout.
+    fn paced(&mut self, what: &str, work: impl FnOnce() -> Result<bool>) {
+        let started = Instant::now();
+        if self.retry_at.is_some_and(|at| started < at) {
+            return;
+        }
+        let outcome = work();
+        if let Ok(true) = outcome {
+            (self.retry_at, self.failures) = (None, 0);
+            return;
+        }
+        self.failures += 1;
+        if let Err(error) = outcome
+            && self.failures.is_power_of_two()
+        {
+            log::warn!("while {what}: {error}");
+        }
+        self.retry_at = Some(Instant::now() + (started.elapsed() * 10).clamp(SECOND, 5 * SECOND));
+    }
+}
+
+impl Cache {
+    /// The upkeep of a command that is about to exit, since no mount may be running.
+    pub(crate) fn settle(&self) -> Result<()> {
+        self.refresh_names();
+        if self.store.config().max_size.is_some() {
+            self.store.audit_all()?;
+        }
+        // A process that had to evict has paid for a scan, and spares the next few that cost.
+        if self.collector().has_evicted() || self.store.space()?.shortfall(0) > 0 {
+            self.collector().trim()?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,295 @@
+//! Draining the upload queue. Nothing goes up before what it points to.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use crossbeam_channel::{RecvTimeoutError, bounded};
+use parking_lot::Mutex;
+
+use super::Cache;
+use super::actions::{self, MAX_RESULT};
+use super::memo::Memo;
+use super::sharing::Direction;
+use crate::digest::Digest;
+use crate::error::{ErrorKind, Result, err};
+use crate::id::Id;
+use crate::progress::Progress;
+use crate::remote::{Key, Patience, Remote, Source};
+use crate::store::{Bin, Happening, NameKey, Record, Subject, Upload};
+use crate::tree::{self, Kind};
+use crate::{clock, parallel, seam};
+
+const TRANSFERS: usize = 8;
+/// How many entries of the queue one round takes.
+const ROUND: usize = 65_536;
+/// How long an object that was seen on the remote is assumed to be there.
+const DELIVERY_LASTS: Duration = Duration::from_secs(60);
+
+/// When objects were last seen on the remote, and their sizes.
+pub(super) type Delivered = Memo<(Instant, u64), 32_768>;
+
+struct Round<'a> {
+    cache: &'a Cache,
+    remote: Arc<Remote>,
+    /// The refs whose hashes are in the queue.
+    refs: HashMap<Digest, NameKey>,
+    in_flight: Mutex<HashSet<Upload>>,
+}
+
+fn subject_of(upload: Upload) -> Subject {
+    match upload {
+        Upload::Object(digest) | Upload::Directory(digest) => Subject::Object(digest),
+        Upload::Ref(hash) | Upload::Action(hash) => Subject::Name(hash),
+    }
+}
+
+impl Cache {
+    /// Sends what is in the queue now. Returns how many entries it found.
+    pub(crate) fn upload_round(&self, progress: &dyn Progress) -> Result<usize> {
+        let mut queue = self.store.queued_uploads()?.take(ROUND).collect::<Result<Vec<_>>>()?;
+        if queue.is_empty() {
+            return Ok(0);
+        }
+        let remote = self.remote().ok_or_else(|| {
+            err!(Invalid, "uploads are waiting, but there is no remote; set one with `digestfs config remote URL`")
+        })?;
+        queue.sort_unstable();
+        progress.expect(queue.len() as u64);
+        let has_refs = queue.iter().any(|upload| matches!(upload, Upload::Ref(_)));
+        let refs = if has_refs { self.store.name_keys(Bin::Refs)? } else { Vec::new() };
+        let refs = refs.into_iter().map(|key| (key.hash(), key)).collect();
+        let round = Round { cache: self, remote, refs, in_flight: Mutex::default() };
+
+        let (running, ended) = bounded::<()>(0);
+        thread::scope(|scope| {
+            // Shows waiters in other processes that a long upload has not stopped.
+            let _ = thread::Builder::new().spawn_scoped(scope, || {
+                while ended.recv_timeout(Duration::from_secs(1)) == Err(RecvTimeoutError::Timeout) {
+                    round
+                        .in_flight
+                        .lock()
+                        .iter()
+                        .for_each(|&upload| self.store.pulse(subject_of(upload)));
+                }
+            });
+            let _running = running;
+            parallel::for_each(TRANSFERS, &queue, |&upload| {
+                round.take(upload).inspect(|()| progress.advance())
+            })
+        })?;
+        Ok(queue.len())
+    }
+
+    /// Returns once the queue is empty. Fails if an upload was given up since the last call.
+    pub(crate) fn push_all(&self, progress: &dyn Progress) -> Result<()> {
+        while self.upload_round(progress)? > 0 {}
+        match self.store.take_failed_uploads() {
+            0 => Ok(()),
+            failed => Err(err!(
+                Refused,
+                "{failed} of the uploads were refused, or evicted before their turn; `digestfs events` \
+                 names them, and publishing them again queues them again"
+            )),
+        }
+    }
+}
+
+impl Round<'_> {
+    /// Handles one entry of the queue. An error leaves it there.
+    fn take(&self, upload: Upload) -> Result<()> {
+        let store = &self.cache.store;
+        let taken = self.alone(
+            upload,
+            || Ok(!store.is_queued(upload)?),
+            || match upload {
+                Upload::Object(_) | Upload::Directory(_) => self.send_blob(upload),
+                Upload::Ref(hash) => self.send_name(upload, self.refs.get(&hash)),
+                Upload::Action(key) => self.send_name(upload, Some(&NameKey::Action(key))),
+            },
+        );
+        let fault = taken.as_ref().err().filter(|error| error.kind() == ErrorKind::Unavailable);
+        self.cache.note_request(Direction::Up, fault);
+        taken.or_else(|error| if is_final(error.kind()) { Ok(()) } else { Err(error) })
+    }
+
+    /// Runs `send` while no other thread or process sends the same.
+    fn alone(
+        &self,
+        upload: Upload,
+        is_done: impl Fn() -> Result<bool>,
+        send: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
+        self.cache.shared(Direction::Up, subject_of(upload), None, is_done, || {
+            self.in_flight.lock().insert(upload);
+            let sent = send();
+            self.in_flight.lock().remove(&upload);
+            sent
+        })
+    }
+
+    /// Sees to it that the remote has something that is pointed to. Returns its size.
+    fn ensure(&self, upload: Upload) -> Result<u64> {
+        let Cache { store, inner } = self.cache;
+        let delivered = || -> Result<Option<u64>> {
+            let recent = inner
+                .delivered
+                .get(upload.digest())
+                .filter(|(at, _)| at.elapsed() < DELIVERY_LASTS);
+            Ok(if recent.is_some() && store.is_queued(upload)? {
+                None
+            } else {
+                recent.map(|(_, size)| size)
+            })
+        };
+        if upload.digest() == Digest::EMPTY {
+            return Ok(0);
+        }
+        loop {
+            if let Some(size) = delivered()? {
+                return Ok(size);
+            }
+            self.alone(upload, || Ok(delivered()?.is_some()), || self.send_blob(upload))?;
+        }
+    }
+
+    /// Sends an object, or a directory after its members, and takes it off the queue.
+    fn send_blob(&self, upload: Upload) -> Result<()> {
+        let (store, digest) = (&self.cache.store, upload.digest());
+        let is_here = || Ok(store.stat_object(digest)?.is_some());
+        let sent = self.transmit_blob(upload);
+        match &sent {
+            Ok(size) => {
+                self.cache.inner.delivered.put(digest, (Instant::now(), *size), 1);
+                store.dequeue(upload)?;
+            }
+            // Whoever removed it has reported that; or its writer failed, or is not done yet.
+            Err(error) if error.kind() == ErrorKind::Missing && !is_here()? => {
+                store.dequeue_orphan(upload, is_here)?;
+            }
+            Err(error) if is_final(error.kind()) && store.dequeue(upload)? => {
+                store.report_lost_upload(upload, true, &error.to_string());
+            }
+            Err(_) => {}
+        }
+        sent.map(drop)
+    }
+
+    fn transmit_blob(&self, upload: Upload) -> Result<u64> {
+        let (cache, digest) = (self.cache, upload.digest());
+        let store = &cache.store;
+        if let Upload::Directory(_) = upload
+            && let Some((directory, _)) = tree::load(store, digest)?
+        {
+            for entry in directory.entries() {
+                match entry.kind {
+                    Kind::File { blob, .. } => self.ensure(Upload::Object(blob.digest))?,
+                    Kind::Directory(blob) => self.ensure(Upload::Directory(blob.digest))?,
+                    Kind::Symlink(_) => continue,
+                };
+            }
+        }
+        let there = self.remote.size(Key::Object(digest), Patience::Full)?;
+        let here = store.size_of(digest)?;
+        if let Some(size) = there
+            && here.is_none_or(|here| here == size && !store.is_remote_copy_bad(digest))
+        {
+            return Ok(size);
+        }
+        // Hashed first, so that damage on this host stays on this host.
+        let copy = cache.local_copy(digest, true)?;
+        let copy =
+            copy.ok_or_else(|| err!(Missing, "{digest} is neither here nor on the remote"))?;
+        self.remote.put(Key::Object(digest), Source::File(&copy.file, copy.meta.size))?;
+        store.note_remote_copy_mended(digest);
+        self.report(upload);
+        Ok(copy.meta.size)
+    }
+
+    fn report(&self, upload: Upload) {
+        let (digest, kind) = (upload.digest(), upload.kind().to_owned());
+        self.cache.store.record(Happening::Uploaded { digest, kind });
+    }
+
+    fn send_name(&self, upload: Upload, key: Option<&NameKey>) -> Result<()> {
+        let (cache, store) = (self.cache, &self.cache.store);
+        let Some(key) = key else {
+            let exists =
+                || Ok(store.name_keys(Bin::Refs)?.iter().any(|key| key.hash() == upload.digest()));
+            return store.dequeue_orphan(upload, exists);
+        };
+        let (version, record) = store.read_versioned(key)?;
+        // A newer write has a claim on the same entry of the queue.
+        let give_up = || store.dequeue_orphan(upload, || Ok(store.name_version(key) != version));
+        let Some(record) = record.filter(|record| !record.is_expired() && record.synced.is_none())
+        else {
+            return give_up();
+        };
+        let value = match key {
+            NameKey::Action(_) => self.result_of(record.target.digest()),
+            _ => self.ref_to(record.target),
+        };
+        match value
+            .and_then(|value| self.remote.put(Key::Action(key.hash()), Source::Bytes(&value)))
+        {
+            Ok(()) => self.report(upload),
+            Err(error) if is_final(error.kind()) => {
+                store.report_lost_upload(upload, true, &format!("the {key}: {error}"));
+                return give_up();
+            }
+            Err(error) => return Err(error),
+        }
+        seam::reach("name-uploaded");
+        let synced = Record { synced: Some(clock::now()), ..record };
+        match cache.with_room(0, || store.prepare_name(&synced)) {
+            Ok(mut prepared) => {
+                store.swap_name(key, version, Some(&mut prepared), || true).map(drop)
+            }
+            // It stays a local write, which only means that it is not refreshed.
+            Err(_) => give_up(),
+        }
+    }
+
+    fn ref_to(&self, target: Id) -> Result<Vec<u8>> {
+        let size = self.ensure(match target {
+            Id::Object(digest) => Upload::Object(digest),
+            Id::Tree(digest) => Upload::Directory(digest),
+        })?;
+        Ok(actions::encode_ref(target, size))
+    }
+
+    /// The bytes of an action's result, once all that they name is on the remote.
+    fn result_of(&self, digest: Digest) -> Result<Vec<u8>> {
+        let result =
+            self.read_message(digest)?.ok_or_else(|| err!(Missing, "its result is gone"))?;
+        let (mut blobs, trees) = actions::outputs(&result);
+        for &tree in &trees {
+            blobs.extend(
+                self.read_message(tree)?
+                    .iter()
+                    .flat_map(|tree| actions::files_of_inline_tree(tree)),
+            );
+        }
+        blobs
+            .into_iter()
+            .chain(trees)
+            .try_for_each(|blob| self.ensure(Upload::Object(blob)).map(drop))?;
+        Ok(result)
+    }
+
+    fn read_message(&self, digest: Digest) -> Result<Option<Vec<u8>>> {
+        match self.cache.local_copy(digest, true)? {
+            Some(copy) if copy.meta.size > MAX_RESULT => {
+                Err(err!(Refused, "{digest} is over the limit of 64 MiB for a result"))
+            }
+            Some(copy) => copy.read(0, usize::MAX).map(Some),
+            None => Ok((digest == Digest::EMPTY).then(Vec::new)),
+        }
+    }
+}
+
+/// Whether an upload that failed in this way has left the queue.
+fn is_final(kind: ErrorKind) -> bool {
+    matches!(kind, ErrorKind::Refused | ErrorKind::Missing | ErrorKind::NotATree)
+}
