@@ -26,6 +26,14 @@
 //! ```
 
 // A module imports only from the groups below its own.
+#[doc(hidden)]
+pub mod cli;
+
+mod daemon;
+
+mod fuse;
+
+mod fs;
 
 mod cache;
 

@@ -1,3 +1,5 @@
 //! The `digestfs` command.
 
-fn main() {}
+fn main() -> std::process::ExitCode {
+    digestfs::cli::main()
+}

@@ -1,0 +1,78 @@
+//! The two ways for a command to reach a cache: its store, or a mount of it.
+
+use std::ffi::OsString;
+
+use parking_lot::Mutex;
+
+use super::Setting;
+use super::client::Client;
+use crate::cache::{Cache, Request, Response};
+use crate::daemon;
+use crate::error::Result;
+use crate::progress::Progress;
+use crate::store::{Bin, Hold, IfAbsent};
+use crate::transfer::{Intake, Source};
+
+/// Whatever is held through it stays held until it is dropped.
+pub(super) enum Access {
+    Direct(Cache, Mutex<Vec<Hold>>),
+    Mounted(Client),
+}
+
+impl Access {
+    pub fn open(setting: &Setting, if_absent: IfAbsent) -> anyhow::Result<Self> {
+        let location = setting.location()?;
+        Ok(match daemon::mount_at(&location)? {
+            Some(mount) => Self::Mounted(Client::connect(mount.mount_point)?),
+            None => Self::Direct(Cache::at(&location, if_absent)?, Mutex::default()),
+        })
+    }
+
+    pub fn request(&self, request: Request, progress: &dyn Progress) -> Result<Response> {
+        match self {
+            Self::Direct(cache, holds) => cache.execute(
+                &request,
+                cache.own_caller(),
+                |hold| holds.lock().push(hold),
+                progress,
+            ),
+            Self::Mounted(client) => client.request(request),
+        }
+    }
+
+    /// With `keep_all`, nothing that it takes is evicted while it and `self` exist.
+    pub fn intake(&self, keep_all: bool) -> Result<Box<dyn Intake>> {
+        Ok(match self {
+            Self::Direct(cache, _) => Box::new(cache.intake(cache.own_caller().uid, keep_all)?),
+            Self::Mounted(client) => Box::new(client.intake(keep_all)?),
+        })
+    }
+
+    pub fn source(&self) -> &dyn Source {
+        match self {
+            Self::Direct(cache, _) => cache,
+            Self::Mounted(client) => client,
+        }
+    }
+
+    /// The names that may be refs on this host, in order.
+    pub fn ref_names(&self) -> Result<Vec<OsString>> {
+        let mut names = match self {
+            Self::Direct(cache, _) => {
+                cache.store().names_in(Bin::Refs)?.collect::<Result<Vec<_>>>()?
+            }
+            Self::Mounted(client) => client.ref_names()?,
+        };
+        names.sort();
+        Ok(names)
+    }
+
+    /// Does the upkeep that a mount would do in the background. The command's own work is done.
+    pub fn settle(&self) {
+        if let Self::Direct(cache, _) = self
+            && let Err(error) = cache.settle()
+        {
+            log::warn!("{error}");
+        }
+    }
+}

@@ -1,0 +1,139 @@
+//! `gc`, `verify`, `config` and `push`.
+
+use std::cell::RefCell;
+use std::io::{self, Write};
+
+use anyhow::Result;
+use serde_json::{Value, json};
+
+use super::output::{self, Bar};
+use super::{Setting, YES, complain};
+use crate::config::{self, Config};
+use crate::gc::GcOptions;
+use crate::store::{IfAbsent, Store};
+use crate::units::size;
+use crate::verify::VerifyReport;
+
+const FSCK_REPAIRED: u8 = 1;
+const FSCK_DAMAGED: u8 = 4;
+
+pub(super) fn collect(setting: &Setting, options: &GcOptions) -> Result<u8> {
+    let (cache, bar) = (setting.cache()?, Bar::new("evicting"));
+    let chosen = RefCell::new(Vec::new());
+    let choose =
+        |digest, disk| chosen.borrow_mut().extend(options.dry_run.then_some((digest, disk)));
+    let report = cache.collector().collect(options, &choose, &bar)?;
+    drop(bar);
+
+    let (mut out, chosen) = (output::stdout(), chosen.into_inner());
+    if setting.json {
+        let mut value = json!(report);
+        value["dry_run"] = options.dry_run.into();
+        if options.dry_run {
+            value["would_remove"] = chosen.iter().map(|(digest, _)| json!(digest)).collect();
+        }
+        output::json_line(&mut out, &value)?;
+    } else {
+        chosen.iter().try_for_each(|(digest, disk)| writeln!(out, "{digest}  {}", size(*disk)))?;
+        writeln!(
+            out,
+            "{} {} objects and {} other files, {} in all, which leaves {}",
+            if options.dry_run { "would remove" } else { "removed" },
+            report.removed_objects,
+            report.removed_other,
+            size(report.freed_bytes),
+            size(report.usage_bytes),
+        )?;
+        if report.shortfall_bytes > 0 {
+            writeln!(
+                out,
+                "that is {} above the target: {} is pinned, {} held or open, and {} staged; `digestfs status` says by whom",
+                size(report.shortfall_bytes),
+                size(report.pinned_bytes),
+                size(report.held_bytes),
+                size(report.staged_bytes),
+            )?;
+        }
+    }
+    out.flush()?;
+    Ok(YES)
+}
+
+pub(super) fn verify(setting: &Setting, repair: bool) -> Result<u8> {
+    let report = setting.cache()?.check(repair, &Bar::new("verifying"))?;
+    let printed = if setting.json { output::print_json(&report) } else { print_findings(&report) };
+    // The exit code is the verdict, even if nobody reads the report to its end.
+    if let Err(error) = printed {
+        complain(&error.into());
+    }
+    Ok(match &report.findings[..] {
+        [] => YES,
+        findings if findings.iter().all(|finding| finding.repaired) => FSCK_REPAIRED,
+        _ => FSCK_DAMAGED,
+    })
+}
+
+fn print_findings(report: &VerifyReport) -> io::Result<()> {
+    let mut out = output::stdout();
+    for finding in &report.findings {
+        writeln!(out, "{} {:?}: {}", finding.code, finding.path, finding.problem)?;
+        match finding.repaired {
+            true => writeln!(out, "  repaired")?,
+            false => writeln!(out, "  cure: {}", finding.cure)?,
+        }
+    }
+    for name in &report.quarantined {
+        writeln!(out, "in quarantine, until it is evicted: {}", name.escape_debug())?;
+    }
+    let repaired = report.findings.iter().filter(|finding| finding.repaired).count();
+    let verdict = match report.findings.len() {
+        0 => "clean".to_owned(),
+        found => format!("{found} found, {repaired} repaired"),
+    };
+    writeln!(out, "{} objects, {}: {verdict}", report.objects, size(report.bytes))?;
+    out.flush()
+}
+
+pub(super) fn config(setting: &Setting, key: Option<&str>, value: Option<&str>) -> Result<u8> {
+    let path = setting.store_path()?;
+    if let (Some(key), Some(value)) = (key, value) {
+        // A typo should not leave a new store behind.
+        config::edit("", key, value)?;
+        let store = Store::open_unconfigured(&path, IfAbsent::Create)?;
+        store.set_config(key, value)?;
+        if let Err(error) = store.load_config() {
+            log::warn!("{key} is set, but another setting is faulty: {error}");
+        }
+        return Ok(YES);
+    }
+    let config: Config = Store::open(&path, IfAbsent::Fail)?.config().as_ref().clone();
+    let show = |key: &str| -> Result<String> {
+        Ok(match config.get(key)? {
+            Value::Null => "none".to_owned(),
+            Value::String(text) => text,
+            Value::Number(bytes) => {
+                bytes.as_u64().map_or(bytes.to_string(), crate::units::exact_size)
+            }
+            other => other.to_string(),
+        })
+    };
+    let mut out = output::stdout();
+    match key {
+        Some(key) if setting.json => output::json_line(&mut out, &config.get(key)?)?,
+        Some(key) => writeln!(out, "{}", show(key)?)?,
+        None if setting.json => {
+            let all = config::KEYS.into_iter().map(|key| Ok((key.to_owned(), config.get(key)?)));
+            output::json_line(&mut out, &all.collect::<Result<serde_json::Map<_, _>>>()?)?;
+        }
+        None => config::KEYS
+            .into_iter()
+            .try_for_each(|key| anyhow::Ok(writeln!(out, "{key} = {}", show(key)?)?))?,
+    }
+    out.flush()?;
+    Ok(YES)
+}
+
+pub(super) fn push(setting: &Setting) -> Result<u8> {
+    setting.cache()?.push_all(&Bar::new("uploading"))?;
+    Ok(YES)
+}

@@ -1,0 +1,259 @@
+//! The command line. Help, man pages and completions all come from this one definition.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::builder::{OsStringValueParser, TypedValueParser};
+use clap::{Args, Parser, Subcommand};
+
+use crate::id::{Id, Name};
+use crate::units::{parse_size, parse_time};
+
+const AFTER_HELP: &str = "\
+An ID is a SHA-256 in any of these forms: <hex> in either case, sha256:<hex>, sha256-<base64>, \
+<hex>/<size>, a line of sha256sum, or a path in a mount. A tree is trees/<hex>.
+
+Exit codes: 0 yes; 1 no (missing, mismatch, busy, condition not met); 2 error. \
+verify follows fsck(8).";
+
+/// A verified, bounded, content-addressed cache for build hosts, served as a filesystem
+#[derive(Parser)]
+#[command(name = "digestfs", version, after_long_help = AFTER_HELP, max_term_width = 100)]
+pub(super) struct Cli {
+    /// The store, or a mount of it [default: $XDG_CACHE_HOME/digestfs]
+    #[arg(long, global = true, env = "DIGESTFS_STORE", value_name = "DIR", hide_env_values = true)]
+    pub store: Option<OsString>,
+
+    /// Report as JSON
+    #[arg(long, global = true)]
+    pub json: bool,
+
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Subcommand)]
+pub(super) enum Command {
+    /// Serve the store as a filesystem
+    ///
+    /// Returns once the mount serves. Makes the store and MNT if needed, and replaces a dead mount.
+    Mount(Mount),
+
+    /// Unmount, and wait until the daemon has left
+    #[command(visible_alias = "umount")]
+    Unmount {
+        /// The mount point
+        #[arg(value_name = "MNT")]
+        mount_point: PathBuf,
+    },
+
+    /// Publish files, and directories as trees
+    ///
+    /// Prints "<hex>  PATH" for a file, as sha256sum does, and "trees/<hex>  PATH" for a directory.
+    Put(Put),
+
+    /// Copy a verified object or tree out of the cache
+    Get {
+        /// The object or tree
+        id: Id,
+        /// Where it appears, whole or not at all [default: standard output]
+        #[arg(value_name = "DEST")]
+        destination: Option<PathBuf>,
+    },
+
+    /// Print the IDs that are missing, and exit with 1 if any is
+    Has {
+        /// Ask no remote
+        #[arg(long)]
+        local: bool,
+        #[command(flatten)]
+        ids: Ids,
+    },
+
+    /// List the local objects: digest, size and time of last use
+    Ls,
+
+    /// Evict local copies, unless they are in use
+    Rm(Ids),
+
+    /// Bring objects and whole trees from the remote
+    Fetch(Ids),
+
+    /// Run a command while objects and trees are held, and exit as it does
+    Hold {
+        #[command(flatten)]
+        ids: Ids,
+        /// The command and its arguments
+        #[arg(last = true, required = true)]
+        command: Vec<OsString>,
+    },
+
+    /// Protect an object or tree from eviction, and show it as pins/NAME
+    Pin {
+        #[command(flatten)]
+        name: NameArg,
+        /// The object or tree; all of it is present on return
+        id: Id,
+        #[command(flatten)]
+        ttl: Ttl,
+    },
+
+    /// Remove a pin
+    Unpin(NameArg),
+
+    /// Set, read, remove and list mutable names, which show as refs/NAME
+    #[command(subcommand)]
+    Ref(Ref),
+
+    /// Evict down to the limits, least recently used first, and clear what dead writers left
+    Gc {
+        /// Evict down to this size, like 10G [default: the setting]
+        #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+        max_size: Option<u64>,
+        /// Evict what has not been used for this long, like 30d [default: the setting]
+        #[arg(long, value_name = "TIME", value_parser = parse_time)]
+        max_age: Option<Duration>,
+        /// List what would be evicted, and evict nothing
+        #[arg(long, short = 'n')]
+        dry_run: bool,
+    },
+
+    /// Rehash every object and check the store's structure, mounted or not
+    ///
+    /// Exit codes: 0 clean, 1 all repaired, 4 damage remains, 8 could not run, 16 usage.
+    #[command(visible_alias = "fsck")]
+    Verify {
+        /// Quarantine what is damaged, and fetch what pins have lost
+        #[arg(long)]
+        repair: bool,
+    },
+
+    /// Show usage, limits, hit rate, mounts, holders, pins, uploads and the remote's health
+    Status,
+
+    /// Show what was published, rejected, fetched, uploaded, quarantined and removed
+    Events {
+        /// Keep printing events as they happen
+        #[arg(long, short)]
+        follow: bool,
+    },
+
+    /// Show or change the settings
+    ///
+    /// The settings are max-size, min-free, max-age, sync, verify-reads, remote, upload and
+    /// instance-credentials. Running mounts adopt a change within a second.
+    Config {
+        /// The setting [default: all]
+        key: Option<String>,
+        /// Its new value; "none" lifts a limit, and "default" restores the default
+        #[arg(allow_hyphen_values = true)]
+        value: Option<String>,
+    },
+
+    /// Upload until the queue is empty
+    Push,
+
+    /// Write man pages and shell completions into a directory, for packaging
+    #[command(hide = true)]
+    Generate {
+        #[arg(value_name = "DIR")]
+        directory: PathBuf,
+    },
+}
+
+#[derive(Args)]
+pub(super) struct Mount {
+    /// The mount point
+    #[arg(value_name = "MNT")]
+    pub mount_point: PathBuf,
+    /// Stay in the foreground, and log to standard error
+    #[arg(long, short)]
+    pub foreground: bool,
+    /// Refuse all writes
+    #[arg(long)]
+    pub read_only: bool,
+    /// Admit every user
+    #[arg(long)]
+    pub allow_other: bool,
+    /// Serve this one tree, read-only, as the root of MNT
+    #[arg(long, value_name = "ID", conflicts_with = "bazel")]
+    pub tree: Option<Id>,
+    /// Add bazel/, a directory for Bazel's --disk_cache
+    #[arg(long)]
+    pub bazel: bool,
+    /// Serve /metrics and /health over HTTP at this address, like 127.0.0.1:9464
+    #[arg(long, value_name = "ADDR")]
+    pub metrics_listen: Option<String>,
+    /// Serve large objects through the daemon even where the kernel could read them itself
+    #[arg(long)]
+    pub no_passthrough: bool,
+}
+
+#[derive(Args)]
+pub(super) struct Put {
+    /// Fail, and publish nothing under another digest, unless PATH hashes to this
+    #[arg(long, value_name = "ID")]
+    pub expect: Option<Id>,
+    /// Pin it under this name, with no moment in which it could be evicted
+    #[arg(long, value_name = "NAME", value_parser = name_parser())]
+    pub pin: Option<Name>,
+    /// Point this ref at it
+    #[arg(long = "ref", value_name = "NAME", value_parser = name_parser())]
+    pub reference: Option<Name>,
+    #[command(flatten)]
+    pub ttl: Ttl,
+    /// Files or directories; - is standard input
+    #[arg(required = true, value_name = "PATH")]
+    pub paths: Vec<PathBuf>,
+}
+
+#[derive(Subcommand)]
+pub(super) enum Ref {
+    /// Point a ref at an object or tree, which it does not protect
+    Set {
+        #[command(flatten)]
+        name: NameArg,
+        /// The object or tree, which must be present
+        id: Id,
+        #[command(flatten)]
+        ttl: Ttl,
+        /// Only if the ref does not exist
+        #[arg(long, conflicts_with = "if_current")]
+        if_absent: bool,
+        /// Only if the ref points at this
+        #[arg(long = "if", value_name = "ID")]
+        if_current: Option<Id>,
+    },
+    /// Print what a ref points at
+    Get(NameArg),
+    /// Remove a ref from this host
+    Rm(NameArg),
+    /// List the refs on this host: ID and name
+    Ls,
+}
+
+#[derive(Args)]
+pub(super) struct Ids {
+    /// Objects or trees; - reads one a line from standard input
+    #[arg(required = true, value_name = "ID")]
+    pub ids: Vec<OsString>,
+}
+
+#[derive(Args)]
+pub(super) struct NameArg {
+    /// Any one path component
+    #[arg(value_parser = name_parser())]
+    pub name: Name,
+}
+
+#[derive(Args, Clone, Copy)]
+pub(super) struct Ttl {
+    /// Let the name expire after this long, like 90s or 2h
+    #[arg(long, value_name = "TIME", value_parser = parse_time)]
+    pub ttl: Option<Duration>,
+}
+
+fn name_parser() -> impl TypedValueParser<Value = Name> {
+    OsStringValueParser::new().try_map(Name::new)
+}

@@ -1,0 +1,138 @@
+//! The `digestfs` command: arguments, output and exit codes.
+
+mod access;
+mod admin;
+mod args;
+mod client;
+mod generate;
+mod hold;
+mod ids;
+mod mount;
+mod names;
+mod objects;
+mod output;
+mod put;
+mod status;
+
+use std::io;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::{Result, anyhow};
+use clap::{CommandFactory, Parser};
+
+use args::{Cli, Command};
+
+use crate::cache::Cache;
+use crate::daemon;
+use crate::error::{Error, ErrorKind};
+use crate::store::IfAbsent;
+
+const YES: u8 = 0;
+const NO: u8 = 1;
+const ERROR: u8 = 2;
+/// What `verify` exits with instead of [`ERROR`], as fsck(8) does.
+const FSCK_FAILED: u8 = 8;
+const FSCK_USAGE: u8 = 16;
+
+/// Runs the command line of this process.
+pub fn main() -> ExitCode {
+    let arguments = mount::translate_helper_call(std::env::args_os().collect());
+    let cli = match Cli::try_parse_from(&arguments) {
+        Ok(cli) => cli,
+        Err(error) => {
+            let _ = error.print();
+            let lenient = Cli::command().ignore_errors(true).try_get_matches_from(&arguments);
+            let is_verify =
+                lenient.is_ok_and(|matches| matches.subcommand_name() == Some("verify"));
+            return match error.use_stderr() {
+                false => YES,
+                true if is_verify => FSCK_USAGE,
+                true => ERROR,
+            }
+            .into();
+        }
+    };
+    output::start_logging(matches!(cli.command, Command::Mount(_)));
+    let is_verify = matches!(cli.command, Command::Verify { .. });
+    let code = run(cli).unwrap_or_else(|error| match complain(&error) {
+        NO | ERROR if is_verify => FSCK_FAILED,
+        code => code,
+    });
+    code.into()
+}
+
+/// Prints `error`, and gives the exit code that it calls for.
+fn complain(error: &anyhow::Error) -> u8 {
+    // Whoever reads the output has seen enough.
+    if error
+        .downcast_ref::<io::Error>()
+        .is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
+    {
+        return YES;
+    }
+    output::note(format_args!("digestfs: {error:#}"));
+    match error.downcast_ref::<Error>().map(Error::kind) {
+        Some(ErrorKind::Missing | ErrorKind::Mismatch | ErrorKind::Busy | ErrorKind::Conflict) => {
+            NO
+        }
+        _ => ERROR,
+    }
+}
+
+/// What every command needs to know.
+struct Setting {
+    store: Option<PathBuf>,
+    json: bool,
+}
+
+impl Setting {
+    /// The store or mount that was named, or else the default.
+    fn location(&self) -> Result<PathBuf> {
+        let absolute =
+            |name| std::env::var_os(name).map(PathBuf::from).filter(|path| path.is_absolute());
+        let caches =
+            || absolute("XDG_CACHE_HOME").or_else(|| Some(std::env::home_dir()?.join(".cache")));
+        (self.store.clone())
+            .or_else(|| Some(caches()?.join("digestfs")))
+            .ok_or_else(|| anyhow!("there is no home directory to keep the store in; give --store"))
+    }
+
+    /// The store itself, also if a mount of it was named.
+    fn store_path(&self) -> Result<PathBuf> {
+        let location = self.location()?;
+        Ok(daemon::mount_at(&location)?.map_or(location, |mount| mount.store))
+    }
+
+    fn cache(&self) -> Result<Cache> {
+        Ok(Cache::at(&self.store_path()?, IfAbsent::Fail)?)
+    }
+}
+
+fn run(Cli { store, json, command }: Cli) -> Result<u8> {
+    let setting =
+        &Setting { store: store.filter(|store| !store.is_empty()).map(PathBuf::from), json };
+    match command {
+        Command::Mount(arguments) => mount::mount(setting, arguments),
+        Command::Unmount { mount_point } => Ok(daemon::unmount(&mount_point).map(|()| YES)?),
+        Command::Put(arguments) => put::put(setting, &arguments),
+        Command::Get { id, destination } => objects::get(setting, id, destination),
+        Command::Has { local, ids } => objects::has(setting, &ids.read()?, local),
+        Command::Ls => objects::list(setting),
+        Command::Rm(ids) => objects::remove(setting, &ids.read()?),
+        Command::Fetch(ids) => objects::fetch(setting, &ids.read()?),
+        Command::Hold { ids, command } => hold::hold(setting, &ids.read()?, &command),
+        Command::Pin { name, id, ttl } => names::pin(setting, name.name, id, ttl.ttl),
+        Command::Unpin(name) => names::unpin(setting, name.name),
+        Command::Ref(command) => names::reference(setting, command),
+        Command::Gc { max_size, max_age, dry_run } => {
+            admin::collect(setting, &crate::GcOptions { max_size, max_age, dry_run })
+        }
+        Command::Verify { repair } => admin::verify(setting, repair),
+        Command::Status => status::status(setting),
+        Command::Events { follow } => status::events(setting, follow),
+        Command::Config { key, value } => admin::config(setting, key.as_deref(), value.as_deref()),
+        Command::Push => admin::push(setting),
+        Command::Generate { directory } => generate::generate(&directory),
+    }
+}

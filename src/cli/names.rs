@@ -1,0 +1,101 @@
+//! `pin`, `unpin` and `ref`.
+
+use std::io::Write;
+use std::time::Duration;
+
+use anyhow::Result;
+use serde_json::json;
+
+use super::access::Access;
+use super::args::Ref;
+use super::output::{self, Bar};
+use super::{Setting, YES};
+use crate::cache::{Condition, NameWrite, Request, Response};
+use crate::clock;
+use crate::error::err;
+use crate::id::{Id, Name};
+use crate::store::{IfAbsent, NameKey, Record};
+
+pub(super) fn pin(setting: &Setting, name: Name, target: Id, ttl: Option<Duration>) -> Result<u8> {
+    change(
+        setting,
+        Request::WriteName(NameWrite {
+            key: NameKey::Pin(name),
+            target,
+            ttl,
+            condition: Condition::None,
+        }),
+    )
+}
+
+pub(super) fn unpin(setting: &Setting, name: Name) -> Result<u8> {
+    change(setting, Request::RemoveName(NameKey::Pin(name)))
+}
+
+pub(super) fn reference(setting: &Setting, command: Ref) -> Result<u8> {
+    match command {
+        Ref::Set { name, id: target, ttl, if_absent, if_current } => {
+            let otherwise = if if_absent { Condition::Absent } else { Condition::None };
+            let (key, condition) =
+                (NameKey::Ref(name.name), if_current.map_or(otherwise, Condition::Is));
+            change(setting, Request::WriteName(NameWrite { key, target, ttl: ttl.ttl, condition }))
+        }
+        Ref::Rm(name) => change(setting, Request::RemoveName(NameKey::Ref(name.name))),
+        Ref::Get(name) => get(setting, &name.name),
+        Ref::Ls => list(setting),
+    }
+}
+
+fn change(setting: &Setting, request: Request) -> Result<u8> {
+    let access = Access::open(setting, IfAbsent::Fail)?;
+    access.request(request, &Bar::new("fetching"))?;
+    access.settle();
+    Ok(YES)
+}
+
+fn read(access: &Access, name: &Name, local: bool) -> Result<Option<Record>> {
+    match access.request(Request::ReadName { key: NameKey::Ref(name.clone()), local }, &())? {
+        Response::Name(record) => Ok(record),
+        _ => Ok(None),
+    }
+}
+
+fn describe(name: &Name, record: &Record) -> serde_json::Value {
+    let (name, expires) = (name.as_os_str().to_string_lossy(), record.expires.map(clock::format));
+    json!({ "name": name, "id": record.target, "uid": record.owner, "expires": expires })
+}
+
+fn get(setting: &Setting, name: &Name) -> Result<u8> {
+    let access = Access::open(setting, IfAbsent::Fail)?;
+    let record =
+        read(&access, name, false)?.ok_or_else(|| err!(Missing, "there is no ref \"{name}\""))?;
+    if setting.json {
+        output::print_json(&describe(name, &record))?;
+    } else {
+        writeln!(std::io::stdout(), "{}", record.target)?;
+    }
+    access.settle();
+    Ok(YES)
+}
+
+fn list(setting: &Setting) -> Result<u8> {
+    let access = Access::open(setting, IfAbsent::Fail)?;
+    let mut refs = Vec::new();
+    for name in access.ref_names()? {
+        let name = Name::new(name)?;
+        refs.extend(read(&access, &name, true)?.map(|record| (name, record)));
+    }
+    let mut out = output::stdout();
+    if setting.json {
+        output::json_line(
+            &mut out,
+            &Vec::from_iter(refs.iter().map(|(name, record)| describe(name, record))),
+        )?;
+    } else {
+        refs.iter().try_for_each(|(name, record)| {
+            output::sum_line(&mut out, record.target, name.as_os_str())
+        })?;
+    }
+    out.flush()?;
+    Ok(YES)
+}

@@ -1,0 +1,133 @@
+//! `get`, `has`, `ls`, `rm` and `fetch`.
+
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::fd::AsFd;
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, AtomicU8, Ordering};
+
+use anyhow::{Context, Result, bail};
+use serde_json::json;
+
+use super::access::Access;
+use super::output::{self, Bar};
+use super::{NO, Setting, YES, complain};
+use crate::cache::{Request, Response};
+use crate::digest::Digest;
+use crate::error::ErrorKind;
+use crate::id::Id;
+use crate::progress::Progress;
+use crate::store::IfAbsent;
+use crate::{clock, parallel, transfer};
+
+/// How many requests to the remote a list of IDs has under way at once.
+const REQUESTS: usize = 16;
+
+pub(super) fn get(setting: &Setting, id: Id, destination: Option<PathBuf>) -> Result<u8> {
+    let access = Access::open(setting, IfAbsent::Fail)?;
+    match (id, destination.filter(|path| path.as_os_str() != "-")) {
+        (Id::Tree(_), None) => {
+            bail!("a tree cannot go to standard output; give a destination: digestfs get {id} DEST")
+        }
+        (Id::Tree(root), Some(destination)) => {
+            let bar = Bar::new("copying");
+            access.request(Request::Hold(id), &bar)?;
+            transfer::export_tree(access.source(), root, &destination, &bar)?;
+        }
+        (Id::Object(digest), Some(destination)) => {
+            let _bar = Bar::new("copying");
+            transfer::export_file(access.source(), digest, &destination)?;
+        }
+        (Id::Object(digest), None) => {
+            let (object, out) =
+                (access.source().open(digest)?, io::stdout().as_fd().try_clone_to_owned());
+            out.and_then(|out| object.copy_to(&File::from(out)))
+                .context("cannot write to standard output")?;
+        }
+    }
+    access.settle();
+    Ok(YES)
+}
+
+pub(super) fn has(setting: &Setting, ids: &[Id], local: bool) -> Result<u8> {
+    let access = Access::open(setting, IfAbsent::Fail)?;
+    let found: Vec<AtomicBool> = ids.iter().map(|_| AtomicBool::new(false)).collect();
+    parallel::for_each(REQUESTS, ids.iter().zip(&found), |(&id, found)| {
+        let answer = access.request(Request::Has { id, local }, &())?;
+        found.store(matches!(answer, Response::Found(true)), Ordering::Relaxed);
+        Ok(())
+    })?;
+    let missing: Vec<Id> = ids
+        .iter()
+        .zip(found)
+        .filter_map(|(&id, found)| (!found.into_inner()).then_some(id))
+        .collect();
+    let print = || {
+        if setting.json {
+            return output::print_json(&json!({ "missing": missing }));
+        }
+        let mut out = output::stdout();
+        missing.iter().try_for_each(|id| writeln!(out, "{id}"))?;
+        out.flush()
+    };
+    // The exit code is the answer, even if nobody reads the list to its end.
+    let printing = print().map_or_else(|error| complain(&error.into()), |()| YES);
+    Ok(printing.max(if missing.is_empty() { YES } else { NO }))
+}
+
+pub(super) fn list(setting: &Setting) -> Result<u8> {
+    let cache = setting.cache()?;
+    let mut out = output::stdout();
+    for shard in 0..=u8::MAX {
+        for digest in cache.store().shard_digests(shard)? {
+            let meta = cache.store().stat_object(digest)?;
+            let Some(meta) = meta.filter(|meta| meta.size > 0 || digest == Digest::EMPTY) else {
+                continue;
+            };
+            let (size, last_used) = (meta.size, clock::format(meta.used));
+            if setting.json {
+                output::json_line(
+                    &mut out,
+                    &json!({ "digest": digest, "size": size, "last_used": last_used }),
+                )?;
+            } else {
+                writeln!(out, "{digest}  {size:>12}  {last_used}")?;
+            }
+        }
+    }
+    out.flush()?;
+    Ok(YES)
+}
+
+pub(super) fn remove(setting: &Setting, ids: &[Id]) -> Result<u8> {
+    let cache = setting.cache()?;
+    let codes = ids.iter().map(|id| match cache.remove_object(id.digest()) {
+        Ok(()) => YES,
+        Err(error) if error.kind() == ErrorKind::Denied => complain(&error.into()).min(NO),
+        Err(error) => complain(&error.into()),
+    });
+    Ok(codes.max().unwrap_or(YES))
+}
+
+pub(super) fn fetch(setting: &Setting, ids: &[Id]) -> Result<u8> {
+    let cache = setting.cache()?;
+    let (bar, code) = (Bar::new("fetching"), AtomicU8::new(YES));
+    bar.expect(ids.len() as u64);
+    parallel::for_each(REQUESTS, ids, |&id| {
+        match cache.obtain(id, &bar) {
+            // The rest would only fail as slowly.
+            Err(error)
+                if error.kind() == ErrorKind::Unavailable && cache.remote_trouble().is_some() =>
+            {
+                return Err(error);
+            }
+            Err(error) => {
+                code.fetch_max(bar.aside(|| complain(&error.into())), Ordering::Relaxed);
+            }
+            Ok(_hold) => bar.advance(),
+        }
+        Ok(())
+    })?;
+    cache.settle()?;
+    Ok(code.into_inner())
+}

@@ -1,0 +1,111 @@
+//! `put`.
+
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::fd::AsFd;
+use std::path::Path;
+use std::sync::OnceLock;
+
+use anyhow::{Result, bail};
+use serde_json::json;
+
+use super::access::Access;
+use super::args::Put;
+use super::output::{self, Bar};
+use super::{Setting, YES, complain};
+use crate::cache::{Condition, NameWrite, Request};
+use crate::digest::Digest;
+use crate::error::Context;
+use crate::id::Id;
+use crate::parallel;
+use crate::progress::Progress;
+use crate::store::{IfAbsent, NameKey};
+use crate::transfer::{self, Intake};
+
+/// Fewer files than this are published in the order given.
+const MANY: usize = 64;
+
+pub(super) fn put(setting: &Setting, arguments: &Put) -> Result<u8> {
+    let Put { expect, pin, reference, ttl, paths } = arguments;
+    let names: Vec<_> = (pin.clone().map(NameKey::Pin).into_iter())
+        .chain(reference.clone().map(NameKey::Ref))
+        .collect();
+    if paths.len() > 1 && (expect.is_some() || !names.is_empty()) {
+        bail!(
+            "--expect, --pin and --ref take one PATH, not {}; run put once for each",
+            paths.len()
+        );
+    }
+    if ttl.ttl.is_some() && names.is_empty() {
+        bail!("--ttl says when a name expires; give --pin or --ref with it");
+    }
+    let access = Access::open(setting, IfAbsent::Create)?;
+    let (expected, bar) = (expect.map(|id| id.digest()), Bar::new("storing"));
+    // The intake still holds what it took, so nothing can come between publishing and naming.
+    let name = |target: Id| {
+        names.iter().try_for_each(|key| {
+            let write =
+                NameWrite { key: key.clone(), target, ttl: ttl.ttl, condition: Condition::None };
+            access.request(Request::WriteName(write), &()).map(drop)
+        })
+    };
+
+    let outcomes: Vec<OnceLock<crate::Result<Id>>> =
+        paths.iter().map(|_| OnceLock::new()).collect();
+    let (directories, files): (Vec<_>, Vec<_>) =
+        paths.iter().zip(&outcomes).partition(|(path, _)| path.as_os_str() != "-" && path.is_dir());
+    if !files.is_empty() {
+        let intake = access.intake(false)?;
+        let threads = if files.len() < MANY { 1 } else { 2 * parallel::cores() };
+        bar.expect(files.len() as u64);
+        parallel::for_each(threads, &files, |(path, outcome)| {
+            outcome.get_or_init(|| put_file(&*intake, path, expected));
+            bar.advance();
+            Ok(())
+        })?;
+        intake.commit()?;
+        if let Some(&Ok(id)) = files[0].1.get() {
+            name(id)?;
+        }
+    }
+    for (path, outcome) in directories {
+        outcome.get_or_init(|| {
+            let intake = access.intake(true)?;
+            let id = transfer::import_path(&*intake, path, expected, &bar)?;
+            intake.commit().and_then(|()| name(id)).map(|()| id)
+        });
+    }
+    drop(bar);
+
+    let (mut stored, mut code) = (Vec::new(), YES);
+    for (path, outcome) in paths.iter().zip(outcomes) {
+        match outcome.into_inner() {
+            Some(Ok(id)) => stored.push((id, path)),
+            Some(Err(error)) => code = code.max(complain(&error.into())),
+            None => {}
+        }
+    }
+    access.settle();
+    let mut out = output::stdout();
+    if setting.json {
+        let describe = |(id, path): &(Id, &std::path::PathBuf)| json!({ "id": id, "digest": id.digest(), "path": path.to_string_lossy() });
+        output::json_line(&mut out, &Vec::from_iter(stored.iter().map(describe)))?;
+    } else {
+        stored
+            .iter()
+            .try_for_each(|(id, path)| output::sum_line(&mut out, *id, path.as_os_str()))?;
+    }
+    out.flush()?;
+    Ok(code)
+}
+
+fn put_file(intake: &dyn Intake, path: &Path, expected: Option<Digest>) -> crate::Result<Id> {
+    if path.as_os_str() != "-" {
+        return transfer::import_path(intake, path, expected, &());
+    }
+    let input =
+        File::from(io::stdin().as_fd().try_clone_to_owned().cannot(|| "read standard input")?);
+    let blob = transfer::import_file(intake, &input, expected)
+        .map_err(|error| error.about("standard input"))?;
+    Ok(blob.digest.into())
+}

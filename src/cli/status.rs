@@ -1,0 +1,136 @@
+//! `status` and `events`.
+
+use std::io::{self, Write};
+use std::time::Duration;
+
+use anyhow::Result;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+
+use super::{Setting, YES, output};
+use crate::cache::Status;
+use crate::store::{Event, EventReader, Happening};
+use crate::units::size;
+
+pub(super) fn status(setting: &Setting) -> Result<u8> {
+    let status = setting.cache()?.status()?;
+    if setting.json { output::print_json(&status) } else { print_status(&status) }?;
+    Ok(YES)
+}
+
+fn print_status(status: &Status) -> io::Result<()> {
+    let mut out = output::stdout();
+    let mut row = |label: &str, text: String| writeln!(out, "{label:<10}{text}");
+    row("store", format!("{:?}", status.store))?;
+    let limit =
+        status.max_size.map_or("no max-size".to_owned(), |max| format!("max-size {}", size(max)));
+    row("usage", format!("{} in {} objects, {limit}", size(status.usage_bytes), status.objects))?;
+    row("disk", format!("{} free, min-free {}", size(status.free_bytes), size(status.min_free)))?;
+    if let Some(seconds) = status.max_age_seconds {
+        row("max-age", humantime::format_duration(Duration::from_secs(seconds)).to_string())?;
+    }
+    let [pinned, held, staged] =
+        [status.pinned_bytes, status.held_bytes, status.staged_bytes].map(size);
+    row(
+        "kept",
+        format!("{pinned} pinned, {held} held or open, {staged} staged; gc cannot go below these"),
+    )?;
+    if status.shortfall_bytes > 0 {
+        row(
+            "over",
+            format!(
+                "{} beyond the limits; run `digestfs gc`, or unpin something",
+                size(status.shortfall_bytes)
+            ),
+        )?;
+    }
+    let rate =
+        status.hit_rate.map_or(String::new(), |rate| format!(", hit rate {:.1}%", rate * 100.0));
+    row("reads", format!("{} hits, {} misses{rate}", status.hits, status.misses))?;
+    row("writes", format!("{} published, {} rejected", status.published, status.rejected))?;
+    let removed: Vec<_> =
+        status.removed.iter().map(|(cause, count)| format!("{count} by {cause}")).collect();
+    row("removed", removed.join(", "))?;
+    row(
+        "damage",
+        format!(
+            "{} quarantined, {} still there",
+            status.quarantined,
+            size(status.quarantine_bytes)
+        ),
+    )?;
+    if let Some(remote) = &status.remote {
+        let health =
+            remote.error.as_ref().map_or("reachable".to_owned(), |error| format!("down: {error}"));
+        row("remote", format!("{}, {health}", remote.address))?;
+    }
+    if status.remote.is_some() || status.upload_queue > 0 {
+        let Status { upload_queue, failed_uploads, uploaded, fetched, .. } = status;
+        row(
+            "uploads",
+            format!(
+                "{upload_queue} queued, {failed_uploads} failed, {uploaded} done; {fetched} fetched"
+            ),
+        )?;
+    }
+    for mount in &status.mounts {
+        let kind = match mount.tree {
+            Some(tree) => format!(", {tree}"),
+            None if mount.read_only => ", read-only".to_owned(),
+            None => String::new(),
+        };
+        let log =
+            mount.log.as_ref().map_or("its standard error".to_owned(), |log| format!("{log:?}"));
+        row("mount", format!("{:?}{kind}, process {}, logs to {log}", mount.path, mount.pid))?;
+    }
+    for pin in &status.pins {
+        let until = pin.expires.as_ref().map_or(String::new(), |time| format!(" until {time}"));
+        row("pin", format!("{} as {:?}{until}", pin.id, pin.name))?;
+    }
+    for holder in &status.holders {
+        let command = holder.command.as_deref().unwrap_or("?").escape_debug();
+        row("held", format!("{} by process {} ({command})", holder.id, holder.pid))?;
+    }
+    out.flush()
+}
+
+pub(super) fn events(setting: &Setting, follow: bool) -> Result<u8> {
+    let mut reader = EventReader::new(setting.cache()?.store().clone());
+    let mut out = output::stdout();
+    loop {
+        for event in reader.read()? {
+            if setting.json {
+                output::json_line(&mut out, &event)
+            } else {
+                print_event(&mut out, &event)
+            }?;
+        }
+        out.flush()?;
+        // The pause ends early if the reader of a pipe has gone.
+        let pause = Timespec { tv_sec: 0, tv_nsec: 50_000_000 };
+        if !follow
+            || poll(&mut [PollFd::new(&io::stdout(), PollFlags::empty())], Some(&pause)) == Ok(1)
+        {
+            return Ok(YES);
+        }
+    }
+}
+
+fn print_event(out: &mut impl Write, Event { time, pid, what }: &Event) -> io::Result<()> {
+    let text = match what {
+        Happening::Published { digest, size } => format!("published {digest} {size} bytes"),
+        Happening::Fetched { digest, size } => format!("fetched {digest} {size} bytes"),
+        Happening::Rejected { expected, actual, size, uid } => {
+            let writer = uid.map_or("the remote".to_owned(), |uid| format!("uid {uid}"));
+            format!("rejected {expected} {size} bytes from {writer} hash to {actual}")
+        }
+        Happening::Uploaded { digest, kind } => format!("uploaded {digest} {kind}"),
+        Happening::UploadFailed { digest, kind, reason } => {
+            format!("upload-failed {digest} {kind}: {reason:?}")
+        }
+        Happening::Quarantined { digest, size, .. } => format!("quarantined {digest} {size} bytes"),
+        Happening::Removed { digest, size, cause } => {
+            format!("removed {digest} {size} bytes, {}", cause.name())
+        }
+    };
+    writeln!(out, "{time} {text} [{pid}]")
+}

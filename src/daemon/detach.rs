@@ -1,0 +1,74 @@
+//! Running the daemon in the background: this program again, in a session of its own.
+
+use std::io::{self, Read, Write};
+use std::process::{Command, Stdio};
+
+use crate::error::{Context, Result, err};
+use crate::store::Store;
+
+/// Tells the child that it is one.
+const MARK: &str = "DIGESTFS_DETACHED";
+const READY: &str = "ready\n";
+
+pub(crate) fn is_detached() -> bool {
+    std::env::var_os(MARK).is_some()
+}
+
+/// Runs this command line as a daemon, and waits until it serves. If it fails, passes on what it
+/// said and gives its exit code.
+pub(crate) fn spawn_detached() -> Result<u8> {
+    let start = || {
+        let (mut said, pipe) = io::pipe()?;
+        let mut child = Command::new(std::env::current_exe()?)
+            .args(std::env::args_os().skip(1))
+            .env(MARK, "1")
+            .stdin(Stdio::null())
+            .stdout(pipe.try_clone()?)
+            .stderr(pipe)
+            .spawn()?;
+        // The pipe ends when the child turns to its log, or exits.
+        let mut text = Vec::new();
+        said.read_to_end(&mut text)?;
+        let warnings = text.strip_suffix(READY.as_bytes());
+        io::stderr().write_all(warnings.unwrap_or(&text))?;
+        io::Result::Ok(if warnings.is_some() {
+            Some(0)
+        } else {
+            child.wait()?.code().filter(|&code| code != 0)
+        })
+    };
+    let code = start().cannot(|| "start the daemon")?;
+    code.map(|code| code as u8)
+        .ok_or_else(|| err!(Io, "the daemon died before it served; run it with -f to see why"))
+}
+
+/// Cuts the child's ties to whoever started it. Call this before opening anything.
+pub(super) fn leave_parent() {
+    let _ = rustix::process::setsid();
+    // SAFETY: nothing in this process owns a descriptor above 2 yet. Any there is inherited, and
+    // would keep a caller's pipe or lock open for as long as the mount lasts.
+    unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, 0) };
+}
+
+/// Tells the parent that the mount serves, and logs to the store from here on.
+pub(super) fn report_ready(store: &Store) -> Result<()> {
+    let log = match store.open_log() {
+        Ok((log, _)) => log,
+        Err(error) => {
+            log::warn!("the daemon will log nothing: {error}");
+            std::fs::File::create("/dev/null").cannot(|| "open /dev/null")?
+        }
+    };
+    // Standard error first, so that nothing follows the word.
+    rustix::stdio::dup2_stderr(&log).cannot(|| "redirect the log")?;
+    // The parent may have been killed, which is no reason to stop serving.
+    let _ = io::stdout().write_all(READY.as_bytes());
+    rustix::stdio::dup2_stdout(&log).cannot(|| "redirect the log")
+}
+
+/// Follows the log when it has been moved aside.
+pub(super) fn reopen_log(store: &Store) {
+    if let Ok((log, _)) = store.open_log() {
+        let _ = rustix::stdio::dup2_stderr(&log).and(rustix::stdio::dup2_stdout(&log));
+    }
+}

@@ -1,0 +1,174 @@
+//! `--metrics-listen`: Prometheus metrics at `/metrics`, and a health check at `/health`.
+
+use std::fmt;
+use std::sync::Arc;
+use std::thread;
+
+use prometheus_client::collector::Collector;
+use prometheus_client::encoding::{DescriptorEncoder, EncodeMetric, text};
+use prometheus_client::metrics::MetricType;
+use prometheus_client::metrics::counter::ConstCounter;
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::ConstGauge;
+use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
+use prometheus_client::registry::Registry;
+use tiny_http::{Header, Response, Server};
+
+use crate::cache::Cache;
+use crate::error::{Context, Result, err};
+use crate::fs::Fs;
+use crate::fuse::Observer;
+use crate::store::{Bin, Cause, Counter, Domain};
+
+const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+
+/// Each counts for all processes of the store.
+const COUNTERS: [(&str, &str, Counter); 12] = [
+    ("hits", "Opens of objects", Counter::Hits),
+    ("misses", "Lookups that found no object", Counter::Misses),
+    ("hit_bytes", "Size of the objects that were opened", Counter::HitBytes),
+    ("published", "Objects published", Counter::Published),
+    ("published_bytes", "Size of the objects published", Counter::PublishedBytes),
+    ("rejections", "Writes and downloads that did not match their digest", Counter::Rejected),
+    ("fetched", "Objects fetched from the remote", Counter::Fetched),
+    ("fetched_bytes", "Size of the objects fetched", Counter::FetchedBytes),
+    ("uploads", "Objects and names uploaded", Counter::Uploaded),
+    ("upload_failures", "Uploads that were given up", Counter::UploadsFailed),
+    ("quarantines", "Damaged copies set aside", Counter::Quarantined),
+    ("remote_errors", "Requests to the remote that failed", Counter::RemoteErrors),
+];
+
+type Latencies = Family<[(&'static str, &'static str); 1], Histogram, fn() -> Histogram>;
+
+pub(super) struct Metrics {
+    server: Server,
+    latencies: Latencies,
+}
+
+impl Metrics {
+    pub fn listen(address: &str) -> Result<Self> {
+        let server = Server::http(address).map_err(|cause| {
+            err!(Invalid, "cannot listen on {address:?}: {cause}; give --metrics-listen a free address, like 127.0.0.1:9464")
+        })?;
+        log::info!("metrics are at http://{}/metrics", server.server_addr());
+        // From 10 microseconds to 42 seconds.
+        let latencies =
+            Latencies::new_with_constructor(|| Histogram::new(exponential_buckets(1e-5, 4.0, 12)));
+        Ok(Self { server, latencies })
+    }
+
+    pub fn observer(&self) -> Observer {
+        let latencies = self.latencies.clone();
+        Box::new(move |operation, took| {
+            latencies.get_or_create(&[("operation", operation)]).observe(took.as_secs_f64());
+        })
+    }
+
+    pub fn serve(self, cache: Cache, fs: Arc<Fs>) -> Result<()> {
+        let mut registry = Registry::with_prefix("digestfs");
+        registry.register("request_duration_seconds", "Time to answer the kernel", self.latencies);
+        registry.register_collector(Box::new(Readings { cache: cache.clone(), fs }));
+        let serve = move || {
+            for request in self.server.incoming_requests() {
+                let response = match request.url().split('?').next() {
+                    Some("/metrics") => metrics(&registry),
+                    Some("/health" | "/healthz") => health(&cache),
+                    _ => Response::from_string("see /metrics or /health\n").with_status_code(404),
+                };
+                // A client that has hung up needs no answer.
+                let _ = request.respond(response);
+            }
+        };
+        thread::Builder::new()
+            .name("metrics".into())
+            .spawn(serve)
+            .map(drop)
+            .cannot(|| "start a thread")
+    }
+}
+
+type Page = Response<std::io::Cursor<Vec<u8>>>;
+
+fn metrics(registry: &Registry) -> Page {
+    let mut body = String::new();
+    match (text::encode(&mut body, registry), Header::from_bytes("Content-Type", OPEN_METRICS)) {
+        (Ok(()), Ok(content_type)) => Response::from_data(body).with_header(content_type),
+        _ => Response::from_string("cannot read the store\n").with_status_code(500),
+    }
+}
+
+/// A remote that is down does not stop builds, so it is mentioned but is no failure.
+fn health(cache: &Cache) -> Page {
+    match (cache.store().check_alive(), cache.remote_trouble()) {
+        (Err(error), _) => Response::from_string(format!("{error}\n")).with_status_code(503),
+        (Ok(()), Some(_)) => Response::from_string("ok, but the remote is failing\n"),
+        (Ok(()), None) => Response::from_string("ok\n"),
+    }
+}
+
+/// Reads the store's counts at each scrape.
+struct Readings {
+    cache: Cache,
+    fs: Arc<Fs>,
+}
+
+impl fmt::Debug for Readings {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.cache.fmt(f)
+    }
+}
+
+impl Collector for Readings {
+    fn encode(&self, mut encoder: DescriptorEncoder<'_>) -> fmt::Result {
+        let store = self.cache.store();
+        for (name, help, counter) in COUNTERS {
+            let encoder = encoder.encode_descriptor(name, help, None, MetricType::Counter)?;
+            ConstCounter::new(store.counted(counter)).encode(encoder)?;
+        }
+        let mut evictions =
+            encoder.encode_descriptor("evictions", "Objects removed", None, MetricType::Counter)?;
+        for cause in Cause::ALL {
+            let count = ConstCounter::new(store.counted(Counter::Removed(cause)));
+            count.encode(evictions.encode_family(&[("cause", cause.name())])?)?;
+        }
+
+        let space = store.space().map_err(|_| fmt::Error)?;
+        let holds = |domain| {
+            store.holders(domain).map(|holders| holders.len() as u64).map_err(|_| fmt::Error)
+        };
+        let remote_up =
+            self.cache.has_remote().then(|| self.cache.remote_trouble().is_none().into());
+        let gauges = [
+            ("usage_bytes", "Disk used", Some(space.usage)),
+            ("max_size_bytes", "The limit on disk used", space.max_size),
+            ("free_bytes", "Free space on the store's filesystem", Some(space.free)),
+            ("staged_bytes", "Space reserved by writers", Some(store.staged_bytes())),
+            ("objects", "Local objects", Some(store.object_count())),
+            (
+                "holds",
+                "Holds on objects and trees",
+                Some(holds(Domain::Object)? + holds(Domain::Tree)?),
+            ),
+            ("pins", "Pins and leases", Some(store.entries(Bin::Pins))),
+            ("upload_queue_depth", "Uploads that wait", Some(store.entries(Bin::Uploads))),
+            ("remote_up", "Whether this mount's requests to the remote succeed", remote_up),
+            (
+                "inodes",
+                "Inodes of this mount that the kernel knows",
+                Some(self.fs.inode_count() as u64),
+            ),
+            (
+                "open_handles",
+                "Open files and directories of this mount",
+                Some(self.fs.handle_count() as u64),
+            ),
+        ];
+        for (name, help, value) in gauges {
+            if let Some(value) = value {
+                let encoder = encoder.encode_descriptor(name, help, None, MetricType::Gauge)?;
+                ConstGauge::new(i64::try_from(value).unwrap_or(i64::MAX)).encode(encoder)?;
+            }
+        }
+        Ok(())
+    }
+}

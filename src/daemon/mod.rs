@@ -1,0 +1,13 @@
+//! The life of a mount's process: starting, readiness, background work and stopping.
+
+mod background;
+mod detach;
+mod metrics;
+mod mount_point;
+mod mount_table;
+mod serve;
+
+pub(crate) use detach::{is_detached, spawn_detached};
+pub(crate) use mount_point::unmount;
+pub(crate) use mount_table::mount_at;
+pub(crate) use serve::{MountOptions, serve};

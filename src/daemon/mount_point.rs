@@ -1,0 +1,141 @@
+//! Getting a mount point ready, saying why mounting failed, and unmounting.
+//!
+//! A daemon keeps a shared `flock` on the directory that its mount covers. That is how `unmount`
+//! knows that it has left.
+
+use std::fs::{self, File};
+use std::io;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use rustix::io::Errno;
+use rustix::mount::UnmountFlags;
+
+use super::mount_table::{mount_at, resolve};
+use crate::clock::Backoff;
+use crate::error::{Context, Error, Result, err};
+use crate::store::LOCK_PATIENCE;
+
+const FUSERMOUNT: &str = "fusermount3";
+
+/// Checks that `mount_point` will do for `store`, clears a dead mount off it, and gives its real path.
+pub(super) fn check(mount_point: &Path, store: &Path) -> Result<PathBuf> {
+    let (mount_point, store) = (resolve(mount_point)?, resolve(store)?);
+    if mount_point.starts_with(&store) || store.starts_with(&mount_point) {
+        return Err(err!(
+            Invalid,
+            "the mount point {mount_point:?} and the store {store:?} lie one inside the other; choose \
+             separate directories"
+        ));
+    }
+    while mount_at(&mount_point)?.is_some() {
+        // The kernel caches a `stat`, but never a `statfs`.
+        match rustix::fs::statfs(&mount_point) {
+            Err(Errno::NOTCONN | Errno::CONNABORTED) => detach(&mount_point, UnmountFlags::DETACH)?,
+            _ => {
+                return Err(err!(
+                    Invalid,
+                    "{mount_point:?} is already mounted; use it, or run `digestfs unmount` on it"
+                ));
+            }
+        }
+    }
+    if fs::metadata(&mount_point).is_ok_and(|meta| !meta.is_dir()) {
+        return Err(err!(
+            Invalid,
+            "the mount point {mount_point:?} is not a directory; choose another"
+        ));
+    }
+    Ok(mount_point)
+}
+
+/// Makes the mount point if needed, and marks it as served for as long as the result lives.
+pub(super) fn occupy(mount_point: &Path) -> Result<File> {
+    let occupy = || {
+        fs::create_dir_all(mount_point)?;
+        let directory = File::open(mount_point)?;
+        // Anyone who can read the directory can lock it, so this is never waited for long.
+        let mut backoff = Backoff::new(std::time::Duration::from_secs(1));
+        while directory.try_lock_shared().is_err() && backoff.wait() {}
+        io::Result::Ok(directory)
+    };
+    occupy().cannot(|| format!("use the mount point {mount_point:?}"))
+}
+
+/// Adds the cure to the usual reasons for which mounting fails.
+pub(super) fn explain(cause: io::Error, mount_point: &Path) -> Error {
+    let text = cause.to_string();
+    let device = File::options().read(true).write(true).open("/dev/fuse");
+    let cure = match device.map_err(|error| error.kind()) {
+        Err(io::ErrorKind::PermissionDenied) => {
+            "let this user open /dev/fuse; its usual mode is 0666"
+        }
+        Err(_) => {
+            "load the driver with `modprobe fuse`, or give the container the device /dev/fuse"
+        }
+        Ok(_) if text.contains("user_allow_other") => {
+            "add the line `user_allow_other` to /etc/fuse.conf, or leave out --allow-other"
+        }
+        Ok(_) if cause.kind() == io::ErrorKind::NotFound => {
+            "install fusermount3, which is in the package fuse3"
+        }
+        Ok(_) => {
+            "check that this user may write to the mount point; in a container, mounting needs CAP_SYS_ADMIN"
+        }
+    };
+    err!(Io, "cannot mount at {mount_point:?}: {}; {cure}", text.trim_end())
+}
+
+/// Unmounts, and returns once the daemon has left.
+pub(crate) fn unmount(path: &Path) -> Result<()> {
+    let Some(mount) = mount_at(path)? else {
+        return Err(err!(
+            Invalid,
+            "{path:?} is not mounted by digestfs; `digestfs status` lists the mounts"
+        ));
+    };
+    let path = &mount.mount_point;
+    // The kernel may still be telling the daemon of files that were just closed.
+    let mut backoff = Backoff::new(std::time::Duration::from_millis(200));
+    loop {
+        match detach(path, UnmountFlags::empty()) {
+            Err(error) if error.kind() == crate::ErrorKind::Busy && backoff.wait() => {}
+            outcome => break outcome?,
+        }
+    }
+    let Ok(covered) = File::open(path) else { return Ok(()) };
+    let mut backoff = Backoff::new(LOCK_PATIENCE);
+    while let Err(fs::TryLockError::WouldBlock) = covered.try_lock() {
+        if !backoff.wait() {
+            return Err(err!(
+                Stuck,
+                "{path:?} is unmounted, but its daemon has not left: it is stopped, or still serves a \
+                 bind mount; `digestfs status` gives its process id"
+            ));
+        }
+    }
+    Ok(())
+}
+
+fn detach(path: &Path, flags: UnmountFlags) -> Result<()> {
+    let busy =
+        || err!(Busy, "{path:?} is busy; close what is open in it, and leave its directories");
+    match rustix::mount::unmount(path, flags) {
+        Err(Errno::PERM) => {}
+        Err(Errno::BUSY) => return Err(busy()),
+        outcome => return outcome.cannot(|| format!("unmount {path:?}")),
+    }
+    let how = if flags.contains(UnmountFlags::DETACH) { "-uz" } else { "-u" };
+    let output = Command::new(FUSERMOUNT).env("LC_ALL", "C").args([how, "--"]).arg(path).output();
+    let output = output
+        .cannot(|| format!("run {FUSERMOUNT}"))
+        .map_err(|error| error.cure("install the package fuse3"))?;
+    match String::from_utf8_lossy(&output.stderr).trim_end() {
+        _ if output.status.success() => Ok(()),
+        complaint if complaint.ends_with("busy") => Err(busy()),
+        complaint => Err(err!(
+            Io,
+            "cannot unmount {path:?}: {complaint}; only root and whoever mounted it can"
+        )),
+    }
+}

@@ -1,0 +1,56 @@
+//! Finding digestfs mounts in the kernel's table, without asking their daemons.
+
+use std::ffi::OsString;
+use std::fs;
+use std::os::unix::ffi::OsStringExt;
+use std::path::{Path, PathBuf};
+
+use crate::error::{Context, Result};
+use crate::fuse::FILESYSTEM_TYPE;
+
+pub(crate) struct TableEntry {
+    pub mount_point: PathBuf,
+    /// The store's path, as its daemon sees it.
+    pub store: PathBuf,
+}
+
+/// The digestfs mount whose root `path` is, if that is the topmost mount there.
+pub(crate) fn mount_at(path: &Path) -> Result<Option<TableEntry>> {
+    let path = resolve(path)?;
+    let table = fs::read("/proc/self/mounts").cannot(|| "read the mount table in /proc")?;
+    let rows = table
+        .split(|&byte| byte == b'\n')
+        .map(|line| Vec::from_iter(line.split(|&byte| byte == b' ').map(unescape)));
+    let topmost = rows.rev().find(|fields| fields.get(1) == Some(&path));
+    Ok(match topmost.as_deref() {
+        Some([store, _, kind, ..]) if kind == Path::new(FILESYSTEM_TYPE) => {
+            Some(TableEntry { mount_point: path, store: store.clone() })
+        }
+        _ => None,
+    })
+}
+
+/// `path` without symlinks, as far as it exists and answers.
+pub(super) fn resolve(path: &Path) -> Result<PathBuf> {
+    // Collecting drops a trailing slash, which would make a dead mount's root be looked at.
+    let path: PathBuf =
+        std::path::absolute(path).cannot(|| format!("resolve {path:?}"))?.components().collect();
+    let resolved = path.ancestors().find_map(|ancestor| {
+        let rest = path.strip_prefix(ancestor).ok()?;
+        Some(ancestor.canonicalize().ok()?.components().chain(rest.components()).collect())
+    });
+    Ok(resolved.unwrap_or(path))
+}
+
+/// The table writes a space, a tab, a newline or a backslash as a backslash and three octal digits.
+fn unescape(mut field: &[u8]) -> PathBuf {
+    let mut bytes = Vec::new();
+    while let [first, rest @ ..] = field {
+        let octal = rest.get(..3).filter(|_| *first == b'\\');
+        let escaped =
+            octal.and_then(|digits| u8::from_str_radix(str::from_utf8(digits).ok()?, 8).ok());
+        bytes.push(escaped.unwrap_or(*first));
+        field = &rest[if escaped.is_some() { 3 } else { 0 }..];
+    }
+    OsString::from_vec(bytes).into()
+}

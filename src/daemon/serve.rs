@@ -1,0 +1,126 @@
+//! A mount from start to end.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::thread;
+use std::time::Duration;
+
+use crossbeam_channel::{Receiver, bounded, select};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use sd_notify::NotifyState;
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+use signal_hook::iterator::Signals;
+
+use super::metrics::Metrics;
+use super::{background, detach, mount_point};
+use crate::cache::Cache;
+use crate::error::{Context, Result};
+use crate::fs::{self, Fs};
+use crate::fuse::{Mounted, Settings};
+use crate::id::Id;
+use crate::store::{IfAbsent, MountNote};
+
+/// After a signal: how long open files get to be closed, and then how long clearing up may take.
+const GRACE: Duration = Duration::from_secs(2);
+const CLEARING_UP: Duration = Duration::from_secs(6);
+
+pub(crate) struct MountOptions {
+    pub mount_point: PathBuf,
+    pub fs: fs::Options,
+    pub allow_other: bool,
+    pub passthrough: bool,
+    pub metrics_address: Option<String>,
+}
+
+/// Serves the store until it is unmounted or a signal comes. The process must exit afterwards.
+pub(crate) fn serve(store: &Path, options: MountOptions) -> Result<()> {
+    let is_detached = detach::is_detached();
+    if is_detached {
+        detach::leave_parent();
+    }
+    // Every large object that is open takes a descriptor.
+    let most = getrlimit(Resource::Nofile).maximum;
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most });
+
+    let path = mount_point::check(&options.mount_point, store)?;
+    let cache = Cache::at(
+        store,
+        if options.fs.tree.is_some() { IfAbsent::Fail } else { IfAbsent::Create },
+    )?;
+    let fs = Arc::new(Fs::new(cache.clone(), options.fs)?);
+    let metrics = options.metrics_address.as_deref().map(Metrics::listen).transpose()?;
+    let signalled = watch_signals()?;
+    // Only the exit of the process lets go of this.
+    std::mem::forget(mount_point::occupy(&path)?);
+
+    let store = cache.store();
+    let settings = Settings {
+        source: store.root().path().to_string_lossy().into_owned(),
+        allow_other: options.allow_other,
+        passthrough: options.passthrough,
+        observer: metrics.as_ref().map(Metrics::observer),
+    };
+    let mut mounted = Mounted::start(fs.clone(), &path, settings)
+        .map_err(|cause| mount_point::explain(cause, &path))?;
+    let announce = || {
+        let log = is_detached.then(|| store.open_log().ok()).flatten();
+        let note = MountNote {
+            path: path.to_string_lossy().into_owned(),
+            pid: std::process::id(),
+            read_only: options.fs.read_only,
+            tree: options.fs.tree.map(Id::Tree),
+            log: log.map(|(_, path)| path.to_string_lossy().into_owned()),
+            remote_outage: None,
+        };
+        if let Err(error) = store.describe_mount(&note) {
+            log::warn!("`digestfs status` will not show this mount: {error}");
+        }
+        background::start(&cache, fs.clone(), note)?;
+        metrics.map_or(Ok(()), |metrics| metrics.serve(cache.clone(), fs.clone()))?;
+        // The working directory would keep its filesystem busy.
+        let _ = std::env::set_current_dir("/");
+        if is_detached {
+            detach::report_ready(store)?;
+        }
+        sd_notify::notify(&[NotifyState::Ready]).cannot(|| "report readiness to systemd")
+    };
+    let outcome = announce().and_then(|()| {
+        log::info!("serving {:?} at {path:?}", store.root().path());
+        select! {
+            recv(mounted.ended) -> ended => ended.unwrap_or(Ok(())).cannot(|| format!("serve {path:?}")),
+            recv(signalled) -> _ => Ok(()),
+        }
+    });
+
+    let _ = sd_notify::notify(&[NotifyState::Stopping]);
+    if let Err(error) = mounted.detach() {
+        log::error!("cannot unmount {path:?}: {error}");
+    }
+    let _ = mounted.ended.recv_timeout(GRACE);
+    clear_up(fs, cache);
+    log::info!("left {path:?}");
+    outcome
+}
+
+fn watch_signals() -> Result<Receiver<()>> {
+    let watch = || {
+        let mut signals = Signals::new([SIGTERM, SIGINT, SIGHUP])?;
+        let (tell, signalled) = bounded(1);
+        thread::Builder::new()
+            .name("signals".into())
+            .spawn(move || signals.forever().for_each(|_| _ = tell.try_send(())))?;
+        std::io::Result::Ok(signalled)
+    };
+    watch().cannot(|| "watch for signals")
+}
+
+/// On a thread, because it may meet a stopped process's lock. What is left then is swept later.
+fn clear_up(fs: Arc<Fs>, cache: Cache) {
+    let (tell, done) = bounded(1);
+    let _ = thread::Builder::new().spawn(move || {
+        fs.shut_down();
+        cache.store().leave();
+        tell.send(())
+    });
+    let _ = done.recv_timeout(CLEARING_UP);
+}

@@ -1,0 +1,86 @@
+//! What `stat` says.
+
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use super::Fs;
+use super::inodes::FOREVER;
+use super::node::{Node, View};
+use super::place::Place;
+
+/// The first of January 2000. Some tools take 0 for "no time", and zip has none before 1980.
+const CONSTANT_TIME: Duration = Duration::from_secs(946_684_800);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum FileKind {
+    File,
+    Directory,
+    Symlink,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Attr {
+    pub ino: u64,
+    pub kind: FileKind,
+    pub size: u64,
+    pub mode: u16,
+    pub uid: u32,
+    pub gid: u32,
+    pub time: SystemTime,
+    /// The size of reads and writes that tools should use.
+    pub io_size: u32,
+    /// How long the kernel may remember all this.
+    pub ttl: Duration,
+}
+
+/// The parts of a `setattr` that mean something here.
+#[derive(Clone, Copy)]
+pub(crate) struct AttrChange {
+    pub size: Option<u64>,
+    pub mode: Option<u32>,
+    pub modified: Option<SystemTime>,
+    pub sets_times: bool,
+}
+
+impl Fs {
+    pub(super) fn attr_of(&self, ino: u64, node: &Node) -> Attr {
+        let (uid, gid) = self.cache.store().root().owner();
+        let time = UNIX_EPOCH + CONSTANT_TIME;
+        let kind = FileKind::Directory;
+        let directory =
+            Attr { ino, kind, size: 0, mode: 0o555, uid, gid, time, io_size: 4096, ttl: FOREVER };
+        let file = Attr { kind: FileKind::File, mode: 0o444, ..directory };
+        match node {
+            Node::Place(place) if place.is_writable() => Attr { mode: 0o777, ..directory },
+            Node::Place(_) | Node::TreeDir(_) => directory,
+            Node::Object(object) => {
+                let executable = matches!(
+                    object.view,
+                    View::Named(Place::Exec) | View::Member { executable: true, .. }
+                );
+                Attr {
+                    size: object.blob.size,
+                    mode: if executable { 0o555 } else { 0o444 },
+                    ..file
+                }
+            }
+            Node::Draft(draft) => {
+                let face = draft.face();
+                // Each write is a round trip, so they should be large.
+                let (io_size, ttl) = (1 << 20, Duration::ZERO);
+                Attr {
+                    size: face.size,
+                    mode: face.mode,
+                    uid: draft.uid,
+                    time: face.modified,
+                    io_size,
+                    ttl,
+                    ..file
+                }
+            }
+            Node::Symlink { target, uid: owner } => {
+                let (kind, size) = (FileKind::Symlink, target.len() as u64);
+                Attr { kind, size, mode: 0o777, uid: owner.unwrap_or(uid), ..file }
+            }
+        }
+    }
+}

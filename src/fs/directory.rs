@@ -1,0 +1,120 @@
+//! Looking up, removing and renaming entries: which of the other files a name belongs to.
+
+use std::ffi::OsStr;
+
+use rustix::fs::RenameFlags;
+use rustix::io::Errno;
+
+use super::inodes::Found;
+use super::links::name_key;
+use super::node::Node;
+use super::place::{Meaning, Place};
+use super::{Answer, Fs, Op, Pace};
+use crate::cache::Condition;
+use crate::error::ErrorKind;
+use crate::id::NAME_MAX;
+use crate::store::NameKey;
+
+impl Fs {
+    /// `None` is a miss that the kernel may remember for ever. No other miss is ever cached.
+    pub fn lookup(&self, op: &Op, parent: u64, name: &OsStr) -> Answer<Option<Found>> {
+        if name.len() > NAME_MAX {
+            return Err(Errno::NAMETOOLONG.into());
+        }
+        match &*self.inodes.get(parent)? {
+            Node::TreeDir(dir) => self.lookup_member(op, parent, dir, name),
+            &Node::Place(place) => self.lookup_in(op, place, name, false).map(Some),
+            _ => Err(Errno::NOTDIR.into()),
+        }
+    }
+
+    pub(super) fn lookup_in(
+        &self,
+        op: &Op,
+        place: Place,
+        name: &OsStr,
+        is_listing: bool,
+    ) -> Answer<Found> {
+        if let Meaning::Object(digest) = place.meaning(name) {
+            return self.lookup_object(op, place, digest);
+        }
+        if let Some(key) = name_key(place, name) {
+            return self.lookup_name(op, &key, is_listing);
+        }
+        if place == Place::Trees {
+            return self.lookup_tree(op, name);
+        }
+        match place.child(name, self.options.bazel) {
+            Some(child) => Ok(self.found_place(child)),
+            None => {
+                Ok(self.found_draft(self.scratch.get(op.uid, place, name).ok_or(Errno::NOENT)?))
+            }
+        }
+    }
+
+    pub(super) fn found_place(&self, place: Place) -> Found {
+        self.inodes.found(place, Node::Place(place), super::inodes::FOREVER)
+    }
+
+    pub(super) fn writable_place(&self, ino: u64) -> Answer<Place> {
+        match *self.inodes.get(ino)? {
+            Node::Place(place) if place.is_writable() && !self.options.read_only => Ok(place),
+            Node::Place(Place::Root) => Err(Errno::PERM.into()),
+            _ => Err(Errno::ROFS.into()),
+        }
+    }
+
+    /// The answer to `mkdir`, `mknod`, `link` and `rmdir`, which work nowhere.
+    pub fn refuse_change(&self, parent: u64) -> Answer<()> {
+        match self.writable_place(parent)? {
+            Place::ByDigest => Err(Errno::INVAL.into()),
+            _ => Err(Errno::PERM.into()),
+        }
+    }
+
+    pub fn unlink(&self, op: &Op, parent: u64, name: &OsStr) -> Answer<()> {
+        let (place, caller) = (self.writable_place(parent)?, self.cache.caller(op.uid));
+        op.needs(Pace::Disk)?;
+        if let Some(key) = name_key(place, name) {
+            return Ok(self.cache.remove_name(&key, caller)?);
+        }
+        match place.meaning(name) {
+            Meaning::Object(_) if !caller.is_privileged => Err(Errno::PERM.into()),
+            Meaning::Object(digest) => match self.cache.remove_object(digest) {
+                // The lookup found it on the remote, and for a moment it will not.
+                Err(error) if error.kind() == ErrorKind::Missing && self.cache.has_remote() => {
+                    Ok(())
+                }
+                removed => Ok(removed?),
+            },
+            _ => {
+                self.scratch.take(op.uid, place, name).ok_or(Errno::NOENT)?.unname();
+                Ok(())
+            }
+        }
+    }
+
+    pub fn rename(
+        &self,
+        op: &Op,
+        from: (u64, &OsStr),
+        to: (u64, &OsStr),
+        flags: u32,
+    ) -> Answer<()> {
+        let from = (self.writable_place(from.0)?, from.1);
+        let to = (self.writable_place(to.0)?, to.1);
+        // The kernel has looked at the target for `NOREPLACE`. Only names can change in between.
+        let condition = match RenameFlags::from_bits_retain(flags) {
+            RenameFlags::NOREPLACE => Condition::Absent,
+            flags if flags.is_empty() => Condition::None,
+            _ => return Err(Errno::INVAL.into()),
+        };
+        let link =
+            |(place, name)| name_key(place, name).filter(|key| !matches!(key, NameKey::Action(_)));
+        match (link(from), link(to), from.0.meaning(from.1)) {
+            (Some(from), Some(to), _) => self.rename_name(op, &from, to, condition),
+            (None, None, Meaning::Scratch) => self.rename_scratch(op, from, to),
+            _ => Err(Errno::PERM.into()),
+        }
+    }
+}

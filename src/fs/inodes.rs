@@ -1,0 +1,185 @@
+//! The inodes that the kernel knows of.
+//!
+//! An inode's number is a hash of what it is: its directory, its name and its content. So it stays
+//! the same after the kernel has forgotten it, and one table is enough.
+
+use std::collections::HashMap;
+use std::collections::hash_map::Entry as MapEntry;
+use std::ffi::OsString;
+use std::hash::{BuildHasher, Hash, RandomState};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use rustix::io::Errno;
+
+use super::attr::Attr;
+use super::node::{Node, TreeDir};
+use super::place::{FIRST_FREE_INO, Place};
+use super::{Answer, Fs};
+use crate::digest::Digest;
+
+const STRIPES: usize = 64;
+/// overlayfs keeps inode numbers only if their top bits are free.
+const INO_BITS: u32 = 47;
+/// The kernel forgets inodes only when it is short of memory, so beyond this many it is asked to.
+const MOST_IDLE: usize = 32_768;
+
+pub(crate) const FOREVER: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
+
+pub(super) struct Inodes {
+    stripes: [Mutex<HashMap<u64, Slot>>; STRIPES],
+    /// Keyed, so that nobody can make two identities collide.
+    hashers: [RandomState; 2],
+    mounted_tree: Option<Arc<Node>>,
+    opens: AtomicU64,
+}
+
+struct Slot {
+    node: Arc<Node>,
+    /// The second hash of the identity; 0 once the inode may not be handed out again.
+    check: u64,
+    lookups: u64,
+    /// When it was last opened, counted in opens; 0 for never.
+    opened: u64,
+}
+
+/// The answer to a lookup, before the kernel has it.
+pub(crate) struct Found {
+    node: Node,
+    identity: [u64; 2],
+    name_ttl: Duration,
+}
+
+/// The answer to a lookup, as the kernel gets it.
+pub(crate) struct Entry {
+    pub attr: Attr,
+    pub name_ttl: Duration,
+}
+
+impl Inodes {
+    pub fn new(tree: Option<Digest>) -> Self {
+        let root = |root| Arc::new(Node::TreeDir(TreeDir::new(root, root, Place::Root.ino(), 0)));
+        Self {
+            stripes: std::array::from_fn(|_| Mutex::default()),
+            hashers: Default::default(),
+            mounted_tree: tree.map(root),
+            opens: AtomicU64::new(0),
+        }
+    }
+
+    fn stripe(&self, ino: u64) -> &Mutex<HashMap<u64, Slot>> {
+        &self.stripes[ino as usize % STRIPES]
+    }
+
+    /// `node`, as what `identity` stands for. The kernel may remember its name for `name_ttl`.
+    pub fn found(&self, identity: impl Hash, node: Node, name_ttl: Duration) -> Found {
+        Found { node, identity: self.hash(identity), name_ttl }
+    }
+
+    fn hash(&self, identity: impl Hash) -> [u64; 2] {
+        let [first, second] = self.hashers.each_ref().map(|hasher| hasher.hash_one(&identity));
+        [(first >> (64 - INO_BITS)).max(FIRST_FREE_INO), second | 1]
+    }
+
+    pub fn get(&self, ino: u64) -> Answer<Arc<Node>> {
+        self.visit(ino, |_| {})
+    }
+
+    /// As [`Self::get`], for an open.
+    pub fn get_to_open(&self, ino: u64) -> Answer<Arc<Node>> {
+        self.visit(ino, |slot| slot.opened = 1 + self.opens.fetch_add(1, Ordering::Relaxed))
+    }
+
+    /// Makes the next lookup get a new inode.
+    pub fn retire(&self, ino: u64) {
+        let _ = self.visit(ino, |slot| slot.check = 0);
+    }
+
+    fn visit(&self, ino: u64, change: impl FnOnce(&mut Slot)) -> Answer<Arc<Node>> {
+        if let Some(place) = Place::from_ino(ino) {
+            return Ok(self.mounted_tree.clone().unwrap_or_else(|| Arc::new(Node::Place(place))));
+        }
+        let mut stripe = self.stripe(ino).lock();
+        let slot = stripe.get_mut(&ino).ok_or(Errno::STALE)?;
+        change(slot);
+        Ok(slot.node.clone())
+    }
+
+    /// The inode that the kernel has for `identity`, if it has one that is easily found.
+    pub fn known(&self, identity: impl Hash) -> Option<u64> {
+        let [ino, check] = self.hash(identity);
+        self.stripe(ino).lock().get(&ino).filter(|slot| slot.check == check).map(|_| ino)
+    }
+
+    fn remember(&self, Found { node, identity: [mut ino, check], .. }: Found) -> (u64, Arc<Node>) {
+        if let Node::Place(place) = node {
+            return (place.ino(), Arc::new(node));
+        }
+        loop {
+            match self.stripe(ino).lock().entry(ino) {
+                MapEntry::Occupied(mut slot) if slot.get().check == check => {
+                    slot.get_mut().lookups += 1;
+                    return (ino, slot.get().node.clone());
+                }
+                MapEntry::Occupied(_) => ino += 1,
+                MapEntry::Vacant(slot) => {
+                    let slot =
+                        slot.insert(Slot { node: Arc::new(node), check, lookups: 1, opened: 0 });
+                    return (ino, slot.node.clone());
+                }
+            }
+        }
+    }
+}
+
+impl Fs {
+    /// Counts one lookup of `found`, which the kernel must now be told of.
+    pub fn remember(&self, found: Found) -> Entry {
+        let name_ttl = found.name_ttl;
+        let (ino, node) = self.inodes.remember(found);
+        Entry { attr: self.attr_of(ino, &node), name_ttl }
+    }
+
+    pub fn forget(&self, ino: u64, lookups: u64) {
+        let mut stripe = self.inodes.stripe(ino).lock();
+        let Some(slot) = stripe.get_mut(&ino) else { return };
+        slot.lookups = slot.lookups.saturating_sub(lookups);
+        if slot.lookups == 0 {
+            let _dropped_last = stripe.remove(&ino);
+            if stripe.len() < stripe.capacity() / 4 {
+                stripe.shrink_to_fit();
+            }
+            drop(stripe);
+        }
+    }
+
+    pub fn inode_count(&self) -> usize {
+        self.inodes.stripes.iter().map(|stripe| stripe.lock().len()).sum()
+    }
+
+    /// Calls `drop_entry` with the directory and name of entries that the kernel should forget:
+    /// those that were never opened, then those opened longest ago.
+    pub fn surplus_entries(&self, mut drop_entry: impl FnMut(u64, OsString)) {
+        const KEPT: usize = MOST_IDLE / STRIPES;
+        for stripe in &self.inodes.stripes {
+            let stripe = stripe.lock();
+            if stripe.len() <= KEPT + KEPT / 4 {
+                continue;
+            }
+            let may_go = |slot: &&Slot| matches!(*slot.node, Node::Object(_) | Node::Draft(_));
+            let mut idle: Vec<_> = stripe
+                .values()
+                .filter(may_go)
+                .map(|slot| (slot.opened, slot.node.clone()))
+                .collect();
+            drop(stripe);
+            idle.retain(|(_, node)| node.idle_entry().is_some());
+            idle.sort_unstable_by_key(|&(opened, _)| std::cmp::Reverse(opened));
+            for (place, name) in idle.iter().skip(KEPT).filter_map(|(_, node)| node.idle_entry()) {
+                drop_entry(place.ino(), name);
+            }
+        }
+    }
+}

@@ -1,0 +1,114 @@
+//! Names in the mount: `refs/` and `pins/` as symlinks, and Bazel's action entries as files.
+//!
+//! The kernel caches none of them, since an open must never follow a name that has changed.
+
+use std::ffi::OsStr;
+use std::path::Path;
+use std::time::Duration;
+
+use rustix::io::Errno;
+
+use super::inodes::Found;
+use super::node::{Node, View};
+use super::place::{Meaning, Place};
+use super::{Answer, Fs, Op, Pace};
+use crate::cache::{Asker, Condition, NameWrite};
+use crate::clock;
+use crate::digest::Blob;
+use crate::id::{Id, Name};
+use crate::store::{NameKey, Record};
+
+/// The name that `name` is in `place`, if that holds names.
+pub(super) fn name_key(place: Place, name: &OsStr) -> Option<NameKey> {
+    match (place, place.meaning(name)) {
+        (Place::Refs, _) => Name::new(name).ok().map(NameKey::Ref),
+        (Place::Pins, _) => Name::new(name).ok().map(NameKey::Pin),
+        (_, Meaning::Action(key)) => Some(NameKey::Action(key)),
+        _ => None,
+    }
+}
+
+impl Fs {
+    fn pace_of(&self, key: &NameKey) -> Pace {
+        match key {
+            NameKey::Pin(_) => Pace::Now,
+            _ => self.slowest_pace(),
+        }
+    }
+
+    /// With `is_listing`, only what is on this host counts.
+    pub(super) fn lookup_name(&self, op: &Op, key: &NameKey, is_listing: bool) -> Answer<Found> {
+        let asker =
+            if matches!(key, NameKey::Action(_)) { Asker::Publisher } else { Asker::Reader };
+        let record = match self.cache.resolve_quickly(key)? {
+            Some(record) => Some(record),
+            None => {
+                op.needs(self.pace_of(key))?;
+                if is_listing {
+                    self.cache.resolve_here(key, asker)?.1
+                } else {
+                    self.cache.resolve(key, asker)?
+                }
+            }
+        };
+        match (record, key) {
+            (Some(record), _) => self.found_name(key, &record),
+            (None, &NameKey::Action(key)) if !is_listing => Err(self.miss(op, key)),
+            (None, _) => Err(Errno::NOENT.into()),
+        }
+    }
+
+    fn found_name(&self, key: &NameKey, record: &Record) -> Answer<Found> {
+        let (mut size, digest) = (0, record.target.digest());
+        let node = match (key, record.target) {
+            (&NameKey::Action(key), _) => {
+                size = self.cache.store().size_of(digest)?.ok_or(Errno::NOENT)?;
+                Node::object(Blob { digest, size }, View::Action(key))
+            }
+            (_, Id::Object(_)) => {
+                Node::Symlink { target: format!("../by-digest/{digest}").into(), uid: record.owner }
+            }
+            (_, Id::Tree(_)) => {
+                Node::Symlink { target: format!("../trees/{digest}").into(), uid: record.owner }
+            }
+        };
+        Ok(self.inodes.found((key, record.target, record.owner, size), node, Duration::ZERO))
+    }
+
+    pub fn symlink(&self, op: &Op, parent: u64, name: &OsStr, target: &Path) -> Answer<Found> {
+        let place = self.writable_place(parent)?;
+        let key = name_key(place, name)
+            .filter(|key| !matches!(key, NameKey::Action(_)))
+            .ok_or(Errno::PERM)?;
+        let target: Id =
+            target.to_str().and_then(|target| target.parse().ok()).ok_or(Errno::INVAL)?;
+        op.needs(self.slowest_pace())?;
+        let write = NameWrite { key, target, ttl: None, condition: Condition::Absent };
+        self.cache.write_name(&write, self.cache.caller(op.uid), &())?;
+        self.found_name(
+            &write.key,
+            &Record { target, owner: Some(op.uid), expires: None, synced: None },
+        )
+    }
+
+    /// `ln -sfn` makes a link under a temporary name, and renames that over the old one.
+    pub(super) fn rename_name(
+        &self,
+        op: &Op,
+        from: &NameKey,
+        to: NameKey,
+        condition: Condition,
+    ) -> Answer<()> {
+        op.needs(self.slowest_pace())?;
+        let caller = self.cache.caller(op.uid);
+        let record = self.cache.changeable(from, caller)?;
+        let ttl =
+            record.expires.map(|expires| expires.duration_since(clock::now()).unwrap_or_default());
+        self.cache.write_name(
+            &NameWrite { key: to, target: record.target, ttl, condition },
+            caller,
+            &(),
+        )?;
+        Ok(self.cache.remove_name(from, caller)?)
+    }
+}

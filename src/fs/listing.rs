@@ -1,0 +1,178 @@
+//! Listing directories, a page at a time, with attributes.
+
+use std::ffi::OsString;
+use std::ops::RangeInclusive;
+use std::sync::atomic::Ordering;
+
+use rustix::io::Errno;
+
+use super::attr::Attr;
+use super::handles::{Caching, Cursor, Handle, OpenDirectory, Opened};
+use super::inodes::Found;
+use super::node::{Node, TreeDir};
+use super::place::Place;
+use super::{Answer, Fail, Fs, Op, Pace};
+use crate::digest::{Blob, Digest};
+use crate::store::Bin;
+
+/// `.` and `..` have the offsets 1 and 2.
+const DOTS: u64 = 2;
+/// An object's offset is this plus the top of its digest, so a listing resumes at the right place
+/// whatever has been published or removed since its last page.
+const FIRST_OBJECT: u64 = 1 << 62;
+
+pub(crate) struct Listed {
+    pub name: OsString,
+    /// Where the listing goes on after this entry.
+    pub offset: u64,
+    pub found: Found,
+}
+
+fn offset_of(digest: Digest) -> u64 {
+    FIRST_OBJECT | digest.prefix() >> 2
+}
+
+impl Fs {
+    pub fn open_directory(&self, op: &Op, ino: u64) -> Answer<Opened> {
+        let (mut open, mut caching) = (OpenDirectory::default(), Caching::Bypass);
+        if let Node::TreeDir(dir) = &*self.inodes.get(ino)? {
+            open.holds.get_mut().push(self.enter_tree(op, dir.root, false)?);
+            caching = Caching::Keep;
+        }
+        Ok(Opened { handle: Handle::Directory(Box::new(open)), caching })
+    }
+
+    /// Those of `.` and `..` that come after `offset`, with their own offsets.
+    pub fn dots(&self, ino: u64, offset: u64) -> Answer<Vec<(&'static str, u64, Attr)>> {
+        let node = self.inodes.get(ino)?;
+        let parent = match &*node {
+            Node::Place(place) => place.parent().ino(),
+            Node::TreeDir(dir) => dir.parent,
+            _ => return Err(Errno::NOTDIR.into()),
+        };
+        let dots = [(".", 1, ino), ("..", DOTS, parent)].into_iter().filter(|dot| dot.1 > offset);
+        Ok(dots.map(|(name, offset, ino)| (name, offset, self.attr_of(ino, &node))).collect())
+    }
+
+    /// Up to `most` of the other entries after `offset`.
+    pub fn list(
+        &self,
+        op: &Op,
+        ino: u64,
+        handle: u64,
+        offset: u64,
+        most: usize,
+    ) -> Answer<Vec<Listed>> {
+        let place = match &*self.inodes.get(ino)? {
+            Node::TreeDir(dir) => return self.list_tree(op, ino, dir, offset, most),
+            &Node::Place(place) => place,
+            _ => return Err(Errno::NOTDIR.into()),
+        };
+        op.needs(Pace::Disk)?;
+        let handle = self.handles.get(handle)?;
+        let Handle::Directory(open) = &*handle else { return Err(Errno::NOTDIR.into()) };
+        let mut cursor = open.cursor.lock();
+        if offset == 0 {
+            *cursor = Cursor::default();
+        }
+        let mut page = Vec::new();
+        if offset < FIRST_OBJECT {
+            let names = match &mut cursor.names {
+                Some(names) => names,
+                none => none.insert(self.names_in(op, place)?),
+            };
+            for (name, offset) in
+                names.iter().zip(DOTS + 1..).skip(offset.saturating_sub(DOTS) as usize)
+            {
+                match self.lookup_in(op, place, name, true) {
+                    Err(Fail::Errno(Errno::NOENT)) => {}
+                    found => page.push(Listed { name: name.clone(), offset, found: found? }),
+                }
+                if page.len() == most {
+                    return Ok(page);
+                }
+            }
+        }
+        match place {
+            Place::ByDigest => {
+                self.list_objects(place, 0..=u8::MAX, &mut cursor, offset, most, page)
+            }
+            Place::CasShard(shard) => {
+                self.list_objects(place, shard..=shard, &mut cursor, offset, most, page)
+            }
+            _ => Ok(page),
+        }
+    }
+
+    /// All that is in `place` apart from objects.
+    fn names_in(&self, op: &Op, place: Place) -> Answer<Vec<OsString>> {
+        let bin = match place {
+            Place::Refs => Bin::Refs,
+            Place::Pins => Bin::Pins,
+            Place::AcShard(shard) => Bin::Actions(shard),
+            _ => {
+                let children =
+                    place.children(self.options.bazel).into_iter().map(|(name, _)| name.into());
+                return Ok(children.chain(self.scratch.names(op.uid, place)).collect());
+            }
+        };
+        Ok(self.cache.store().name_keys(bin)?.iter().map(|key| key.place().1).collect())
+    }
+
+    fn list_objects(
+        &self,
+        place: Place,
+        shards: RangeInclusive<u8>,
+        cursor: &mut Cursor,
+        after: u64,
+        most: usize,
+        mut page: Vec<Listed>,
+    ) -> Answer<Vec<Listed>> {
+        let store = self.cache.store();
+        let first_shard = (after.saturating_sub(FIRST_OBJECT) >> 54) as u8;
+        for shard in shards.filter(|&shard| shard >= first_shard) {
+            let (_, digests) = match &mut cursor.shard {
+                Some(read) if read.0 == shard => read,
+                other => other.insert((shard, store.shard_digests(shard)?)),
+            };
+            for &digest in &digests[digests.partition_point(|&digest| offset_of(digest) <= after)..]
+            {
+                // The size is read now, since the kernel keeps it as it would a lookup's.
+                if let Some(size) = store.size_of(digest)? {
+                    let found = self.found_object(place, Blob { digest, size });
+                    page.push(Listed {
+                        name: digest.to_string().into(),
+                        offset: offset_of(digest),
+                        found,
+                    });
+                }
+                if page.len() == most {
+                    return Ok(page);
+                }
+            }
+        }
+        Ok(page)
+    }
+
+    fn list_tree(
+        &self,
+        op: &Op,
+        ino: u64,
+        dir: &TreeDir,
+        offset: u64,
+        most: usize,
+    ) -> Answer<Vec<Listed>> {
+        let directory = self.entries_of(op, dir)?;
+        dir.just_listed.store(true, Ordering::Relaxed);
+        let skipped = offset.saturating_sub(DOTS);
+        let entries = directory.entries().get(skipped as usize..).unwrap_or_default();
+        let listed = entries.iter().zip(DOTS + skipped + 1..).take(most).map(|(entry, offset)| {
+            Ok(Listed {
+                name: (*entry.name).into(),
+                offset,
+                found: self.found_member(ino, dir, entry)?,
+            })
+        });
+        listed.collect()
+    }
+}

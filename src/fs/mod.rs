@@ -1,0 +1,141 @@
+//! The namespace of a mount: inodes, handles and what each directory means. It does not know FUSE.
+//!
+//! Every operation takes an [`Op`], whose [`Pace`] says what it may wait for. One that would have to
+//! wait longer fails with [`Fail::Wait`] before it has changed anything, and is run again on a thread
+//! that can afford it.
+
+mod attr;
+mod control;
+mod directory;
+mod draft;
+mod handles;
+mod inodes;
+mod links;
+mod listing;
+mod metadata;
+mod node;
+mod notes;
+mod objects;
+mod place;
+mod scratch;
+mod trees;
+mod writing;
+
+use crossbeam_channel::{Receiver, Sender, bounded};
+use rustix::io::Errno;
+
+pub(crate) use attr::{Attr, AttrChange, FileKind};
+pub(crate) use control::{CONTROL_BUFFER, CONTROL_IOCTL, ControlReply, ControlRequest};
+pub(crate) use handles::{Caching, Opened};
+pub(crate) use inodes::FOREVER;
+pub(crate) use inodes::{Entry, Found};
+pub(crate) use trees::ReadAhead;
+
+use crate::cache::Cache;
+use crate::digest::Digest;
+use crate::error::Error;
+use crate::store::Hold;
+
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Options {
+    pub read_only: bool,
+    pub bazel: bool,
+    /// Serve this one tree as the root.
+    pub tree: Option<Digest>,
+}
+
+/// What an operation may wait for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Pace {
+    /// Only a few quick system calls: other requests are waiting for this thread.
+    Now,
+    /// Hashing, syncing, evicting, and other processes' locks.
+    Disk,
+    Remote,
+}
+
+/// Who asks, and how long the answer may take.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Op {
+    pub uid: u32,
+    /// The caller's thread id, or 0 if it is outside the daemon's pid namespace.
+    pub thread: u32,
+    pub pace: Pace,
+}
+
+impl Op {
+    fn needs(&self, pace: Pace) -> Answer<()> {
+        if pace <= self.pace { Ok(()) } else { Err(Fail::Wait(pace)) }
+    }
+}
+
+#[derive(Debug)]
+pub(crate) enum Fail {
+    Errno(Errno),
+    Cache(Error),
+    Wait(Pace),
+}
+
+impl From<Errno> for Fail {
+    fn from(errno: Errno) -> Self {
+        Self::Errno(errno)
+    }
+}
+
+impl From<Error> for Fail {
+    fn from(error: Error) -> Self {
+        Self::Cache(error)
+    }
+}
+
+pub(crate) type Answer<T> = Result<T, Fail>;
+
+pub(crate) struct Fs {
+    cache: Cache,
+    options: Options,
+    inodes: inodes::Inodes,
+    handles: handles::Handles,
+    notes: notes::Notes,
+    scratch: scratch::ScratchFiles,
+    read_ahead: (Sender<ReadAhead>, Receiver<ReadAhead>),
+    _mounted_tree: Option<Hold>,
+}
+
+impl Fs {
+    pub fn new(cache: Cache, options: Options) -> crate::Result<Self> {
+        let mounted_tree =
+            options.tree.map(|root| trees::hold_for_mount(&cache, root)).transpose()?;
+        Ok(Self {
+            inodes: inodes::Inodes::new(options.tree),
+            cache,
+            options,
+            handles: Default::default(),
+            notes: Default::default(),
+            scratch: Default::default(),
+            read_ahead: bounded(64),
+            _mounted_tree: mounted_tree,
+        })
+    }
+
+    pub fn options(&self) -> Options {
+        self.options
+    }
+
+    /// The pace of work that needs the remote if there is one.
+    fn slowest_pace(&self) -> Pace {
+        if self.cache.has_remote() { Pace::Remote } else { Pace::Disk }
+    }
+
+    /// Drops what has run out of time. Call it about once a second.
+    pub fn tidy(&self) {
+        self.notes.expire();
+        self.scratch.expire();
+    }
+
+    /// Ends what the kernel will no longer end: after an unmount it sends no more releases.
+    pub fn shut_down(&self) {
+        self.handles.take_all().iter().for_each(|handle| self.close(handle));
+        self.scratch.clear();
+        self.options.tree.inspect(|&root| self.cache.use_tree(root));
+    }
+}

@@ -1,0 +1,120 @@
+//! The fixed directories of a mount.
+
+use std::ffi::OsStr;
+
+use crate::digest::Digest;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(super) enum Place {
+    Root,
+    ByDigest,
+    Exec,
+    Trees,
+    Staging,
+    Refs,
+    Pins,
+    Bazel,
+    BazelCas,
+    BazelAc,
+    BazelTmp,
+    BazelGc,
+    CasShard(u8),
+    AcShard(u8),
+}
+
+/// What a name means in a directory that holds files.
+pub(super) enum Meaning {
+    Object(Digest),
+    Action(Digest),
+    Scratch,
+    Nothing,
+}
+
+/// Each with its parent and its name. The index is the inode number less one.
+const NAMED: [(Place, Place, &str); 12] = [
+    (Place::Root, Place::Root, ""),
+    (Place::ByDigest, Place::Root, "by-digest"),
+    (Place::Exec, Place::Root, "exec"),
+    (Place::Trees, Place::Root, "trees"),
+    (Place::Staging, Place::Root, "staging"),
+    (Place::Refs, Place::Root, "refs"),
+    (Place::Pins, Place::Root, "pins"),
+    (Place::Bazel, Place::Root, "bazel"),
+    (Place::BazelCas, Place::Bazel, "cas"),
+    (Place::BazelAc, Place::Bazel, "ac"),
+    (Place::BazelTmp, Place::Bazel, "tmp"),
+    (Place::BazelGc, Place::Bazel, "gc"),
+];
+const CAS_SHARDS: u64 = 0x100;
+const AC_SHARDS: u64 = 0x200;
+/// Inode numbers from here on are not those of places.
+pub(super) const FIRST_FREE_INO: u64 = 0x300;
+
+impl Place {
+    pub fn from_ino(ino: u64) -> Option<Self> {
+        match ino {
+            FIRST_FREE_INO.. | 0 => None,
+            AC_SHARDS.. => Some(Self::AcShard(ino as u8)),
+            CAS_SHARDS.. => Some(Self::CasShard(ino as u8)),
+            _ => NAMED.get(ino as usize - 1).map(|&(place, ..)| place),
+        }
+    }
+
+    pub fn ino(self) -> u64 {
+        match self {
+            Self::CasShard(shard) => CAS_SHARDS + u64::from(shard),
+            Self::AcShard(shard) => AC_SHARDS + u64::from(shard),
+            _ => 1 + NAMED.iter().take_while(|&&(place, ..)| place != self).count() as u64,
+        }
+    }
+
+    pub fn parent(self) -> Self {
+        match self {
+            Self::CasShard(_) => Self::BazelCas,
+            Self::AcShard(_) => Self::BazelAc,
+            _ => NAMED[self.ino() as usize - 1].1,
+        }
+    }
+
+    /// The directories in this one.
+    pub fn children(self, bazel: bool) -> Vec<(String, Self)> {
+        let shards =
+            |make: fn(u8) -> Self| (0..=255).map(|hh| (format!("{hh:02x}"), make(hh))).collect();
+        match self {
+            Self::BazelCas => shards(Self::CasShard),
+            Self::BazelAc => shards(Self::AcShard),
+            _ => NAMED[1..]
+                .iter()
+                .filter(|&&(place, parent, _)| parent == self && (bazel || place != Self::Bazel))
+                .map(|&(place, _, name)| (name.to_owned(), place))
+                .collect(),
+        }
+    }
+
+    pub fn child(self, name: &OsStr, bazel: bool) -> Option<Self> {
+        self.children(bazel)
+            .into_iter()
+            .find(|(child, _)| name == child.as_str())
+            .map(|(_, place)| place)
+    }
+
+    pub fn meaning(self, name: &OsStr) -> Meaning {
+        let name = name.as_encoded_bytes();
+        match (self, Digest::from_hex(name)) {
+            (Self::ByDigest | Self::Exec, Some(digest)) => Meaning::Object(digest),
+            (Self::CasShard(shard), Some(digest)) if digest.shard() == shard => {
+                Meaning::Object(digest)
+            }
+            (Self::AcShard(shard), Some(key)) if key.shard() == shard => Meaning::Action(key),
+            // rsync writes beside its target, under a name with a dot.
+            (Self::ByDigest, None) if name.starts_with(b".") => Meaning::Scratch,
+            // Older Bazels write in the root of their cache, and any may lock `gc/lock`.
+            (Self::Staging | Self::BazelTmp | Self::Bazel | Self::BazelGc, _) => Meaning::Scratch,
+            _ => Meaning::Nothing,
+        }
+    }
+
+    pub fn is_writable(self) -> bool {
+        !matches!(self, Self::Root | Self::Exec | Self::Trees)
+    }
+}

@@ -1,0 +1,10 @@
+//! The adapter between the kernel and [`crate::fs`], and the only user of `fuser`.
+
+mod convert;
+mod dispatch;
+mod operations;
+mod pool;
+mod session;
+
+pub(crate) use dispatch::Observer;
+pub(crate) use session::{FILESYSTEM_TYPE, Mounted, Settings};

@@ -1,0 +1,547 @@
+//! Each FUSE operation: its arguments in, its reply out.
+
+use std::ffi::OsStr;
+use std::io;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use fuser::{
+    AccessFlags, BackingId, BsdFileFlags, Errno, FileHandle, Filesystem, FopenFlags, Generation,
+    INodeNo, InitFlags, IoctlFlags, KernelConfig, LockOwner, OpenFlags, Owner, RenameFlags,
+    ReplyAttr, ReplyCreate, ReplyData, ReplyDirectoryPlus, ReplyEmpty, ReplyEntry, ReplyIoctl,
+    ReplyOpen, ReplyStatfs, ReplyWrite, ReplyXattr, Request, RequestId, TimeOrNow, WriteFlags,
+};
+
+use super::convert::{errno, file_attr};
+use super::dispatch::{Dispatcher, Reply};
+use crate::clock;
+use crate::fs::{
+    Answer, Attr, AttrChange, Caching, Entry, FOREVER, Fail, FileKind, Found, Fs, Op, Opened,
+};
+
+const GENERATION: Generation = Generation(0);
+/// The least that an entry takes in a listing with attributes.
+const LISTED_ENTRY: usize = 160;
+
+pub(super) struct Adapter {
+    pub dispatcher: Arc<Dispatcher>,
+    /// Whether to try letting the kernel read large objects itself.
+    pub passthrough: bool,
+}
+
+impl Adapter {
+    fn serve<R: Reply, T>(
+        &self,
+        (name, request): (&'static str, &Request),
+        reply: R,
+        work: impl Fn(&Fs, &Op) -> Answer<T> + Send + 'static,
+        answer: impl FnOnce(&Fs, R, T) + Send + 'static,
+    ) {
+        self.dispatcher.serve(self.dispatcher.call(name, request), reply, work, answer);
+    }
+
+    /// In the mount of a tree, `ENOSYS` stops opens, flushes and releases for good. Warm reads then
+    /// never leave the kernel.
+    fn is_stateless(&self) -> bool {
+        self.dispatcher.fs.options().tree.is_some()
+    }
+
+    fn refuse(&self, parent: INodeNo, reply: impl Reply) {
+        let refusal = self.dispatcher.fs.refuse_change(parent.0).err();
+        reply.fail(refusal.map_or(Errno::EPERM, |fail| errno("create", fail)));
+    }
+}
+
+fn done(_: &Fs, reply: ReplyEmpty, (): ()) {
+    reply.ok();
+}
+
+fn attributes(_: &Fs, reply: ReplyAttr, attr: Attr) {
+    reply.attr(&attr.ttl, &file_attr(&attr));
+}
+
+fn entry(fs: &Fs, reply: ReplyEntry, found: Found) {
+    let Entry { attr, name_ttl } = fs.remember(found);
+    reply.entry_with_ttls(&attr.ttl, &name_ttl, &file_attr(&attr), GENERATION);
+}
+
+/// Inode 0 is a miss that the kernel caches.
+fn lasting_miss(reply: ReplyEntry) {
+    let (kind, time, ttl) = (FileKind::File, UNIX_EPOCH, FOREVER);
+    let nothing = Attr { ino: 0, kind, size: 0, mode: 0, uid: 0, gid: 0, time, io_size: 0, ttl };
+    reply.entry(&ttl, &file_attr(&nothing), GENERATION);
+}
+
+fn open_flags(opened: &Opened) -> FopenFlags {
+    let flags = match opened.caching {
+        Caching::Keep => FopenFlags::FOPEN_KEEP_CACHE,
+        Caching::Drop => FopenFlags::empty(),
+        Caching::Bypass => FopenFlags::FOPEN_DIRECT_IO,
+    };
+    if opened.object().is_some() { flags | FopenFlags::FOPEN_NOFLUSH } else { flags }
+}
+
+/// The first open of a large object decides for all that overlap it: the kernel allows an inode one
+/// mode and one backing file at a time. Drafts never get one, as a mapping would outlive the seal.
+fn opened_file(fs: &Fs, reply: ReplyOpen, opened: Opened, passthrough: bool) {
+    let (flags, object) = (open_flags(&opened), opened.object().filter(|_| passthrough));
+    let handle = FileHandle(fs.register(opened));
+    let backing = object.as_ref().and_then(|object| {
+        let file = object.file()?;
+        // This needs CAP_SYS_ADMIN, and a store that is not on a stacked filesystem.
+        let backing = object.backing.get_or_init(|| Box::new(reply.open_backing(file).ok()));
+        backing.downcast_ref::<Option<BackingId>>()?.as_ref()
+    });
+    match backing {
+        Some(backing) => reply.opened_passthrough(handle, FopenFlags::FOPEN_NOFLUSH, backing),
+        None => reply.opened(handle, flags),
+    }
+}
+
+impl Filesystem for Adapter {
+    fn init(&mut self, _: &Request, config: &mut KernelConfig) -> io::Result<()> {
+        // Not ATOMIC_O_TRUNC: with it, a writer's open would zero the size under every reader.
+        let wanted = InitFlags::FUSE_PARALLEL_DIROPS
+            | InitFlags::FUSE_DO_READDIRPLUS
+            | InitFlags::FUSE_CACHE_SYMLINKS
+            | InitFlags::FUSE_HAS_IOCTL_DIR
+            // Spares every write a question about `security.capability`. No file here is setuid.
+            | InitFlags::FUSE_HANDLE_KILLPRIV_V2;
+        let _ = config.add_capabilities(wanted & config.capabilities());
+        let _ = config.set_max_write(1 << 20);
+        // Releases queue as background requests, and a late one keeps its object busy.
+        let _ = config.set_max_background(1024);
+        self.passthrough = self.passthrough
+            && !self.is_stateless()
+            && config.add_capabilities(InitFlags::FUSE_PASSTHROUGH).is_ok()
+            && config.set_max_stack_depth(1).is_ok();
+        Ok(())
+    }
+
+    fn interrupt(&self, _: &Request, id: RequestId) -> Result<(), Errno> {
+        if self.dispatcher.interrupt(id) { Ok(()) } else { Err(Errno::EAGAIN) }
+    }
+
+    fn lookup(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
+        let name = name.to_owned();
+        let work = move |fs: &Fs, op: &Op| fs.lookup(op, parent.0, &name);
+        self.serve(("lookup", request), reply, work, |fs, reply, found| match found {
+            Some(found) => entry(fs, reply, found),
+            None => lasting_miss(reply),
+        });
+    }
+
+    fn forget(&self, _: &Request, ino: INodeNo, lookups: u64) {
+        self.dispatcher.fs.forget(ino.0, lookups);
+    }
+
+    fn getattr(&self, request: &Request, ino: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
+        self.serve(("getattr", request), reply, move |fs, _| fs.getattr(ino.0), attributes);
+    }
+
+    fn setattr(
+        &self,
+        request: &Request,
+        ino: INodeNo,
+        mode: Option<u32>,
+        _uid: Option<u32>,
+        _gid: Option<u32>,
+        size: Option<u64>,
+        accessed: Option<TimeOrNow>,
+        modified: Option<TimeOrNow>,
+        _changed: Option<SystemTime>,
+        _: Option<FileHandle>,
+        _created: Option<SystemTime>,
+        _: Option<SystemTime>,
+        _: Option<SystemTime>,
+        _: Option<BsdFileFlags>,
+        _kill_suid: bool,
+        reply: ReplyAttr,
+    ) {
+        let sets_times = size.is_none() && (accessed.is_some() || modified.is_some());
+        let modified = modified.map(|time| match time {
+            TimeOrNow::SpecificTime(time) => time,
+            TimeOrNow::Now => clock::now(),
+        });
+        let change = AttrChange { size, mode, modified, sets_times };
+        self.serve(
+            ("setattr", request),
+            reply,
+            move |fs, op| fs.setattr(op, ino.0, change),
+            attributes,
+        );
+    }
+
+    fn access(&self, request: &Request, ino: INodeNo, mask: AccessFlags, reply: ReplyEmpty) {
+        let (write, execute) = (mask.contains(AccessFlags::W_OK), mask.contains(AccessFlags::X_OK));
+        self.serve(("access", request), reply, move |fs, _| fs.access(ino.0, write, execute), done);
+    }
+
+    fn readlink(&self, request: &Request, ino: INodeNo, reply: ReplyData) {
+        let work = move |fs: &Fs, _: &Op| fs.readlink(ino.0);
+        self.serve(("readlink", request), reply, work, |_, reply, target| {
+            reply.data(target.as_bytes())
+        });
+    }
+
+    fn symlink(
+        &self,
+        request: &Request,
+        parent: INodeNo,
+        name: &OsStr,
+        target: &Path,
+        _: Owner,
+        reply: ReplyEntry,
+    ) {
+        let (name, target) = (name.to_owned(), target.to_owned());
+        self.serve(
+            ("symlink", request),
+            reply,
+            move |fs, op| fs.symlink(op, parent.0, &name, &target),
+            entry,
+        );
+    }
+
+    fn mknod(
+        &self,
+        _: &Request,
+        parent: INodeNo,
+        _: &OsStr,
+        _: u32,
+        _: u32,
+        _: u32,
+        _: Owner,
+        reply: ReplyEntry,
+    ) {
+        self.refuse(parent, reply);
+    }
+
+    fn mkdir(
+        &self,
+        _: &Request,
+        parent: INodeNo,
+        _: &OsStr,
+        _: u32,
+        _: u32,
+        _: Owner,
+        reply: ReplyEntry,
+    ) {
+        self.refuse(parent, reply);
+    }
+
+    fn link(&self, _: &Request, _: INodeNo, _: INodeNo, _: &OsStr, reply: ReplyEntry) {
+        // Tools that try a hard link first copy instead when they get this.
+        reply.error(Errno::EPERM);
+    }
+
+    fn rmdir(&self, _: &Request, parent: INodeNo, _: &OsStr, reply: ReplyEmpty) {
+        self.refuse(parent, reply);
+    }
+
+    fn unlink(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
+        let name = name.to_owned();
+        self.serve(("unlink", request), reply, move |fs, op| fs.unlink(op, parent.0, &name), done);
+    }
+
+    fn rename(
+        &self,
+        request: &Request,
+        parent: INodeNo,
+        name: &OsStr,
+        new_parent: INodeNo,
+        new_name: &OsStr,
+        flags: RenameFlags,
+        _: Option<Owner>,
+        reply: ReplyEmpty,
+    ) {
+        let (name, new_name) = (name.to_owned(), new_name.to_owned());
+        let work = move |fs: &Fs, op: &Op| {
+            fs.rename(op, (parent.0, &name), (new_parent.0, &new_name), flags.bits())
+        };
+        self.serve(("rename", request), reply, work, done);
+    }
+
+    fn create(
+        &self,
+        request: &Request,
+        parent: INodeNo,
+        name: &OsStr,
+        mode: u32,
+        _umask: u32,
+        flags: i32,
+        _kill_suid: bool,
+        _: Owner,
+        reply: ReplyCreate,
+    ) {
+        let name = name.to_owned();
+        let work = move |fs: &Fs, op: &Op| fs.create(op, parent.0, &name, mode, flags);
+        self.serve(("create", request), reply, work, |fs, reply, (found, opened)| {
+            let (Entry { attr, name_ttl }, flags) = (fs.remember(found), open_flags(&opened));
+            let handle = FileHandle(fs.register(opened));
+            reply.created_with_ttls(
+                &attr.ttl,
+                &name_ttl,
+                &file_attr(&attr),
+                GENERATION,
+                handle,
+                flags,
+            );
+        });
+    }
+
+    fn open(
+        &self,
+        request: &Request,
+        ino: INodeNo,
+        flags: OpenFlags,
+        _kill_suid: bool,
+        reply: ReplyOpen,
+    ) {
+        if self.is_stateless() {
+            return reply.error(Errno::ENOSYS);
+        }
+        let passthrough = self.passthrough;
+        let answer = move |fs: &Fs, reply, opened| opened_file(fs, reply, opened, passthrough);
+        self.serve(("open", request), reply, move |fs, op| fs.open(op, ino.0, flags.0), answer);
+    }
+
+    fn read(
+        &self,
+        request: &Request,
+        ino: INodeNo,
+        handle: FileHandle,
+        offset: u64,
+        len: u32,
+        _: OpenFlags,
+        _: Option<LockOwner>,
+        reply: ReplyData,
+    ) {
+        let work = move |fs: &Fs, op: &Op| fs.read(op, ino.0, handle.0, offset, len as usize);
+        self.serve(("read", request), reply, work, |_, reply, bytes| reply.data(&bytes));
+    }
+
+    fn write(
+        &self,
+        request: &Request,
+        _: INodeNo,
+        handle: FileHandle,
+        offset: u64,
+        bytes: &[u8],
+        _: WriteFlags,
+        _: OpenFlags,
+        _: Option<LockOwner>,
+        reply: ReplyWrite,
+    ) {
+        let (call, len) = (self.dispatcher.call("write", request), bytes.len() as u32);
+        let answer = move |_: &Fs, reply: ReplyWrite, ()| reply.written(len);
+        // The bytes are copied only if the write has to wait.
+        match self.dispatcher.attempt(&call, |fs, op| fs.write(op, handle.0, offset, bytes)) {
+            Err(Fail::Wait(pace)) => {
+                let bytes = bytes.to_vec();
+                let work = move |fs: &Fs, op: &Op| fs.write(op, handle.0, offset, &bytes);
+                self.dispatcher.defer(call, pace, reply, work, answer);
+            }
+            result => self.dispatcher.finish(&call, reply, result, answer),
+        }
+    }
+
+    fn fallocate(
+        &self,
+        request: &Request,
+        _: INodeNo,
+        handle: FileHandle,
+        offset: u64,
+        len: u64,
+        mode: i32,
+        reply: ReplyEmpty,
+    ) {
+        let work = move |fs: &Fs, op: &Op| fs.fallocate(op, handle.0, offset, len, mode);
+        self.serve(("fallocate", request), reply, work, done);
+    }
+
+    fn flush(
+        &self,
+        request: &Request,
+        _: INodeNo,
+        handle: FileHandle,
+        _: LockOwner,
+        reply: ReplyEmpty,
+    ) {
+        if self.is_stateless() {
+            return reply.error(Errno::ENOSYS);
+        }
+        self.serve(("flush", request), reply, move |fs, op| fs.flush(op, handle.0), done);
+    }
+
+    fn fsync(
+        &self,
+        request: &Request,
+        _: INodeNo,
+        handle: FileHandle,
+        is_data_only: bool,
+        reply: ReplyEmpty,
+    ) {
+        if self.is_stateless() {
+            return reply.ok();
+        }
+        self.serve(
+            ("fsync", request),
+            reply,
+            move |fs, op| fs.fsync(op, handle.0, is_data_only),
+            done,
+        );
+    }
+
+    fn release(
+        &self,
+        request: &Request,
+        _: INodeNo,
+        handle: FileHandle,
+        _: OpenFlags,
+        _: Option<LockOwner>,
+        _flush: bool,
+        reply: ReplyEmpty,
+    ) {
+        self.serve(("release", request), reply, move |fs, op| fs.release(op, handle.0), done);
+    }
+
+    fn opendir(&self, request: &Request, ino: INodeNo, _: OpenFlags, reply: ReplyOpen) {
+        if self.is_stateless() {
+            return reply.error(Errno::ENOSYS);
+        }
+        let work = move |fs: &Fs, op: &Op| fs.open_directory(op, ino.0);
+        self.serve(("opendir", request), reply, work, |fs, reply, opened| {
+            let flags = match opened.caching {
+                Caching::Keep => FopenFlags::FOPEN_KEEP_CACHE | FopenFlags::FOPEN_CACHE_DIR,
+                _ => FopenFlags::empty(),
+            };
+            reply.opened(FileHandle(fs.register(opened)), flags);
+        });
+    }
+
+    fn readdirplus(
+        &self,
+        request: &Request,
+        ino: INodeNo,
+        handle: FileHandle,
+        offset: u64,
+        reply: ReplyDirectoryPlus,
+    ) {
+        let most = (reply.remaining_capacity() / LISTED_ENTRY).max(1);
+        let work = move |fs: &Fs, op: &Op| {
+            Ok((fs.dots(ino.0, offset)?, fs.list(op, ino.0, handle.0, offset, most)?))
+        };
+        self.serve(("readdir", request), reply, work, |fs, mut reply, (dots, page)| {
+            let mut is_full_at = |name: &OsStr, offset, Entry { attr, name_ttl }| {
+                reply.add_with_ttls(
+                    INodeNo(attr.ino),
+                    offset,
+                    name,
+                    &attr.ttl,
+                    &name_ttl,
+                    &file_attr(&attr),
+                    GENERATION,
+                )
+            };
+            for (name, offset, attr) in dots {
+                is_full_at(name.as_ref(), offset, Entry { attr, name_ttl: attr.ttl });
+            }
+            // Every other entry that the kernel gets counts as a lookup.
+            for listed in page {
+                let entry = fs.remember(listed.found);
+                let ino = entry.attr.ino;
+                if is_full_at(&listed.name, listed.offset, entry) {
+                    fs.forget(ino, 1);
+                    break;
+                }
+            }
+            reply.ok();
+        });
+    }
+
+    fn releasedir(
+        &self,
+        request: &Request,
+        _: INodeNo,
+        handle: FileHandle,
+        _: OpenFlags,
+        reply: ReplyEmpty,
+    ) {
+        self.serve(("releasedir", request), reply, move |fs, op| fs.release(op, handle.0), done);
+    }
+
+    fn fsyncdir(&self, _: &Request, _: INodeNo, _: FileHandle, _: bool, reply: ReplyEmpty) {
+        // Every change to a directory was synced before it was answered.
+        reply.ok();
+    }
+
+    fn statfs(&self, request: &Request, _: INodeNo, reply: ReplyStatfs) {
+        const BLOCK: u32 = 4096;
+        self.serve(
+            ("statfs", request),
+            reply,
+            |fs, _| fs.capacity(),
+            |_, reply, capacity| {
+                let [total, used, available] = [capacity.total, capacity.used, capacity.available]
+                    .map(|bytes| bytes / u64::from(BLOCK));
+                let files = capacity.objects.saturating_add(available);
+                reply.statfs(total, total - used, available, files, available, BLOCK, 255, BLOCK);
+            },
+        );
+    }
+
+    fn getxattr(
+        &self,
+        request: &Request,
+        ino: INodeNo,
+        name: &OsStr,
+        room: u32,
+        reply: ReplyXattr,
+    ) {
+        let name = name.to_owned();
+        let work = move |fs: &Fs, op: &Op| fs.getxattr(op, ino.0, &name);
+        self.serve(("getxattr", request), reply, work, move |_, reply, value| match room {
+            0 => reply.size(value.len() as u32),
+            _ if value.len() > room as usize => reply.error(Errno::ERANGE),
+            _ => reply.data(&value),
+        });
+    }
+
+    fn listxattr(&self, _: &Request, _: INodeNo, room: u32, reply: ReplyXattr) {
+        if room == 0 { reply.size(0) } else { reply.data(&[]) }
+    }
+
+    fn setxattr(
+        &self,
+        _: &Request,
+        _: INodeNo,
+        _: &OsStr,
+        _: &[u8],
+        _: i32,
+        _: u32,
+        reply: ReplyEmpty,
+    ) {
+        reply.error(Errno::EOPNOTSUPP);
+    }
+
+    fn removexattr(&self, _: &Request, _: INodeNo, _: &OsStr, reply: ReplyEmpty) {
+        reply.error(Errno::EOPNOTSUPP);
+    }
+
+    fn ioctl(
+        &self,
+        request: &Request,
+        _: INodeNo,
+        handle: FileHandle,
+        _: IoctlFlags,
+        command: u32,
+        input: &[u8],
+        _: u32,
+        reply: ReplyIoctl,
+    ) {
+        let input = input.to_vec();
+        let work = move |fs: &Fs, op: &Op| fs.control(op, handle.0, command, &input);
+        self.serve(("ioctl", request), reply, work, |_, reply, output| reply.ioctl(0, &output));
+    }
+}
