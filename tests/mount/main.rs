@@ -1,0 +1,17 @@
+//! Publishing, reading, holding and verifying, through real mounts and the real binary.
+
+#[path = "../support/mod.rs"]
+mod support;
+
+use support::{Blob, MIB, Sandbox};
+
+#[test]
+fn the_main_job() {
+    let sandbox = Sandbox::begin();
+    let (mount, blob) = (sandbox.mount(&[]), Blob::seeded(1, MIB));
+    assert!(!mount.serves(&blob));
+    mount.publish(&blob).unwrap();
+    assert!(mount.serves(&blob));
+    mount.unmount();
+    assert_eq!(sandbox.run(&["verify", "--json"]).ok().json()["objects"], 1);
+}

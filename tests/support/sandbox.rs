@@ -1,0 +1,259 @@
+//! A directory with a store in it, a deadline, and a clean-up that also runs after a failure.
+
+use std::ffi::OsStr;
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
+use std::time::Duration;
+
+use serde_json::Value;
+
+use super::process::Family;
+use super::{BINARY, Blob, Outcome, Process};
+
+/// Tests take turns. Each child that one forks would close the others' open files, and a close is
+/// a verdict here.
+static TURN: Mutex<()> = Mutex::new(());
+
+/// One store, as one host would have it.
+#[derive(Clone)]
+pub struct Sandbox {
+    /// Absent until a command makes it.
+    pub store: PathBuf,
+    /// Added to the environment of every command.
+    pub environment: Vec<(String, String)>,
+    ground: Arc<Ground>,
+}
+
+struct Ground {
+    root: PathBuf,
+    family: Family,
+    names: AtomicUsize,
+    /// Its end tells the watchdog that the test is over.
+    _running: mpsc::Sender<()>,
+}
+
+/// Clones of a sandbox can go to other threads. This, which the test itself keeps, cannot.
+pub struct Test {
+    sandbox: Sandbox,
+    _turn: MutexGuard<'static, ()>,
+}
+
+impl std::ops::Deref for Test {
+    type Target = Sandbox;
+
+    fn deref(&self) -> &Sandbox {
+        &self.sandbox
+    }
+}
+
+impl std::ops::DerefMut for Test {
+    fn deref_mut(&mut self) -> &mut Sandbox {
+        &mut self.sandbox
+    }
+}
+
+impl Sandbox {
+    /// Begins a test that has two minutes. For a second store in it, use [`Self::with_store`].
+    pub fn begin() -> Test {
+        Self::begin_with_deadline(Duration::from_secs(120))
+    }
+
+    pub fn begin_with_deadline(deadline: Duration) -> Test {
+        let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
+        let root = tempfile::Builder::new().prefix("digestfs-test-").tempdir().unwrap().keep();
+        let root = root.canonicalize().unwrap();
+        fs::set_permissions(&root, fs::Permissions::from_mode(0o755)).unwrap();
+        let (family, (_running, ended)) = (Family::default(), mpsc::channel());
+        let (watched_root, watched) = (root.clone(), family.clone());
+        let test = std::thread::current().name().unwrap_or_default().to_owned();
+        std::thread::spawn(move || {
+            let is_late = |time| ended.recv_timeout(time) == Err(mpsc::RecvTimeoutError::Timeout);
+            if is_late(deadline) {
+                clean_up(&watched_root, &watched);
+                // Not eprintln, whose output the test harness would keep to itself.
+                let _ = std::io::Write::write_all(
+                    &mut std::io::stderr(),
+                    format!("{test} ran out of time\n").as_bytes(),
+                );
+                std::process::exit(101);
+            }
+        });
+        let store = root.join("store");
+        let ground = Arc::new(Ground { root, family, names: AtomicUsize::new(0), _running });
+        Test { sandbox: Self { store, environment: Vec::new(), ground }, _turn }
+    }
+
+    /// The same sandbox, with commands going to another store or to a mount.
+    pub fn with_store(&self, store: impl AsRef<Path>) -> Self {
+        Self { store: self.path(store), ..self.clone() }
+    }
+
+    /// The same sandbox, with one more variable for its commands.
+    pub fn with_variable(&self, name: &str, value: impl ToString) -> Self {
+        let mut sandbox = self.clone();
+        sandbox.environment.push((name.to_owned(), value.to_string()));
+        sandbox
+    }
+
+    pub fn path(&self, name: impl AsRef<Path>) -> PathBuf {
+        self.ground.root.join(name)
+    }
+
+    /// A path that nothing in this test has used.
+    pub fn fresh_path(&self, stem: &str) -> PathBuf {
+        self.path(format!("{stem}{}", self.ground.names.fetch_add(1, Ordering::Relaxed)))
+    }
+
+    /// Writes a file, and makes its directories.
+    pub fn write(&self, name: impl AsRef<Path>, bytes: impl AsRef<[u8]>) -> PathBuf {
+        let path = self.path(name);
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        fs::write(&path, bytes).unwrap();
+        path
+    }
+
+    /// Any program, run in the sandbox with `digestfs` on its path and this store as its default.
+    pub fn program(&self, program: impl AsRef<OsStr>) -> Command {
+        let mut command = Command::new(program);
+        let inherited = std::env::var("PATH").unwrap_or_default();
+        let path = format!("{}:{inherited}", Path::new(BINARY).parent().unwrap().display());
+        command
+            .env_clear()
+            .envs([("PATH", &*path), ("LC_ALL", "C")])
+            .env("HOME", &self.ground.root);
+        command.env("DIGESTFS_STORE", &self.store).envs(self.environment.iter().cloned());
+        command.current_dir(&self.ground.root).stdin(Stdio::null());
+        command
+    }
+
+    pub fn command(&self, arguments: &[&str]) -> Command {
+        let mut command = self.program(BINARY);
+        command.args(arguments);
+        command
+    }
+
+    pub fn spawn(&self, command: &mut Command) -> Process {
+        Process::spawn(command, &self.ground.family)
+    }
+
+    /// Has a process that is no child, such as a daemon in the background, killed at the end.
+    pub fn adopt(&self, pid: u32) {
+        self.ground.family.adopt(pid);
+    }
+
+    /// Starts `digestfs` with these arguments.
+    pub fn start(&self, arguments: &[&str]) -> Process {
+        self.spawn(&mut self.command(arguments))
+    }
+
+    /// Runs `digestfs` with these arguments.
+    pub fn run(&self, arguments: &[&str]) -> Outcome {
+        self.start(arguments).wait()
+    }
+
+    pub fn run_with_input(&self, arguments: &[&str], input: impl AsRef<[u8]>) -> Outcome {
+        let path = self.write(self.fresh_path("input"), input);
+        let input = fs::File::open(&path).unwrap();
+        fs::remove_file(path).unwrap();
+        self.spawn(self.command(arguments).stdin(input)).wait()
+    }
+
+    /// Runs a script under `sh -e`.
+    pub fn shell(&self, script: &str) -> Outcome {
+        self.spawn(self.program("sh").args(["-ec", script])).wait()
+    }
+
+    #[track_caller]
+    pub fn put(&self, blob: &Blob) {
+        self.run_with_input(&["put", "--expect", &blob.hex, "-"], &blob.bytes).ok();
+    }
+
+    /// Stores a directory, and gives its ID.
+    #[track_caller]
+    pub fn put_tree(&self, directory: impl AsRef<Path>) -> String {
+        let stored = self.run(&["put", "--json", directory.as_ref().to_str().unwrap()]).ok().json();
+        stored[0]["id"].as_str().unwrap().to_owned()
+    }
+
+    #[track_caller]
+    pub fn configure(&self, key: &str, value: &str) {
+        self.run(&["config", key, value]).ok();
+    }
+
+    /// Where the store keeps an object.
+    pub fn object_file(&self, hex: &str) -> PathBuf {
+        self.store.join("cas").join(&hex[..2]).join(hex)
+    }
+
+    /// Whether the object's file is in the store.
+    pub fn stores(&self, blob: &Blob) -> bool {
+        self.object_file(&blob.hex).is_file()
+    }
+
+    /// Flips one bit of the stored copy, in place.
+    pub fn damage(&self, hex: &str) {
+        use std::os::unix::fs::FileExt;
+        let file = fs::File::options().read(true).write(true).open(self.object_file(hex)).unwrap();
+        let (middle, mut byte) = (file.metadata().unwrap().len() / 2, [0]);
+        file.read_exact_at(&mut byte, middle).unwrap();
+        file.write_all_at(&[byte[0] ^ 1], middle).unwrap();
+    }
+
+    #[track_caller]
+    pub fn status(&self) -> Value {
+        self.run(&["status", "--json"]).ok().json()
+    }
+
+    #[track_caller]
+    pub fn events(&self) -> Vec<Value> {
+        self.run(&["events", "--json"]).ok().json_lines()
+    }
+
+    /// The events of one kind, such as `removed`.
+    #[track_caller]
+    pub fn events_of(&self, kind: &str) -> Vec<Value> {
+        self.events().into_iter().filter(|event| event["event"] == kind).collect()
+    }
+
+    /// The files in the store's staging area, apart from the mounts' notes on themselves.
+    pub fn staged_files(&self) -> Vec<PathBuf> {
+        let files =
+            fs::read_dir(self.store.join("staging")).unwrap().map(|entry| entry.unwrap().path());
+        files.filter(|path| path.extension().is_none_or(|extension| extension != "mount")).collect()
+    }
+}
+
+/// The mount points at or below `root`, the latest first.
+pub(super) fn mounts_below(root: &Path) -> Vec<PathBuf> {
+    let table = String::from_utf8_lossy(&fs::read("/proc/self/mounts").unwrap()).into_owned();
+    let points = table.lines().rev().filter_map(|line| line.split(' ').nth(1));
+    points
+        .map(|point| PathBuf::from(point.replace("\\040", " ")))
+        .filter(|point| point.starts_with(root))
+        .collect()
+}
+
+pub(super) fn detach(mount_point: &Path) {
+    if rustix::mount::unmount(mount_point, rustix::mount::UnmountFlags::DETACH).is_err() {
+        let _ = Command::new("fusermount3").arg("-uzq").arg(mount_point).status();
+    }
+}
+
+/// A loop device that was set up by `mount -o loop` goes with its mount.
+fn clean_up(root: &Path, family: &Family) {
+    family.kill_all();
+    mounts_below(root).iter().for_each(|point| detach(point));
+    if mounts_below(root).is_empty() {
+        let _ = fs::remove_dir_all(root);
+    }
+}
+
+impl Drop for Test {
+    fn drop(&mut self) {
+        clean_up(&self.ground.root, &self.ground.family);
+    }
+}
