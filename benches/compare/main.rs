@@ -1,0 +1,47 @@
+//! Runs digestfs beside the bare filesystem and its peers, on the same work in the same run.
+//!
+//! `cargo bench` runs every group, and `cargo bench -- small large` those that are named.
+//! docs/performance.md says what each needs.
+
+#[path = "../../tests/servers/mod.rs"]
+mod servers;
+#[path = "../../tests/support/mod.rs"]
+mod support;
+
+mod large;
+mod remote;
+mod scale;
+mod small;
+mod timing;
+mod work;
+
+use std::time::Duration;
+
+use support::Sandbox;
+
+type Group = (&'static str, fn(&Sandbox));
+
+const GROUPS: [Group; 7] = [
+    ("small", small::reads),
+    ("build", small::build),
+    ("put", small::put),
+    ("large", large::run),
+    ("verify", large::verify),
+    ("remote", remote::run),
+    ("scale", scale::run),
+];
+
+fn main() {
+    let wanted: Vec<_> = std::env::args().skip(1).filter(|word| !word.starts_with('-')).collect();
+    let names = GROUPS.map(|(name, _)| name);
+    if let Some(unknown) = wanted.iter().find(|name| !names.contains(&name.as_str())) {
+        eprintln!("there is no group {unknown:?}; the groups are {}", names.join(", "));
+        std::process::exit(2);
+    }
+    timing::print_heading();
+    for (name, run) in GROUPS {
+        if wanted.is_empty() || wanted.iter().any(|wanted| wanted == name) {
+            run(&Sandbox::begin_with_deadline(Duration::from_secs(3600)));
+        }
+    }
+}
