@@ -7,9 +7,9 @@ use std::path::{Path, PathBuf};
 use super::Source;
 use crate::digest::{Blob, Digest};
 use crate::error::{Context, Result, err};
-use crate::parallel;
 use crate::progress::Progress;
 use crate::tree::Kind;
+use crate::{parallel, seam};
 
 /// Names the unfinished copy, which lies beside its destination. `mode` is subject to the umask.
 fn unfinished(mode: u32) -> tempfile::Builder<'static, 'static> {
@@ -83,6 +83,7 @@ pub(crate) fn export_tree(
         let mode = if executable { 0o777 } else { 0o666 };
         let file = File::options().write(true).create_new(true).mode(mode).open(&path);
         file.and_then(|file| object.copy_to(&file)).cannot(|| format!("write {path:?}"))?;
+        seam::reach("member-copied");
         progress.advance();
         Ok(())
     })?;

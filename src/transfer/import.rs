@@ -11,10 +11,10 @@ use super::scan::Shape;
 use crate::digest::{Blob, Digest, Hasher};
 use crate::error::{Context, Result, err};
 use crate::id::Id;
-use crate::parallel;
 use crate::progress::Progress;
 use crate::store::Origin;
 use crate::tree::{Directory, Entry, Kind};
+use crate::{parallel, seam};
 
 /// Files up to this size are read once, into memory.
 const SMALL: u64 = 1 << 20;
@@ -82,6 +82,7 @@ fn reuse_large(
     let mut hasher = Hasher::default();
     hasher.catch_up(file, size).cannot(|| "read it")?;
     let blob = hasher.blob();
+    seam::reach("file-hashed");
     let as_expected = expected.is_none_or(|digest| digest == blob.digest);
     Ok((as_expected && intake.reuse(blob.digest, Origin::File)?).then_some(blob))
 }
@@ -128,6 +129,7 @@ fn import_directory(
         progress.advance();
         Ok(())
     })?;
+    seam::reach("files-imported");
 
     let mut messages: Vec<Blob> = Vec::new();
     for listing in &shape.directories {
@@ -166,6 +168,7 @@ fn import_member(intake: &dyn Intake, path: &Path) -> Result<Kind> {
     if !meta.is_file() {
         return Err(err!(Io, "it was replaced while the directory was read; try again"));
     }
+    seam::reach("member-opened");
     let blob = import(intake, &file, &meta, None, |_| true)?;
     Ok(Kind::File { blob, executable: meta.mode() & 0o100 != 0 })
 }

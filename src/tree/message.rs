@@ -2,11 +2,11 @@
 
 use prost::Message;
 
-use super::MAX_MESSAGE;
 use crate::digest::{Blob, Digest};
 use crate::error::{Result, err};
 use crate::id::component_fault;
 
+pub(crate) const MAX_MESSAGE: u64 = 64 << 20;
 /// The longest symlink target that Linux takes.
 const MAX_TARGET: usize = 4095;
 /// No entry within the limits on names and targets is longer.

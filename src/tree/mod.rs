@@ -3,11 +3,10 @@
 mod message;
 mod walk;
 
-pub(crate) use message::{Directory, Entry, Kind, WireDigest};
+pub(crate) use message::{Directory, Entry, Kind, MAX_MESSAGE, WireDigest};
 pub(crate) use walk::{Members, load, load_with, walk};
 
 /// How many directories may lie below a tree's root, one inside the other.
 pub(crate) const MAX_DEPTH: usize = 256;
-pub(crate) const MAX_MESSAGE: u64 = 64 << 20;
 /// With every use of a repeated subtree counted.
 pub(crate) const MAX_ENTRIES: u64 = 10_000_000;

@@ -1,0 +1,19 @@
+//! Whole directories by digest: storing, copying, serving and keeping them.
+
+#[path = "../support/mod.rs"]
+mod support;
+
+mod model;
+mod wire;
+
+mod commands;
+mod get;
+mod holding;
+mod hostile;
+mod namespace;
+mod oracle;
+mod put;
+mod races;
+mod round_trip;
+mod toolchains;
+mod tree_mount;

@@ -1,0 +1,134 @@
+//! `mount --tree`.
+
+use std::fs;
+use std::path::Path;
+use std::thread;
+
+use rustix::mount::{MountFlags, mount_remount};
+use rustix::process::Signal;
+
+use crate::model::{Node, Tree, file};
+use crate::namespace::{METRICS, assert_unchangeable, inodes};
+use crate::support::{Blob, KIB, MIB, Mount, Sandbox, errno, eventually};
+
+/// The state letter of each of the daemon's threads.
+fn thread_states(mount: &Mount) -> Vec<char> {
+    let threads = fs::read_dir(format!("/proc/{}/task", mount.daemon.pid())).unwrap();
+    let stats =
+        threads.filter_map(|thread| fs::read_to_string(thread.ok()?.path().join("stat")).ok());
+    stats.filter_map(|stat| stat.rsplit_once(") ")?.1.chars().next()).collect()
+}
+
+#[test]
+fn the_tree_is_the_root_and_nothing_changes_it() {
+    let sandbox = Sandbox::begin();
+    let mount = sandbox.mount(&["--tree", &Tree::sample().put(&sandbox)]);
+    assert_unchangeable(&mount.root);
+    assert_eq!(errno(fs::metadata(mount.path("by-digest"))), libc::ENOENT);
+    assert_eq!(
+        sandbox.spawn(&mut sandbox.program(mount.path("sub/run"))).wait().ok().stdout,
+        "ran\n"
+    );
+    sandbox.with_store(&mount.root).run_with_input(&["put", "-"], "x").exits(2).says("single tree");
+    mount.unmount();
+}
+
+#[test]
+fn warm_reads_reach_no_daemon() {
+    let sandbox = Sandbox::begin();
+    let mut tree = Tree::sample();
+    tree.0.extend(Tree::grid(2, 50).0);
+    tree.0.insert("large".into(), file(Blob::seeded(1, 3 * MIB).bytes));
+    let mount = sandbox.mount(&["--tree", &tree.put(&sandbox)]);
+    let read_all = move |root: &Path| {
+        tree.assert_at(root);
+        assert_eq!(errno(fs::metadata(root.join("sub/absent.h"))), libc::ENOENT);
+    };
+    read_all(&mount.root);
+    // The first read of a file makes the kernel ask for its attributes once more.
+    read_all(&mount.root);
+
+    mount.daemon.signal(Signal::STOP);
+    eventually("the daemon has stopped", || {
+        thread_states(&mount).iter().all(|&state| state == 'T')
+    });
+    let root = mount.root.clone();
+    let reader = thread::spawn(move || read_all(&root));
+    eventually("all is read without the daemon", || reader.is_finished());
+    reader.join().unwrap();
+}
+
+#[test]
+fn damage_is_never_served_and_the_right_bytes_mend_it() {
+    let sandbox = Sandbox::begin();
+    let blobs = [1, 4 * KIB, 3 * MIB].map(|size| Blob::seeded(1, size));
+    let mut tree = Tree::of(blobs.iter().map(|blob| (&blob.hex, file(&*blob.bytes))));
+    tree.0.insert("sound".into(), file("sound"));
+    let mount = sandbox.mount(&["--tree", &tree.put(&sandbox)]);
+    blobs.iter().for_each(|blob| sandbox.damage(&blob.hex));
+    // A listing and a read set off reading ahead, which must check what it reads too.
+    assert_eq!(fs::read_dir(&mount.root).unwrap().count(), 4);
+    assert_eq!(fs::read(mount.path("sound")).unwrap(), b"sound");
+    for blob in &blobs {
+        assert_eq!(errno(fs::read(mount.path(&blob.hex))), libc::EIO);
+        assert!(!sandbox.stores(blob));
+        sandbox.put(blob);
+    }
+    tree.assert_at(&mount.root);
+}
+
+#[test]
+fn a_damaged_directory_is_an_error_and_not_a_miss() {
+    let sandbox = Sandbox::begin();
+    let (inner, tree) = (Tree::sample(), Tree::of([("inner", Node::Directory(Tree::sample()))]));
+    let mount = sandbox.mount(&["--tree", &tree.put(&sandbox)]);
+    sandbox.damage(&inner.message().hex);
+    assert_eq!(errno(fs::read(mount.path("inner/hello"))), libc::EIO);
+    sandbox.put(&inner.message());
+    tree.assert_at(&mount.root);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn the_inode_table_shrinks_when_the_kernel_drops_its_entries() {
+    let sandbox = Sandbox::begin();
+    let tree = Tree::grid(5, 100);
+    let mount = sandbox.mount(&[&["--tree", &tree.put(&sandbox)], &METRICS[..]].concat());
+    for _ in 0..2 {
+        tree.assert_at(&mount.root);
+        assert_eq!(inodes(&mount), 505);
+        // A remount drops the unused entries of this one filesystem.
+        let flags = MountFlags::RDONLY | MountFlags::NOSUID | MountFlags::NODEV;
+        eventually("the table is empty", || {
+            mount_remount(&mount.root, flags, "").unwrap();
+            inodes(&mount) == 0
+        });
+    }
+}
+
+#[test]
+#[ignore = "needs root and overlayfs"]
+fn it_is_the_lower_layer_of_an_overlay() {
+    let sandbox = Sandbox::begin();
+    let twin = Node::Directory(Tree::sample());
+    let tree = Tree::of([("a", twin.clone()), ("b", twin)]);
+    let (source, lower) =
+        (tree.lay_out(&sandbox), sandbox.mount_at("lower", &["--tree", &tree.put(&sandbox)]));
+    // An upper layer cannot lie on overlayfs, as a container's /tmp may.
+    let script = "mkdir top merged; mount -t tmpfs top top; mkdir top/upper top/work
+        mount -t overlay -o lowerdir=lower,upperdir=top/upper,workdir=top/work overlay merged";
+    sandbox.shell(script).ok();
+    tree.assert_at(sandbox.path("merged"));
+    tree.assert_survives_gc(&sandbox);
+
+    for directory in ["merged", &source] {
+        let edits = "a/sub/run >ran; echo more >>a/hello; chmod +x a/hello; rm b/link
+            mv a/sub/run a/empty/; rm -r b/sub; mkdir b/sub; mv a/empty moved";
+        sandbox.shell(&format!("cd {directory}; {edits}")).ok();
+    }
+    Tree::read(source.as_ref()).assert_at(sandbox.path("merged"));
+    assert_eq!(sandbox.put_tree("merged"), sandbox.put_tree(source));
+    tree.assert_at(&lower.root);
+    sandbox.shell("umount merged").ok();
+    lower.unmount();
+}
