@@ -25,7 +25,8 @@ pub(super) fn hold(setting: &Setting, ids: &[Id], command: &[OsString]) -> Resul
     drop(bar);
 
     // The holds must outlast the command, so a signal goes to it, and this process stays.
-    let mut signals = Signals::new([SIGCHLD, SIGTERM, SIGHUP, SIGINT, SIGQUIT])?;
+    let passed_on = [SIGTERM, SIGHUP, SIGINT, SIGQUIT].into_iter().filter(|&it| !is_ignored(it));
+    let mut signals = Signals::new(passed_on.chain([SIGCHLD]))?;
     let mut child = Command::new(program)
         .args(arguments)
         .spawn()
@@ -45,4 +46,14 @@ pub(super) fn hold(setting: &Setting, ids: &[Id], command: &[OsString]) -> Resul
         }
     };
     Ok(status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8)
+}
+
+/// A signal that is caught here would no longer be ignored by the command, as `nohup` wants it.
+fn is_ignored(signal: libc::c_int) -> bool {
+    // SAFETY: all zeros is a valid `sigaction`, and without a new action the call only fills it in.
+    unsafe {
+        let mut current: libc::sigaction = std::mem::zeroed();
+        libc::sigaction(signal, std::ptr::null(), &mut current) == 0
+            && current.sa_sigaction == libc::SIG_IGN
+    }
 }
