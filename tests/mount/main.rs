@@ -3,6 +3,24 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod attributes;
+mod closing;
+mod commands;
+mod damage;
+mod foreign_files;
+mod helpers;
+mod holds;
+mod isolation;
+mod kills;
+mod library;
+mod listing;
+mod mounting;
+mod races;
+mod scratch;
+mod siblings;
+mod tools;
+mod users;
+
 use support::{Blob, MIB, Sandbox};
 
 #[test]
