@@ -9,7 +9,7 @@ use super::Cache;
 use super::fetch::Asker;
 use super::reading::missing;
 use super::trees::is_present;
-use crate::error::{Result, err};
+use crate::error::{Error, Result, err};
 use crate::id::Id;
 use crate::progress::Progress;
 use crate::remote::Key;
@@ -67,10 +67,16 @@ impl Cache {
 
     /// The name's record, if the name exists: here, or else on the remote.
     pub(crate) fn resolve(&self, key: &NameKey, asker: Asker) -> Result<Option<Record>> {
-        let mut record = self.resolve_here(key, asker)?.1;
-        if record.is_none() && self.would_load(key)? {
-            self.load(key, asker)?;
-            record = self.resolve_here(key, asker)?.1;
+        let (version, mut record) = self.resolve_here(key, asker)?;
+        if record.is_none() {
+            seam::reach("name-missed");
+            if self.would_load(key)? {
+                self.load(key, asker)?;
+            }
+            // By this load, or by another's that made this one needless.
+            if self.store.name_version(key) != version {
+                record = self.resolve_here(key, asker)?.1;
+            }
         }
         if let Some(record) = &record {
             self.refresh_if_due(key, record);
@@ -108,12 +114,16 @@ impl Cache {
                 NameKey::Ref(_) => self.is_available(record.target, asker)?,
                 NameKey::Action(_) => self.store.size_of(record.target.digest())?.is_some(),
             };
-            // A remote may get the target yet, so only then is a ref without one kept.
-            if is_live || matches!(key, NameKey::Ref(_)) && self.has_remote() {
-                return Ok((version, is_live.then_some(record)));
+            if is_live {
+                return Ok((version, Some(record)));
             }
-            // Seen absent, it must not come back with its target.
-            self.store.swap_name(key, version, None, || true)?;
+            if !matches!(key, NameKey::Ref(_)) || !self.has_remote() {
+                // Seen absent, it must not come back with its target.
+                self.store.discard_name(key, version, "its target was gone before its turn")?;
+            } else if self.store.read_name(key)?.is_none_or(|now| now.target == record.target) {
+                // A remote may get the target yet, so only then is a ref without one kept.
+                return Ok((version, None));
+            }
         }
     }
 
@@ -181,18 +191,18 @@ impl Cache {
         }
         let mut prepared = None;
         loop {
+            let (version, stored) = self.store.read_versioned(key)?;
+            let stored = stored.filter(|stored| !stored.is_expired());
+            let is_allowed = caller.check_may_change(key, stored.as_ref()).is_ok();
             let (version, current) = match condition {
                 // Nothing depends on the old target, so a remote that is down does not matter.
-                Condition::None if self.has_remote() => {
-                    let (version, stored) = self.store.read_versioned(key)?;
-                    (version, stored.filter(|stored| !stored.is_expired()))
-                }
+                Condition::None if self.has_remote() && is_allowed => (version, stored),
                 _ => self.resolve_here(key, Asker::Command)?,
             };
             check_condition(key, *condition, current.as_ref().map(|current| current.target))?;
             caller.check_may_change(key, current.as_ref())?;
             // A name stays its creator's when root changes it.
-            let owner = current.and_then(|current| current.owner).or(Some(caller.uid));
+            let owner = current.as_ref().and_then(|current| current.owner).or(Some(caller.uid));
             if std::mem::replace(&mut record.owner, owner) != owner {
                 prepared = None;
             }
@@ -201,7 +211,9 @@ impl Cache {
                 none => none.insert(self.with_room(0, || self.store.prepare_name(&record))?),
             };
             seam::reach("name-checked");
-            if self.with_room(0, || self.store.swap_name(key, version, Some(ready), || true))? {
+            // Expiry changes no version, and others may have seen the name absent by now.
+            let is_current = || !current.as_ref().is_some_and(Record::is_expired);
+            if self.with_room(0, || self.store.swap_name(key, version, Some(ready), is_current))? {
                 return self.store.sync_name(key);
             }
         }
@@ -209,7 +221,6 @@ impl Cache {
 
     /// Removes the name from this host. A remote keeps its copy.
     pub(crate) fn remove_name(&self, key: &NameKey, caller: Caller) -> Result<()> {
-        let subject = Subject::Name(key.hash());
         let remote = self.remote().filter(|_| key.upload().is_some());
         loop {
             let (version, current) = match &remote {
@@ -217,34 +228,70 @@ impl Cache {
                 None => self.resolve_here(key, Asker::Command)?,
             };
             let exists = match (&current, &remote) {
-                (Some(record), _) => !record.is_expired(),
-                (None, Some(remote)) if !self.store.is_noted_absent(subject) => {
+                (Some(record), None) => !record.is_expired(),
+                // An outage is no reason to keep a name that is here.
+                (Some(record), Some(_)) => {
+                    !record.is_expired()
+                        && self.is_available(record.target, Asker::Command).unwrap_or(true)
+                }
+                (None, Some(remote)) if !self.store.is_noted_absent(Subject::Name(key.hash())) => {
                     remote.size(Key::Action(key.hash()), Asker::Command.patience())?.is_some()
                 }
                 (None, _) => false,
             };
-            if !exists {
-                return Err(err!(Missing, "there is no {key}"));
-            }
-            caller.check_may_change(key, current.as_ref())?;
-            let note_removal = || {
-                remote.iter().for_each(|_| self.store.note_absence(subject));
-                true
-            };
-            if self.store.swap_name(key, version, None, note_removal)? {
-                return self.store.sync_name(key);
+            if exists {
+                caller.check_may_change(key, current.as_ref())?;
+                if self.remove_version(key, version)? {
+                    return Ok(());
+                }
+            } else if self.store.name_version(key) == version {
+                return Err(no_such(key));
             }
         }
     }
 
-    /// Checks that `caller` could remove the name, and gives its record.
-    pub(crate) fn changeable(&self, key: &NameKey, caller: Caller) -> Result<Record> {
-        let record = self
-            .resolve_here(key, Asker::Reader)?
-            .1
-            .ok_or_else(|| err!(Missing, "there is no {key}"))?;
-        caller.check_may_change(key, Some(&record)).map(|()| record)
+    /// False if the name has changed since `version`.
+    fn remove_version(&self, key: &NameKey, version: NameVersion) -> Result<bool> {
+        let note_removal = || {
+            if self.has_remote() && key.upload().is_some() {
+                self.store.note_absence(Subject::Name(key.hash()));
+            }
+            true
+        };
+        Ok(self.store.swap_name(key, version, None, note_removal)?
+            && self.store.sync_name(key).map(|()| true)?)
     }
+
+    /// Gives `to` the value of `from`, and then removes `from`. Each step is atomic for its name.
+    pub(crate) fn move_name(
+        &self,
+        from: &NameKey,
+        to: NameKey,
+        condition: Condition,
+        caller: Caller,
+    ) -> Result<()> {
+        let moved = self.resolve_here(from, Asker::Reader)?.1.ok_or_else(|| no_such(from))?;
+        caller.check_may_change(from, Some(&moved))?;
+        if *from == to {
+            return Ok(());
+        }
+        let ttl = moved.expires.map(|at| at.duration_since(clock::now()).unwrap_or_default());
+        let write = NameWrite { key: to, target: moved.target, ttl, condition };
+        self.write_name(&write, caller, &())?;
+        loop {
+            // Any other value was written after the move, and stays.
+            let (version, current) = self.store.read_versioned(from)?;
+            let is_same =
+                current.is_some_and(|now| Record { synced: moved.synced, ..now } == moved);
+            if !is_same || self.remove_version(from, version)? {
+                return Ok(());
+            }
+        }
+    }
+}
+
+fn no_such(key: &NameKey) -> Error {
+    err!(Missing, "there is no {key}")
 }
 
 fn check_condition(key: &NameKey, condition: Condition, current: Option<Id>) -> Result<()> {

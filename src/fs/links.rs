@@ -13,7 +13,6 @@ use super::node::{Node, View};
 use super::place::{Meaning, Place};
 use super::{Answer, Fs, Op, Pace};
 use crate::cache::{Asker, Condition, NameWrite};
-use crate::clock;
 use crate::digest::Blob;
 use crate::id::{Id, Name};
 use crate::store::{NameKey, Record};
@@ -100,15 +99,6 @@ impl Fs {
         condition: Condition,
     ) -> Answer<()> {
         op.needs(self.slowest_pace())?;
-        let caller = self.cache.caller(op.uid);
-        let record = self.cache.changeable(from, caller)?;
-        let ttl =
-            record.expires.map(|expires| expires.duration_since(clock::now()).unwrap_or_default());
-        self.cache.write_name(
-            &NameWrite { key: to, target: record.target, ttl, condition },
-            caller,
-            &(),
-        )?;
-        Ok(self.cache.remove_name(from, caller)?)
+        Ok(self.cache.move_name(from, to, condition, self.cache.caller(op.uid))?)
     }
 }

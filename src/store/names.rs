@@ -197,6 +197,18 @@ impl Store {
         Ok(true)
     }
 
+    /// Removes a record that nobody asked to have removed, if the name is still at `version`. An
+    /// upload that goes with it is reported as lost, for `reason`.
+    pub fn discard_name(&self, key: &NameKey, version: NameVersion, reason: &str) -> Result<bool> {
+        let mut lost = None;
+        let is_removed = self.swap_name(key, version, None, || {
+            lost = key.upload().filter(|&upload| self.is_queued(upload).unwrap_or(false));
+            true
+        })?;
+        lost.inspect(|&upload| self.report_lost_upload(upload, true, reason));
+        Ok(is_removed)
+    }
+
     /// Makes a swap of `key` survive power loss.
     pub fn sync_name(&self, key: &NameKey) -> Result<()> {
         let queue = key.upload().filter(|_| self.config().uploads()).map(|_| Bin::Uploads);
