@@ -43,6 +43,7 @@ pub(crate) fn serve(store: &Path, options: MountOptions) -> Result<()> {
     let _ = setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most });
 
     let path = mount_point::check(&options.mount_point, store)?;
+    crate::seam::reach("mount-point-checked");
     let cache = Cache::at(
         store,
         if options.fs.tree.is_some() { IfAbsent::Fail } else { IfAbsent::Create },

@@ -1,0 +1,79 @@
+//! mount(8) and fstab.
+
+use std::fs;
+
+use crate::host::{ALICE, Host};
+use crate::support::{BINARY, Blob, Sandbox};
+use crate::{adopt_daemons, mounts_at};
+
+const INSTALL_HELPER: &str = "ln -s /usr/bin/digestfs /sbin/mount.fuse.digestfs";
+
+#[test]
+#[ignore = "needs root"]
+fn mount_finds_digestfs_with_or_without_its_helper() {
+    let host = Host::begin();
+    let blob = Blob::of("mounted");
+    host.put(&blob);
+    // mount.fuse3 finds a digestfs that was installed by Cargo.
+    for installation in ["mkdir mnt", INSTALL_HELPER] {
+        host.shell(installation).ok();
+        host.shell("mount -t fuse.digestfs -o ro,allow_other \"$PWD/store\" mnt").ok();
+        adopt_daemons(&host);
+        let read = host.shell_as(ALICE, &format!("cat ../../mnt/by-digest/{}", blob.hex));
+        assert_eq!(read.ok().bytes, blob.bytes);
+        host.shell("touch mnt/staging/x").exits(1).says("Read-only");
+        host.shell("umount mnt").ok();
+    }
+}
+
+#[test]
+#[ignore = "needs root"]
+fn fstab_mounts_once() {
+    let host = Host::begin();
+    let (store, mount_point) = (host.store.display(), host.path("mnt"));
+    let options = "defaults,nofail,allow_other,bazel,x-systemd.after=network.target";
+    let line = format!("{store} {} fuse.digestfs {options} 0 0\n", mount_point.display());
+    fs::write("/etc/fstab", line).unwrap();
+    host.shell(&format!("{INSTALL_HELPER}; mkdir mnt; mount -a")).ok();
+    adopt_daemons(&host);
+    host.shell("mount -a; test -d mnt/bazel").ok();
+    assert_eq!(mounts_at(&mount_point), 1);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_user_mounts_an_fstab_line_that_allows_it() {
+    let host = Host::begin();
+    let (store, home) = (host.store_of(ALICE), host.path(format!("home/{ALICE}")));
+    let (source, home) = (store.store.display(), home.display());
+    fs::write("/etc/fstab", format!("{source} {home}/mnt fuse.digestfs noauto,user 0 0\n"))
+        .unwrap();
+    host.shell(INSTALL_HELPER).ok();
+    host.shell_as(ALICE, "mkdir mnt; mount \"$PWD/mnt\"").ok();
+    adopt_daemons(&store);
+    let options = host.shell_as(ALICE, "findmnt -no OPTIONS mnt").ok().stdout;
+    assert!(options.contains("nosuid,nodev,noexec"), "{options}");
+    host.shell_as(ALICE, "digestfs unmount mnt").ok();
+}
+
+#[test]
+fn the_helper_takes_the_arguments_of_mount() {
+    let test = Sandbox::begin();
+    std::os::unix::fs::symlink(BINARY, test.path("mount.fuse.digestfs")).unwrap();
+    test.shell("./mount.fuse.digestfs store mnt -o rw,nonsense").exits(2).says("nonsense");
+    assert_eq!(test.shell("./mount.fuse.digestfs store mnt -f -o rw").ok().stdout, "");
+    assert!(!test.store.exists());
+    test.shell("./mount.fuse.digestfs store mnt -n -o rw,nosuid").ok();
+    adopt_daemons(&test);
+    test.run(&["unmount", "mnt"]).ok();
+}
+
+#[test]
+fn two_paths_without_a_command_mount_nothing() {
+    let test = Sandbox::begin();
+    let outcome = test.run(&["./store", "./mnt"]);
+    if test.store.exists() {
+        adopt_daemons(&test);
+    }
+    outcome.exits(2).says("unrecognized subcommand");
+}

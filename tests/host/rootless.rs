@@ -1,0 +1,51 @@
+//! Mounting without root, and what is said when the host is not ready for it.
+
+use rustix::process::Signal;
+
+use crate::host::{ALICE, BOB, Host};
+use crate::support::Blob;
+use crate::{adopt_daemons, mounts_at};
+
+#[test]
+#[ignore = "needs root"]
+fn a_user_mounts_for_themselves_alone() {
+    let host = Host::begin();
+    let (hex, mount_point) = (Blob::of("mine").hex, host.path(format!("home/{ALICE}/mnt")));
+    host.shell_as(ALICE, "digestfs mount mnt").ok();
+    adopt_daemons(&host.store_of(ALICE));
+    host.shell_as(ALICE, &format!("printf mine > file; cp file mnt/by-digest/{hex}")).ok();
+    let has = format!("digestfs --store {mount_point:?} has {hex}");
+    host.shell_as(ALICE, &has).ok();
+    host.shell_as(BOB, &has).exits(2).says("--allow-other");
+    host.shell_as(BOB, &format!("digestfs unmount {mount_point:?}")).exits(2).says("only root");
+    host.shell_as(ALICE, "digestfs unmount mnt; digestfs verify").ok();
+    assert_eq!(mounts_at(&mount_point), 0);
+
+    let mut crashed = host.mount_as(ALICE, "mnt");
+    crashed.signal(Signal::KILL);
+    crashed.wait();
+    let mut daemon = host.mount_as(ALICE, "mnt");
+    host.shell_as(ALICE, &format!("cmp file mnt/by-digest/{hex}")).ok();
+    let script = format!("exec 3< mnt/by-digest/{hex}; echo open; exec sleep 100");
+    let reader = host.start_as(ALICE, &script);
+    crate::support::eventually("it is open", || reader.stdout_so_far().contains("open"));
+    daemon.signal(Signal::TERM);
+    daemon.wait().ok();
+    assert_eq!(mounts_at(&mount_point), 0);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn each_thing_that_is_missing_is_named_with_its_cure() {
+    let host = Host::begin();
+    let refused = |flags: &str, cure: &str| {
+        host.shell_as(ALICE, &format!("exec digestfs mount -f {flags} mnt")).exits(2).says(cure);
+    };
+    refused("--allow-other", "add the line `user_allow_other` to /etc/fuse.conf");
+    host.shell("rm -f /usr/bin/fusermount /usr/bin/fusermount3").ok();
+    refused("", "package fuse3");
+    host.shell("chmod 600 layers/fuse").ok();
+    refused("", "let this user open /dev/fuse");
+    host.shell("mount -t tmpfs -o dev,mode=755 tmpfs /dev; mknod -m 666 /dev/null c 1 3").ok();
+    refused("", "modprobe fuse");
+}
