@@ -38,6 +38,11 @@ pub(super) enum Command {
     /// Serve the store as a filesystem
     ///
     /// Returns once the mount serves. Makes the store and MNT if needed, and replaces a dead mount.
+    ///
+    /// To publish a file, copy it to by-digest/ under its SHA-256. Each close checks the bytes so far,
+    /// and fails with EBADMSG if they do not match. A writer that ignores the result of close, or
+    /// writes from several processes in turn, should write to staging/ and then rename into
+    /// by-digest/.
     Mount(Mount),
 
     /// Unmount, and wait until the daemon has left
@@ -188,6 +193,12 @@ pub(super) struct Mount {
     /// Serve large objects through the daemon even where the kernel could read them itself
     #[arg(long)]
     pub no_passthrough: bool,
+    /// The option noexec of mount(8), which `user` in fstab implies
+    #[arg(long, hide = true)]
+    pub noexec: bool,
+    /// The flag --fake of mount(8): check the arguments, and mount nothing
+    #[arg(long, hide = true)]
+    pub fake: bool,
 }
 
 #[derive(Args)]

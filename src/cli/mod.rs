@@ -101,7 +101,15 @@ impl Setting {
     /// The store itself, also if a mount of it was named.
     fn store_path(&self) -> Result<PathBuf> {
         let location = self.location()?;
-        Ok(daemon::mount_at(&location)?.map_or(location, |mount| mount.store))
+        let Some(mount) = daemon::mount_at(&location)? else { return Ok(location) };
+        std::fs::read_dir(&mount.store).map_err(|cause| {
+            anyhow!(
+                "cannot open {:?}, the store behind {location:?}: {cause}; only put, get, has, hold, \
+                 pin, unpin and ref work through a mount, so run this on its host as the store's owner",
+                mount.store
+            )
+        })?;
+        Ok(mount.store)
     }
 
     fn cache(&self) -> Result<Cache> {

@@ -11,6 +11,9 @@ use crate::daemon::{self, MountOptions};
 use crate::fs;
 
 pub(super) fn mount(setting: &Setting, arguments: Mount) -> Result<u8> {
+    if arguments.fake {
+        return Ok(YES);
+    }
     if !arguments.foreground && !daemon::is_detached() {
         return Ok(daemon::spawn_detached()?);
     }
@@ -23,6 +26,7 @@ pub(super) fn mount(setting: &Setting, arguments: Mount) -> Result<u8> {
             tree,
         },
         allow_other: arguments.allow_other,
+        no_exec: arguments.noexec,
         passthrough: !arguments.no_passthrough,
         metrics_address: arguments.metrics_listen,
     };
@@ -31,7 +35,7 @@ pub(super) fn mount(setting: &Setting, arguments: Mount) -> Result<u8> {
 }
 
 /// Options that are meant for mount(8) or systemd, or that say what holds in any case.
-const IGNORED: [&str; 24] = [
+const IGNORED: &[&str] = &[
     "rw",
     "defaults",
     "auto",
@@ -52,6 +56,8 @@ const IGNORED: [&str; 24] = [
     "noatime",
     "relatime",
     "nodiratime",
+    "strictatime",
+    "lazytime",
     "async",
     "comment",
     "nonempty",
@@ -67,7 +73,9 @@ pub(super) fn translate_helper_call(arguments: Vec<OsString>) -> Vec<OsString> {
         .is_some_and(|name| name.as_encoded_bytes().starts_with(b"mount."));
     let is_path =
         store.as_encoded_bytes().contains(&b'/') && !store.as_encoded_bytes().starts_with(b"-");
-    if !is_helper && !is_path {
+    // mount.fuse3 calls the program by its usual name, but always with options.
+    let is_from_mount_fuse = is_path && rest.first().is_some_and(|flag| flag == "-o");
+    if !is_helper && !is_from_mount_fuse {
         return arguments;
     }
     let mut command: Vec<OsString> =
@@ -86,8 +94,7 @@ pub(super) fn translate_helper_call(arguments: Vec<OsString>) -> Vec<OsString> {
         }
     }
     if rest.iter().any(|flag| flag == "-f") {
-        // To mount(8) this means "fake": only check that it would work.
-        command.push("--help".into());
+        command.push("--fake".into());
     }
     command.extend(["--".into(), mount_point.clone()]);
     command

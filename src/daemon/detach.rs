@@ -1,6 +1,7 @@
 //! Running the daemon in the background: this program again, in a session of its own.
 
 use std::io::{self, Read, Write};
+use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 
 use crate::error::{Context, Result, err};
@@ -19,8 +20,11 @@ pub(crate) fn is_detached() -> bool {
 pub(crate) fn spawn_detached() -> Result<u8> {
     let start = || {
         let (mut said, pipe) = io::pipe()?;
+        let mut arguments = std::env::args_os();
         let mut child = Command::new(std::env::current_exe()?)
-            .args(std::env::args_os().skip(1))
+            // The name that it was called by says how to read the rest.
+            .arg0(arguments.next().unwrap_or_default())
+            .args(arguments)
             .env(MARK, "1")
             .stdin(Stdio::null())
             .stdout(pipe.try_clone()?)

@@ -1,9 +1,10 @@
 //! `--metrics-listen`: Prometheus metrics at `/metrics`, and a health check at `/health`.
 
 use std::fmt;
+use std::net::TcpListener;
 use std::sync::Arc;
-use std::thread;
 
+use http::StatusCode;
 use prometheus_client::collector::Collector;
 use prometheus_client::encoding::{DescriptorEncoder, EncodeMetric, text};
 use prometheus_client::metrics::MetricType;
@@ -12,8 +13,8 @@ use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::ConstGauge;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::Registry;
-use tiny_http::{Header, Response, Server};
 
+use super::http::{Page, serve};
 use crate::cache::Cache;
 use crate::error::{Context, Result, err};
 use crate::fs::Fs;
@@ -41,20 +42,21 @@ const COUNTERS: [(&str, &str, Counter); 12] = [
 type Latencies = Family<[(&'static str, &'static str); 1], Histogram, fn() -> Histogram>;
 
 pub(super) struct Metrics {
-    server: Server,
+    listener: TcpListener,
     latencies: Latencies,
 }
 
 impl Metrics {
     pub fn listen(address: &str) -> Result<Self> {
-        let server = Server::http(address).map_err(|cause| {
+        let listener = TcpListener::bind(address).map_err(|cause| {
             err!(Invalid, "cannot listen on {address:?}: {cause}; give --metrics-listen a free address, like 127.0.0.1:9464")
         })?;
-        log::info!("metrics are at http://{}/metrics", server.server_addr());
+        let bound = listener.local_addr().cannot(|| format!("listen on {address:?}"))?;
+        log::info!("metrics are at http://{bound}/metrics");
         // From 10 microseconds to 42 seconds.
         let latencies =
             Latencies::new_with_constructor(|| Histogram::new(exponential_buckets(1e-5, 4.0, 12)));
-        Ok(Self { server, latencies })
+        Ok(Self { listener, latencies })
     }
 
     pub fn observer(&self) -> Observer {
@@ -68,41 +70,29 @@ impl Metrics {
         let mut registry = Registry::with_prefix("digestfs");
         registry.register("request_duration_seconds", "Time to answer the kernel", self.latencies);
         registry.register_collector(Box::new(Readings { cache: cache.clone(), fs }));
-        let serve = move || {
-            for request in self.server.incoming_requests() {
-                let response = match request.url().split('?').next() {
-                    Some("/metrics") => metrics(&registry),
-                    Some("/health" | "/healthz") => health(&cache),
-                    _ => Response::from_string("see /metrics or /health\n").with_status_code(404),
-                };
-                // A client that has hung up needs no answer.
-                let _ = request.respond(response);
-            }
+        let page_at = move |path: &str| match path {
+            "/metrics" => metrics(&registry),
+            "/health" | "/healthz" => health(&cache),
+            _ => Page::line(StatusCode::NOT_FOUND, "see /metrics or /health"),
         };
-        thread::Builder::new()
-            .name("metrics".into())
-            .spawn(serve)
-            .map(drop)
-            .cannot(|| "start a thread")
+        serve(self.listener, page_at).cannot(|| "start a thread")
     }
 }
 
-type Page = Response<std::io::Cursor<Vec<u8>>>;
-
 fn metrics(registry: &Registry) -> Page {
     let mut body = String::new();
-    match (text::encode(&mut body, registry), Header::from_bytes("Content-Type", OPEN_METRICS)) {
-        (Ok(()), Ok(content_type)) => Response::from_data(body).with_header(content_type),
-        _ => Response::from_string("cannot read the store\n").with_status_code(500),
+    match text::encode(&mut body, registry) {
+        Ok(()) => Page { status: StatusCode::OK, content_type: OPEN_METRICS, body },
+        Err(_) => Page::line(StatusCode::INTERNAL_SERVER_ERROR, "cannot read the store"),
     }
 }
 
 /// A remote that is down does not stop builds, so it is mentioned but is no failure.
 fn health(cache: &Cache) -> Page {
     match (cache.store().check_alive(), cache.remote_trouble()) {
-        (Err(error), _) => Response::from_string(format!("{error}\n")).with_status_code(503),
-        (Ok(()), Some(_)) => Response::from_string("ok, but the remote is failing\n"),
-        (Ok(()), None) => Response::from_string("ok\n"),
+        (Err(error), _) => Page::line(StatusCode::SERVICE_UNAVAILABLE, error),
+        (Ok(()), Some(_)) => Page::line(StatusCode::OK, "ok, but the remote is failing"),
+        (Ok(()), None) => Page::line(StatusCode::OK, "ok"),
     }
 }
 

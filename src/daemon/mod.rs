@@ -2,6 +2,7 @@
 
 mod background;
 mod detach;
+mod http;
 mod metrics;
 mod mount_point;
 mod mount_table;

@@ -1,17 +1,20 @@
 //! Getting a mount point ready, saying why mounting failed, and unmounting.
 //!
 //! A daemon keeps a shared `flock` on the directory that its mount covers. That is how `unmount`
-//! knows that it has left.
+//! knows that it has left. While it mounts, the lock is exclusive, so that of two daemons that start
+//! together the second sees the first one's mount.
 
-use std::fs::{self, File};
+use std::ffi::OsString;
+use std::fs::{self, File, TryLockError};
 use std::io;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::time::Duration;
 
 use rustix::io::Errno;
 use rustix::mount::UnmountFlags;
 
-use super::mount_table::{mount_at, resolve};
+use super::mount_table::{mount_at, mount_at_resolved, resolve};
 use crate::clock::Backoff;
 use crate::error::{Context, Error, Result, err};
 use crate::store::LOCK_PATIENCE;
@@ -32,12 +35,7 @@ pub(super) fn check(mount_point: &Path, store: &Path) -> Result<PathBuf> {
         // The kernel caches a `stat`, but never a `statfs`.
         match rustix::fs::statfs(&mount_point) {
             Err(Errno::NOTCONN | Errno::CONNABORTED) => detach(&mount_point, UnmountFlags::DETACH)?,
-            _ => {
-                return Err(err!(
-                    Invalid,
-                    "{mount_point:?} is already mounted; use it, or run `digestfs unmount` on it"
-                ));
-            }
+            _ => return Err(already_mounted(&mount_point)),
         }
     }
     if fs::metadata(&mount_point).is_ok_and(|meta| !meta.is_dir()) {
@@ -49,21 +47,40 @@ pub(super) fn check(mount_point: &Path, store: &Path) -> Result<PathBuf> {
     Ok(mount_point)
 }
 
-/// Makes the mount point if needed, and marks it as served for as long as the result lives.
-pub(super) fn occupy(mount_point: &Path) -> Result<File> {
-    let occupy = || {
-        fs::create_dir_all(mount_point)?;
-        let directory = File::open(mount_point)?;
-        // Anyone who can read the directory can lock it, so this is never waited for long.
-        let mut backoff = Backoff::new(std::time::Duration::from_secs(1));
-        while directory.try_lock_shared().is_err() && backoff.wait() {}
-        io::Result::Ok(directory)
-    };
-    occupy().cannot(|| format!("use the mount point {mount_point:?}"))
+fn already_mounted(mount_point: &Path) -> Error {
+    err!(Invalid, "{mount_point:?} is already mounted; use it, or run `digestfs unmount` on it")
+}
+
+/// Makes the mount point if needed, runs `mount` unless another daemon has come first, and marks
+/// the mount point as served until this process exits.
+pub(super) fn occupy<T>(mount_point: &Path, mount: impl FnOnce() -> io::Result<T>) -> Result<T> {
+    let directory = fs::create_dir_all(mount_point).and_then(|()| File::open(mount_point));
+    let directory = directory.cannot(|| format!("use the mount point {mount_point:?}"))?;
+    // Anyone who can read the directory can lock it, so this is never waited for long. A daemon that
+    // serves elsewhere, or was unmounted lazily, leaves only the shared lock to be had.
+    let mut backoff = Backoff::new(Duration::from_secs(5));
+    while let Err(TryLockError::WouldBlock) =
+        directory.try_lock().or_else(|_| directory.try_lock_shared())
+        && backoff.wait()
+    {}
+    if mount_at_resolved(mount_point)?.is_some() {
+        return Err(already_mounted(mount_point));
+    }
+    let mounted = mount().map_err(|cause| explain(cause, mount_point))?;
+    while let Err(TryLockError::WouldBlock) = directory.try_lock_shared()
+        && backoff.wait()
+    {}
+    std::mem::forget(directory);
+    Ok(mounted)
+}
+
+/// Which digestfs mount is on top at `mount_point`, as [`check`] gave it.
+pub(super) fn occupant(mount_point: &Path) -> Option<OsString> {
+    Some(mount_at_resolved(mount_point).ok()??.device)
 }
 
 /// Adds the cure to the usual reasons for which mounting fails.
-pub(super) fn explain(cause: io::Error, mount_point: &Path) -> Error {
+fn explain(cause: io::Error, mount_point: &Path) -> Error {
     let text = cause.to_string();
     let device = File::options().read(true).write(true).open("/dev/fuse");
     let cure = match device.map_err(|error| error.kind()) {
@@ -96,7 +113,7 @@ pub(crate) fn unmount(path: &Path) -> Result<()> {
     };
     let path = &mount.mount_point;
     // The kernel may still be telling the daemon of files that were just closed.
-    let mut backoff = Backoff::new(std::time::Duration::from_millis(200));
+    let mut backoff = Backoff::new(Duration::from_millis(200));
     loop {
         match detach(path, UnmountFlags::empty()) {
             Err(error) if error.kind() == crate::ErrorKind::Busy && backoff.wait() => {}
@@ -105,7 +122,7 @@ pub(crate) fn unmount(path: &Path) -> Result<()> {
     }
     let Ok(covered) = File::open(path) else { return Ok(()) };
     let mut backoff = Backoff::new(LOCK_PATIENCE);
-    while let Err(fs::TryLockError::WouldBlock) = covered.try_lock() {
+    while let Err(TryLockError::WouldBlock) = covered.try_lock() {
         if !backoff.wait() {
             return Err(err!(
                 Stuck,

@@ -12,20 +12,28 @@ pub(crate) struct TableEntry {
     pub mount_point: PathBuf,
     /// The store's path, as its daemon sees it.
     pub store: PathBuf,
+    /// Tells this mount from any other that is alive.
+    pub device: OsString,
 }
 
 /// The digestfs mount whose root `path` is, if that is the topmost mount there.
 pub(crate) fn mount_at(path: &Path) -> Result<Option<TableEntry>> {
-    let path = resolve(path)?;
-    let table = fs::read("/proc/self/mounts").cannot(|| "read the mount table in /proc")?;
+    mount_at_resolved(&resolve(path)?)
+}
+
+/// The same for a path without symlinks, which is not looked at.
+pub(super) fn mount_at_resolved(path: &Path) -> Result<Option<TableEntry>> {
+    let table = fs::read("/proc/self/mountinfo").cannot(|| "read the mount table in /proc")?;
     let rows = table
         .split(|&byte| byte == b'\n')
         .map(|line| Vec::from_iter(line.split(|&byte| byte == b' ').map(unescape)));
-    let topmost = rows.rev().find(|fields| fields.get(1) == Some(&path));
+    let topmost = rows.rev().find(|fields| fields.get(4).is_some_and(|point| point == path));
     Ok(match topmost.as_deref() {
-        Some([store, _, kind, ..]) if kind == Path::new(FILESYSTEM_TYPE) => {
-            Some(TableEntry { mount_point: path, store: store.clone() })
-        }
+        Some([_, _, device, .., kind, store, _]) if kind == FILESYSTEM_TYPE => Some(TableEntry {
+            mount_point: path.into(),
+            store: store.into(),
+            device: device.clone(),
+        }),
         _ => None,
     })
 }
@@ -43,7 +51,7 @@ pub(super) fn resolve(path: &Path) -> Result<PathBuf> {
 }
 
 /// The table writes a space, a tab, a newline or a backslash as a backslash and three octal digits.
-fn unescape(mut field: &[u8]) -> PathBuf {
+fn unescape(mut field: &[u8]) -> OsString {
     let mut bytes = Vec::new();
     while let [first, rest @ ..] = field {
         let octal = rest.get(..3).filter(|_| *first == b'\\');
@@ -52,5 +60,5 @@ fn unescape(mut field: &[u8]) -> PathBuf {
         bytes.push(escaped.unwrap_or(*first));
         field = &rest[if escaped.is_some() { 3 } else { 0 }..];
     }
-    OsString::from_vec(bytes).into()
+    OsString::from_vec(bytes)
 }

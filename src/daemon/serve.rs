@@ -18,6 +18,7 @@ use crate::error::{Context, Result};
 use crate::fs::{self, Fs};
 use crate::fuse::{Mounted, Settings};
 use crate::id::Id;
+use crate::seam;
 use crate::store::{IfAbsent, MountNote};
 
 /// After a signal: how long open files get to be closed, and then how long clearing up may take.
@@ -28,6 +29,7 @@ pub(crate) struct MountOptions {
     pub mount_point: PathBuf,
     pub fs: fs::Options,
     pub allow_other: bool,
+    pub no_exec: bool,
     pub passthrough: bool,
     pub metrics_address: Option<String>,
 }
@@ -43,7 +45,7 @@ pub(crate) fn serve(store: &Path, options: MountOptions) -> Result<()> {
     let _ = setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most });
 
     let path = mount_point::check(&options.mount_point, store)?;
-    crate::seam::reach("mount-point-checked");
+    seam::reach("mount-point-checked");
     let cache = Cache::at(
         store,
         if options.fs.tree.is_some() { IfAbsent::Fail } else { IfAbsent::Create },
@@ -51,18 +53,23 @@ pub(crate) fn serve(store: &Path, options: MountOptions) -> Result<()> {
     let fs = Arc::new(Fs::new(cache.clone(), options.fs)?);
     let metrics = options.metrics_address.as_deref().map(Metrics::listen).transpose()?;
     let signalled = watch_signals()?;
-    // Only the exit of the process lets go of this.
-    std::mem::forget(mount_point::occupy(&path)?);
 
     let store = cache.store();
     let settings = Settings {
         source: store.root().path().to_string_lossy().into_owned(),
         allow_other: options.allow_other,
+        no_exec: options.no_exec,
         passthrough: options.passthrough,
         observer: metrics.as_ref().map(Metrics::observer),
     };
-    let mut mounted = Mounted::start(fs.clone(), &path, settings)
-        .map_err(|cause| mount_point::explain(cause, &path))?;
+    let mut mounted = mount_point::occupy(&path, || Mounted::start(fs.clone(), &path, settings))?;
+    let own_mount = mount_point::occupant(&path);
+    // In the background, a socket in the environment belongs to the service that ran the command.
+    let notify = |state| {
+        if !is_detached && let Err(error) = sd_notify::notify(&[state]) {
+            log::warn!("cannot report to systemd through NOTIFY_SOCKET: {error}");
+        }
+    };
     let announce = || {
         let log = is_detached.then(|| store.open_log().ok()).flatten();
         let note = MountNote {
@@ -83,7 +90,8 @@ pub(crate) fn serve(store: &Path, options: MountOptions) -> Result<()> {
         if is_detached {
             detach::report_ready(store)?;
         }
-        sd_notify::notify(&[NotifyState::Ready]).cannot(|| "report readiness to systemd")
+        notify(NotifyState::Ready);
+        Ok(())
     };
     let outcome = announce().and_then(|()| {
         log::info!("serving {:?} at {path:?}", store.root().path());
@@ -93,8 +101,11 @@ pub(crate) fn serve(store: &Path, options: MountOptions) -> Result<()> {
         }
     });
 
-    let _ = sd_notify::notify(&[NotifyState::Stopping]);
-    if let Err(error) = mounted.detach() {
+    notify(NotifyState::Stopping);
+    // Unmounting goes by path, and after a lazy unmount the path may be another daemon's.
+    if mount_point::occupant(&path) == own_mount
+        && let Err(error) = mounted.detach()
+    {
         log::error!("cannot unmount {path:?}: {error}");
     }
     let _ = mounted.ended.recv_timeout(GRACE);

@@ -21,6 +21,7 @@ pub(crate) struct Settings {
     /// What the mount table shows as the source: the store's path.
     pub source: String,
     pub allow_other: bool,
+    pub no_exec: bool,
     pub passthrough: bool,
     pub observer: Option<Observer>,
 }
@@ -43,6 +44,9 @@ impl Mounted {
             MountOption::NoDev,
             MountOption::NoAtime,
         ];
+        if settings.no_exec {
+            config.mount_options.push(MountOption::NoExec);
+        }
         if fs.options().read_only {
             config.mount_options.push(MountOption::RO);
         }
