@@ -6,7 +6,7 @@ use crate::host::{ALICE, Host};
 use crate::support::{BINARY, Blob, Sandbox};
 use crate::{adopt_daemons, mounts_at};
 
-const INSTALL_HELPER: &str = "ln -s /usr/bin/digestfs /sbin/mount.fuse.digestfs";
+const INSTALL_HELPER: &str = "ln -s /usr/bin/digestfs /usr/sbin/mount.fuse.digestfs";
 
 #[test]
 #[ignore = "needs root"]
