@@ -4,6 +4,7 @@ mod convert;
 mod dispatch;
 mod operations;
 mod pool;
+mod replies;
 mod session;
 
 pub(crate) use dispatch::Observer;

@@ -4,23 +4,21 @@ use std::ffi::OsStr;
 use std::io;
 use std::path::Path;
 use std::sync::Arc;
-use std::time::{SystemTime, UNIX_EPOCH};
+use std::time::SystemTime;
 
 use fuser::{
-    AccessFlags, BackingId, BsdFileFlags, Errno, FileHandle, Filesystem, FopenFlags, Generation,
-    INodeNo, InitFlags, IoctlFlags, KernelConfig, LockOwner, OpenFlags, Owner, RenameFlags,
-    ReplyAttr, ReplyCreate, ReplyData, ReplyDirectoryPlus, ReplyEmpty, ReplyEntry, ReplyIoctl,
-    ReplyOpen, ReplyStatfs, ReplyWrite, ReplyXattr, Request, RequestId, TimeOrNow, WriteFlags,
+    AccessFlags, BsdFileFlags, Errno, FileHandle, Filesystem, FopenFlags, INodeNo, InitFlags,
+    IoctlFlags, KernelConfig, LockOwner, OpenFlags, Owner, RenameFlags, ReplyAttr, ReplyCreate,
+    ReplyData, ReplyDirectoryPlus, ReplyEmpty, ReplyEntry, ReplyIoctl, ReplyOpen, ReplyStatfs,
+    ReplyWrite, ReplyXattr, Request, RequestId, TimeOrNow, WriteFlags,
 };
 
 use super::convert::{errno, file_attr};
 use super::dispatch::{Dispatcher, Reply};
+use super::replies::{GENERATION, attributes, done, entry, lasting_miss, open_flags, opened_file};
 use crate::clock;
-use crate::fs::{
-    Answer, Attr, AttrChange, Caching, Entry, FOREVER, Fail, FileKind, Found, Fs, Op, Opened,
-};
+use crate::fs::{Answer, AttrChange, Caching, Entry, Fail, Fs, Op};
 
-const GENERATION: Generation = Generation(0);
 /// The least that an entry takes in a listing with attributes.
 const LISTED_ENTRY: usize = 160;
 
@@ -50,52 +48,6 @@ impl Adapter {
     fn refuse(&self, parent: INodeNo, reply: impl Reply) {
         let refusal = self.dispatcher.fs.refuse_change(parent.0).err();
         reply.fail(refusal.map_or(Errno::EPERM, |fail| errno("create", fail)));
-    }
-}
-
-fn done(_: &Fs, reply: ReplyEmpty, (): ()) {
-    reply.ok();
-}
-
-fn attributes(_: &Fs, reply: ReplyAttr, attr: Attr) {
-    reply.attr(&attr.ttl, &file_attr(&attr));
-}
-
-fn entry(fs: &Fs, reply: ReplyEntry, found: Found) {
-    let Entry { attr, name_ttl } = fs.remember(found);
-    reply.entry_with_ttls(&attr.ttl, &name_ttl, &file_attr(&attr), GENERATION);
-}
-
-/// Inode 0 is a miss that the kernel caches.
-fn lasting_miss(reply: ReplyEntry) {
-    let (kind, time, ttl) = (FileKind::File, UNIX_EPOCH, FOREVER);
-    let nothing = Attr { ino: 0, kind, size: 0, mode: 0, uid: 0, gid: 0, time, io_size: 0, ttl };
-    reply.entry(&ttl, &file_attr(&nothing), GENERATION);
-}
-
-fn open_flags(opened: &Opened) -> FopenFlags {
-    let flags = match opened.caching {
-        Caching::Keep => FopenFlags::FOPEN_KEEP_CACHE,
-        Caching::Drop => FopenFlags::empty(),
-        Caching::Bypass => FopenFlags::FOPEN_DIRECT_IO,
-    };
-    if opened.object().is_some() { flags | FopenFlags::FOPEN_NOFLUSH } else { flags }
-}
-
-/// The first open of a large object decides for all that overlap it: the kernel allows an inode one
-/// mode and one backing file at a time. Drafts never get one, as a mapping would outlive the seal.
-fn opened_file(fs: &Fs, reply: ReplyOpen, opened: Opened, passthrough: bool) {
-    let (flags, object) = (open_flags(&opened), opened.object().filter(|_| passthrough));
-    let handle = FileHandle(fs.register(opened));
-    let backing = object.as_ref().and_then(|object| {
-        let file = object.file()?;
-        // This needs CAP_SYS_ADMIN, and a store that is not on a stacked filesystem.
-        let backing = object.backing.get_or_init(|| Box::new(reply.open_backing(file).ok()));
-        backing.downcast_ref::<Option<BackingId>>()?.as_ref()
-    });
-    match backing {
-        Some(backing) => reply.opened_passthrough(handle, FopenFlags::FOPEN_NOFLUSH, backing),
-        None => reply.opened(handle, flags),
     }
 }
 
