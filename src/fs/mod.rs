@@ -34,6 +34,7 @@ pub(crate) use trees::ReadAhead;
 use crate::cache::Cache;
 use crate::digest::Digest;
 use crate::error::Error;
+use crate::seam;
 use crate::store::Hold;
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -129,6 +130,7 @@ impl Fs {
     /// Drops what has run out of time. Call it about once a second.
     pub fn tidy(&self) {
         self.notes.expire();
+        seam::reach("notes-expired");
         self.scratch.expire();
     }
 

@@ -134,6 +134,30 @@ fn two_writers_of_one_digest_share_nothing() {
 }
 
 #[test]
+fn a_writer_may_wait_long_between_its_open_and_its_next_lookup() {
+    let sandbox = Sandbox::begin();
+    let ((steered, seams), blob) = (sandbox.steered(), Blob::of("patient"));
+    let mount = steered.mount(&[]);
+    sandbox.put(&blob);
+    std::thread::scope(|scope| {
+        let open = seams.pause("open");
+        let writer = scope.spawn(|| mount.publish(&blob));
+        open.wait_until_reached();
+        // As if a slow rename had the directory locked.
+        let lookup = seams.pause("lookup");
+        open.resume();
+        lookup.wait_until_reached();
+        let tidying = seams.pause("notes-expired");
+        seams.set_clock_ahead(Duration::from_secs(60));
+        tidying.wait_until_reached();
+        tidying.resume();
+        seams.pause("notes-expired").wait_until_reached();
+        lookup.resume();
+        writer.join().unwrap().unwrap();
+    });
+}
+
+#[test]
 fn a_writer_killed_inside_its_open_leaves_nothing_behind() {
     let sandbox = Sandbox::begin();
     let ((steered, seams), blob) = (sandbox.steered(), Blob::of("kept"));
@@ -146,7 +170,6 @@ fn a_writer_killed_inside_its_open_leaves_nothing_behind() {
     pause.resume();
     writer.wait();
     assert!(mount.serves(&blob));
-    seams.set_clock_ahead(Duration::from_secs(60));
     mount.publish(&blob).unwrap();
     eventually("nothing holds it", || sandbox.run(&["rm", &blob.hex]).code == 0);
     assert!(sandbox.staged_files().is_empty());
