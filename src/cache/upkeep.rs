@@ -53,6 +53,7 @@ impl Upkeep {
             Ok(())
         });
         self.audit.run_if_due(SECOND, "checking the counts", || {
+            store.fit_log();
             store.sweep_leftovers(false)?;
             store.audit_all()
         });
@@ -122,6 +123,7 @@ impl Cache {
     pub(crate) fn settle(&self) -> Result<()> {
         self.refresh_names();
         if self.store.config().max_size.is_some() {
+            self.store.fit_log();
             self.store.audit_all()?;
         }
         // A process that had to evict has paid for a scan, and spares the next few that cost.

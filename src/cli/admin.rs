@@ -101,8 +101,9 @@ pub(super) fn config(setting: &Setting, key: Option<&str>, value: Option<&str>) 
         config::edit("", key, value)?;
         let store = Store::open_unconfigured(&path, IfAbsent::Create)?;
         store.set_config(key, value)?;
-        if let Err(error) = store.load_config() {
-            log::warn!("{key} is set, but another setting is faulty: {error}");
+        match store.load_config() {
+            Ok(()) => store.fit_log(),
+            Err(error) => log::warn!("{key} is set, but another setting is faulty: {error}"),
         }
         return Ok(YES);
     }

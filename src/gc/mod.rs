@@ -4,6 +4,7 @@ mod candidates;
 mod collector;
 mod evict;
 mod protection;
+mod queue;
 mod run;
 
 pub(crate) use collector::Collector;

@@ -9,7 +9,7 @@ use crate::digest::Digest;
 use crate::error::{ErrorKind, Result};
 use crate::id::{Id, Name};
 use crate::store::{Bin, ClaimReader, Domain, Process, Protector, Record, Store};
-use crate::tree;
+use crate::{seam, tree};
 
 /// How long a tree's members are remembered after it was last protected.
 const LINGER: Duration = Duration::from_secs(60);
@@ -59,6 +59,7 @@ impl Protections {
             // Reading the pins may wait for another process, so not under the mutex.
             drop(view);
             fresh_pins = Some(store.read_pins()?);
+            seam::reach("pins-read");
         }
     }
 

@@ -72,6 +72,9 @@ impl Collector {
         let store = &self.store;
         let (removed_other, freed_bytes) = store.sweep_leftovers(options.dry_run)?;
         Bin::all().try_for_each(|bin| store.recount(bin))?;
+        if !options.dry_run {
+            store.fit_log();
+        }
         let mut run = Run::new(self, options, on_object);
         run.report = GcReport { removed_other, freed_bytes, ..GcReport::default() };
         let dead_writers = store.reserved_by_the_dead()?;
@@ -130,6 +133,8 @@ impl<'a> Run<'a> {
         let space = self.collector.store.space()?;
         Ok(Space {
             max_size: self.options.max_size.or(space.max_size),
+            // The log is sized for the setting, and no eviction makes it smaller.
+            log: if self.options.max_size.is_some() { 0 } else { space.log },
             usage: space.usage.saturating_sub(self.pretended_bytes),
             free: space.free.saturating_add(self.pretended_bytes),
             ..space

@@ -6,12 +6,14 @@
 
 use std::ffi::{OsStr, OsString};
 use std::path::PathBuf;
+use std::time::Duration;
 
 use super::Store;
 use super::dir::{Dir, Meta};
 use super::locks::{Domain, Lock, LockKey};
 use super::shared::Tally;
 use crate::error::Result;
+use crate::seam;
 
 /// The stamp of a bin that has no directory. An empty bin has none, and so takes no space.
 const NO_DIRECTORY: u64 = 1;
@@ -43,6 +45,10 @@ impl Bin {
             Self::Objects(shard) => format!("cas/{shard:02x}").into(),
             Self::Actions(shard) => format!("ac/{shard:02x}").into(),
         }
+    }
+
+    fn lock_key(self) -> LockKey {
+        LockKey::numbered(Domain::Bin, self.index() as u64)
     }
 
     fn index(self) -> usize {
@@ -109,7 +115,10 @@ impl Store {
     }
 
     pub(super) fn edit(&self, bin: Bin) -> Result<Edit<'_>> {
-        let lock = self.lock(LockKey::numbered(Domain::Bin, bin.index() as u64))?;
+        self.edit_under(bin, self.lock(bin.lock_key())?)
+    }
+
+    fn edit_under(&self, bin: Bin, lock: Lock) -> Result<Edit<'_>> {
         let dir = self.bin_dir(bin)?;
         let meta = dir.as_ref().map(Dir::meta).transpose()?;
         let dir = dir.zip(meta.map(|meta| meta.disk));
@@ -122,17 +131,31 @@ impl Store {
         Ok(edit)
     }
 
+    fn is_stale(&self, bin: Bin) -> Result<bool> {
+        let dir = self.root.stat(bin.path())?.filter(|meta| meta.kind.is_dir());
+        Ok(self.tally(bin).stamp.get() != dir.map_or(NO_DIRECTORY, |meta| meta.changed))
+    }
+
     /// Recounts `bin` if its directory has changed behind its tally. One `stat` if not.
     pub fn audit(&self, bin: Bin) -> Result<()> {
-        let dir = self.root.stat(bin.path())?.filter(|meta| meta.kind.is_dir());
-        if self.tally(bin).stamp.get() != dir.map_or(NO_DIRECTORY, |meta| meta.changed) {
+        if self.is_stale(bin)? {
             self.edit(bin)?;
         }
         Ok(())
     }
 
+    /// Audits every bin, but leaves one that stays locked to its editor, who recounts it anyway.
+    /// So a process that is stopped in mid-edit holds up neither `status` nor all eviction.
     pub fn audit_all(&self) -> Result<()> {
-        Bin::all().try_for_each(|bin| self.audit(bin))
+        const PATIENCE: Duration = Duration::from_millis(250);
+        for bin in Bin::all() {
+            if self.is_stale(bin)?
+                && let Some(lock) = self.lock_within(bin.lock_key(), PATIENCE)?
+            {
+                self.edit_under(bin, lock)?;
+            }
+        }
+        Ok(())
     }
 
     /// Recounts `bin` in any case, which also finds files that were changed in place.
@@ -220,6 +243,7 @@ impl Edit<'_> {
                 }
             };
             let new = make(dir)?;
+            seam::reach("entry-made");
             edit.tally().bytes.add(new.disk);
             edit.tally().entries.add(1);
             old.inspect(|old| edit.uncount(old));

@@ -19,6 +19,10 @@ use crate::digest::Digest;
 use crate::error::{Context, Result};
 
 const SEGMENTS_KEPT: u64 = 4;
+const SHORTEST_SEGMENT: u64 = 64 << 10;
+const LONGEST_SEGMENT: u64 = 1 << 20;
+/// The log of a small cache stays within this, and takes nothing from `max-size`.
+const ALLOWANCE: u64 = (SEGMENTS_KEPT + 1) * SHORTEST_SEGMENT;
 
 /// Why an object was removed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -107,6 +111,10 @@ pub(crate) enum Counter {
     Quarantined,
     RemoteErrors,
     Removed(Cause),
+    /// Shards that eviction has sampled, which tells whose turn is next.
+    SampledShards,
+    /// Bytes in the log: added to by each event, and measured anew when segments are dropped.
+    LogBytes,
 }
 
 impl Counter {
@@ -124,6 +132,8 @@ impl Counter {
             Self::UploadsFailed => 9,
             Self::Quarantined => 10,
             Self::RemoteErrors => 11,
+            Self::SampledShards => 12,
+            Self::LogBytes => 13,
             Self::Removed(cause) => 16 + cause as usize,
         }
     }
@@ -136,6 +146,10 @@ pub(super) struct Appender(Mutex<Option<(u64, File)>>);
 fn segment_numbers(events: &Dir) -> Result<Vec<u64>> {
     let names = events.names()?.collect::<Result<Vec<_>>>()?;
     Ok(names.iter().filter_map(|name| name.to_str()?.parse::<u32>().ok().map(u64::from)).collect())
+}
+
+fn segment_bytes(events: &Dir, number: u64) -> Result<u64> {
+    Ok(events.stat(number.to_string())?.map_or(0, |meta| meta.size))
 }
 
 impl Store {
@@ -184,14 +198,31 @@ impl Store {
             file.write_all(line.as_bytes())?;
             std::io::Seek::stream_position(&mut file)
         })?;
-        // The log does not count as usage, so in a small cache it stays small.
-        let full =
-            self.config().max_size.map_or(u64::MAX, |max| max / 512).clamp(64 << 10, 1 << 20);
-        if size >= full {
+        self.count(Counter::LogBytes, line.len() as u64);
+        if size >= self.segment_size() {
             current.replace_if(number, number + 1);
         }
         *open = Some((number, file));
         Ok(())
+    }
+
+    /// The log takes under a hundredth of `max-size`, or else fits its allowance.
+    fn segment_size(&self) -> u64 {
+        let share = self.config().max_size.map_or(u64::MAX, |max| max / 512);
+        share.clamp(SHORTEST_SEGMENT, LONGEST_SEGMENT)
+    }
+
+    pub(super) fn log_beyond_allowance(&self) -> u64 {
+        self.counted(Counter::LogBytes).saturating_sub(ALLOWANCE)
+    }
+
+    /// Cuts down a log that was written under a higher `max-size`.
+    pub fn fit_log(&self) {
+        if self.counted(Counter::LogBytes) > (SEGMENTS_KEPT + 1) * self.segment_size()
+            && let Err(error) = self.open_segment()
+        {
+            log::warn!("cannot shorten the event log: {error}");
+        }
     }
 
     /// Opens the current segment, and drops the oldest.
@@ -204,12 +235,32 @@ impl Store {
         if hinted < newest || hinted > newest + 1 {
             current.replace_if(hinted, newest);
         }
+        if segment_bytes(&events, newest)? >= self.segment_size() {
+            current.replace_if(newest, newest + 1);
+        }
         let number = current.get();
         let file = events.open_writable(number.to_string(), OFlags::CREATE | OFlags::APPEND)?;
-        for old in numbers.into_iter().filter(|old| old + SEGMENTS_KEPT <= number) {
-            events.remove(old.to_string())?;
-        }
+        self.drop_old_segments(&events, numbers, number)?;
         Ok((number, file))
+    }
+
+    /// Keeps the segments before `current` as far back as their number and their size allow.
+    fn drop_old_segments(&self, events: &Dir, mut numbers: Vec<u64>, current: u64) -> Result<()> {
+        numbers.retain(|&number| number < current);
+        numbers.sort_unstable();
+        let (mut from_here_on, mut kept) = (0, 0);
+        for number in numbers.into_iter().rev() {
+            from_here_on += segment_bytes(events, number)?;
+            if number + SEGMENTS_KEPT > current
+                && from_here_on <= SEGMENTS_KEPT * self.segment_size()
+            {
+                kept = from_here_on;
+            } else {
+                events.remove(number.to_string())?;
+            }
+        }
+        self.shared.counters[Counter::LogBytes.index()].set(kept + segment_bytes(events, current)?);
+        Ok(())
     }
 }
 

@@ -13,6 +13,8 @@ pub(crate) const BLOCK: u64 = 4096;
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Space {
     pub usage: u64,
+    /// The part of `max_size` that a long event log takes from the objects.
+    pub log: u64,
     pub max_size: Option<u64>,
     pub free: u64,
     pub min_free: u64,
@@ -23,23 +25,33 @@ pub(crate) struct Space {
 impl Space {
     /// How much has to go before `wanted` more bytes fit.
     pub fn shortfall(&self, wanted: u64) -> u64 {
-        let over =
-            self.max_size.map_or(0, |max| self.usage.saturating_add(wanted).saturating_sub(max));
         let under = self.min_free.saturating_add(wanted).saturating_sub(self.free);
-        over.max(under).max(self.inodes_short * BLOCK)
+        self.over_max_size(wanted).max(under).max(self.inodes_short * BLOCK)
+    }
+
+    pub fn over_max_size(&self, wanted: u64) -> u64 {
+        self.usage.saturating_add(wanted).saturating_sub(self.most_usage())
+    }
+
+    fn most_usage(&self) -> u64 {
+        self.max_size.map_or(u64::MAX, |max| max.saturating_sub(self.log))
     }
 
     /// The most that the store could hold, as things stand.
     pub fn capacity(&self) -> u64 {
         let by_disk = self.usage.saturating_add(self.free).saturating_sub(self.min_free);
-        by_disk.min(self.max_size.unwrap_or(u64::MAX))
+        by_disk.min(self.most_usage())
     }
 
     /// Names the limit that `wanted` more bytes would break.
     fn obstacle(&self, wanted: u64) -> String {
         match self.max_size {
-            Some(max) if self.usage.saturating_add(wanted) > max => {
-                format!("the cache uses {} of its max-size of {}", size(self.usage), size(max))
+            Some(max) if self.over_max_size(wanted) > 0 => {
+                format!(
+                    "the cache uses {} of its max-size of {}",
+                    size(self.usage.saturating_add(self.log)),
+                    size(max)
+                )
             }
             _ if self.inodes_short > 0 => "the filesystem is running out of inodes".to_owned(),
             _ => format!(
@@ -79,6 +91,7 @@ impl Store {
         let spare_inodes = if min_free == 0 { 0 } else { (disk.f_files / 20).min(10_000) };
         Ok(Space {
             usage: self.usage(),
+            log: self.log_beyond_allowance(),
             max_size,
             free: disk.f_bavail * disk.f_frsize,
             min_free,
@@ -93,9 +106,9 @@ impl Store {
         if needed <= space.capacity() {
             return Ok(());
         }
-        let cure = match space.max_size {
-            Some(max) if needed > max => "raise max-size",
-            _ => "free some disk space, or lower min-free",
+        let cure = match needed > space.most_usage() {
+            true => "raise max-size",
+            false => "free some disk space, or lower min-free",
         };
         let (bytes, most) = (size(bytes), size(space.capacity()));
         Err(err!(Full, "no space for {bytes}: the cache can hold {most} at most; {cure}"))
