@@ -1,0 +1,16 @@
+//! A cache that bounds itself, and spares what builds need: limits, pins, refs, status and events.
+
+#[path = "../support/mod.rs"]
+mod support;
+
+mod common;
+mod config;
+mod events;
+mod full_disk;
+mod large;
+mod max_size;
+mod order;
+mod pins;
+mod races;
+mod refs;
+mod status;
