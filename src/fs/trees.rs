@@ -3,8 +3,9 @@
 use std::ffi::OsStr;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
 
-use crossbeam_channel::Receiver;
+use crossbeam_channel::{Receiver, Sender, bounded};
 use rustix::io::Errno;
 
 use super::inodes::{FOREVER, Found};
@@ -13,20 +14,31 @@ use super::objects::NAME_TTL;
 use super::place::Place;
 use super::{Answer, Fs, Op, Pace};
 use crate::cache::{Asker, Cache, is_present};
-use crate::digest::Digest;
+use crate::digest::{Blob, Digest};
 use crate::error::{ErrorKind, err};
 use crate::store::Hold;
 use crate::tree::{Directory, Entry, Kind, MAX_DEPTH};
 
-/// Reading ahead takes files up to this size, and this much of each directory.
+/// Reading ahead takes files up to this size.
 const AHEAD_FILE: u64 = 128 << 10;
-const AHEAD_DIRECTORY: u64 = 32 << 20;
+/// One step of it covers this many entries, and keeps its reader waiting for this long at most.
+const AHEAD_ENTRIES: usize = 64;
+const AHEAD_PATIENCE: Duration = Duration::from_millis(10);
+/// Each step searches the directory for its place, which does not pay beyond this many entries.
+const AHEAD_DIRECTORY: usize = 16_384;
 
-/// A directory that was listed and is now being read, so that its other files will be too.
+/// A file is being read in a directory that was listed, so the next ones will be too.
+///
+/// Filling a page waits for a read of it to be answered, and no signal ends that wait: a daemon
+/// that is killed there cannot leave. So the reader waits meanwhile instead of racing for the same
+/// files, and a step ends at the first file that anyone has asked for.
 pub(crate) struct ReadAhead {
     directory: u64,
-    /// The file that the kernel is reading already.
-    except: u64,
+    /// The inode and content of the file that is being read.
+    after: (u64, Blob),
+    /// The reader waits until this is dropped.
+    _done: Sender<()>,
+    until: Instant,
 }
 
 pub(super) fn hold_for_mount(cache: &Cache, root: Digest) -> crate::Result<Hold> {
@@ -122,12 +134,22 @@ impl Fs {
     }
 
     pub(super) fn read_ahead_of(&self, ino: u64, file: &ObjectNode) {
-        if let View::Member { parent, .. } = file.view
-            && let Ok(node) = self.inodes.get(parent)
+        if file.blob.size <= AHEAD_FILE
+            && let Ok(Some(meta)) = self.cache.store().stat_object(file.blob.digest)
+        {
+            file.serving.lock().cached = Some(meta.copy);
+        }
+        if let View::Member { parent: directory, .. } = file.view
+            && let Ok(node) = self.inodes.get(directory)
             && let Node::TreeDir(dir) = &*node
+            && self.read_ahead.0.is_empty()
             && dir.just_listed.swap(false, Ordering::Relaxed)
         {
-            let _ = self.read_ahead.0.try_send(ReadAhead { directory: parent, except: ino });
+            let ((_done, done), until) = (bounded(0), Instant::now() + AHEAD_PATIENCE);
+            let step = ReadAhead { directory, after: (ino, file.blob), _done, until };
+            if self.read_ahead.0.try_send(step).is_ok() {
+                let _ = done.recv_deadline(until);
+            }
         }
     }
 
@@ -135,22 +157,43 @@ impl Fs {
         self.read_ahead.1.clone()
     }
 
-    /// Calls `fill` with the inode and the checked bytes of each small local file in the directory.
-    pub fn read_ahead(&self, request: &ReadAhead, mut fill: impl FnMut(u64, &[u8])) {
-        let Ok(node) = self.inodes.get(request.directory) else { return };
+    /// Calls `fill` with the inode and the checked bytes of the next small local files.
+    pub fn read_ahead(&self, step: &ReadAhead, mut fill: impl FnMut(u64, &[u8])) {
+        let Ok(node) = self.inodes.get(step.directory) else { return };
         let Node::TreeDir(dir) = &*node else { return };
-        let Some(directory) = self.cache.known_directory(dir.digest) else { return };
-        let mut budget = AHEAD_DIRECTORY;
-        for Entry { name, kind } in directory.entries() {
-            if let &Kind::File { blob, .. } = kind
-                && (1..=AHEAD_FILE.min(budget)).contains(&blob.size)
-                && let Some(ino) = self.inodes.known((dir.root, request.directory, name, kind))
-                && ino != request.except
+        let directory = self.cache.known_directory(dir.digest);
+        let Some(directory) = directory.filter(|it| it.entries().len() <= AHEAD_DIRECTORY) else {
+            return;
+        };
+        let inode =
+            |entry: &Entry| self.inodes.known((dir.root, step.directory, &entry.name, &entry.kind));
+        let is_being_read = |entry: &Entry| {
+            matches!(entry.kind, Kind::File { blob, .. } if blob == step.after.1)
+                && inode(entry) == Some(step.after.0)
+        };
+        let following = directory.entries().iter().skip_while(|entry| !is_being_read(entry));
+        for entry in following.skip(1).take(AHEAD_ENTRIES) {
+            if let Kind::File { blob, .. } = entry.kind
+                && (1..=AHEAD_FILE).contains(&blob.size)
+                && let Some(ino) = inode(entry)
                 && let Ok(Some(bytes)) = self.cache.small_object(blob)
             {
+                if self.was_asked_for(ino) {
+                    // Another reader is at work here, or this one follows no order.
+                    return;
+                }
+                if Instant::now() >= step.until {
+                    break;
+                }
                 fill(ino, &bytes);
-                budget -= blob.size;
             }
         }
+        dir.just_listed.store(true, Ordering::Relaxed);
+    }
+
+    fn was_asked_for(&self, ino: u64) -> bool {
+        self.inodes.get(ino).is_ok_and(
+            |node| matches!(&*node, Node::Object(file) if file.serving.lock().cached.is_some()),
+        )
     }
 }

@@ -1,7 +1,7 @@
 //! `mount --tree`.
 
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::thread;
 
 use rustix::mount::{MountFlags, mount_remount};
@@ -58,17 +58,50 @@ fn warm_reads_reach_no_daemon() {
     reader.join().unwrap();
 }
 
+/// Filling a page waits for a read of it to be answered, and no signal ends that wait. A daemon
+/// that was killed there would never leave, and would keep its holds and hang its readers.
+#[test]
+fn reading_ahead_never_waits_for_a_read_in_progress() {
+    let sandbox = Sandbox::begin();
+    let (steered, seams) = sandbox.steered();
+    let mount = steered.mount(&["--tree", &Tree::grid(40, 2).put(&sandbox)]);
+    let read_in_thread = |path: PathBuf| thread::spawn(move || fs::read(path).unwrap());
+    let list_and_read_first = |directory: &Path| {
+        assert_eq!(fs::read_dir(directory).unwrap().count(), 2);
+        fs::read(directory.join("f0")).unwrap();
+    };
+    let slow_read = seams.pause("copy-checked");
+    let slow_reader = read_in_thread(mount.path("d0/f1"));
+    slow_read.wait_until_reached();
+    list_and_read_first(&mount.path("d0"));
+
+    // Reading ahead gives up on a busy machine, so it gets many chances.
+    let goes_on = (1..40).map(|index| mount.path(format!("d{index}"))).any(|directory| {
+        list_and_read_first(&directory);
+        let request = seams.pause("read");
+        let reader = read_in_thread(directory.join("f1"));
+        eventually("the file is read", || reader.is_finished() || request.is_reached());
+        let was_cached = !request.is_reached();
+        request.resume();
+        reader.join().unwrap();
+        was_cached
+    });
+    slow_read.resume();
+    assert_eq!(slow_reader.join().unwrap(), b"0 1");
+    assert!(goes_on, "reading ahead is stuck");
+}
+
 #[test]
 fn damage_is_never_served_and_the_right_bytes_mend_it() {
     let sandbox = Sandbox::begin();
     let blobs = [1, 4 * KIB, 3 * MIB].map(|size| Blob::seeded(1, size));
     let mut tree = Tree::of(blobs.iter().map(|blob| (&blob.hex, file(&*blob.bytes))));
-    tree.0.insert("sound".into(), file("sound"));
+    tree.0.insert("-sound".into(), file("sound"));
     let mount = sandbox.mount(&["--tree", &tree.put(&sandbox)]);
     blobs.iter().for_each(|blob| sandbox.damage(&blob.hex));
-    // A listing and a read set off reading ahead, which must check what it reads too.
+    // A listing and a read of its first file set off reading ahead, which must check too.
     assert_eq!(fs::read_dir(&mount.root).unwrap().count(), 4);
-    assert_eq!(fs::read(mount.path("sound")).unwrap(), b"sound");
+    assert_eq!(fs::read(mount.path("-sound")).unwrap(), b"sound");
     for blob in &blobs {
         assert_eq!(errno(fs::read(mount.path(&blob.hex))), libc::EIO);
         assert!(!sandbox.stores(blob));
