@@ -9,7 +9,11 @@ use crate::digest::Digest;
 
 type Weighed<V> = LruCache<Digest, (V, usize)>;
 
-/// Keeps the most recently used values, up to a total weight of `BUDGET`. The newest always stays.
+/// So many values stay whatever they weigh. Otherwise two large trees or directories that are read
+/// at the same time would evict each other, and be worked out anew for every file.
+const ALWAYS_KEPT: usize = 8;
+
+/// Keeps the most recently used values, up to a total weight of `BUDGET`.
 pub(super) struct Memo<V, const BUDGET: usize> {
     /// With their total weight.
     values: Mutex<(Weighed<V>, usize)>,
@@ -33,7 +37,7 @@ impl<V: Clone, const BUDGET: usize> Memo<V, BUDGET> {
         let (values, total) = &mut *self.values.lock();
         *total += weight;
         *total -= values.put(digest, (value, weight)).map_or(0, |(_, weight)| weight);
-        while *total > BUDGET && values.len() > 1 {
+        while *total > BUDGET && values.len() > ALWAYS_KEPT {
             *total -= values.pop_lru().map_or(0, |(_, (_, weight))| weight);
         }
     }
@@ -63,5 +67,31 @@ impl Drop for Turn<'_> {
     fn drop(&mut self) {
         self.in_progress.lock().remove(&self.digest);
         self.finished.notify_all();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn key(number: usize) -> Digest {
+        Digest::of(number.to_string())
+    }
+
+    #[test]
+    fn heavy_values_that_are_used_in_turn_do_not_evict_each_other() {
+        let memo = Memo::<(), 100>::default();
+        (0..3).for_each(|number| memo.put(key(number), (), 1000));
+        assert!((0..3).all(|number| memo.get(key(number)).is_some()));
+    }
+
+    #[test]
+    fn the_least_recently_used_go_once_the_budget_is_spent() {
+        let memo = Memo::<(), 100>::default();
+        (0..20).for_each(|number| memo.put(key(number), (), 5));
+        memo.get(key(0));
+        memo.put(key(20), (), 10);
+        let gone = (0..=20).filter(|&number| memo.get(key(number)).is_none());
+        assert_eq!(Vec::from_iter(gone), [1, 2]);
     }
 }
