@@ -1,14 +1,17 @@
 //! Copying objects and trees out, so that they appear whole or not at all.
 
+use std::collections::HashMap;
+use std::collections::hash_map::Entry as MapEntry;
 use std::fs::{self, File, Permissions};
 use std::os::unix::fs::{OpenOptionsExt, PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use super::Source;
-use crate::digest::{Blob, Digest};
+use crate::digest::Digest;
 use crate::error::{Context, Result, err};
 use crate::progress::Progress;
-use crate::tree::Kind;
+use crate::tree::{Directory, Kind};
 use crate::{parallel, seam};
 
 /// Names the unfinished copy, which lies beside its destination. `mode` is subject to the umask.
@@ -50,6 +53,9 @@ pub(crate) fn export_tree(
     destination: &Path,
     progress: &dyn Progress,
 ) -> Result<()> {
+    if destination.file_name().is_none() {
+        return Err(err!(Invalid, "{destination:?} cannot be replaced; name a new directory"));
+    }
     let is_empty_dir =
         || fs::read_dir(destination).is_ok_and(|mut entries| entries.next().is_none());
     if fs::symlink_metadata(destination).is_ok_and(|meta| !meta.is_dir() || !is_empty_dir()) {
@@ -61,25 +67,20 @@ pub(crate) fn export_tree(
     let write = || format!("write {destination:?}");
     let mut draft = unfinished(0o777).tempdir_in(parent_of(destination)).cannot(write)?;
 
-    let mut files: Vec<(PathBuf, Blob, bool)> = Vec::new();
-    let mut symlinks = Vec::new();
-    let mut unvisited = vec![(draft.path().to_owned(), root)];
-    while let Some((directory, digest)) = unvisited.pop() {
-        for entry in source.directory(digest)?.entries() {
-            let path = directory.join(&*entry.name);
-            match &entry.kind {
-                &Kind::File { blob, executable } => files.push((path, blob, executable)),
-                Kind::Symlink(target) => symlinks.push((path, target.clone())),
-                Kind::Directory(blob) => {
-                    fs::create_dir(&path).cannot(|| format!("create {path:?}"))?;
-                    unvisited.push((path, blob.digest));
-                }
-            }
-        }
-    }
-    progress.expect(files.len() as u64);
-    parallel::for_each(parallel::cores(), files, |(path, blob, executable)| {
-        let object = source.open(blob.digest)?;
+    let directories = make_directories(source, root, draft.path())?;
+    // Paths are made as they are needed, since a few small messages can name millions of them.
+    let entries = || {
+        directories.iter().flat_map(|(path, directory)| {
+            directory.entries().iter().map(move |entry| (path, entry))
+        })
+    };
+    let files = entries().filter_map(|(directory, entry)| match entry.kind {
+        Kind::File { blob, executable } => Some((directory, &*entry.name, blob, executable)),
+        _ => None,
+    });
+    progress.expect(files.clone().count() as u64);
+    parallel::for_each(parallel::cores(), files, |(directory, name, blob, executable)| {
+        let (path, object) = (directory.join(name), source.open(blob.digest)?);
         let mode = if executable { 0o777 } else { 0o666 };
         let file = File::options().write(true).create_new(true).mode(mode).open(&path);
         file.and_then(|file| object.copy_to(&file)).cannot(|| format!("write {path:?}"))?;
@@ -88,10 +89,38 @@ pub(crate) fn export_tree(
         Ok(())
     })?;
     // Last, so that no write can pass through one, even where names that differ in case collide.
-    for (path, target) in symlinks {
-        symlink(&*target, &path).cannot(|| format!("create {path:?}"))?;
+    for (directory, entry) in entries() {
+        if let Kind::Symlink(target) = &entry.kind {
+            let path = directory.join(&*entry.name);
+            symlink(&**target, &path).cannot(|| format!("create {path:?}"))?;
+        }
     }
     fs::rename(draft.path(), destination).cannot(write)?;
     draft.disable_cleanup(true);
     Ok(())
+}
+
+/// Makes all directories of the tree below `top`, and gives each one's path and entries.
+fn make_directories(
+    source: &dyn Source,
+    root: Digest,
+    top: &Path,
+) -> Result<Vec<(PathBuf, Arc<Directory>)>> {
+    let (mut made, mut loaded) = (Vec::new(), HashMap::<Digest, Arc<Directory>>::new());
+    let mut unvisited = vec![(top.to_owned(), root)];
+    while let Some((parent, digest)) = unvisited.pop() {
+        let directory = match loaded.entry(digest) {
+            MapEntry::Occupied(known) => known.get().clone(),
+            MapEntry::Vacant(new) => new.insert(source.directory(digest)?).clone(),
+        };
+        for entry in directory.entries() {
+            if let Kind::Directory(blob) = entry.kind {
+                let path = parent.join(&*entry.name);
+                fs::create_dir(&path).cannot(|| format!("create {path:?}"))?;
+                unvisited.push((path, blob.digest));
+            }
+        }
+        made.push((parent, directory));
+    }
+    Ok(made)
 }

@@ -55,6 +55,7 @@ fn only_an_empty_directory_is_replaced() {
         sandbox.run(&["get", &id, &format!("{out}/{name}")]).exits(2).says(name);
         occupants.assert_at(&out);
     }
+    sandbox.shell(&format!("cd {out}/empty; digestfs get {id} .")).exits(2).says("new directory");
     sandbox.run(&["get", &id]).exits(2).says("DEST");
     sandbox.run(&["get", &id, &format!("{out}/empty/")]).ok();
     tree.assert_at(format!("{out}/empty"));
