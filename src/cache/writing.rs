@@ -5,6 +5,7 @@ use std::time::Instant;
 use super::Cache;
 use crate::digest::{Blob, Digest};
 use crate::error::{ErrorKind, Result};
+use crate::seam;
 use crate::store::{BLOCK, Happening, LOCK_PATIENCE, Origin, Published, Staged};
 
 impl Cache {
@@ -66,14 +67,19 @@ impl Cache {
         let mut staged = self.with_room(0, || self.store.stage())?;
         if let Some(size) = size {
             self.growing(&mut staged, size, |staged| staged.reserve(size))?;
+            seam::reach("space-reserved");
         }
         Ok(staged)
     }
 
     pub(crate) fn write_at(&self, staged: &mut Staged, offset: u64, bytes: &[u8]) -> Result<()> {
-        self.growing(staged, offset.saturating_add(bytes.len() as u64), |staged| {
-            staged.write(offset, bytes)
-        })
+        const CHECK_EVERY: u64 = 1 << 20;
+        let end = offset.saturating_add(bytes.len() as u64);
+        // The filesystem knows nothing of a reservation, so others may have taken its blocks since.
+        if offset / CHECK_EVERY != end / CHECK_EVERY {
+            self.with_room(0, || self.store.check_min_free())?;
+        }
+        self.growing(staged, end, |staged| staged.write(offset, bytes))
     }
 
     /// Publishes `staged` if it hashes to `expected`. If not, nothing has changed.

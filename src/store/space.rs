@@ -18,19 +18,26 @@ pub(crate) struct Space {
     pub max_size: Option<u64>,
     pub free: u64,
     pub min_free: u64,
-    /// How many more inodes should be free than are.
-    pub inodes_short: u64,
+    /// All of the filesystem's inodes. One that makes them as it goes reports none.
+    pub inodes: u64,
+    pub free_inodes: u64,
 }
 
 impl Space {
     /// How much has to go before `wanted` more bytes fit.
     pub fn shortfall(&self, wanted: u64) -> u64 {
         let under = self.min_free.saturating_add(wanted).saturating_sub(self.free);
-        self.over_max_size(wanted).max(under).max(self.inodes_short * BLOCK)
+        self.over_max_size(wanted).max(under).max(self.inodes_short() * BLOCK)
     }
 
     pub fn over_max_size(&self, wanted: u64) -> u64 {
         self.usage.saturating_add(wanted).saturating_sub(self.most_usage())
+    }
+
+    /// How many more inodes should be free than are.
+    fn inodes_short(&self) -> u64 {
+        let spare = if self.min_free == 0 { 0 } else { (self.inodes / 20).min(10_000) };
+        spare.saturating_sub(self.free_inodes)
     }
 
     fn most_usage(&self) -> u64 {
@@ -43,6 +50,13 @@ impl Space {
         by_disk.min(self.most_usage())
     }
 
+    fn check_room(&self, wanted: u64) -> Result<()> {
+        match self.shortfall(wanted) {
+            0 => Ok(()),
+            _ => Err(err!(Full, "no space left: {}", self.obstacle(wanted))),
+        }
+    }
+
     /// Names the limit that `wanted` more bytes would break.
     fn obstacle(&self, wanted: u64) -> String {
         match self.max_size {
@@ -53,7 +67,7 @@ impl Space {
                     size(max)
                 )
             }
-            _ if self.inodes_short > 0 => "the filesystem is running out of inodes".to_owned(),
+            _ if self.inodes_short() > 0 => "the filesystem is running out of inodes".to_owned(),
             _ => format!(
                 "the filesystem has {} free, and min-free is {}",
                 size(self.free),
@@ -87,15 +101,14 @@ impl Store {
         let Config { max_size, min_free, .. } = *self.config();
         let disk = self.root.filesystem()?;
         let min_free = min_free.unwrap_or((disk.f_blocks * disk.f_frsize / 20).min(1 << 30));
-        // Filesystems that make inodes as they go report a total of none.
-        let spare_inodes = if min_free == 0 { 0 } else { (disk.f_files / 20).min(10_000) };
         Ok(Space {
             usage: self.usage(),
             log: self.log_beyond_allowance(),
             max_size,
             free: disk.f_bavail * disk.f_frsize,
             min_free,
-            inodes_short: spare_inodes.saturating_sub(disk.f_favail),
+            inodes: disk.f_files,
+            free_inodes: disk.f_favail,
         })
     }
 
@@ -114,6 +127,10 @@ impl Store {
         Err(err!(Full, "no space for {bytes}: the cache can hold {most} at most; {cure}"))
     }
 
+    pub fn check_min_free(&self) -> Result<()> {
+        Space { max_size: None, ..self.space()? }.check_room(0)
+    }
+
     /// Counts `bytes` as used, if the limits allow it. Evicts nothing.
     pub(super) fn reserve(&self, bytes: u64) -> Result<()> {
         // Add, then look: of two writers that race for the last space, at least one sees the other.
@@ -121,11 +138,7 @@ impl Store {
         staged.add(bytes);
         self.space()
             .and_then(|space| {
-                let before = Space { usage: space.usage.saturating_sub(bytes), ..space };
-                match before.shortfall(bytes) {
-                    0 => Ok(()),
-                    _ => Err(err!(Full, "no space left: {}", before.obstacle(bytes))),
-                }
+                Space { usage: space.usage.saturating_sub(bytes), ..space }.check_room(bytes)
             })
             .inspect_err(|_| staged.subtract(bytes))
     }

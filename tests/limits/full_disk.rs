@@ -19,6 +19,11 @@ const EXT4: &str = "truncate -s 32M image; mkfs.ext4 -q -m0 -b4096 image; mount 
 const XFS: &str = "truncate -s 300M image; mkfs.xfs -q image; mount -o loop image disk
     fallocate -l $(( $(df -B1 --output=avail disk | tail -1) - 24000000 )) disk/ballast";
 
+fn free_bytes(sandbox: &Sandbox) -> usize {
+    let disk = rustix::fs::statvfs(&sandbox.store).unwrap();
+    (disk.f_bavail * disk.f_frsize) as usize
+}
+
 /// Takes every free block, as another program might.
 fn fill_disk(sandbox: &Sandbox) {
     let mut file =
@@ -94,8 +99,7 @@ fn min_free_is_left_free() {
     let mount = sandbox.mount(&[]);
     for blob in blobs(0..60, MIB) {
         mount.publish(&blob).unwrap();
-        let disk = rustix::fs::statvfs(&sandbox.store).unwrap();
-        assert!((disk.f_bavail * disk.f_frsize) as usize >= 11 * MIB);
+        assert!(free_bytes(&sandbox) >= 11 * MIB);
     }
     assert!(figure(&sandbox, "objects") >= 8);
     assert!(sandbox.status()["removed"]["min-free"].as_u64() >= Some(48));
@@ -129,4 +133,22 @@ fn one_put_of_more_files_than_there_are_inodes_succeeds() {
     let files = as_files(&sandbox, &blobs(0..600, 100));
     sandbox.spawn(sandbox.command(&["put"]).args(files)).wait().ok();
     assert!(figure(&sandbox, "objects") > 100);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn min_free_holds_when_reserved_space_is_taken_by_another_program() {
+    let test = Sandbox::begin();
+    let (sandbox, seams) = on_disk(&test, TMPFS).steered();
+    sandbox.configure("min-free", "8M");
+    put_aged(&sandbox, &blobs(0..8, MIB));
+    let (reserved, written) = (seams.pause("space-reserved"), seams.pause("publish-prepared"));
+    let mut put = sandbox.start(&["put", &as_files(&sandbox, &[Blob::seeded(9, 6 * MIB)])[0]]);
+    reserved.wait_until_reached();
+    sandbox.write("disk/other", vec![1; 6 * MIB]);
+    reserved.resume();
+    written.wait_until_reached();
+    assert!(free_bytes(&sandbox) >= 7 * MIB, "{} bytes are free", free_bytes(&sandbox));
+    written.resume();
+    put.wait().ok();
 }
