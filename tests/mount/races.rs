@@ -8,13 +8,12 @@ use std::thread;
 use crate::helpers::{READ_PATHS, SIZES, listed, map};
 use crate::support::{Blob, KIB, MIB, Mount, Sandbox, close, eventually};
 
-/// Starts a `cp` for each blob, through the mounts in turn, and then waits for all.
+/// Starts a `tee` for each blob, through the mounts in turn, and then waits for all.
 pub fn copy_at_once(sandbox: &Sandbox, mounts: &[&Mount], blobs: &[Blob]) {
     let sources: Vec<_> =
         blobs.iter().map(|blob| sandbox.write(sandbox.fresh_path("source"), &blob.bytes)).collect();
     let producers: Vec<_> = (sources.iter().zip(blobs).zip(mounts.iter().cycle()))
         .map(|((source, blob), mount)| {
-            // Not `cp`, which fails by itself if the name appears between its `stat` and its open.
             let mut command = sandbox.program("tee");
             sandbox.spawn(command.arg(mount.object(blob)).stdin(File::open(source).unwrap()))
         })
@@ -31,6 +30,29 @@ fn twenty_producers_of_the_same_bytes_leave_one_object() {
     assert_eq!(listed(&sandbox), [blob.hex]);
     assert_eq!(sandbox.events_of("published").len(), 1);
     eventually("no staged file is left", || sandbox.staged_files().is_empty());
+}
+
+#[test]
+fn racing_tools_succeed_but_for_a_cp_whose_exclusive_open_comes_late() {
+    let sandbox = Sandbox::begin();
+    let mount = sandbox.mount(&[]);
+    let scripts = [
+        "cat source > $M/by-digest/$D",
+        "cp source $M/staging/$$; mv -f $M/staging/$$ $M/by-digest/$D",
+        "digestfs put --expect $D source",
+        // After a miss, `cp` opens with `O_EXCL`, which has to fail once another has published.
+        "said=$(cp source $M/by-digest/$D 2>&1) || [ \"${said##*: }\" = 'File exists' ]",
+    ];
+    for (seed, script) in (0..).zip(scripts) {
+        let blob = Blob::seeded(seed, 20 * KIB);
+        sandbox.write("source", &blob.bytes);
+        let racer = sandbox.with_variable("M", mount.root.display()).with_variable("D", &blob.hex);
+        let script = format!("{script}; [ \"$(sha256sum < $M/by-digest/$D)\" = \"$D  -\" ]");
+        let start = |_| racer.spawn(racer.program("sh").args(["-ec", &script]));
+        let racers: Vec<_> = (0..20).map(start).collect();
+        racers.into_iter().for_each(|mut racer| drop(racer.wait().ok()));
+    }
+    assert_eq!(sandbox.events_of("published").len(), scripts.len());
 }
 
 #[test]
