@@ -56,9 +56,11 @@ impl Id {
         }
         let is_size = |text: &str| hex(text).is_none() && text.parse::<u64>().is_ok();
         let mut parts = word.trim_end_matches('/').rsplit('/').peekable();
-        parts.next_if(|last| is_size(last));
+        let has_size = parts.next_if(|last| is_size(last)).is_some();
         let digest = hex(parts.next()?)?;
         match parts.next() {
+            // In a path through a mount, that number is a file in the tree.
+            Some("trees") if has_size && parts.peek().is_some() => None,
             None | Some("by-digest" | "exec") => Some(Self::Object(digest)),
             Some("trees") => Some(Self::Tree(digest)),
             Some(_) => None,
