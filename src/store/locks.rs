@@ -20,10 +20,7 @@ use super::dir::Dir;
 use super::shared::{Mapping, SLOTS, open_runtime_file};
 use crate::clock::Backoff;
 use crate::digest::Digest;
-use crate::error::{Context, Error, Result, err};
-
-/// How long anything waits for a lock. Only a stopped process keeps one for so long.
-pub(crate) const LOCK_PATIENCE: Duration = Duration::from_secs(20);
+use crate::error::{Context, Result};
 
 const RANGE: u64 = 2 * SLOTS as u64;
 const KEY_BITS: u32 = 50;
@@ -188,14 +185,7 @@ impl Store {
     }
 
     pub fn hold_key(&self, key: LockKey) -> Result<Hold> {
-        let mut backoff = Backoff::new(LOCK_PATIENCE);
-        loop {
-            match self.try_hold(key)? {
-                Some(hold) => return Ok(hold),
-                None if backoff.wait() => {}
-                None => return Err(self.stuck(key)),
-            }
-        }
+        self.wait_for(key, || self.try_hold(key))
     }
 
     /// Keeps removers away from `digest`, whether or not the object is there yet.
@@ -208,22 +198,11 @@ impl Store {
     }
 
     pub(super) fn lock(&self, key: LockKey) -> Result<Lock> {
-        self.lock_within(key, LOCK_PATIENCE)?.ok_or_else(|| self.stuck(key))
+        self.wait_for(key, || self.locks.try_lock(key))
     }
 
     pub fn holder(&self, key: LockKey) -> Result<Option<Process>> {
         self.locks.holder(key)
-    }
-
-    /// The error for a wait on `key` that has gone on too long.
-    pub fn stuck(&self, key: LockKey) -> Error {
-        let holder = self.holder(key).ok().flatten();
-        let holder = holder.map_or("another process".to_owned(), |process| process.to_string());
-        let path = self.root.path();
-        err!(
-            Stuck,
-            "{holder} does not let go of a lock on the store {path:?}; if it is stopped, continue or kill it"
-        )
     }
 
     /// All that is held in `domain`, and by whom. It covers every hold that lasts through the call.

@@ -22,6 +22,7 @@ mod staged;
 mod trailing;
 mod uploads;
 mod uses;
+mod waiting;
 
 use std::path::Path;
 use std::sync::Arc;
@@ -31,7 +32,7 @@ pub(crate) use claims::{Claim, ClaimReader};
 pub(crate) use dir::{CopyId, Dir, Meta};
 pub(crate) use events::{Cause, Counter, Event, EventReader, Happening};
 pub(crate) use hints::Subject;
-pub(crate) use locks::{Domain, Hold, LOCK_PATIENCE, LockKey, Process};
+pub(crate) use locks::{Domain, Hold, LockKey, Process};
 pub(crate) use names::{NameKey, NameVersion, Record};
 pub(crate) use objects::{Copy, Health, MAPPABLE_SIZE};
 pub(crate) use publish::{Batch, Origin, Published};
@@ -40,6 +41,7 @@ pub(crate) use sessions::MountNote;
 pub(crate) use space::{BLOCK, Space};
 pub(crate) use staged::Staged;
 pub(crate) use uploads::Upload;
+pub(crate) use waiting::LOCK_PATIENCE;
 
 use crate::error::{Result, err};
 

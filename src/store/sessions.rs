@@ -40,7 +40,7 @@ pub(crate) struct MountNote {
     pub remote_outage: Option<String>,
 }
 
-fn slot_key(slot: usize) -> LockKey {
+pub(super) fn slot_key(slot: usize) -> LockKey {
     LockKey::numbered(Domain::Session, slot as u64)
 }
 
@@ -56,6 +56,7 @@ impl Session {
                 shared.slots_used.raise_to(slot as u64 + 1);
                 shared.slots[slot].token.set(token);
                 shared.slots[slot].staged.set(0);
+                shared.slots[slot].stuck.set(0);
                 let session = Self { token, files_made: AtomicU64::new(0), _alive: alive };
                 return Ok((session, Arc::new(locks)));
             }

@@ -72,6 +72,8 @@ pub(super) struct Slot {
     pub token: Word,
     /// Bytes reserved for the process's staged files.
     pub staged: Word,
+    /// 1 if a wait on the process has run out, and it has got no lock since.
+    pub stuck: Word,
 }
 
 #[repr(C)]
