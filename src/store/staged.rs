@@ -137,7 +137,17 @@ impl Staged {
         Ok(())
     }
 
+    /// A file that the disk failed to take is replaced once none of its bytes are wanted, so that
+    /// it can be written again under the same scratch name.
+    fn start_over_if_spoilt(&mut self, bytes_kept: u64) -> Result<()> {
+        if bytes_kept == 0 && self.check_unspoilt().is_err() {
+            *self = self.store.stage()?;
+        }
+        Ok(())
+    }
+
     pub fn write(&mut self, offset: u64, bytes: &[u8]) -> Result<()> {
+        self.start_over_if_spoilt(self.size)?;
         let end = offset.saturating_add(bytes.len() as u64);
         self.reserve(end)?;
         self.change_from(offset)?;
@@ -165,6 +175,7 @@ impl Staged {
     }
 
     pub fn set_size(&mut self, size: u64) -> Result<()> {
+        self.start_over_if_spoilt(size.min(self.size))?;
         if size == self.size {
             return Ok(());
         }
