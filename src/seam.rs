@@ -48,12 +48,17 @@ pub(crate) fn clock_offset() -> Duration {
 
 /// Precedes each disk operation. While the file `fault` exists, operations are appended to
 /// `disk-log`, and `N ERRNO once`, `N ERRNO forever` or `N 0 kill` fails the Nth line of that log.
+/// `0 0 stop LINE` stops the process at the operation that is logged as `LINE`.
 pub(crate) fn disk(operation: &str, path: &Path) -> io::Result<()> {
     static LOG: Mutex<()> = Mutex::new(());
     let (Some(dir), Some(fault)) = (controls(), setting("fault")) else { return Ok(()) };
     let _numbering = LOG.lock();
     let mut log = File::options().create(true).append(true).open(dir.join("disk-log"))?;
-    log.write_all(format!("{operation} {path:?}\n").as_bytes())?;
+    let line = format!("{operation} {path:?}");
+    log.write_all(format!("{line}\n").as_bytes())?;
+    if fault.strip_prefix("0 0 stop ") == Some(&line) {
+        return Ok(kill_process(getpid(), Signal::STOP)?);
+    }
     let count = setting("disk-log").unwrap_or_default().lines().count();
 
     let [nth, errno, mode] = fault.split_whitespace().collect::<Vec<_>>()[..] else {

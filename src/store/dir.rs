@@ -138,7 +138,8 @@ impl Dir {
         let path = path.as_ref();
         let flags = OFlags::RDONLY | OFlags::DIRECTORY;
         let fd = self.on("open", path, || found(self.open_raw(path, flags)))?;
-        Ok(fd.map(|fd| Self { fd, path: self.path.join(path), owner: self.owner }))
+        let path = if path == Path::new(".") { self.path.clone() } else { self.path.join(path) };
+        Ok(fd.map(|fd| Self { fd, path, owner: self.owner }))
     }
 
     pub(super) fn make_dir(&self, name: impl AsRef<Path>) -> Result<()> {

@@ -14,6 +14,7 @@ use super::staged::{Staged, Verified};
 use super::uploads::Upload;
 use crate::digest::{Blob, Digest};
 use crate::error::{Result, err};
+use crate::id::Id;
 use crate::{clock, seam};
 
 /// Where an object comes from, which decides whether and how it is uploaded.
@@ -139,6 +140,16 @@ impl Store {
         // Nobody was told that a fetched object is stored, so power loss may take its name.
         let shard = (origin != Origin::Remote).then_some(Bin::Objects(digest.shard()));
         shard.into_iter().chain(queue)
+    }
+
+    /// Makes the names of what `id` covers survive power loss, which a fetch alone does not.
+    #[expect(dead_code)]
+    pub fn sync_places_of(&self, id: Id) -> Result<()> {
+        let shards = match id {
+            Id::Object(digest) => digest.shard()..=digest.shard(),
+            Id::Tree(_) => 0..=u8::MAX,
+        };
+        self.sync_bins(&shards.map(Bin::Objects).filter(|&bin| self.entries(bin) > 0).collect())
     }
 
     pub(super) fn sync_bins(&self, bins: &BTreeSet<Bin>) -> Result<()> {

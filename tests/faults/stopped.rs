@@ -1,0 +1,84 @@
+//! Processes that are stopped while they have locks.
+
+use std::fs;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use crate::support::{Blob, KIB, Process, Sandbox, errno, eventually};
+
+const PROMISED: Duration = Duration::from_secs(30);
+
+/// Starts a command that stops itself just before the disk operation `step`.
+fn stopped_at(sandbox: &Sandbox, arguments: &[&str], step: &str) -> Process {
+    let (steered, seams) = sandbox.steered();
+    seams.fail_disk(0, 0, &format!("stop {step}"));
+    let process = steered.start(arguments);
+    let state = format!("/proc/{}/status", process.pid());
+    eventually("it stops", || fs::read_to_string(&state).unwrap().contains("T (stopped)"));
+    process
+}
+
+#[test]
+fn every_wait_on_a_stopped_process_ends_in_time_and_names_it() {
+    let test = Sandbox::begin();
+    let sandbox: &Sandbox = &test;
+    let [blob, other] = [1, 2].map(|seed| Blob::seeded(seed, KIB));
+    let mut neighbours = (3..).map(|seed| Blob::seeded(seed, KIB));
+    let neighbour = neighbours.find(|candidate| candidate.hex[..2] == blob.hex[..2]).unwrap();
+    sandbox.configure("max-size", "10M");
+    for (name, blob) in [("blob", &blob), ("other", &other), ("neighbour", &neighbour)] {
+        sandbox.write(name, &blob.bytes);
+    }
+    sandbox.run(&["put", "blob", "other"]).ok();
+    sandbox.write("unrelated", "unrelated");
+    let mount = &sandbox.mount(&[]);
+
+    // Between them they have the locks of an object, of its shard and of the pins.
+    let unlink = format!("remove {:?}", sandbox.object_file(&blob.hex));
+    let remover = stopped_at(sandbox, &["rm", &blob.hex], &unlink);
+    let rename = format!("rename to {:?}", sandbox.store.join("pins/first"));
+    let pinner = stopped_at(sandbox, &["pin", "first", &other.hex], &rename);
+    let names = [&remover, &pinner].map(|process| format!("process {} (digestfs)", process.pid()));
+
+    // Each command, and whether it cannot do without one of the locks.
+    let commands: [(&[&str], bool); 11] = [
+        (&["put", "blob"], true),
+        (&["put", "neighbour"], true),
+        (&["get", &blob.hex], true),
+        (&["hold", &blob.hex, "--", "true"], true),
+        (&["pin", "second", &other.hex], true),
+        (&["rm", &blob.hex], true),
+        (&["gc", "--max-size", "1"], true),
+        (&["verify", "--repair"], true),
+        (&["put", "unrelated"], false),
+        (&["status"], false),
+        (&["verify"], false),
+    ];
+    let in_time = |what: &dyn std::fmt::Debug, start: Instant| {
+        assert!(start.elapsed() < PROMISED, "{what:?} took {:?}", start.elapsed());
+    };
+    let (start, names) = (Instant::now(), &names);
+    // All are started first, as a child would close the files that this process has open.
+    let running = commands.map(|(arguments, needs)| (arguments, needs, sandbox.start(arguments)));
+    thread::scope(|scope| {
+        for (arguments, needs_a_lock, mut process) in running {
+            scope.spawn(move || {
+                let outcome = process.wait();
+                in_time(&arguments, start);
+                let names_it = names.iter().any(|name| outcome.stderr.contains(name));
+                let is_right = if outcome.code == 0 { !needs_a_lock } else { names_it };
+                assert!(is_right, "{arguments:?} ended with {}: {}", outcome.code, outcome.stderr);
+            });
+        }
+        scope.spawn(|| assert_eq!(errno(fs::read(mount.object(&blob))), libc::EIO));
+        scope.spawn(|| assert_eq!(errno(mount.publish(&neighbour)), libc::EIO));
+        assert!(mount.serves(&other));
+    });
+    in_time(&"the mount", start);
+    assert!(mount.log().contains(&names[0]));
+
+    drop((remover, pinner));
+    assert!(mount.serves(&blob));
+    sandbox.run(&["put", "--pin", "second", "neighbour"]).ok();
+    sandbox.run(&["verify"]).ok();
+}
