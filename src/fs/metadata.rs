@@ -6,8 +6,11 @@ use rustix::io::Errno;
 
 use super::attr::{Attr, AttrChange};
 use super::node::{Node, View};
-use super::{Answer, Fs, Op};
-use crate::store::NameKey;
+use super::place::Place;
+use super::{Answer, Fs, Op, Pace};
+use crate::cache::Asker;
+use crate::digest::Digest;
+use crate::store::{NameKey, Subject};
 
 /// The numbers behind `df`, in bytes and objects.
 pub(crate) struct Capacity {
@@ -31,6 +34,9 @@ impl Fs {
                 return Err(Errno::PERM.into());
             }
             Node::Object(object) if change.sets_times => {
+                if let View::Named(Place::CasShard(_)) = object.view {
+                    self.require_sound(op, object.blob.digest)?;
+                }
                 store.record_use(object.blob.digest);
                 if let View::Action(key) = object.view {
                     store.record_name_use(&NameKey::Action(key));
@@ -51,6 +57,25 @@ impl Fs {
             _ => {}
         }
         Ok(self.attr_of(ino, &node))
+    }
+
+    /// Bazel sets a blob's time to learn whether it exists, and fails the build if it then cannot
+    /// read it. So damage has to show here.
+    fn require_sound(&self, op: &Op, digest: Digest) -> Answer<()> {
+        let exists = match self.cache.store().stat_object(digest)? {
+            Some(meta) if self.cache.is_trusted(digest, meta.copy) => true,
+            Some(_) => {
+                op.needs(Pace::Disk)?;
+                self.cache.local_copy(digest, false)?.is_some()
+                    || self.cache.size(digest, Asker::Publisher)?.is_some()
+            }
+            // With a remote, the lookup has just found it there.
+            None => {
+                digest == Digest::EMPTY
+                    || self.cache.would_ask(Subject::Object(digest), Asker::Publisher)
+            }
+        };
+        if exists { Ok(()) } else { Err(Errno::NOENT.into()) }
     }
 
     /// Answers `access(2)` as an open would turn out. The kernel checks no permissions itself, since
