@@ -17,6 +17,8 @@ pub(crate) struct LocalIntake {
     cache: Cache,
     uid: u32,
     pending: Mutex<Batch>,
+    most_objects: usize,
+    most_bytes: u64,
     /// Protects all that was committed, if it is to stay together as a tree.
     claim: Option<Mutex<Claim>>,
     /// The last commit, for the sake of its holds. Or why a commit failed: it had other callers'
@@ -27,12 +29,22 @@ pub(crate) struct LocalIntake {
 impl Cache {
     /// An intake for `uid`. With `keep_all`, nothing that it takes is evicted before it is dropped.
     pub(crate) fn intake(&self, uid: u32, keep_all: bool) -> Result<LocalIntake> {
+        // Staged files cannot be evicted, so a batch takes only a small part of a small cache.
+        let space = self.store.space()?;
+        let most_bytes = MOST_BYTES.min(space.capacity() / 32);
+        let most_objects = match space.inodes {
+            // The filesystem makes inodes as it goes.
+            0 => MOST_OBJECTS,
+            inodes => MOST_OBJECTS.min((inodes / 32) as usize),
+        };
         let claim = keep_all.then(|| self.with_room(0, || self.store.claim())).transpose()?;
         let (pending, committed) = (Mutex::default(), Mutex::new(Ok(Batch::default())));
         Ok(LocalIntake {
             cache: self.clone(),
             uid,
             pending,
+            most_objects,
+            most_bytes,
             claim: claim.map(Mutex::new),
             committed,
         })
@@ -58,12 +70,9 @@ impl LocalIntake {
     }
 
     fn push(&self, one: Batch) -> Result<()> {
-        // Staged files cannot be evicted, so a batch takes only a small part of a small cache.
-        let most_bytes =
-            self.cache.store.config().max_size.map_or(MOST_BYTES, |max| (max / 32).min(MOST_BYTES));
         let mut pending = self.pending.lock();
         pending.append(one);
-        if pending.len() < MOST_OBJECTS && pending.bytes() < most_bytes {
+        if pending.len() < self.most_objects && pending.bytes() < self.most_bytes {
             return Ok(());
         }
         let full = std::mem::take(&mut *pending);
