@@ -1,0 +1,16 @@
+//! Hosts that share a remote, through the real binary and real mounts.
+
+#[path = "../servers/mod.rs"]
+mod servers;
+#[path = "../support/mod.rs"]
+mod support;
+
+mod backends;
+mod faults;
+mod hosts;
+mod outages;
+mod reading;
+mod secrets;
+mod sharing;
+mod trees;
+mod uploads;
