@@ -37,7 +37,7 @@ pub(crate) use upkeep::Upkeep;
 use crate::error::Result;
 use crate::gc::Collector;
 use crate::remote::Remote;
-use crate::store::{Counter, IfAbsent, Store};
+use crate::store::{Bin, Counter, IfAbsent, Store};
 
 /// A handle on a store, which it shares with any number of mounts and other processes.
 ///
@@ -55,6 +55,7 @@ struct Inner {
     outcomes: sharing::Outcomes,
     refreshes: loading::Refreshes,
     delivered: upload::Delivered,
+    setbacks: upload::Setbacks,
     /// With the `instance-credentials` that it was made with.
     remote: Mutex<Option<(Arc<Remote>, bool)>>,
     /// Why the last request for a lookup or an upload failed, if it did.
@@ -71,6 +72,7 @@ impl Cache {
             outcomes: Default::default(),
             refreshes: Default::default(),
             delivered: Default::default(),
+            setbacks: Default::default(),
             remote: Mutex::default(),
             remote_faults: Mutex::default(),
         };
@@ -94,8 +96,11 @@ impl Cache {
         let config = self.store.config();
         let (address, instance) = (config.remote.as_ref()?, config.instance_credentials);
         let mut current = self.inner.remote.lock();
-        current
+        let replaced = current
             .take_if(|(remote, made_with)| remote.address() != address || *made_with != instance);
+        if replaced.is_some() {
+            *self.inner.remote_faults.lock() = Default::default();
+        }
         let make = || (Arc::new(Remote::new(address.clone(), instance)), instance);
         Some(current.get_or_insert_with(make).0.clone())
     }
@@ -104,7 +109,9 @@ impl Cache {
     /// no outage, but an operator needs to hear of it all the same.
     pub(crate) fn remote_trouble(&self) -> Option<String> {
         let outage = self.remote()?.outage();
-        outage.or_else(|| self.inner.remote_faults.lock().iter().flatten().next().cloned())
+        let [down, up] = self.inner.remote_faults.lock().clone();
+        // Another process may have sent what this one could not.
+        outage.or(down).or(up.filter(|_| self.store.entries(Bin::Uploads) > 0))
     }
 
     /// Takes note of how a request to the remote has ended.

@@ -1,6 +1,7 @@
 //! One transfer for all who want it, across threads and processes.
 
 use std::num::NonZero;
+use std::thread;
 use std::time::{Duration, Instant};
 
 use lru::LruCache;
@@ -14,6 +15,8 @@ use crate::store::{Domain, LockKey, Subject};
 
 /// How long a transfer may show no sign of life before a waiter starts its own.
 const STALL: Duration = Duration::from_secs(10);
+
+const LONGEST_PAUSE: Duration = Duration::from_millis(100);
 
 #[derive(Clone, Copy)]
 pub(super) enum Direction {
@@ -51,7 +54,7 @@ impl Cache {
         let (id, began) = (key(0).number(), Instant::now());
         let mut backoff = Backoff::new(patience.unwrap_or(Duration::from_secs(u32::MAX.into())));
         // A stopped process keeps its lock, so taking over means moving on to the next turn's.
-        let (mut turn, mut last_pulse) = (0, (self.store.pulses(subject), began));
+        let (mut turn, mut last_pulse) = (0, (self.store.last_pulse(subject), began));
         let _lock = loop {
             let lock = self.store.lock_within(key(turn), Duration::ZERO)?;
             if is_done()? {
@@ -66,20 +69,25 @@ impl Cache {
             if let Some(lock) = lock {
                 break lock;
             }
-            let pulses = self.store.pulses(subject);
-            if pulses != last_pulse.0 {
-                last_pulse = (pulses, Instant::now());
+            let pulse = self.store.last_pulse(subject);
+            if pulse.is_some() && pulse != last_pulse.0 {
+                last_pulse = (pulse, Instant::now());
             } else if last_pulse.1.elapsed() > STALL {
                 (turn, last_pulse.1) = (turn + 1, Instant::now());
             }
             if !backoff.wait() {
                 return Err(err!(Unavailable, "the remote is slow to answer"));
             }
+            // Hundreds may wait for one long download, and must leave it the processor.
+            thread::sleep((began.elapsed() / 32).min(LONGEST_PAUSE));
         };
         self.store.pulse(subject);
         let result = transfer();
         let outcome = result.as_ref().copied().map_err(|error| (error.kind(), error.to_string()));
-        self.inner.outcomes.0.lock().put(id, (Instant::now(), outcome));
+        // What is too long for a tree may still do for a waiter that wants it as a file.
+        if !matches!(outcome, Err((ErrorKind::NotATree, _))) {
+            self.inner.outcomes.0.lock().put(id, (Instant::now(), outcome));
+        }
         result
     }
 }

@@ -1,9 +1,9 @@
 //! Draining the upload queue. Nothing goes up before what it points to.
 
 use std::collections::{HashMap, HashSet};
-use std::sync::Arc;
-use std::thread;
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
+use std::{io, thread};
 
 use crossbeam_channel::{RecvTimeoutError, bounded};
 use parking_lot::Mutex;
@@ -13,7 +13,7 @@ use super::actions::{self, MAX_RESULT};
 use super::memo::Memo;
 use super::sharing::Direction;
 use crate::digest::Digest;
-use crate::error::{ErrorKind, Result, err};
+use crate::error::{Error, ErrorKind, Result, err};
 use crate::id::Id;
 use crate::progress::Progress;
 use crate::remote::{Key, Patience, Remote, Source};
@@ -26,9 +26,22 @@ const TRANSFERS: usize = 8;
 const ROUND: usize = 65_536;
 /// How long an object that was seen on the remote is assumed to be there.
 const DELIVERY_LASTS: Duration = Duration::from_secs(60);
+/// How many entries may fail before a round gives up on a remote that still answers.
+const MOST_SETBACKS: usize = 32;
 
-/// When objects were last seen on the remote, and their sizes.
-pub(super) type Delivered = Memo<(Instant, u64), 32_768>;
+pub(super) type Delivered = Memo<Delivery, 32_768>;
+/// When entries last failed. They go to the back, so that they cannot starve the rest.
+pub(super) type Setbacks = Memo<Instant, 32_768>;
+
+/// An object was seen on a remote.
+#[derive(Clone)]
+pub(super) struct Delivery {
+    remote: Weak<Remote>,
+    /// As a directory, it was seen with all its members.
+    upload: Upload,
+    at: Instant,
+    size: u64,
+}
 
 struct Round<'a> {
     cache: &'a Cache,
@@ -36,6 +49,8 @@ struct Round<'a> {
     /// The refs whose hashes are in the queue.
     refs: HashMap<Digest, NameKey>,
     in_flight: Mutex<HashSet<Upload>>,
+    /// Why entries stay in the queue.
+    setbacks: Mutex<Vec<Error>>,
 }
 
 fn subject_of(upload: Upload) -> Subject {
@@ -55,31 +70,31 @@ impl Cache {
         let remote = self.remote().ok_or_else(|| {
             err!(Invalid, "uploads are waiting, but there is no remote; set one with `digestfs config remote URL`")
         })?;
-        queue.sort_unstable();
+        queue.sort_by_cached_key(|&upload| (self.inner.setbacks.get(upload.digest()), upload));
         progress.expect(queue.len() as u64);
         let has_refs = queue.iter().any(|upload| matches!(upload, Upload::Ref(_)));
         let refs = if has_refs { self.store.name_keys(Bin::Refs)? } else { Vec::new() };
         let refs = refs.into_iter().map(|key| (key.hash(), key)).collect();
-        let round = Round { cache: self, remote, refs, in_flight: Mutex::default() };
+        let (in_flight, setbacks) = Default::default();
+        let round = Round { cache: self, remote, refs, in_flight, setbacks };
 
         let (running, ended) = bounded::<()>(0);
         thread::scope(|scope| {
-            // Shows waiters in other processes that a long upload has not stopped.
             let _ = thread::Builder::new().spawn_scoped(scope, || {
                 while ended.recv_timeout(Duration::from_secs(1)) == Err(RecvTimeoutError::Timeout) {
-                    round
-                        .in_flight
-                        .lock()
-                        .iter()
-                        .for_each(|&upload| self.store.pulse(subject_of(upload)));
+                    round.tick();
                 }
             });
             let _running = running;
             parallel::for_each(TRANSFERS, &queue, |&upload| {
-                round.take(upload).inspect(|()| progress.advance())
+                round
+                    .take(upload)
+                    .map(|()| progress.advance())
+                    .or_else(|error| round.set_back(upload, error))
             })
         })?;
-        Ok(queue.len())
+        let Some(error) = round.setbacks.into_inner().pop() else { return Ok(queue.len()) };
+        Err(error)
     }
 
     /// Returns once the queue is empty. Fails if an upload was given up since the last call.
@@ -97,6 +112,29 @@ impl Cache {
 }
 
 impl Round<'_> {
+    /// What must go on during a long upload.
+    fn tick(&self) {
+        // Shows waiters in other processes that it has not stopped.
+        self.in_flight.lock().iter().for_each(|&upload| self.cache.store.pulse(subject_of(upload)));
+        // Lookups skip the remote until it answers, and the thread that would ask is busy here.
+        if self.remote.outage().is_some() {
+            let _ = self.remote.probe();
+        }
+    }
+
+    /// Lets the round go on without `upload`, unless the others would fail as well.
+    fn set_back(&self, upload: Upload, error: Error) -> Result<()> {
+        self.cache.inner.setbacks.put(upload.digest(), Instant::now(), 1);
+        if self.setbacks.lock().len() >= MOST_SETBACKS
+            || error.kind() == ErrorKind::Stuck
+            || self.remote.probe().is_err()
+        {
+            return Err(error);
+        }
+        self.setbacks.lock().push(error);
+        Ok(())
+    }
+
     /// Handles one entry of the queue. An error leaves it there.
     fn take(&self, upload: Upload) -> Result<()> {
         let store = &self.cache.store;
@@ -110,7 +148,9 @@ impl Round<'_> {
             },
         );
         let fault = taken.as_ref().err().filter(|error| error.kind() == ErrorKind::Unavailable);
-        self.cache.note_request(Direction::Up, fault);
+        if fault.is_some() || self.setbacks.lock().is_empty() {
+            self.cache.note_request(Direction::Up, fault);
+        }
         taken.or_else(|error| if is_final(error.kind()) { Ok(()) } else { Err(error) })
     }
 
@@ -133,14 +173,15 @@ impl Round<'_> {
     fn ensure(&self, upload: Upload) -> Result<u64> {
         let Cache { store, inner } = self.cache;
         let delivered = || -> Result<Option<u64>> {
-            let recent = inner
-                .delivered
-                .get(upload.digest())
-                .filter(|(at, _)| at.elapsed() < DELIVERY_LASTS);
+            let recent = inner.delivered.get(upload.digest()).filter(|seen| {
+                seen.at.elapsed() < DELIVERY_LASTS
+                    && seen.remote.as_ptr() == Arc::as_ptr(&self.remote)
+                    && (seen.upload == upload || matches!(upload, Upload::Object(_)))
+            });
             Ok(if recent.is_some() && store.is_queued(upload)? {
                 None
             } else {
-                recent.map(|(_, size)| size)
+                recent.map(|seen| seen.size)
             })
         };
         if upload.digest() == Digest::EMPTY {
@@ -160,16 +201,17 @@ impl Round<'_> {
         let is_here = || Ok(store.stat_object(digest)?.is_some());
         let sent = self.transmit_blob(upload);
         match &sent {
-            Ok(size) => {
-                self.cache.inner.delivered.put(digest, (Instant::now(), *size), 1);
+            &Ok(size) => {
+                let (remote, at) = (Arc::downgrade(&self.remote), Instant::now());
+                self.cache.inner.delivered.put(digest, Delivery { remote, upload, at, size }, 1);
                 store.dequeue(upload)?;
             }
             // Whoever removed it has reported that; or its writer failed, or is not done yet.
             Err(error) if error.kind() == ErrorKind::Missing && !is_here()? => {
                 store.dequeue_orphan(upload, is_here)?;
             }
-            Err(error) if is_final(error.kind()) && store.dequeue(upload)? => {
-                store.report_lost_upload(upload, true, &error.to_string());
+            Err(error) if is_final(error.kind()) => {
+                store.abandon_upload(upload, true, &error.to_string())?;
             }
             Err(_) => {}
         }
@@ -197,14 +239,33 @@ impl Round<'_> {
         {
             return Ok(size);
         }
-        // Hashed first, so that damage on this host stays on this host.
-        let copy = cache.local_copy(digest, true)?;
-        let copy =
-            copy.ok_or_else(|| err!(Missing, "{digest} is neither here nor on the remote"))?;
-        self.remote.put(Key::Object(digest), Source::File(&copy.file, copy.meta.size))?;
+        let size = self.put_object(digest)?;
         store.note_remote_copy_mended(digest);
         self.report(upload);
-        Ok(copy.meta.size)
+        Ok(size)
+    }
+
+    /// Sends the local copy, which may be removed or replaced meanwhile. Returns its size.
+    fn put_object(&self, digest: Digest) -> Result<u64> {
+        let store = &self.cache.store;
+        loop {
+            // Hashed first, so that damage on this host stays on this host.
+            let Some(checked) = self.cache.local_copy(digest, true)?.map(|copy| copy.meta) else {
+                return Err(err!(Missing, "{digest} is neither here nor on the remote"));
+            };
+            seam::reach("upload-checked");
+            let open = || {
+                let copy = store.open_copy(digest).map_err(io::Error::other)?;
+                let copy = copy.filter(|copy| copy.meta.copy == checked.copy);
+                copy.map(|copy| copy.file).ok_or(io::ErrorKind::NotFound.into())
+            };
+            let sent = self.remote.put(Key::Object(digest), Source::File(&open, checked.size));
+            if sent.is_ok()
+                || store.stat_object(digest)?.is_some_and(|now| now.copy == checked.copy)
+            {
+                return sent.map(|()| checked.size);
+            }
+        }
     }
 
     fn report(&self, upload: Upload) {

@@ -10,8 +10,11 @@ use parking_lot::Mutex;
 
 use super::convert::errno;
 use super::pool::Pool;
+use super::signals;
 use crate::fs::{Answer, Fail, Fs, Op, Pace};
 use crate::seam;
+
+const WATCH_EVERY: Duration = Duration::from_millis(50);
 
 /// Is told the name of each operation, and how long it took.
 pub(crate) type Observer = Box<dyn Fn(&'static str, Duration) + Send + Sync>;
@@ -38,8 +41,21 @@ pub(super) struct Dispatcher {
     /// Apart, so that a slow remote never keeps local work waiting.
     disk: Pool,
     remote: Pool,
-    /// How to fail each request that waits for the remote.
-    interruptible: Mutex<HashMap<RequestId, Box<dyn FnOnce() + Send>>>,
+    watchers: Pool,
+    deferred: Mutex<HashMap<RequestId, Deferred>>,
+}
+
+/// A request that has gone to a pool, and has no answer yet.
+struct Deferred {
+    thread: u32,
+    /// How to fail it, once it waits for the remote.
+    abort: Option<Box<dyn FnOnce() + Send>>,
+}
+
+impl Deferred {
+    fn of(call: &Call) -> Self {
+        Self { thread: call.op.thread, abort: None }
+    }
 }
 
 /// One request on its way.
@@ -53,7 +69,8 @@ pub(super) struct Call {
 impl Dispatcher {
     pub fn new(fs: Arc<Fs>, observer: Option<Observer>) -> Self {
         let (disk, remote) = (Pool::new("disk", 256), Pool::new("remote", 1024));
-        Self { fs, observer, disk, remote, interruptible: Mutex::default() }
+        let watchers = Pool::new("signals", 1024);
+        Self { fs, observer, disk, remote, watchers, deferred: Mutex::default() }
     }
 
     pub fn call(&self, name: &'static str, request: &Request) -> Call {
@@ -99,6 +116,9 @@ impl Dispatcher {
         result: Answer<T>,
         answer: impl FnOnce(&Fs, R, T),
     ) {
+        if call.op.pace != Pace::Now {
+            self.deferred.lock().remove(&call.id);
+        }
         // A reply that is dropped unsent goes out as `EIO`.
         let _ = catch_unwind(AssertUnwindSafe(|| match result {
             Ok(value) => answer(&self.fs, reply, value),
@@ -120,26 +140,51 @@ impl Dispatcher {
         call.op.pace = pace;
         let this = self.clone();
         if pace != Pace::Remote {
+            self.deferred.lock().entry(call.id).or_insert_with(|| Deferred::of(&call));
             return self.disk.run(move || this.serve(call, reply, work, answer));
         }
         // An interrupt takes the reply and leaves the work running, for those who share it.
         let reply = Arc::new(Mutex::new(Some(reply)));
         let waiting = reply.clone();
-        let interrupt = move || waiting.lock().take().map_or((), |reply| reply.fail(Errno::EINTR));
-        self.interruptible.lock().insert(call.id, Box::new(interrupt));
+        let abort = move || waiting.lock().take().map_or((), |reply| reply.fail(Errno::EINTR));
+        self.deferred.lock().entry(call.id).or_insert_with(|| Deferred::of(&call)).abort =
+            Some(Box::new(abort));
         self.remote.run(move || {
             let is_wanted = reply.lock().is_some();
             let result = is_wanted.then(|| this.attempt(&call, &work));
-            this.interruptible.lock().remove(&call.id);
             if let (Some(result), Some(reply)) = (result, reply.lock().take()) {
                 this.finish(&call, reply, result, answer);
             }
         });
     }
 
-    /// False if the request does not wait for the remote, or not yet.
-    pub fn interrupt(&self, id: RequestId) -> bool {
-        let interrupt = self.interruptible.lock().remove(&id);
-        interrupt.map(|interrupt| interrupt()).is_some()
+    /// False if the request has not been deferred, or not yet.
+    ///
+    /// The kernel tells of a request's first signal only, whatever it is, and never restarts the
+    /// call. So the caller is watched from then on, until it has a signal that is worth an `EINTR`.
+    pub fn interrupt(self: &Arc<Self>, id: RequestId) -> bool {
+        let Some(thread) = self.deferred.lock().get(&id).map(|request| request.thread) else {
+            return false;
+        };
+        let this = self.clone();
+        self.watchers.run(move || {
+            while this.deferred.lock().contains_key(&id) {
+                if signals::wants_to_leave(thread) {
+                    this.abort(id);
+                }
+                std::thread::sleep(WATCH_EVERY);
+            }
+        });
+        true
+    }
+
+    /// Fails the request, if it waits for the remote.
+    fn abort(&self, id: RequestId) {
+        let mut deferred = self.deferred.lock();
+        if let Some(abort) = deferred.get_mut(&id).and_then(|request| request.abort.take()) {
+            deferred.remove(&id);
+            drop(deferred);
+            abort();
+        }
     }
 }

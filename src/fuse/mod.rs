@@ -6,6 +6,7 @@ mod operations;
 mod pool;
 mod replies;
 mod session;
+mod signals;
 
 pub(crate) use dispatch::Observer;
 pub(crate) use session::{FILESYSTEM_TYPE, Mounted, Settings};

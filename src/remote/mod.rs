@@ -96,9 +96,10 @@ impl Remote {
         received?.transpose()
     }
 
-    /// Stores `source` under `key`, replacing what was there.
+    /// Stores `source` under `key`, replacing what was there. A failure that may pass starts an
+    /// outage only if a probe fails too.
     pub fn put(&self, key: Key, source: Source<'_>) -> Result<()> {
-        self.call(key, Budget::of(Patience::Full), |backend, _| {
+        self.call(key, Budget::for_upload(), |backend, _| {
             runtime::block_on(backend.put(key, source))
         })
     }
@@ -115,6 +116,12 @@ impl Remote {
         self.call(key, Budget::single_attempt(), |backend, budget| {
             budget.deadline.wait(backend.size(key)).map(drop)
         })
+    }
+
+    /// Whether the last request got no proper answer, for a cause other than this process's own
+    /// settings or credentials.
+    pub fn is_unreachable(&self) -> bool {
+        self.outage().is_some() && self.backend.get().is_some_and(Result::is_ok)
     }
 
     fn admit(&self, patience: Patience) -> Result<Budget> {
@@ -137,12 +144,19 @@ impl Remote {
                 Ok(backend) => attempt(backend.as_ref(), &mut budget),
                 Err(failure) => Err(failure.clone()),
             };
-            self.record(outcome.as_ref().err());
+            // A server that is full, or chokes on one object, still serves reads.
+            if !(budget.is_upload && matches!(outcome, Err(Failure::Transient(_)))) {
+                self.record(outcome.as_ref().err());
+            }
             let (kind, cause) = match outcome {
                 Ok(value) => return Ok(value),
                 Err(Failure::Transient(cause)) if budget.back_off() => {
                     log::debug!("remote {}: {key}: {cause}; trying again", self.address);
                     continue;
+                }
+                Err(Failure::Transient(cause)) if budget.is_upload => {
+                    let _ = self.probe();
+                    (ErrorKind::Unavailable, cause)
                 }
                 Err(Failure::Refused(cause)) => (ErrorKind::Refused, cause),
                 Err(Failure::Local(cause)) => (ErrorKind::Io, cause),

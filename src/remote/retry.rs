@@ -20,6 +20,7 @@ pub enum Patience {
 /// What is left of one call's time and attempts.
 pub(super) struct Budget {
     pub deadline: Deadline,
+    pub is_upload: bool,
     /// The longest pause before each remaining retry, in milliseconds.
     pauses: &'static [u64],
     idle: Duration,
@@ -35,12 +36,22 @@ impl Budget {
         }
     }
 
+    pub fn for_upload() -> Self {
+        Self { is_upload: true, ..Self::of(Patience::Full) }
+    }
+
     pub fn single_attempt() -> Self {
         Self::new(Deadline::after(BRIEF), &[])
     }
 
     fn new(deadline: Deadline, pauses: &'static [u64]) -> Self {
-        Self { deadline, pauses, idle: Duration::ZERO, last_progress: Instant::now() }
+        Self {
+            deadline,
+            is_upload: false,
+            pauses,
+            idle: Duration::ZERO,
+            last_progress: Instant::now(),
+        }
     }
 
     pub fn progressed(&mut self, at: Instant) {

@@ -1,6 +1,7 @@
 //! The bytes of an upload, handed to a backend chunk by chunk for as long as it takes them.
 
 use std::fs::File;
+use std::io;
 use std::os::unix::fs::FileExt;
 use std::pin::pin;
 use std::time::Duration;
@@ -22,8 +23,9 @@ const SLOWEST_SYNC: u64 = 32 << 20;
 /// What to upload.
 #[derive(Clone, Copy)]
 pub enum Source<'a> {
-    /// A file and its size. Its offset is neither used nor moved.
-    File(&'a File, u64),
+    /// How to open a file, and its size. It is open only while a piece is read, so that a slow
+    /// remote never keeps it in use.
+    File(&'a (dyn Fn() -> io::Result<File> + Sync), u64),
     /// Bytes in memory.
     Bytes(&'a [u8]),
 }
@@ -47,11 +49,11 @@ impl Source<'_> {
     pub(super) fn read(self, start: u64, length: usize) -> Attempt<Bytes> {
         match self {
             Self::Bytes(bytes) => Ok(Bytes::copy_from_slice(&bytes[start as usize..][..length])),
-            Self::File(file, _) => {
+            Self::File(open, _) => {
                 let mut buffer = vec![0; length];
-                file.read_exact_at(&mut buffer, start).map_err(|cause| {
-                    Failure::Local(format!("cannot read the local file: {cause}"))
-                })?;
+                open().and_then(|file| file.read_exact_at(&mut buffer, start)).map_err(
+                    |cause| Failure::Local(format!("cannot read the local file: {cause}")),
+                )?;
                 Ok(buffer.into())
             }
         }

@@ -9,7 +9,7 @@ use crate::clock;
 use crate::digest::Digest;
 
 const ABSENCE_LASTS: Duration = Duration::from_secs(5);
-/// An absence is the top of a hash, over the low bits of the time in milliseconds.
+/// A stamp is the top of a hash, over the low bits of the time in milliseconds.
 const TIME_MASK: u64 = (1 << 36) - 1;
 
 /// Something that a remote may have.
@@ -34,27 +34,39 @@ fn now_millis() -> u64 {
     clock::since_epoch(clock::now()).as_millis() as u64
 }
 
+fn stamp(hash: u64) -> u64 {
+    hash & !TIME_MASK | now_millis() & TIME_MASK
+}
+
+/// The time in `stamp`, if it was made for `hash`.
+fn time_in(stamp: u64, hash: u64) -> Option<u64> {
+    ((stamp ^ hash) & !TIME_MASK == 0).then_some(stamp & TIME_MASK)
+}
+
 impl Store {
     /// Notes that the remote lacks `subject`, or that it was just removed here.
     pub fn note_absence(&self, subject: Subject) {
         let hash = subject.hash();
-        word_for(&self.shared.absences, hash).set(hash & !TIME_MASK | now_millis() & TIME_MASK);
+        word_for(&self.shared.absences, hash).set(stamp(hash));
     }
 
     pub fn is_noted_absent(&self, subject: Subject) -> bool {
         let hash = subject.hash();
-        let entry = word_for(&self.shared.absences, hash).get();
-        let age = now_millis().wrapping_sub(entry) & TIME_MASK;
-        (entry ^ hash) & !TIME_MASK == 0 && Duration::from_millis(age) < ABSENCE_LASTS
+        time_in(word_for(&self.shared.absences, hash).get(), hash).is_some_and(|time| {
+            Duration::from_millis(now_millis().wrapping_sub(time) & TIME_MASK) < ABSENCE_LASTS
+        })
     }
 
     /// Tells those who wait for a transfer that it is getting on.
     pub fn pulse(&self, subject: Subject) {
-        word_for(&self.shared.fetch_pulses, subject.hash()).add(1);
+        let hash = subject.hash();
+        word_for(&self.shared.fetch_pulses, hash).set(stamp(hash));
     }
 
-    pub fn pulses(&self, subject: Subject) -> u64 {
-        word_for(&self.shared.fetch_pulses, subject.hash()).get()
+    /// A number that changes with the pulses of `subject`, unless another's has pushed it out.
+    pub fn last_pulse(&self, subject: Subject) -> Option<u64> {
+        let hash = subject.hash();
+        time_in(word_for(&self.shared.fetch_pulses, hash).get(), hash)
     }
 
     /// Notes that the remote has wrong bytes under `digest`, so that an upload replaces them.

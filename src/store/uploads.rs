@@ -112,11 +112,26 @@ impl Store {
         self.record(Happening::UploadFailed { digest, kind: kind.into(), reason: reason.into() });
     }
 
+    /// Takes `upload` off the queue for good, if it is on it. The report comes first, or a `push`
+    /// could find the queue empty and nothing failed.
+    pub fn abandon_upload(&self, upload: Upload, is_failure: bool, reason: &str) -> Result<()> {
+        if self.is_queued(upload)? {
+            let (mut queue, name) = (self.edit(Bin::Uploads)?, upload.file_name());
+            if queue.stat(&name)?.is_some() {
+                self.report_lost_upload(upload, is_failure, reason);
+                queue.remove(&name)?;
+            }
+        }
+        Ok(())
+    }
+
     pub(super) fn abandon_uploads_of(&self, digest: Digest, is_failure: bool, reason: &str) {
         for upload in [Upload::Object(digest), Upload::Directory(digest)] {
-            // An entry that cannot be removed now is dropped when its turn comes.
-            if self.entries(Bin::Uploads) > 0 && self.dequeue(upload).unwrap_or(true) {
-                self.report_lost_upload(upload, is_failure, reason);
+            if self.entries(Bin::Uploads) > 0
+                && let Err(error) = self.abandon_upload(upload, is_failure, reason)
+            {
+                // The entry is dropped when its turn comes.
+                self.report_lost_upload(upload, is_failure, &format!("{reason}; {error}"));
             }
         }
     }

@@ -47,7 +47,10 @@ fn two_stores_share_a_directory() {
     let root = sandbox.path("share");
     fs::create_dir(&root).unwrap();
     let blob = share(&sandbox, &format!("file://{}", root.display()), 2 * MIB);
-    assert_eq!(fs::read(root.join("cas").join(&blob.hex[..2]).join(&blob.hex)).unwrap(), blob.bytes);
+    assert_eq!(
+        fs::read(root.join("cas").join(&blob.hex[..2]).join(&blob.hex)).unwrap(),
+        blob.bytes
+    );
 }
 
 #[test]

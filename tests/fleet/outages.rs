@@ -42,7 +42,8 @@ fn elsewhere_an_outage_is_an_error() {
     let (host, server) = begin();
     let (mount, Blob { hex, .. }) = (host.mount(&[]), offer(&server, 1, KIB));
     server.fail("", "", Fault::Status(503));
-    let commands = ["has ID", "get ID", "fetch ID", "pin name ID", "hold ID -- true", "has trees/ID"];
+    let commands =
+        ["has ID", "get ID", "fetch ID", "pin name ID", "hold ID -- true", "has trees/ID"];
     let running = (0..).zip(commands).map(|(seed, command)| {
         let command = command.replace("ID", &Blob::seeded(seed, 8).hex);
         host.start(&Vec::from_iter(command.split(' ')))

@@ -29,7 +29,10 @@ fn exec_and_the_commands_read_through() {
     let script = Blob::of("#!/bin/sh\necho ran\n");
     server.insert(&key(&script.hex), script.bytes.clone());
     let mount = host.mount(&["--read-only"]);
-    assert_eq!(host.shell(&format!("{}/exec/{}", mount.root.display(), script.hex)).stdout, "ran\n");
+    assert_eq!(
+        host.shell(&format!("{}/exec/{}", mount.root.display(), script.hex)).stdout,
+        "ran\n"
+    );
 
     let absent = Blob::of("absent");
     let commands = ["get ID", "fetch ID", "pin name ID", "hold ID -- true", "ref set name ID"];

@@ -43,7 +43,9 @@ fn keeps_quiet(sandbox: &Sandbox, server: &HttpCache, remote: &str) {
         let get = format!("get {}", absent.hex);
         ["push", &get, "status", "status --json"].into_iter().for_each(say);
     }
-    ["config", "config remote", "config --json", "events", "events --json"].into_iter().for_each(say);
+    ["config", "config remote", "config --json", "events", "events --json"]
+        .into_iter()
+        .for_each(say);
     assert_clean(&mount.log());
     let found = host.shell(&format!("grep -rl {SECRET} \"$DIGESTFS_STORE\" || true")).stdout;
     assert!(found.lines().all(|path| path.ends_with("/config.toml")), "{found}");

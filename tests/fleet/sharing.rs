@@ -31,7 +31,7 @@ fn a_hundred_cold_readers_on_two_mounts_cause_one_get() {
 
 #[test]
 fn the_reader_that_began_a_fetch_can_be_killed_without_harm() {
-    for signal in [Signal::KILL, Signal::INT] {
+    for signal in [Signal::KILL, Signal::TERM] {
         let (host, server) = begin();
         let (mount, blob) = (host.mount(&[]), offer(&server, 1, MIB));
         let gate = hold_halfway(&server, &blob);

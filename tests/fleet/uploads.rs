@@ -47,7 +47,8 @@ fn a_root_goes_up_after_its_members() {
     let directory = sample_tree(&host);
     let (tree, [top, inner, run, other]) = (host.put_tree(&directory), sample_files());
     let local = host.with_store("plain");
-    let above = [local.put_tree(directory.join("a/deep")), local.put_tree(directory.join("a")), tree];
+    let above =
+        [local.put_tree(directory.join("a/deep")), local.put_tree(directory.join("a")), tree];
     let gate = server.hold("PUT", &run.hex);
     let mut push = host.start(&["push"]);
     gate.await_arrivals(1);
@@ -176,7 +177,7 @@ fn a_stalled_upload_keeps_nothing_from_being_removed_or_evicted() {
 }
 
 #[test]
-fn an_upload_whose_object_is_removed_between_attempts_ends_quietly() {
+fn an_upload_whose_object_is_removed_fails_no_push() {
     let ((host, server), blob) = (begin(), Blob::seeded(1, MIB));
     let (steered, seams) = host.steered();
     host.put(&blob);

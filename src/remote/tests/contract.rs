@@ -29,7 +29,7 @@ fn stores_and_serves(remote: &Remote, size: u64) {
 
     let mut file = tempfile::tempfile().unwrap();
     file.write_all(&bytes).unwrap();
-    for source in [Source::File(&file, size), Source::Bytes(&bytes)] {
+    for source in [Source::File(&|| file.try_clone(), size), Source::Bytes(&bytes)] {
         remote.put(key, source).unwrap();
         assert_eq!(remote.size(key, Patience::Full).unwrap(), Some(size));
         let got = remote.get(key, Patience::Full, |body| Ok((body.announced(), drain(body)?)));
@@ -67,7 +67,11 @@ fn stores_nothing_of_a_short_file(remote: &Remote) {
     let (key, file) = (Key::Object(Digest::of("short")), tempfile::tempfile().unwrap());
     for size in [100_000, 9 << 20] {
         file.set_len(size - 1).unwrap();
-        assert_fails(remote.put(key, Source::File(&file, size)), ErrorKind::Io, "local file");
+        assert_fails(
+            remote.put(key, Source::File(&|| file.try_clone(), size)),
+            ErrorKind::Io,
+            "local file",
+        );
         assert_eq!(remote.size(key, Patience::Full).unwrap(), None);
     }
 }
