@@ -112,7 +112,10 @@ fn later_builds_are_all_hits_for_any_user_and_survive_damage() {
 
     sandbox.damage(&part(3).hex);
     let mount = sandbox.mount(&["--bazel"]);
-    assert_eq!(build(&sandbox, &mount, None, &["--remote_download_all"]).hits, ACTIONS - 1);
+    // The last action has to run again, and needs the damaged part, which Bazel has not copied out.
+    let rules = fs::read_to_string(sandbox.path("workspace/BUILD")).unwrap();
+    sandbox.write("workspace/BUILD", rules.replace("xargs cat", "xargs  cat"));
+    assert_eq!(build(&sandbox, &mount, None, &[]).hits, ACTIONS - 2);
     assert_eq!(sandbox.events_of("quarantined")[0]["digest"], part(3).hex);
     assert!(mount.serves(&part(3)));
     sandbox.run(&["verify"]).ok();

@@ -118,6 +118,19 @@ fn a_damaged_result_is_a_miss_until_it_is_written_again() {
 }
 
 #[test]
+fn a_damaged_blob_fails_bazel_s_test_for_existence() {
+    let (sandbox, blob) = (Sandbox::begin(), Blob::of("output"));
+    sandbox.put(&blob);
+    sandbox.damage(&blob.hex);
+    let mount = sandbox.mount(&["--bazel"]);
+    for _ in 0..2 {
+        assert_eq!(errno(touch(&cas_path(&mount, &blob))), libc::ENOENT);
+    }
+    save(&mount, &cas_path(&mount, &blob), &blob.bytes).unwrap();
+    touch(&cas_path(&mount, &blob)).unwrap();
+}
+
+#[test]
 fn action_entries_count_against_the_limit_and_are_evicted() {
     let sandbox = Sandbox::begin();
     sandbox.configure("max-size", "256K");
