@@ -177,6 +177,9 @@ impl Cache {
             _ => self.hold_available(*target)?,
         };
         seam::reach("target-held");
+        if let NameKey::Pin(_) = key {
+            self.store.sync_places_of(*target)?;
+        }
         let expires = ttl.map(|ttl| {
             clock::now().checked_add(ttl).ok_or_else(|| err!(Invalid, "the time is too long"))
         });

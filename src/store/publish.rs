@@ -143,7 +143,6 @@ impl Store {
     }
 
     /// Makes the names of what `id` covers survive power loss, which a fetch alone does not.
-    #[expect(dead_code)]
     pub fn sync_places_of(&self, id: Id) -> Result<()> {
         let shards = match id {
             Id::Object(digest) => digest.shard()..=digest.shard(),
