@@ -159,5 +159,7 @@ fn check_key(key: &str) -> Result<()> {
 }
 
 fn unknown(key: &str) -> crate::Error {
+    // What follows one of these may be an address with a password.
+    let key = key.find(['=', ':', '@']).map_or(key, |end| &key[..=end]);
     err!(Invalid, "unknown setting {key:?}; the settings are {}", KEYS.join(", "))
 }
