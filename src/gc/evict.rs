@@ -50,12 +50,6 @@ fn evict_name(store: &Store, key: &NameKey, candidate: &Candidate) -> Result<Out
     if used > candidate.used || standing(store, key)? == Standing::Needed {
         return Ok(Outcome::Spared);
     }
-    let queued = key.upload().filter(|&upload| store.is_queued(upload).unwrap_or(false));
-    if !store.swap_name(key, version, None, || true)? {
-        return Ok(Outcome::Spared);
-    }
-    queued.inspect(|&upload| {
-        store.report_lost_upload(upload, true, "it was evicted before its turn")
-    });
-    Ok(Outcome::Evicted)
+    let is_gone = store.discard_name(key, version, "it was evicted before its turn")?;
+    Ok(if is_gone { Outcome::Evicted } else { Outcome::Spared })
 }
