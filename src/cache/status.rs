@@ -172,7 +172,11 @@ impl Cache {
         let remote = self.remote()?;
         let error = match mounts {
             [] => remote.probe().err().map(|error| error.to_string()),
-            _ => mounts.iter().find_map(|mount| mount.remote_outage.clone()),
+            _ => mounts.iter().find_map(|mount| mount.remote_outage.clone()).or_else(|| {
+                // An idle mount has asked nothing.
+                let error = remote.probe().err();
+                error.filter(|_| remote.is_unreachable()).map(|error| error.to_string())
+            }),
         };
         Some(RemoteHealth {
             address: remote.address().to_string(),
