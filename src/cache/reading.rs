@@ -2,7 +2,7 @@
 
 use super::Cache;
 use super::memo::Memo;
-use crate::digest::{Blob, Digest};
+use crate::digest::Digest;
 use crate::error::{Error, Result, err};
 use crate::id::Id;
 use crate::seam;
@@ -47,13 +47,6 @@ impl Cache {
             self.trust(digest, copy.meta.copy);
         }
         Ok(Some(copy))
-    }
-
-    /// All of a local object, read once for both the hash and the caller.
-    pub(crate) fn small_object(&self, blob: Blob) -> Result<Option<Vec<u8>>> {
-        let copy = self.store.open_copy(blob.digest)?.filter(|copy| copy.blob() == blob);
-        let bytes = copy.map(|copy| copy.read(0, usize::MAX)).transpose()?;
-        Ok(bytes.filter(|bytes| Blob::of(bytes) == blob))
     }
 
     /// A sound copy, fetched if need be. The caller holds `digest`, which is not the empty one.

@@ -16,8 +16,8 @@ pub(super) struct Draft {
     /// Its identity as an inode, which it shares with nothing, ever.
     pub serial: u64,
     pub uid: u32,
-    /// The digest that closing compares it with. A scratch file has none.
-    pub expected: Option<Digest>,
+    /// Its directory, and the digest that closing compares it with. A scratch file has none.
+    pub name: Option<(Place, Digest)>,
     /// Locked through hashing and syncing. Take it before `face`.
     content: Mutex<Content>,
     face: Mutex<Face>,
@@ -41,21 +41,19 @@ pub(super) struct Face {
     /// When it was last opened, closed or changed.
     pub touched: SystemTime,
     pub handles: usize,
-    /// The digest name under which the kernel has it.
-    pub entry: Option<(Place, Digest)>,
     /// Whether it is a scratch file that still has a name.
     pub is_scratch: bool,
 }
 
 impl Draft {
-    /// With `entry`, a draft of that object; without, a scratch file.
-    pub fn new(uid: u32, mode: u32, entry: Option<(Place, Digest)>, content: Content) -> Arc<Self> {
+    /// With `name`, a draft of that object; without, a scratch file.
+    pub fn new(uid: u32, mode: u32, name: Option<(Place, Digest)>, content: Content) -> Arc<Self> {
         static SERIALS: AtomicU64 = AtomicU64::new(0);
-        let (now, mode, is_scratch) = (clock::now(), (mode & 0o777) as u16, entry.is_none());
+        let (now, mode, is_scratch) = (clock::now(), (mode & 0o777) as u16, name.is_none());
         Arc::new(Self {
             serial: SERIALS.fetch_add(1, Ordering::Relaxed),
             uid,
-            expected: entry.map(|(_, digest)| digest),
+            name,
             content: Mutex::new(content),
             face: Mutex::new(Face {
                 size: 0,
@@ -63,7 +61,6 @@ impl Draft {
                 modified: now,
                 touched: now,
                 handles: 0,
-                entry,
                 is_scratch,
             }),
         })
@@ -100,9 +97,8 @@ impl Draft {
         }
     }
 
-    pub fn idle_entry(&self) -> Option<(Place, Digest)> {
-        let face = self.face();
-        face.entry.filter(|_| face.handles == 0)
+    pub fn expected(&self) -> Option<Digest> {
+        self.name.map(|(_, digest)| digest)
     }
 }
 

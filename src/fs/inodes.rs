@@ -3,9 +3,9 @@
 //! An inode's number is a hash of what it is: its directory, its name and its content. So it stays
 //! the same after the kernel has forgotten it, and one table is enough.
 
+use std::cmp::Reverse;
 use std::collections::HashMap;
 use std::collections::hash_map::Entry as MapEntry;
-use std::ffi::OsString;
 use std::hash::{BuildHasher, Hash, RandomState};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -29,11 +29,18 @@ const MOST_IDLE: usize = 32_768;
 pub(crate) const FOREVER: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
 
 pub(super) struct Inodes {
-    stripes: [Mutex<HashMap<u64, Slot>>; STRIPES],
+    stripes: [Mutex<Stripe>; STRIPES],
     /// Keyed, so that nobody can make two identities collide.
     hashers: [RandomState; 2],
     mounted_tree: Option<Arc<Node>>,
     opens: AtomicU64,
+}
+
+#[derive(Default)]
+struct Stripe {
+    slots: HashMap<u64, Slot>,
+    /// How many of them are sheddable.
+    sheddable: usize,
 }
 
 struct Slot {
@@ -60,7 +67,14 @@ pub(crate) struct Entry {
 
 impl Inodes {
     pub fn new(tree: Option<Digest>) -> Self {
-        let root = |root| Arc::new(Node::TreeDir(TreeDir::new(root, root, Place::Root.ino(), 0)));
+        let root = |root| {
+            Arc::new(Node::TreeDir(TreeDir {
+                root,
+                digest: root,
+                parent: Place::Root.ino(),
+                depth: 0,
+            }))
+        };
         Self {
             stripes: std::array::from_fn(|_| Mutex::default()),
             hashers: Default::default(),
@@ -69,18 +83,15 @@ impl Inodes {
         }
     }
 
-    fn stripe(&self, ino: u64) -> &Mutex<HashMap<u64, Slot>> {
+    fn stripe(&self, ino: u64) -> &Mutex<Stripe> {
         &self.stripes[ino as usize % STRIPES]
     }
 
     /// `node`, as what `identity` stands for. The kernel may remember its name for `name_ttl`.
     pub fn found(&self, identity: impl Hash, node: Node, name_ttl: Duration) -> Found {
-        Found { node, identity: self.hash(identity), name_ttl }
-    }
-
-    fn hash(&self, identity: impl Hash) -> [u64; 2] {
         let [first, second] = self.hashers.each_ref().map(|hasher| hasher.hash_one(&identity));
-        [(first >> (64 - INO_BITS)).max(FIRST_FREE_INO), second | 1]
+        let identity = [(first >> (64 - INO_BITS)).max(FIRST_FREE_INO), second | 1];
+        Found { node, identity, name_ttl }
     }
 
     pub fn get(&self, ino: u64) -> Answer<Arc<Node>> {
@@ -102,15 +113,9 @@ impl Inodes {
             return Ok(self.mounted_tree.clone().unwrap_or_else(|| Arc::new(Node::Place(place))));
         }
         let mut stripe = self.stripe(ino).lock();
-        let slot = stripe.get_mut(&ino).ok_or(Errno::STALE)?;
+        let slot = stripe.slots.get_mut(&ino).ok_or(Errno::STALE)?;
         change(slot);
         Ok(slot.node.clone())
-    }
-
-    /// The inode that the kernel has for `identity`, if it has one that is easily found.
-    pub fn known(&self, identity: impl Hash) -> Option<u64> {
-        let [ino, check] = self.hash(identity);
-        self.stripe(ino).lock().get(&ino).filter(|slot| slot.check == check).map(|_| ino)
     }
 
     fn remember(&self, Found { node, identity: [mut ino, check], .. }: Found) -> (u64, Arc<Node>) {
@@ -118,13 +123,15 @@ impl Inodes {
             return (place.ino(), Arc::new(node));
         }
         loop {
-            match self.stripe(ino).lock().entry(ino) {
+            let Stripe { slots, sheddable } = &mut *self.stripe(ino).lock();
+            match slots.entry(ino) {
                 MapEntry::Occupied(mut slot) if slot.get().check == check => {
                     slot.get_mut().lookups += 1;
                     return (ino, slot.get().node.clone());
                 }
                 MapEntry::Occupied(_) => ino += 1,
                 MapEntry::Vacant(slot) => {
+                    *sheddable += usize::from(node.is_sheddable());
                     let slot =
                         slot.insert(Slot { node: Arc::new(node), check, lookups: 1, opened: 0 });
                     return (ino, slot.node.clone());
@@ -144,42 +151,34 @@ impl Fs {
 
     pub fn forget(&self, ino: u64, lookups: u64) {
         let mut stripe = self.inodes.stripe(ino).lock();
-        let Some(slot) = stripe.get_mut(&ino) else { return };
+        let Some(slot) = stripe.slots.get_mut(&ino) else { return };
         slot.lookups = slot.lookups.saturating_sub(lookups);
         if slot.lookups == 0 {
-            let _dropped_last = stripe.remove(&ino);
-            if stripe.len() < stripe.capacity() / 4 {
-                stripe.shrink_to_fit();
+            let forgotten = stripe.slots.remove(&ino);
+            stripe.sheddable -=
+                usize::from(forgotten.as_ref().is_some_and(|slot| slot.node.is_sheddable()));
+            if stripe.slots.len() < stripe.slots.capacity() / 4 {
+                stripe.slots.shrink_to_fit();
             }
             drop(stripe);
         }
     }
 
     pub fn inode_count(&self) -> usize {
-        self.inodes.stripes.iter().map(|stripe| stripe.lock().len()).sum()
+        self.inodes.stripes.iter().map(|stripe| stripe.lock().slots.len()).sum()
     }
 
-    /// Calls `drop_entry` with the directory and name of entries that the kernel should forget:
-    /// those that were never opened, then those opened longest ago.
-    pub fn surplus_entries(&self, mut drop_entry: impl FnMut(u64, OsString)) {
+    /// Batches of inodes that the kernel should forget: those that were never opened, then those
+    /// opened longest ago. The inodes of trees are left to the kernel.
+    pub fn surplus_inodes(&self) -> impl Iterator<Item = Vec<u64>> {
         const KEPT: usize = MOST_IDLE / STRIPES;
-        for stripe in &self.inodes.stripes {
-            let stripe = stripe.lock();
-            if stripe.len() <= KEPT + KEPT / 4 {
-                continue;
-            }
-            let may_go = |slot: &&Slot| matches!(*slot.node, Node::Object(_) | Node::Draft(_));
-            let mut idle: Vec<_> = stripe
-                .values()
-                .filter(may_go)
-                .map(|slot| (slot.opened, slot.node.clone()))
-                .collect();
-            drop(stripe);
-            idle.retain(|(_, node)| node.idle_entry().is_some());
-            idle.sort_unstable_by_key(|&(opened, _)| std::cmp::Reverse(opened));
-            for (place, name) in idle.iter().skip(KEPT).filter_map(|(_, node)| node.idle_entry()) {
-                drop_entry(place.ino(), name);
-            }
-        }
+        let stripes = self.inodes.stripes.iter().map(Mutex::lock);
+        stripes.filter(|stripe| stripe.sheddable > KEPT + KEPT / 4).map(|stripe| {
+            let sheddable = stripe.slots.iter().filter(|(_, slot)| slot.node.is_sheddable());
+            let mut idle =
+                Vec::from_iter(sheddable.map(|(&ino, slot)| (Reverse(slot.opened), ino)));
+            idle.select_nth_unstable(KEPT);
+            idle[KEPT..].iter().map(|&(_, ino)| ino).collect()
+        })
     }
 }

@@ -2,7 +2,6 @@
 
 use std::ffi::OsString;
 use std::ops::RangeInclusive;
-use std::sync::atomic::Ordering;
 
 use rustix::io::Errno;
 
@@ -163,7 +162,6 @@ impl Fs {
         most: usize,
     ) -> Answer<Vec<Listed>> {
         let directory = self.entries_of(op, dir)?;
-        dir.just_listed.store(true, Ordering::Relaxed);
         let skipped = offset.saturating_sub(DOTS);
         let entries = directory.entries().get(skipped as usize..).unwrap_or_default();
         let listed = entries.iter().zip(DOTS + skipped + 1..).take(most).map(|(entry, offset)| {

@@ -50,7 +50,7 @@ impl Fs {
                 });
                 // `touch` opens for writing, so it gets a draft.
                 draft
-                    .expected
+                    .expected()
                     .filter(|_| change.sets_times)
                     .inspect(|&digest| store.record_use(digest));
             }

@@ -21,7 +21,6 @@ mod scratch;
 mod trees;
 mod writing;
 
-use crossbeam_channel::{Receiver, Sender, bounded};
 use rustix::io::Errno;
 
 pub(crate) use attr::{Attr, AttrChange, FileKind};
@@ -29,7 +28,6 @@ pub(crate) use control::{CONTROL_BUFFER, CONTROL_IOCTL, ControlReply, ControlReq
 pub(crate) use handles::{Caching, Opened};
 pub(crate) use inodes::FOREVER;
 pub(crate) use inodes::{Entry, Found};
-pub(crate) use trees::ReadAhead;
 
 use crate::cache::Cache;
 use crate::digest::Digest;
@@ -98,7 +96,6 @@ pub(crate) struct Fs {
     handles: handles::Handles,
     notes: notes::Notes,
     scratch: scratch::ScratchFiles,
-    read_ahead: (Sender<ReadAhead>, Receiver<ReadAhead>),
     _mounted_tree: Option<Hold>,
 }
 
@@ -113,7 +110,6 @@ impl Fs {
             handles: Default::default(),
             notes: Default::default(),
             scratch: Default::default(),
-            read_ahead: bounded(64),
             _mounted_tree: mounted_tree,
         })
     }

@@ -1,7 +1,5 @@
 //! What an inode of the mount stands for.
 
-use std::ffi::OsString;
-use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
@@ -37,8 +35,8 @@ pub(super) enum View {
     Named(Place),
     /// As the result of the action with this key.
     Action(Digest),
-    /// In the tree with this root, in the directory with this inode.
-    Member { root: Digest, parent: u64, executable: bool },
+    /// In the tree with this root.
+    Member { root: Digest, executable: bool },
 }
 
 #[derive(Default)]
@@ -54,14 +52,6 @@ pub(super) struct TreeDir {
     pub digest: Digest,
     pub parent: u64,
     pub depth: usize,
-    /// Set by a listing, and cleared by the first read of a file that follows it.
-    pub just_listed: AtomicBool,
-}
-
-impl TreeDir {
-    pub fn new(root: Digest, digest: Digest, parent: u64, depth: usize) -> Self {
-        Self { root, digest, parent, depth, just_listed: false.into() }
-    }
 }
 
 impl Node {
@@ -69,19 +59,12 @@ impl Node {
         Self::Object(ObjectNode { blob, view, serving: Mutex::default() })
     }
 
-    /// The directory and name of an entry that is not open, and of which a mount may see millions.
-    pub fn idle_entry(&self) -> Option<(Place, OsString)> {
-        let (place, digest) = match self {
-            Self::Object(object) if object.serving.lock().open.strong_count() == 0 => {
-                match object.view {
-                    View::Named(place) => (place, object.blob.digest),
-                    View::Action(key) => (Place::AcShard(key.shard()), key),
-                    View::Member { .. } => return None,
-                }
-            }
-            Self::Draft(draft) => draft.idle_entry()?,
-            _ => return None,
-        };
-        Some((place, digest.to_string().into()))
+    /// Whether it is of a kind that a mount may see millions of, each used once.
+    pub fn is_sheddable(&self) -> bool {
+        match self {
+            Self::Object(object) => !matches!(object.view, View::Member { .. }),
+            Self::Draft(_) => true,
+            _ => false,
+        }
     }
 }

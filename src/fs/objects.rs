@@ -30,7 +30,7 @@ impl Fs {
         let note = self.notes.get(op.thread, digest);
         if let Some(Note::Writing(draft)) = &note
             && draft.uid == op.uid
-            && draft.face().entry == Some((place, digest))
+            && draft.name == Some((place, digest))
         {
             return Ok(self.found_draft(draft.clone()));
         }
@@ -242,7 +242,6 @@ impl Fs {
             let Node::Object(node) = &*self.inodes.get(ino)? else {
                 return Err(Errno::ISDIR.into());
             };
-            self.read_ahead_of(ino, node);
             let bytes = self.read_blob(op, node.blob, offset, len)?;
             if offset == 0 {
                 self.cache.count_hit(node.blob.digest, node.blob.size);

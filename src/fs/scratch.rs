@@ -74,7 +74,7 @@ impl Fs {
         let draft = self.scratch.get(op.uid, from.0, from.1).ok_or(Errno::NOENT)?;
         // So that it does not expire in the middle of this.
         draft.touch(|_| {});
-        let new_name = match to.0.meaning(to.1) {
+        match to.0.meaning(to.1) {
             Meaning::Nothing => return Err(Errno::INVAL.into()),
             Meaning::Scratch => {
                 let draft = self.scratch.take(op.uid, from.0, from.1).ok_or(Errno::NOENT)?;
@@ -83,7 +83,6 @@ impl Fs {
             }
             Meaning::Object(digest) => {
                 self.seal(&draft, &mut *draft.content(op)?, Some(digest), Origin::File, true)?;
-                digest
             }
             Meaning::Action(key) => {
                 let result =
@@ -91,13 +90,11 @@ impl Fs {
                 let (target, condition) = (result.digest.into(), Condition::None);
                 let write = NameWrite { key: NameKey::Action(key), target, ttl: None, condition };
                 self.cache.write_name(&write, self.cache.caller(op.uid), &())?;
-                key
             }
         };
         // The kernel moves its entry for the draft to the new name. That entry has no time to live,
         // so the next lookup finds the object instead.
         self.scratch.take(op.uid, from.0, from.1);
-        draft.touch(|face| face.entry = Some((to.0, new_name)));
         draft.unname();
         Ok(())
     }

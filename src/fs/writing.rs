@@ -75,7 +75,7 @@ impl Fs {
         }
         let content = draft.content(op)?;
         let is_write = flags & libc::O_ACCMODE != libc::O_RDONLY;
-        let is_first = draft.expected.is_some() && draft.face().handles == 0;
+        let is_first = draft.expected().is_some() && draft.face().handles == 0;
         if is_first {
             self.notes.clear(op.thread);
         }
@@ -204,7 +204,7 @@ impl Fs {
     }
 
     fn verdict(&self, op: &Op, draft: &Draft, content: &mut Content, is_last: bool) -> Answer<()> {
-        match (&mut *content, draft.expected) {
+        match (&mut *content, draft.expected()) {
             (Content::Sealed(..) | Content::Discarded, _) | (Content::Untouched, None) => Ok(()),
             (Content::Staged(_), None) if !draft.face().is_scratch => Ok(()),
             // A rename has its directory locked, so the slow part of publishing is done now.

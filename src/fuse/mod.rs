@@ -4,6 +4,7 @@ mod convert;
 mod dispatch;
 mod operations;
 mod pool;
+mod prune;
 mod replies;
 mod session;
 mod signals;

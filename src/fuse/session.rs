@@ -1,16 +1,17 @@
-//! Mounting, and the threads that serve the kernel or talk to it unasked.
+//! Mounting, and starting the threads that serve the kernel.
 
 use std::io;
+use std::os::fd::AsFd;
 use std::path::Path;
 use std::sync::Arc;
 use std::thread;
-use std::time::Duration;
 
 use crossbeam_channel::{Receiver, bounded};
-use fuser::{Config, INodeNo, MountOption, Notifier, Session, SessionACL, SessionUnmounter};
+use fuser::{Config, MountOption, Session, SessionACL, SessionUnmounter};
 
 use super::dispatch::{Dispatcher, Observer};
 use super::operations::Adapter;
+use super::prune::keep_pruning;
 use crate::fs::Fs;
 use crate::parallel;
 
@@ -60,10 +61,13 @@ impl Mounted {
         let dispatcher = Arc::new(Dispatcher::new(fs.clone(), settings.observer));
         let adapter = Adapter { dispatcher, passthrough: settings.passthrough };
         let mut session = Session::new(adapter, mount_point, &config)?;
-        let (unmounter, notifier) = (session.unmount_callable(), session.notifier());
+        let (unmounter, device) =
+            (session.unmount_callable(), session.as_fd().try_clone_to_owned()?);
         let (report, ended) = bounded(1);
         thread::Builder::new().name("session".into()).spawn(move || report.send(session.run()))?;
-        thread::Builder::new().name("notifier".into()).spawn(move || notify(&fs, &notifier))?;
+        thread::Builder::new()
+            .name("prune".into())
+            .spawn(move || keep_pruning(&fs, &device.into()))?;
         Ok(Self { unmounter, ended })
     }
 
@@ -71,37 +75,4 @@ impl Mounted {
     pub fn detach(&mut self) -> io::Result<()> {
         self.unmounter.unmount()
     }
-}
-
-/// Notifications take locks that a request in progress may have, so they get a thread of their own.
-/// Each is only a hint, and fails if the kernel has dropped its subject already.
-fn notify(fs: &Fs, notifier: &Notifier) {
-    let (requests, ticks) =
-        (fs.read_ahead_requests(), crossbeam_channel::tick(Duration::from_secs(1)));
-    let mut most_inodes = 0;
-    loop {
-        crossbeam_channel::select! {
-            recv(requests) -> request => {
-                let Ok(request) = request else { return };
-                fs.read_ahead(&request, |ino, bytes| drop(notifier.store(INodeNo(ino), 0, bytes)));
-            }
-            recv(ticks) -> _ => {
-                most_inodes = fs.inode_count().max(most_inodes);
-                fs.surplus_entries(|parent, name| drop(notifier.inval_entry(INodeNo(parent), &name)));
-                if fs.inode_count() + 4096 < most_inodes {
-                    most_inodes = 0;
-                    return_free_memory();
-                }
-            }
-        }
-    }
-}
-
-/// glibc keeps what is freed in the middle of its heap unless it is asked.
-fn return_free_memory() {
-    #[cfg(target_env = "gnu")]
-    // SAFETY: the call takes no pointers, and may be made at any time.
-    unsafe {
-        libc::malloc_trim(0)
-    };
 }

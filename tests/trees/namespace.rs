@@ -111,6 +111,20 @@ fn listings_bring_attributes_with_them() {
 }
 
 #[test]
+#[ignore = "needs Linux 6.18 or later, and makes 60,000 files"]
+fn a_long_listing_leaves_a_bounded_table_and_spares_what_is_open() {
+    let sandbox = Sandbox::begin();
+    let mount = sandbox.mount(&METRICS);
+    let blobs: Vec<_> = (0..60_000).map(|number| Blob::of(format!("{number}"))).collect();
+    blobs.iter().for_each(|blob| drop(sandbox.write(sandbox.object_file(&blob.hex), &blob.bytes)));
+    let open = fs::File::open(mount.object(&blobs[7])).unwrap();
+    assert_eq!(fs::read_dir(mount.path("by-digest")).unwrap().count(), blobs.len());
+    eventually("the kernel has forgotten some", || inodes(&mount) < 42_000);
+    assert_eq!(std::io::read_to_string(open).unwrap(), "7");
+    assert!(blobs.iter().step_by(1000).all(|blob| mount.serves(blob)));
+}
+
+#[test]
 fn the_inode_table_shrinks_when_the_kernel_forgets() {
     let sandbox = Sandbox::begin();
     let (mount, tree) = (sandbox.mount(&METRICS), Tree::grid(5, 100));

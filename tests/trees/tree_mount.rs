@@ -1,7 +1,7 @@
 //! `mount --tree`.
 
 use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::thread;
 
 use rustix::mount::{MountFlags, mount_remount};
@@ -58,37 +58,21 @@ fn warm_reads_reach_no_daemon() {
     reader.join().unwrap();
 }
 
-/// Filling a page waits for a read of it to be answered, and no signal ends that wait. A daemon
-/// that was killed there would never leave, and would keep its holds and hang its readers.
+/// A daemon that filled pages unasked would wait for the slow read, and no signal ends that wait.
 #[test]
-fn reading_ahead_never_waits_for_a_read_in_progress() {
+fn a_daemon_that_is_killed_during_a_read_leaves_and_lets_go() {
     let sandbox = Sandbox::begin();
     let (steered, seams) = sandbox.steered();
-    let mount = steered.mount(&["--tree", &Tree::grid(40, 2).put(&sandbox)]);
-    let read_in_thread = |path: PathBuf| thread::spawn(move || fs::read(path).unwrap());
-    let list_and_read_first = |directory: &Path| {
-        assert_eq!(fs::read_dir(directory).unwrap().count(), 2);
-        fs::read(directory.join("f0")).unwrap();
-    };
-    let slow_read = seams.pause("copy-checked");
-    let slow_reader = read_in_thread(mount.path("d0/f1"));
+    let mut mount = steered.mount(&["--tree", &Tree::grid(1, 2).put(&sandbox)]);
+    let (slow_read, slow_file) = (seams.pause("copy-checked"), mount.path("d0/f1"));
+    let slow_reader = thread::spawn(move || fs::read(slow_file));
     slow_read.wait_until_reached();
-    list_and_read_first(&mount.path("d0"));
+    assert_eq!(fs::read_dir(mount.path("d0")).unwrap().count(), 2);
+    assert_eq!(fs::read(mount.path("d0/f0")).unwrap(), b"0 0");
 
-    // Reading ahead gives up on a busy machine, so it gets many chances.
-    let goes_on = (1..40).map(|index| mount.path(format!("d{index}"))).any(|directory| {
-        list_and_read_first(&directory);
-        let request = seams.pause("read");
-        let reader = read_in_thread(directory.join("f1"));
-        eventually("the file is read", || reader.is_finished() || request.is_reached());
-        let was_cached = !request.is_reached();
-        request.resume();
-        reader.join().unwrap();
-        was_cached
-    });
-    slow_read.resume();
-    assert_eq!(slow_reader.join().unwrap(), b"0 1");
-    assert!(goes_on, "reading ahead is stuck");
+    mount.kill();
+    assert!(slow_reader.join().unwrap().is_err());
+    assert_eq!(sandbox.status()["held_bytes"], 0);
 }
 
 #[test]
@@ -99,7 +83,6 @@ fn damage_is_never_served_and_the_right_bytes_mend_it() {
     tree.0.insert("-sound".into(), file("sound"));
     let mount = sandbox.mount(&["--tree", &tree.put(&sandbox)]);
     blobs.iter().for_each(|blob| sandbox.damage(&blob.hex));
-    // A listing and a read of its first file set off reading ahead, which must check too.
     assert_eq!(fs::read_dir(&mount.root).unwrap().count(), 4);
     assert_eq!(fs::read(mount.path("-sound")).unwrap(), b"sound");
     for blob in &blobs {
