@@ -100,7 +100,8 @@ impl Cache {
             self.count_miss();
             return Err(missing(digest.into()));
         };
-        self.count_hit(digest, copy.meta.size);
+        self.store.record_use(digest);
+        self.count_hit(copy.meta.size);
         Ok(Object { size: copy.meta.size, file: Some(copy.file), _hold })
     }
 

@@ -66,8 +66,7 @@ impl Cache {
         self.local_copy(digest, always_hash)
     }
 
-    pub(crate) fn count_hit(&self, digest: Digest, size: u64) {
-        self.store.record_use(digest);
+    pub(crate) fn count_hit(&self, size: u64) {
         self.store.count(Counter::Hits, 1);
         self.store.count(Counter::HitBytes, size);
     }

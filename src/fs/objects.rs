@@ -135,7 +135,8 @@ impl Fs {
             }
         };
         let (object, caching) = self.share(ino, node, copy_id, copy, hold)?;
-        self.cache.count_hit(digest, size);
+        self.cache.store().record_use(digest);
+        self.cache.count_hit(size);
         if let View::Action(key) = node.view {
             self.cache.store().record_name_use(&NameKey::Action(key));
         }
@@ -244,7 +245,8 @@ impl Fs {
             };
             let bytes = self.read_blob(op, node.blob, offset, len)?;
             if offset == 0 {
-                self.cache.count_hit(node.blob.digest, node.blob.size);
+                // Its use is recorded with the whole tree's.
+                self.cache.count_hit(node.blob.size);
             }
             return Ok(bytes);
         }

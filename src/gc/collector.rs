@@ -107,7 +107,9 @@ impl Collector {
         if !within || space.shortfall(headroom) == 0 {
             return Ok(within);
         }
-        self.evict_until(Goal::Headroom(headroom + headroom / 2), Duration::ZERO)
+        // In small steps, so that no burst of unlinks competes with the writers.
+        let step = (headroom / 2).min(2 << 20);
+        self.evict_until(Goal::Headroom(headroom + step), Duration::ZERO)
     }
 
     /// Whether this process has had to evict.
