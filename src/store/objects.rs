@@ -33,6 +33,11 @@ pub(super) fn object_path(digest: Digest) -> PathBuf {
     format!("cas/{:02x}/{digest}", digest.shard()).into()
 }
 
+/// A copy that cannot be read gets quarantined, pinned or not. One error is too little to go on.
+fn with_second_try<T>(read: impl Fn() -> Result<T>) -> Result<T> {
+    read().or_else(|_| read())
+}
+
 impl Copy {
     pub fn blob(&self) -> Blob {
         Blob { digest: self.digest, size: self.meta.size }
@@ -55,9 +60,11 @@ impl Copy {
 
     /// Hashes the whole file.
     pub fn check(&self) -> Result<Health> {
-        let mut hasher = Hasher::default();
-        self.attempt("read", |file| hasher.catch_up(file, self.meta.size))?;
-        let actual = hasher.blob();
+        let actual = with_second_try(|| {
+            let mut hasher = Hasher::default();
+            self.attempt("read", |file| hasher.catch_up(file, self.meta.size))?;
+            Ok(hasher.blob())
+        })?;
         Ok(if actual == self.blob() { Health::Sound } else { Health::Damaged(actual.digest) })
     }
 }
@@ -69,7 +76,8 @@ impl Store {
     }
 
     pub fn open_copy(&self, digest: Digest) -> Result<Option<Copy>> {
-        Ok(self.root.open(object_path(digest))?.map(|(file, meta)| Copy { digest, file, meta }))
+        let opened = with_second_try(|| self.root.open(object_path(digest)))?;
+        Ok(opened.map(|(file, meta)| Copy { digest, file, meta }))
     }
 
     /// The object, if its size does not give it away as damaged. Power loss leaves empty files.

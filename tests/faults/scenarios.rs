@@ -4,7 +4,7 @@ use std::fs;
 
 use crate::servers::HttpCache;
 use crate::support::{Blob, KIB, Sandbox};
-use crate::sweep::{Scenario, Work};
+use crate::sweep::{Scenario, Work, keep_to_one_core};
 
 fn subject() -> Blob {
     Blob::seeded(1, 100 * KIB)
@@ -115,6 +115,7 @@ fn repairing_by_publishing_again() {
 
 #[test]
 fn repairing_with_verify() {
+    keep_to_one_core();
     Scenario {
         prepare: &store_damaged,
         work: Work::Command(&["verify", "--repair"], &[0, 1]),
@@ -122,4 +123,25 @@ fn repairing_with_verify() {
         starts_damaged: true,
     }
     .sweep();
+}
+
+#[test]
+fn one_failed_read_does_not_condemn_a_sound_object() {
+    keep_to_one_core();
+    let test = Sandbox::begin();
+    let (sandbox, seams) = test.steered();
+    sandbox.write("file", subject().bytes);
+    sandbox.run(&["put", "--pin", "name", "file"]).ok();
+    for arguments in [["verify", "--repair"], ["put", "file"]] {
+        seams.watch_disk();
+        sandbox.run(&arguments).ok();
+        let log = seams.disk_log();
+        let looks = (1..=log.len()).filter(|nth| log[nth - 1].contains(&subject().hex));
+        for nth in looks {
+            seams.fail_disk(nth, libc::EIO, "once");
+            sandbox.run(&arguments);
+            seams.heal_disk();
+            assert_eq!(sandbox.status()["quarantined"], 0, "{arguments:?}: {}", log[nth - 1]);
+        }
+    }
 }

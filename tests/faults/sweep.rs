@@ -36,6 +36,14 @@ pub struct Scenario<'a> {
     pub starts_damaged: bool,
 }
 
+/// Keeps this thread and its children on one core. `verify` then uses one thread, and so does its
+/// operations in the same order each time.
+pub fn keep_to_one_core() {
+    let mut core = rustix::thread::CpuSet::new();
+    core.set(rustix::thread::sched_getcpu());
+    rustix::thread::sched_setaffinity(None, &core).unwrap();
+}
+
 /// A pinned object, which no fault may cost.
 fn bystander() -> Blob {
     Blob::of("bystander")

@@ -19,6 +19,8 @@ const LIMIT: &str = "900K";
 struct Key {
     blob: Blob,
     is_on_remote: bool,
+    /// Mounts remember a removal and then fetch nothing, so one key is only read and evicted.
+    is_only_read: bool,
     history: History<ObjectStep>,
 }
 
@@ -31,7 +33,7 @@ impl Key {
     fn use_mount(&self, mount: &Mount, client: usize, rng: &mut Rng) {
         let (blob, object, start) = (&self.blob, mount.object(&self.blob), now());
         let record = |step| self.history.add_since(start, step);
-        let outcome = match rng.u8(..10) {
+        let outcome = match rng.u8(if self.is_only_read { 4 } else { 0 }..10) {
             0 | 1 => mount.publish(blob).map(|()| record(Publish)),
             2 => {
                 let scratch = mount.path(format!("staging/{client}"));
@@ -60,11 +62,11 @@ impl Key {
         let (hex, pin, start) = (&*self.blob.hex, &*client.to_string(), now());
         let record = |step| self.history.add_since(start, step);
         let span = "date +%s%N; sleep 0.01; date +%s%N";
-        let arguments: &[&str] = match rng.u8(..9) {
+        let arguments: &[&str] = match rng.u8(if self.is_only_read { 3 } else { 0 }..9) {
             0 | 1 => &["put", hex],
-            2 => &["get", hex],
+            2 => &["rm", hex],
             3 => &["has", "--local", hex],
-            4 => &["rm", hex],
+            4 => &["get", hex],
             5 => &["hold", hex, "--", "sh", "-c", span],
             6 => &["pin", pin, hex],
             7 => &["fetch", hex],
@@ -129,6 +131,7 @@ fn round(seed: u64) -> usize {
     let keys = Vec::from_iter(SIZES.iter().enumerate().map(|(index, &size)| Key {
         blob: Blob::seeded(index as u64, size),
         is_on_remote: index % 2 == 1,
+        is_only_read: index == 3,
         history: History::of(&[]),
     }));
     let on_remote = keys.iter().filter(|key| key.is_on_remote);
