@@ -14,6 +14,7 @@ use super::Setting;
 use super::access::Access;
 use super::output::Bar;
 use crate::cache::Request;
+use crate::daemon::is_ignored;
 use crate::id::Id;
 use crate::store::IfAbsent;
 
@@ -46,14 +47,4 @@ pub(super) fn hold(setting: &Setting, ids: &[Id], command: &[OsString]) -> Resul
         }
     };
     Ok(status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8)
-}
-
-/// A signal that is caught here would no longer be ignored by the command, as `nohup` wants it.
-fn is_ignored(signal: libc::c_int) -> bool {
-    // SAFETY: all zeros is a valid `sigaction`, and without a new action the call only fills it in.
-    unsafe {
-        let mut current: libc::sigaction = std::mem::zeroed();
-        libc::sigaction(signal, std::ptr::null(), &mut current) == 0
-            && current.sa_sigaction == libc::SIG_IGN
-    }
 }

@@ -7,8 +7,10 @@ mod metrics;
 mod mount_point;
 mod mount_table;
 mod serve;
+mod signals;
 
 pub(crate) use detach::{is_detached, spawn_detached};
 pub(crate) use mount_point::unmount;
 pub(crate) use mount_table::mount_at;
 pub(crate) use serve::{MountOptions, serve};
+pub(crate) use signals::is_ignored;

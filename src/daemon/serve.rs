@@ -5,14 +5,12 @@ use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
-use crossbeam_channel::{Receiver, bounded, select};
+use crossbeam_channel::{bounded, select};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use sd_notify::NotifyState;
-use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
-use signal_hook::iterator::Signals;
 
 use super::metrics::Metrics;
-use super::{background, detach, mount_point};
+use super::{background, detach, mount_point, signals};
 use crate::cache::Cache;
 use crate::error::{Context, Result};
 use crate::fs::{self, Fs};
@@ -52,7 +50,7 @@ pub(crate) fn serve(store: &Path, options: MountOptions) -> Result<()> {
     )?;
     let fs = Arc::new(Fs::new(cache.clone(), options.fs)?);
     let metrics = options.metrics_address.as_deref().map(Metrics::listen).transpose()?;
-    let signalled = watch_signals()?;
+    let signalled = signals::watch()?;
 
     let store = cache.store();
     let settings = Settings {
@@ -112,18 +110,6 @@ pub(crate) fn serve(store: &Path, options: MountOptions) -> Result<()> {
     clear_up(fs, cache);
     log::info!("left {path:?}");
     outcome
-}
-
-fn watch_signals() -> Result<Receiver<()>> {
-    let watch = || {
-        let mut signals = Signals::new([SIGTERM, SIGINT, SIGHUP])?;
-        let (tell, signalled) = bounded(1);
-        thread::Builder::new()
-            .name("signals".into())
-            .spawn(move || signals.forever().for_each(|_| _ = tell.try_send(())))?;
-        std::io::Result::Ok(signalled)
-    };
-    watch().cannot(|| "watch for signals")
 }
 
 /// On a thread, because it may meet a stopped process's lock. What is left then is swept later.

@@ -89,3 +89,13 @@ fn the_page_cache_is_kept_between_opens() {
     seams.panic_at("read");
     assert!(mount.serves(&blob) && !mount.log().contains("panic"));
 }
+
+#[test]
+fn under_nohup_a_hang_up_stays_ignored() {
+    let sandbox = Sandbox::begin();
+    let daemon = sandbox.spawn(sandbox.program("nohup").args(["digestfs", "mount", "-f", "mnt"]));
+    crate::support::eventually("it serves", || daemon.stderr_so_far().contains("serving"));
+    let status = fs::read_to_string(format!("/proc/{}/status", daemon.pid())).unwrap();
+    let ignored = status.lines().find_map(|line| line.strip_prefix("SigIgn:")).unwrap();
+    assert_eq!(u64::from_str_radix(ignored.trim(), 16).unwrap() >> (libc::SIGHUP - 1) & 1, 1);
+}
