@@ -33,7 +33,8 @@ impl Key {
     fn use_mount(&self, mount: &Mount, client: usize, rng: &mut Rng) {
         let (blob, object, start) = (&self.blob, mount.object(&self.blob), now());
         let record = |step| self.history.add_since(start, step);
-        let outcome = match rng.u8(if self.is_only_read { 4 } else { 0 }..10) {
+        let choice = rng.u8(if self.is_only_read { 4 } else { 0 }..10);
+        let outcome = match choice {
             0 | 1 => mount.publish(blob).map(|()| record(Publish)),
             2 => {
                 let scratch = mount.path(format!("staging/{client}"));
@@ -54,7 +55,7 @@ impl Key {
         match outcome.as_ref().map_err(io::Error::raw_os_error) {
             Ok(()) | Err(Some(libc::ENOSPC | libc::EBUSY)) => {}
             Err(Some(libc::ENOENT)) => record(Saw(false)),
-            Err(_) => panic!("{outcome:?} for {}", blob.hex),
+            Err(_) => panic!("choice {choice} gave {outcome:?} for {}", blob.hex),
         }
     }
 
@@ -161,7 +162,9 @@ fn round(seed: u64) -> usize {
     println!("evicted, removed, fetched and published: {counts:?}");
     assert!(!counts.contains(&0), "the round was too tame to show anything");
     let logged = || follower.stdout_so_far().matches('\n').count();
-    eventually("the events match the counters", || logged() == counts.iter().sum::<usize>());
+    // A write that finds no room leaves a part of the bytes, which is rejected.
+    let counted = counts.iter().sum::<usize>() + status["rejected"].as_u64().unwrap() as usize;
+    eventually("the events match the counters", || logged() == counted);
     let log = follower.stdout_so_far();
     let events = Vec::from_iter(log.lines().map(|line| serde_json::from_str(line).unwrap()));
     let check = |key: &Key| {
