@@ -26,8 +26,9 @@ pub(super) enum Note {
     Writing(Arc<Draft>),
     /// It opened a copy that was gone.
     Stale,
-    /// It looked for the object in vain, and that was counted.
-    Missed,
+    /// It looked for the object in vain, and that was counted. The kernel may look again within the
+    /// same walk and find it, so a miss must not erase that the walk is the second.
+    Missed { after_stale: bool },
 }
 
 impl Note {

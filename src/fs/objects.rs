@@ -51,9 +51,11 @@ impl Fs {
 
     /// Counts one miss, however often a tool asks before it gives up.
     pub(super) fn miss(&self, op: &Op, digest: Digest) -> Fail {
-        if !matches!(self.notes.get(op.thread, digest), Some(Note::Missed)) {
+        let note = self.notes.get(op.thread, digest);
+        if !matches!(note, Some(Note::Missed { .. })) {
             self.cache.count_miss();
-            self.notes.put(op.thread, digest, Note::Missed);
+            let after_stale = matches!(note, Some(Note::Stale));
+            self.notes.put(op.thread, digest, Note::Missed { after_stale });
         }
         Errno::NOENT.into()
     }
@@ -97,7 +99,9 @@ impl Fs {
     /// The answer to an open of what is gone. `ESTALE` makes the kernel drop its entry and try
     /// again, but a second one would reach the caller.
     pub(super) fn gone(&self, op: &Op, digest: Digest) -> Fail {
-        if let Some(Note::Stale) = self.notes.get(op.thread, digest).filter(|_| op.thread != 0) {
+        if let Some(Note::Stale | Note::Missed { after_stale: true }) =
+            self.notes.get(op.thread, digest).filter(|_| op.thread != 0)
+        {
             self.notes.clear(op.thread);
             return Errno::NOENT.into();
         }
