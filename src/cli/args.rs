@@ -1,5 +1,7 @@
 //! The command line. Help, man pages and completions all come from this one definition.
 
+#![allow(rustdoc::invalid_html_tags, reason = "these comments are help text")]
+
 use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
