@@ -69,6 +69,10 @@ fn check_object(store: &Store, digest: Digest, findings: &Findings<'_>) -> Resul
         Ok(copy) => {
             (copy.as_ref().map(|copy| copy.meta), copy.map_or(Ok(Health::Sound), |c| c.check()))
         }
+        // A stopped remover's lease, or a lack of descriptors, says nothing about the object.
+        Err(error) if matches!(error.errno(), Some(libc::EAGAIN | libc::EMFILE | libc::ENFILE)) => {
+            return Err(error);
+        }
         Err(error) => (store.stat_object(digest)?, Err(error)),
     };
     let Some(meta) = meta else { return Ok(None) };
