@@ -9,7 +9,7 @@ use crate::timing::{report, report_memory, rounds, timed};
 use crate::work::quiesce;
 
 /// Enough in each round for the scans of eviction to be part of the average.
-const PUBLICATIONS: usize = 4_000;
+const PUBLICATIONS: usize = 2_500;
 const GOAL: u64 = 1_000_000;
 
 fn tiny(number: u64) -> Blob {

@@ -4,6 +4,8 @@ use std::fs::{self, File};
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
+use rustix::thread::{CpuSet, sched_getaffinity, sched_getcpu, sched_setaffinity};
+
 use crate::support::{Blob, KIB, Sandbox};
 use crate::timing::{can_run, report, rounds, timed};
 use crate::work::{PeerMount, quiesce, read_all, small_files, walk_and_read};
@@ -59,6 +61,12 @@ pub fn reads(sandbox: &Sandbox) {
     quiesce();
     let [ours, disk] = rounds(11, [&mut || warm(&objects), &mut || warm(&bare)]);
     report("Warm 4 KiB objects, by-digest/", &ours, "ext4", &disk, Some(7.0));
+    on_one_core(|| {
+        let mount = sandbox.mount(&[]);
+        let objects = named(&mount.path("by-digest"));
+        let [ours, disk] = rounds(11, [&mut || warm(&objects), &mut || warm(&bare)]);
+        report("The same, with reader and daemon on one core", &ours, "ext4", &disk, None);
+    });
     if can_run("Warm 4 KiB objects, by-digest/", &["bindfs"]) {
         let peer = PeerMount::start(
             sandbox,
@@ -68,6 +76,15 @@ pub fn reads(sandbox: &Sandbox) {
         let [ours, theirs] = rounds(11, [&mut || warm(&objects), &mut || warm(&in_peer)]);
         report("Warm 4 KiB objects, by-digest/", &ours, "bindfs", &theirs, Some(1.0));
     }
+}
+
+/// Runs `work`, and the processes that it starts, where no request has to wake another core.
+fn on_one_core(work: impl FnOnce()) {
+    let (all, mut one) = (sched_getaffinity(None).unwrap(), CpuSet::new());
+    one.set(sched_getcpu());
+    sched_setaffinity(None, &one).unwrap();
+    work();
+    sched_setaffinity(None, &all).unwrap();
 }
 
 /// Gives buildbox-fuse the store's own files, under the names that it expects.

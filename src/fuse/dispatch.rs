@@ -9,6 +9,7 @@ use fuser::{Errno, Request, RequestId};
 use parking_lot::Mutex;
 
 use super::convert::errno;
+use super::linger::Linger;
 use super::pool::Pool;
 use super::signals;
 use crate::fs::{Answer, Fail, Fs, Op, Pace};
@@ -37,6 +38,7 @@ replies!(ReplyIoctl, ReplyOpen, ReplyStatfs, ReplyWrite, ReplyXattr);
 
 pub(super) struct Dispatcher {
     pub fs: Arc<Fs>,
+    pub linger: Linger,
     observer: Option<Observer>,
     /// Apart, so that a slow remote never keeps local work waiting.
     disk: Pool,
@@ -70,7 +72,15 @@ impl Dispatcher {
     pub fn new(fs: Arc<Fs>, observer: Option<Observer>) -> Self {
         let (disk, remote) = (Pool::new("disk", 256), Pool::new("remote", 1024));
         let watchers = Pool::new("signals", 1024);
-        Self { fs, observer, disk, remote, watchers, deferred: Mutex::default() }
+        Self {
+            fs,
+            linger: Linger::default(),
+            observer,
+            disk,
+            remote,
+            watchers,
+            deferred: Mutex::default(),
+        }
     }
 
     pub fn call(&self, name: &'static str, request: &Request) -> Call {
@@ -96,7 +106,12 @@ impl Dispatcher {
             Err(Fail::Wait(pace)) if pace > call.op.pace => {
                 self.defer(call, pace, reply, work, answer)
             }
-            result => self.finish(&call, reply, result, answer),
+            result => {
+                self.finish(&call, reply, result, answer);
+                if call.op.pace == Pace::Now {
+                    self.linger.for_next_request();
+                }
+            }
         }
     }
 

@@ -2,6 +2,7 @@
 
 mod convert;
 mod dispatch;
+mod linger;
 mod operations;
 mod pool;
 mod prune;

@@ -1,5 +1,6 @@
 //! Mounting, and starting the threads that serve the kernel.
 
+use std::fs::File;
 use std::io;
 use std::os::fd::AsFd;
 use std::path::Path;
@@ -56,18 +57,17 @@ impl Mounted {
             config.mount_options.push(MountOption::DefaultPermissions);
         }
         config.acl = if settings.allow_other { SessionACL::All } else { SessionACL::Owner };
-        config.n_threads = Some(parallel::cores().clamp(4, 16));
+        config.n_threads = Some(parallel::cores().clamp(3, 16));
 
         let dispatcher = Arc::new(Dispatcher::new(fs.clone(), settings.observer));
-        let adapter = Adapter { dispatcher, passthrough: settings.passthrough };
+        let adapter = Adapter { dispatcher: dispatcher.clone(), passthrough: settings.passthrough };
         let mut session = Session::new(adapter, mount_point, &config)?;
-        let (unmounter, device) =
-            (session.unmount_callable(), session.as_fd().try_clone_to_owned()?);
+        let unmounter = session.unmount_callable();
+        let device = Arc::new(File::from(session.as_fd().try_clone_to_owned()?));
+        dispatcher.linger.device.get_or_init(|| device.clone());
         let (report, ended) = bounded(1);
         thread::Builder::new().name("session".into()).spawn(move || report.send(session.run()))?;
-        thread::Builder::new()
-            .name("prune".into())
-            .spawn(move || keep_pruning(&fs, &device.into()))?;
+        thread::Builder::new().name("prune".into()).spawn(move || keep_pruning(&fs, &device))?;
         Ok(Self { unmounter, ended })
     }
 
