@@ -1,5 +1,6 @@
 //! SHA-256 digests, and hashing of files.
 
+use std::ffi::OsStr;
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::{fmt, io};
@@ -34,6 +35,11 @@ impl Digest {
         let mut bytes = [0; 32];
         hex::decode_to_slice(text, &mut bytes).ok()?;
         (!text.iter().any(u8::is_ascii_uppercase)).then_some(Self(bytes))
+    }
+
+    /// The digest that the file `name` stands for, if it belongs in `shard`.
+    pub(crate) fn in_shard(shard: u8, name: &OsStr) -> Option<Self> {
+        Self::from_hex(name.as_encoded_bytes()).filter(|digest| digest.shard() == shard)
     }
 
     /// The first byte, which picks the directory that the object lies in.

@@ -89,8 +89,8 @@ impl<'a> Scan<'a> {
             self.store.scan(bin, |name, meta| {
                 let victim = match bin {
                     Bin::Quarantine => Some(Victim::Quarantined(name)),
-                    Bin::Objects(shard) => Digest::from_hex(name.as_encoded_bytes())
-                        .filter(|digest| digest.shard() == shard && meta.is_file())
+                    Bin::Objects(shard) => Digest::in_shard(shard, &name)
+                        .filter(|_| meta.is_file())
                         .map(Victim::Object),
                     _ => NameKey::from_entry(bin, &name).map(Victim::Name),
                 };

@@ -33,9 +33,7 @@ impl NameKey {
         match bin {
             Bin::Pins => Name::new(name).ok().map(Self::Pin),
             Bin::Refs => Name::new(name).ok().map(Self::Ref),
-            Bin::Actions(shard) => Digest::from_hex(name.as_encoded_bytes())
-                .filter(|key| key.shard() == shard)
-                .map(Self::Action),
+            Bin::Actions(shard) => Digest::in_shard(shard, name).map(Self::Action),
             Bin::Objects(_) | Bin::Quarantine | Bin::Uploads => None,
         }
     }

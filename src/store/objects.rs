@@ -114,8 +114,7 @@ impl Store {
     pub fn shard_digests(&self, shard: u8) -> Result<Vec<Digest>> {
         let mut digests = Vec::new();
         for name in self.names_in(Bin::Objects(shard))? {
-            let digest = Digest::from_hex(name?.as_encoded_bytes());
-            digests.extend(digest.filter(|digest| digest.shard() == shard));
+            digests.extend(Digest::in_shard(shard, &name?));
         }
         digests.sort_unstable();
         Ok(digests)

@@ -44,9 +44,7 @@ pub(super) fn check(store: &Store, findings: &Findings<'_>) -> Result<()> {
         let Some(dir) = store.bin_dir(bin)? else { continue };
         dir.scan(|name, meta| {
             let belongs = match bin {
-                Bin::Objects(shard) => {
-                    Digest::from_hex(name.as_encoded_bytes()).is_some_and(|d| d.shard() == shard)
-                }
+                Bin::Objects(shard) => Digest::in_shard(shard, &name).is_some(),
                 Bin::Uploads => Upload::from_file_name(&name).is_some(),
                 _ => NameKey::from_entry(bin, &name).is_some(),
             };
