@@ -12,6 +12,7 @@ mod hints;
 mod locks;
 mod names;
 mod objects;
+mod pins;
 mod publish;
 mod remove;
 mod sessions;

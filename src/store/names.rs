@@ -142,18 +142,6 @@ impl Store {
         Ok(names.iter().filter_map(|name| NameKey::from_entry(bin, name)).collect())
     }
 
-    /// All pins as they were at one instant, and [`Self::edits`] of that instant.
-    pub fn read_pins(&self) -> Result<(u64, Vec<(Name, Record)>)> {
-        let _frozen = self.edit(Bin::Pins)?;
-        let mut pins = Vec::new();
-        for key in self.name_keys(Bin::Pins)? {
-            if let (Some(record), NameKey::Pin(name)) = (self.read_name(&key)?, key) {
-                pins.push((name, record));
-            }
-        }
-        Ok((self.edits(Bin::Pins), pins))
-    }
-
     pub fn prepare_name(self: &Arc<Self>, record: &Record) -> Result<Prepared> {
         let mut staged = self.stage()?;
         let mut text = serde_json::to_vec(record).cannot(|| "write a name's record")?;
