@@ -17,11 +17,11 @@ mod message;
 use message::Directory;
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
-    let Ok(directory) = Directory::decode(bytes) else { return };
-    assert_eq!(directory.encode().unwrap(), bytes);
+    let Ok(directory) = Directory::decode(bytes.to_vec()) else { return };
+    assert_eq!(Directory::encode(directory.entries().collect()).unwrap(), bytes);
     assert!(directory.entries().is_sorted_by(|a, b| a.name < b.name));
     for entry in directory.entries() {
         assert!(!matches!(&*entry.name, "" | "." | "..") && !entry.name.contains(['/', '\0']));
-        assert_eq!(directory.find(entry.name.as_bytes()), Some(entry));
+        assert_eq!(directory.find(entry.name.as_bytes()), Some(entry.clone()));
     }
 });

@@ -9,26 +9,25 @@ use crate::digest::Digest;
 
 type Weighed<V> = LruCache<Digest, (V, usize)>;
 
-/// So many values stay whatever they weigh. Otherwise two large trees or directories that are read
-/// at the same time would evict each other, and be worked out anew for every file.
-const ALWAYS_KEPT: usize = 8;
-
 /// Keeps the most recently used values, up to a total weight of `BUDGET`.
-pub(super) struct Memo<V, const BUDGET: usize> {
+///
+/// `ALWAYS_KEPT` of them stay whatever they weigh. Otherwise two large trees that are read at the
+/// same time would evict each other, and be worked out anew for every file.
+pub(super) struct Memo<V, const BUDGET: usize, const ALWAYS_KEPT: usize = 8> {
     /// With their total weight.
     values: Mutex<(Weighed<V>, usize)>,
     in_progress: Mutex<HashSet<Digest>>,
     finished: Condvar,
 }
 
-impl<V, const BUDGET: usize> Default for Memo<V, BUDGET> {
+impl<V, const BUDGET: usize, const ALWAYS_KEPT: usize> Default for Memo<V, BUDGET, ALWAYS_KEPT> {
     fn default() -> Self {
         let values = Mutex::new((LruCache::unbounded(), 0));
         Self { values, in_progress: Mutex::default(), finished: Condvar::new() }
     }
 }
 
-impl<V: Clone, const BUDGET: usize> Memo<V, BUDGET> {
+impl<V: Clone, const BUDGET: usize, const ALWAYS_KEPT: usize> Memo<V, BUDGET, ALWAYS_KEPT> {
     pub fn get(&self, digest: Digest) -> Option<V> {
         self.values.lock().0.get(&digest).map(|(value, _)| value.clone())
     }

@@ -6,6 +6,7 @@
 mod actions;
 mod api;
 mod control;
+mod directories;
 mod fetch;
 mod intake;
 mod loading;
@@ -52,6 +53,7 @@ struct Inner {
     collector: Collector,
     checked: reading::Checked,
     trees: trees::Known,
+    directories: directories::Decoded,
     outcomes: sharing::Outcomes,
     refreshes: loading::Refreshes,
     delivered: upload::Delivered,
@@ -69,6 +71,7 @@ impl Cache {
             collector: Collector::new(store.clone()),
             checked: Default::default(),
             trees: Default::default(),
+            directories: Default::default(),
             outcomes: Default::default(),
             refreshes: Default::default(),
             delivered: Default::default(),

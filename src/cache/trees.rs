@@ -14,8 +14,7 @@ use crate::error::{Error, ErrorKind, Result, err};
 use crate::id::Id;
 use crate::progress::Progress;
 use crate::store::{Domain, Hold, LockKey, RemovalCursor, Subject};
-use crate::tree::{self, Directory};
-use crate::{clock, parallel, seam};
+use crate::{clock, parallel, seam, tree};
 
 /// How many requests a whole tree has under way at once.
 const TRANSFERS: usize = 16;
@@ -24,8 +23,6 @@ const TRANSFERS: usize = 16;
 pub(super) struct Known {
     /// Weighed by members.
     surveys: Memo<Arc<Survey>, 500_000>,
-    /// Weighed by entries.
-    directories: Memo<Arc<Directory>, 100_000>,
 }
 
 /// What a look at every member of a tree found. It stays true until one of them is removed.
@@ -207,7 +204,7 @@ impl Cache {
     }
 
     /// Whether the message is here afterwards.
-    fn fetch_message(&self, digest: Digest) -> Result<bool> {
+    pub(super) fn fetch_message(&self, digest: Digest) -> Result<bool> {
         let _hold = self.store.hold(digest)?;
         self.fetch_within(digest, None, tree::MAX_MESSAGE)?;
         Ok(self.store.size_of(digest)?.is_some())
@@ -234,25 +231,6 @@ impl Cache {
             )
         };
         is_present(check())
-    }
-
-    /// The directory, if it is in memory.
-    pub(crate) fn known_directory(&self, digest: Digest) -> Option<Arc<Directory>> {
-        self.inner.trees.directories.get(digest)
-    }
-
-    pub(crate) fn directory(&self, digest: Digest) -> Result<Arc<Directory>> {
-        if let Some(directory) = self.known_directory(digest) {
-            return Ok(directory);
-        }
-        let _hold = self.store.hold(digest)?;
-        let mut loaded = tree::load(&self.store, digest)?;
-        if loaded.is_none() && self.fetch_message(digest)? {
-            loaded = tree::load(&self.store, digest)?;
-        }
-        let directory = Arc::new(loaded.ok_or_else(|| missing(Id::Tree(digest)))?.0);
-        self.inner.trees.directories.put(digest, directory.clone(), directory.entries().len() + 4);
-        Ok(directory)
     }
 
     /// Whether [`Self::use_tree`] has work to do.

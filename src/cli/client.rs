@@ -142,6 +142,6 @@ impl Source for Client {
         if let Some(mut file) = self.open(digest)?.file {
             file.read_to_end(&mut bytes).cannot(|| format!("read {digest}"))?;
         }
-        Directory::decode(&bytes).map(Arc::new)
+        Directory::decode(bytes).map(Arc::new)
     }
 }

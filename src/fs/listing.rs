@@ -163,12 +163,12 @@ impl Fs {
     ) -> Answer<Vec<Listed>> {
         let directory = self.entries_of(op, dir)?;
         let skipped = offset.saturating_sub(DOTS);
-        let entries = directory.entries().get(skipped as usize..).unwrap_or_default();
-        let listed = entries.iter().zip(DOTS + skipped + 1..).take(most).map(|(entry, offset)| {
+        let entries = directory.entries_from(skipped as usize);
+        let listed = entries.zip(DOTS + skipped + 1..).take(most).map(|(entry, offset)| {
             Ok(Listed {
                 name: (*entry.name).into(),
                 offset,
-                found: self.found_member(ino, dir, entry)?,
+                found: self.found_member(ino, dir, &entry)?,
             })
         });
         listed.collect()

@@ -9,15 +9,12 @@ use super::inodes::{FOREVER, Found};
 use super::node::{Node, TreeDir, View};
 use super::objects::NAME_TTL;
 use super::place::Place;
-use super::{Answer, Fs, Op, Pace};
+use super::{Answer, Fail, Fs, Op, Pace};
 use crate::cache::{Asker, Cache, is_present};
 use crate::digest::Digest;
 use crate::error::{ErrorKind, err};
 use crate::store::Hold;
 use crate::tree::{Directory, Entry, Kind, MAX_DEPTH};
-
-/// A message up to this size is decoded without leaving the FUSE thread.
-const SMALL_MESSAGE: u64 = 128 << 10;
 
 pub(super) fn hold_for_mount(cache: &Cache, root: Digest) -> crate::Result<Hold> {
     let hold = cache.hold_tree(root)?;
@@ -60,22 +57,24 @@ impl Fs {
     }
 
     pub(super) fn entries_of(&self, op: &Op, dir: &TreeDir) -> Answer<Arc<Directory>> {
-        if let Some(directory) = self.cache.known_directory(dir.digest) {
-            return Ok(directory);
-        }
-        match self.cache.store().size_of(dir.digest)? {
-            Some(size) if size <= SMALL_MESSAGE && !self.cache.has_remote() => {}
-            Some(_) => op.needs(Pace::Disk)?,
-            None => op.needs(self.slowest_pace())?,
-        }
-        Ok(self.cache.directory(dir.digest).map_err(|error| match error.kind() {
-            // Its parent names it, so it is not a miss.
-            ErrorKind::Missing | ErrorKind::NotATree => {
-                self.cache.doubt_tree(dir.root);
-                err!(Io, "trees/{} is broken: {error}", dir.root)
+        let load = || -> Answer<_> {
+            if let Some(directory) = self.cache.directory_at_hand(dir.digest)? {
+                return Ok(directory);
             }
-            _ => error,
-        })?)
+            let is_here = self.cache.store().size_of(dir.digest)?.is_some();
+            op.needs(if is_here { Pace::Disk } else { self.slowest_pace() })?;
+            Ok(self.cache.directory(dir.digest)?)
+        };
+        load().map_err(|fail| match fail {
+            // Its parent names it, so it is not a miss.
+            Fail::Cache(error)
+                if matches!(error.kind(), ErrorKind::Missing | ErrorKind::NotATree) =>
+            {
+                self.cache.doubt_tree(dir.root);
+                err!(Io, "trees/{} is broken: {error}", dir.root).into()
+            }
+            other => other,
+        })
     }
 
     /// `None` is a miss that will never change.
@@ -89,7 +88,7 @@ impl Fs {
         let directory = self.entries_of(op, dir)?;
         directory
             .find(name.as_encoded_bytes())
-            .map(|entry| self.found_member(ino, dir, entry))
+            .map(|entry| self.found_member(ino, dir, &entry))
             .transpose()
     }
 

@@ -70,17 +70,17 @@ pub(crate) fn export_tree(
     let directories = make_directories(source, root, draft.path())?;
     // Paths are made as they are needed, since a few small messages can name millions of them.
     let entries = || {
-        directories.iter().flat_map(|(path, directory)| {
-            directory.entries().iter().map(move |entry| (path, entry))
-        })
+        directories
+            .iter()
+            .flat_map(|(path, directory)| directory.entries().map(move |entry| (path, entry)))
     };
     let files = entries().filter_map(|(directory, entry)| match entry.kind {
-        Kind::File { blob, executable } => Some((directory, &*entry.name, blob, executable)),
+        Kind::File { blob, executable } => Some((directory, entry.name, blob, executable)),
         _ => None,
     });
     progress.expect(files.clone().count() as u64);
     parallel::for_each(parallel::cores(), files, |(directory, name, blob, executable)| {
-        let (path, object) = (directory.join(name), source.open(blob.digest)?);
+        let (path, object) = (directory.join(&*name), source.open(blob.digest)?);
         let mode = if executable { 0o777 } else { 0o666 };
         let file = File::options().write(true).create_new(true).mode(mode).open(&path);
         file.and_then(|file| object.copy_to(&file)).cannot(|| format!("write {path:?}"))?;

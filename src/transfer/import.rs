@@ -146,8 +146,7 @@ fn import_directory(
             .symlinks
             .iter()
             .map(|(name, target)| entry(name, Kind::Symlink(target.clone())));
-        let bytes = Directory::new(files.chain(below).chain(links).collect())
-            .and_then(|directory| directory.encode())
+        let bytes = Directory::encode(files.chain(below).chain(links).collect())
             .map_err(|error| error.about(format_args!("{:?} cannot be a tree", listing.path)))?;
         let is_root = messages.len() + 1 == shape.directories.len();
         messages.push(import_bytes(

@@ -3,7 +3,7 @@
 use prost::Message;
 
 use crate::digest::{Blob, Digest};
-use crate::error::{Result, err};
+use crate::error::{Error, Result, err};
 use crate::id::component_fault;
 
 pub(crate) const MAX_MESSAGE: u64 = 64 << 20;
@@ -17,10 +17,12 @@ const FILES: u8 = 1 << 3 | 2;
 const DIRECTORIES: u8 = 2 << 3 | 2;
 const SYMLINKS: u8 = 3 << 3 | 2;
 
-#[derive(Clone, Debug, Default, PartialEq)]
+/// A canonical message. It stays encoded, since decoded entries take up to ten times the room.
+#[derive(Debug, Default)]
 pub(crate) struct Directory {
-    /// Sorted by name.
-    entries: Vec<Entry>,
+    message: Vec<u8>,
+    /// Where each entry starts, in the order of their names.
+    starts: Vec<u32>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -140,61 +142,82 @@ impl Entry {
 }
 
 impl Directory {
-    pub fn new(mut entries: Vec<Entry>) -> Result<Self> {
+    /// The canonical message of `entries`.
+    pub fn encode(mut entries: Vec<Entry>) -> Result<Vec<u8>> {
         entries.iter().try_for_each(Entry::check)?;
         entries.sort_by(|a, b| a.name.cmp(&b.name));
-        match entries.windows(2).find(|pair| pair[0].name == pair[1].name) {
-            Some(pair) => Err(err!(NotATree, "it has the name {:?} twice", pair[0].name)),
-            None => Ok(Self { entries }),
+        if let Some(pair) = entries.windows(2).find(|pair| pair[0].name == pair[1].name) {
+            return Err(named_twice(&pair[0].name));
         }
+        entries.sort_by_key(Entry::field);
+        let message: Vec<u8> = entries.iter().flat_map(Entry::encode).collect();
+        check_size(message.len() as u64).map(|()| message)
     }
 
-    pub fn entries(&self) -> &[Entry] {
-        &self.entries
-    }
-
-    pub fn find(&self, name: &[u8]) -> Option<&Entry> {
-        let index = self.entries.binary_search_by(|entry| entry.name.as_bytes().cmp(name)).ok()?;
-        self.entries.get(index)
-    }
-
-    pub fn encode(&self) -> Result<Vec<u8>> {
-        let in_field = |field| self.entries.iter().filter(move |entry| entry.field() == field);
-        let entries = [FILES, DIRECTORIES, SYMLINKS].into_iter().flat_map(in_field);
-        let bytes: Vec<u8> = entries.flat_map(Entry::encode).collect();
-        check_size(bytes.len() as u64).map(|()| bytes)
-    }
-
-    /// Takes only what [`Self::encode`] gives. It goes entry by entry, so that memory is spent only
-    /// on entries that have passed.
-    pub fn decode(mut bytes: &[u8]) -> Result<Self> {
-        check_size(bytes.len() as u64)?;
-        let mut entries: Vec<Entry> = Vec::new();
-        while !bytes.is_empty() {
+    /// Takes only what [`Self::encode`] gives.
+    pub fn decode(message: Vec<u8>) -> Result<Self> {
+        check_size(message.len() as u64)?;
+        let (mut starts, mut rest, mut last) = (Vec::new(), &message[..], None::<Entry>);
+        while !rest.is_empty() {
+            starts.push((message.len() - rest.len()) as u32);
             let entry =
-                Entry::decode(bytes).ok_or_else(|| err!(NotATree, "it is no Directory message"))?;
+                Entry::decode(rest).ok_or_else(|| err!(NotATree, "it is no Directory message"))?;
             entry.check()?;
-            bytes = bytes.strip_prefix(&entry.encode()[..]).ok_or_else(|| {
-                err!(
-                    NotATree,
-                    "its entry {:?} has properties, or is not encoded canonically",
-                    entry.name
-                )
+            let name = &entry.name;
+            rest = rest.strip_prefix(&entry.encode()[..]).ok_or_else(|| {
+                err!(NotATree, "its entry {name:?} has properties, or is not encoded canonically")
             })?;
-            if entries
-                .last()
-                .is_some_and(|last| (last.field(), &last.name) >= (entry.field(), &entry.name))
-            {
-                return Err(err!(
-                    NotATree,
-                    "its entry {:?} is out of order, or there twice",
-                    entry.name
-                ));
+            if last.is_some_and(|last| (last.field(), &last.name) >= (entry.field(), name)) {
+                return Err(err!(NotATree, "its entry {name:?} is out of order, or there twice"));
             }
-            entries.push(entry);
+            last = Some(entry);
         }
-        Self::new(entries)
+        let name = |start: &u32| name_at(&message, *start);
+        starts.sort_by_key(name);
+        if let Some(pair) = starts.windows(2).find(|pair| name(&pair[0]) == name(&pair[1])) {
+            return Err(named_twice(&String::from_utf8_lossy(name(&pair[0]).unwrap_or_default())));
+        }
+        starts.shrink_to_fit();
+        Ok(Self { message, starts })
     }
+
+    pub fn len(&self) -> usize {
+        self.starts.len()
+    }
+
+    /// The memory that it takes, in bytes.
+    pub fn weight(&self) -> usize {
+        size_of::<Self>() + self.message.capacity() + size_of_val(&self.starts[..])
+    }
+
+    /// The entries, in the order of their names.
+    pub fn entries(&self) -> impl Iterator<Item = Entry> + Clone {
+        self.entries_from(0)
+    }
+
+    pub fn entries_from(&self, index: usize) -> impl Iterator<Item = Entry> + Clone {
+        let starts = self.starts.get(index..).unwrap_or_default().iter();
+        starts.filter_map(|&start| Entry::decode(&self.message[start as usize..]))
+    }
+
+    pub fn find(&self, name: &[u8]) -> Option<Entry> {
+        let name_of = |start: &u32| name_at(&self.message, *start);
+        self.entries_from(self.starts.binary_search_by_key(&Some(name), name_of).ok()?).next()
+    }
+}
+
+/// The name of the canonical entry at `start`, which is its first field.
+fn name_at(message: &[u8], start: u32) -> Option<&[u8]> {
+    fn body_of(field: &[u8]) -> Option<&[u8]> {
+        let mut rest = field.get(1..)?;
+        let len = prost::decode_length_delimiter(&mut rest).ok()?;
+        rest.get(..len)
+    }
+    body_of(body_of(message.get(start as usize..)?)?)
+}
+
+fn named_twice(name: &str) -> Error {
+    err!(NotATree, "it has the name {name:?} twice")
 }
 
 pub(super) fn check_size(size: u64) -> Result<()> {

@@ -1,8 +1,10 @@
 //! Trees: `Directory` messages of the Remote Execution API v2, and walks over them.
 
+mod decoding;
 mod message;
 mod walk;
 
+pub(crate) use decoding::SMALL_MESSAGE;
 pub(crate) use message::{Directory, Entry, Kind, MAX_MESSAGE, WireDigest};
 pub(crate) use walk::{Members, load, load_with, walk};
 

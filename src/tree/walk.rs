@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 
+use super::decoding::Decoding;
 use super::message::{Directory, Kind, check_size};
 use super::{MAX_DEPTH, MAX_ENTRIES};
 use crate::digest::{Blob, Digest};
@@ -44,11 +45,13 @@ pub(crate) fn load_with(
     let Some(copy) = store.open_copy(digest)? else { return Ok(None) };
     let no_tree = |error: Error| error.about(format_args!("{digest} is not a tree"));
     check_size(copy.meta.size).map_err(no_tree)?;
+    let _room = Decoding::admit(copy.meta.size);
     let bytes = copy.read(0, usize::MAX)?;
     if Digest::of(&bytes) != digest {
+        drop((bytes, _room));
         return on_damage(&copy).map(|()| None);
     }
-    Ok(Some((Directory::decode(&bytes).map_err(no_tree)?, copy.meta.size)))
+    Ok(Some((Directory::decode(bytes).map_err(no_tree)?, copy.meta.size)))
 }
 
 /// Walks the tree at `root`, reading each distinct directory once, and enforces the limits.
@@ -106,7 +109,7 @@ impl<L: FnMut(Digest) -> Result<Option<(Directory, u64)>>> Walk<L> {
             None => self.members.unread.push(digest),
             Some((directory, size)) => {
                 extent.message_size = Some(size);
-                extent.entries = directory.entries().len() as u64;
+                extent.entries = directory.len() as u64;
                 self.entries_read += extent.entries;
                 for child in self.take_in(directory) {
                     let below = self.visit(child.digest, depth + 1)?;

@@ -1,0 +1,33 @@
+//! A bound on the memory of the messages that are being read at one time.
+
+use parking_lot::{Condvar, Mutex};
+
+use super::MAX_MESSAGE;
+
+/// Messages up to this size never wait.
+pub(crate) const SMALL_MESSAGE: u64 = 128 << 10;
+const MOST_BYTES: u64 = 2 * MAX_MESSAGE;
+
+static IN_PROGRESS: Mutex<u64> = Mutex::new(0);
+static ENDED: Condvar = Condvar::new();
+
+/// Room for one message, until it is dropped.
+pub(super) struct Decoding(u64);
+
+impl Decoding {
+    pub fn admit(size: u64) -> Option<Self> {
+        (size > SMALL_MESSAGE).then(|| {
+            let mut bytes = IN_PROGRESS.lock();
+            ENDED.wait_while(&mut bytes, |bytes| *bytes + size > MOST_BYTES);
+            *bytes += size;
+            Self(size)
+        })
+    }
+}
+
+impl Drop for Decoding {
+    fn drop(&mut self) {
+        *IN_PROGRESS.lock() -= self.0;
+        ENDED.notify_all();
+    }
+}
