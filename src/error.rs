@@ -36,7 +36,7 @@ pub enum ErrorKind {
 }
 
 /// An error whose text names the thing, the cause and, where there is one, the cure.
-#[derive(Debug, thiserror::Error)]
+#[derive(Clone, Debug, thiserror::Error)]
 #[error("{message}")]
 pub struct Error {
     kind: ErrorKind,

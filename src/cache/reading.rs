@@ -6,7 +6,7 @@ use crate::digest::Digest;
 use crate::error::{Error, Result, err};
 use crate::id::Id;
 use crate::seam;
-use crate::store::{Copy, CopyId, Counter, Removal, Subject};
+use crate::store::{Copy, CopyId, Counter, Health, Meta, Removal, Subject};
 
 /// The copies that this process has hashed or written. A mark names the copy, not only the digest,
 /// so one that arrives after a removal cannot vouch for whatever lies there next.
@@ -18,8 +18,9 @@ pub(crate) fn missing(id: Id) -> Error {
 
 impl Cache {
     /// Whether this copy may be served without hashing it first.
-    pub(crate) fn is_trusted(&self, digest: Digest, copy: CopyId) -> bool {
-        self.inner.checked.get(digest) == Some(copy) || !self.store.config().verify_reads
+    pub(crate) fn is_trusted(&self, digest: Digest, meta: &Meta) -> bool {
+        self.inner.checked.get(digest) == Some(meta.checked_as())
+            || !self.store.config().verify_reads
     }
 
     pub(super) fn trust(&self, digest: Digest, copy: CopyId) {
@@ -34,7 +35,7 @@ impl Cache {
     /// `copy`, unless it is damaged, in which case it is quarantined.
     pub(crate) fn checked(&self, copy: Copy, always_hash: bool) -> Result<Option<Copy>> {
         let digest = copy.digest;
-        let is_checked = || self.inner.checked.get(digest) == Some(copy.meta.copy);
+        let is_checked = || self.inner.checked.get(digest) == Some(copy.meta.checked_as());
         if is_checked() || !always_hash && copy.meta.size > 0 && !self.store.config().verify_reads {
             return Ok(Some(copy));
         }
@@ -44,9 +45,22 @@ impl Cache {
                 return Ok(None);
             }
             seam::reach("copy-checked");
-            self.trust(digest, copy.meta.copy);
+            self.trust(digest, copy.meta.checked_as());
         }
         Ok(Some(copy))
+    }
+
+    /// Hashes `copy` unless it is trusted, and leaves a damaged one where it is. It waits for nothing.
+    pub(crate) fn is_sound(&self, copy: &Copy) -> Result<bool> {
+        if copy.meta.size > 0 && self.is_trusted(copy.digest, &copy.meta) {
+            return Ok(true);
+        }
+        let is_sound = matches!(copy.check()?, Health::Sound);
+        if is_sound {
+            seam::reach("copy-checked");
+            self.trust(copy.digest, copy.meta.checked_as());
+        }
+        Ok(is_sound)
     }
 
     /// A sound copy, fetched if need be. The caller holds `digest`, which is not the empty one.

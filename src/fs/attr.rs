@@ -6,9 +6,17 @@ use super::Fs;
 use super::inodes::FOREVER;
 use super::node::{Node, View};
 use super::place::Place;
+use crate::digest::Digest;
 
 /// The first of January 2000. Some tools take 0 for "no time", and zip has none before 1980.
-const CONSTANT_TIME: Duration = Duration::from_secs(946_684_800);
+const THE_DAY: Duration = Duration::from_secs(946_684_800);
+
+/// A time of that day, drawn from `digest`: rsync and ccache take a file of the same size and time
+/// for the same file.
+pub(super) fn date_of(digest: Digest) -> SystemTime {
+    const NANOS_A_DAY: u64 = 24 * 3600 * 1_000_000_000;
+    UNIX_EPOCH + THE_DAY + Duration::from_nanos(digest.prefix() % NANOS_A_DAY)
+}
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum FileKind {
@@ -44,14 +52,15 @@ pub(crate) struct AttrChange {
 impl Fs {
     pub(super) fn attr_of(&self, ino: u64, node: &Node) -> Attr {
         let (uid, gid) = self.cache.store().root().owner();
-        let time = UNIX_EPOCH + CONSTANT_TIME;
+        let time = UNIX_EPOCH + THE_DAY;
         let kind = FileKind::Directory;
         let directory =
             Attr { ino, kind, size: 0, mode: 0o555, uid, gid, time, io_size: 4096, ttl: FOREVER };
         let file = Attr { kind: FileKind::File, mode: 0o444, ..directory };
         match node {
             Node::Place(place) if place.is_writable() => Attr { mode: 0o777, ..directory },
-            Node::Place(_) | Node::TreeDir(_) => directory,
+            Node::Place(_) => directory,
+            Node::TreeDir(dir) => Attr { time: date_of(dir.root), ..directory },
             Node::Object(object) => {
                 let executable = matches!(
                     object.view,
@@ -60,6 +69,10 @@ impl Fs {
                 Attr {
                     size: object.blob.size,
                     mode: if executable { 0o555 } else { 0o444 },
+                    time: date_of(match object.view {
+                        View::Member { root, .. } => root,
+                        _ => object.blob.digest,
+                    }),
                     ..file
                 }
             }
@@ -77,9 +90,9 @@ impl Fs {
                     ..file
                 }
             }
-            Node::Symlink { target, uid: owner } => {
+            &Node::Symlink { ref target, uid: owner, modified: time } => {
                 let (kind, size) = (FileKind::Symlink, target.len() as u64);
-                Attr { kind, size, mode: 0o777, uid: owner.unwrap_or(uid), ..file }
+                Attr { kind, size, mode: 0o777, uid: owner.unwrap_or(uid), time, ..file }
             }
         }
     }

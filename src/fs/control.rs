@@ -97,8 +97,8 @@ impl Fs {
             Control::Adopt { name, origin, expected } => {
                 let intake = intake()?;
                 let draft = self.scratch.take(op.uid, Place::Staging, name);
-                let content = draft.map(|draft| {
-                    std::mem::replace(&mut *draft.wait_for_content(), Content::Discarded)
+                let content = draft.map(|(draft, _)| {
+                    draft.wait_for_content(|content| std::mem::replace(content, Content::Discarded))
                 });
                 let Some(Content::Staged(staged)) = content else {
                     return Err(err!(Invalid, "there is no scratch file {name:?}"));

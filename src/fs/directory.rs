@@ -9,7 +9,7 @@ use super::inodes::Found;
 use super::links::name_key;
 use super::node::Node;
 use super::place::{Meaning, Place};
-use super::{Answer, Fs, Op, Pace};
+use super::{Answer, Fail, Fs, Op, Pace};
 use crate::cache::Condition;
 use crate::error::ErrorKind;
 use crate::id::NAME_MAX;
@@ -21,11 +21,15 @@ impl Fs {
         if name.len() > NAME_MAX {
             return Err(Errno::NAMETOOLONG.into());
         }
-        match &*self.inodes.get(parent)? {
+        let found = match &*self.inodes.get(parent)? {
             Node::TreeDir(dir) => self.lookup_member(op, parent, dir, name),
             &Node::Place(place) => self.lookup_in(op, place, name, false).map(Some),
             _ => Err(Errno::NOTDIR.into()),
+        };
+        if let Err(Fail::Errno(_) | Fail::Cache(_)) | Ok(None) = found {
+            self.notes.end_walk(op.thread);
         }
+        found
     }
 
     pub(super) fn lookup_in(
@@ -45,7 +49,7 @@ impl Fs {
             return self.lookup_tree(op, name);
         }
         match place.child(name, self.options.bazel) {
-            Some(child) => Ok(self.found_place(child)),
+            Some(child) => self.prepare_rename(op).map(|()| self.found_place(child)),
             None => {
                 Ok(self.found_draft(self.scratch.get(op.uid, place, name).ok_or(Errno::NOENT)?))
             }
@@ -64,7 +68,7 @@ impl Fs {
         }
     }
 
-    /// The answer to `mkdir`, `mknod`, `link` and `rmdir`, which work nowhere.
+    /// The answer to `mkdir`, `mknod` and `rmdir`, which work nowhere.
     pub fn refuse_change(&self, parent: u64) -> Answer<()> {
         match self.writable_place(parent)? {
             Place::ByDigest => Err(Errno::INVAL.into()),
@@ -74,7 +78,9 @@ impl Fs {
 
     pub fn unlink(&self, op: &Op, parent: u64, name: &OsStr) -> Answer<()> {
         let (place, caller) = (self.writable_place(parent)?, self.cache.caller(op.uid));
-        op.needs(Pace::Disk)?;
+        if !matches!(place.meaning(name), Meaning::Scratch) {
+            op.needs(Pace::Disk)?;
+        }
         if let Some(key) = name_key(place, name) {
             return Ok(self.cache.remove_name(&key, caller)?);
         }
@@ -88,7 +94,7 @@ impl Fs {
                 removed => Ok(removed?),
             },
             _ => {
-                self.scratch.take(op.uid, place, name).ok_or(Errno::NOENT)?.unname();
+                self.scratch.take(op.uid, place, name).ok_or(Errno::NOENT)?.0.unname();
                 Ok(())
             }
         }

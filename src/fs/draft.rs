@@ -4,12 +4,14 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::SystemTime;
 
-use parking_lot::{Mutex, MutexGuard};
+use parking_lot::Mutex;
 
 use super::place::Place;
-use super::{Answer, Fail, Op, Pace};
+use super::quota::Share;
+use super::{Answer, Line, Op};
 use crate::clock;
 use crate::digest::{Blob, Digest};
+use crate::error::Error;
 use crate::store::{Hold, Staged};
 
 pub(super) struct Draft {
@@ -18,6 +20,10 @@ pub(super) struct Draft {
     pub uid: u32,
     /// Its directory, and the digest that closing compares it with. A scratch file has none.
     pub name: Option<(Place, Digest)>,
+    /// Why a write has failed, if one has since the file was last emptied.
+    pub failure: Mutex<Option<Error>>,
+    /// Without this, the staged file is closed between requests.
+    pub descriptor: Mutex<Option<Share>>,
     /// Locked through hashing and syncing. Take it before `face`.
     content: Mutex<Content>,
     face: Mutex<Face>,
@@ -26,8 +32,13 @@ pub(super) struct Draft {
 pub(super) enum Content {
     /// Nothing was written, which needs no space.
     Untouched,
+    /// The bytes of the object that exists, which are copied before the first change.
+    Stored {
+        blob: Blob,
+        _hold: Hold,
+    },
     Staged(Box<Staged>),
-    /// Published. The hold lasts as long as the draft's handles.
+    /// Published. The hold lasts as long as the draft can be reached.
     Sealed(Blob, Option<Hold>),
     Discarded,
 }
@@ -43,6 +54,9 @@ pub(super) struct Face {
     pub handles: usize,
     /// Whether it is a scratch file that still has a name.
     pub is_scratch: bool,
+    pub is_sealed: bool,
+    /// Whether it has lost its last name and handle.
+    pub is_abandoned: bool,
 }
 
 impl Draft {
@@ -54,6 +68,8 @@ impl Draft {
             serial: SERIALS.fetch_add(1, Ordering::Relaxed),
             uid,
             name,
+            failure: Mutex::default(),
+            descriptor: Mutex::default(),
             content: Mutex::new(content),
             face: Mutex::new(Face {
                 size: 0,
@@ -62,19 +78,55 @@ impl Draft {
                 touched: now,
                 handles: 0,
                 is_scratch,
+                is_sealed: false,
+                is_abandoned: false,
             }),
         })
     }
 
-    pub fn content(&self, op: &Op) -> Answer<MutexGuard<'_, Content>> {
-        match op.pace {
-            Pace::Now => self.content.try_lock().ok_or(Fail::Wait(Pace::Disk)),
-            _ => Ok(self.wait_for_content()),
-        }
+    pub fn line(&self) -> Line {
+        Line::Draft(self.serial)
     }
 
-    pub fn wait_for_content(&self) -> MutexGuard<'_, Content> {
-        self.content.lock()
+    /// Runs `work` on the content: at once if nobody else is at it, or else in its turn.
+    pub fn with_content<T>(
+        &self,
+        op: &Op,
+        work: impl FnOnce(&mut Content) -> Answer<T>,
+    ) -> Answer<T> {
+        let mut content = match self.content.try_lock() {
+            Some(content) => content,
+            None => op.needs_turn(self.line()).map(|()| self.content.lock())?,
+        };
+        let outcome = work(&mut content);
+        drop(content);
+        self.give_back();
+        outcome
+    }
+
+    /// As [`Self::with_content`], on a thread that may wait.
+    pub fn wait_for_content<T>(&self, work: impl FnOnce(&mut Content) -> T) -> T {
+        let outcome = work(&mut self.content.lock());
+        self.give_back();
+        outcome
+    }
+
+    /// Gives back the descriptor, the space or the hold, as far as they are no longer needed. If
+    /// another thread is at the content, that thread does so when it is done.
+    fn give_back(&self) {
+        while let Some(mut content) = self.content.try_lock() {
+            let is_abandoned = self.face().is_abandoned;
+            match &mut *content {
+                Content::Sealed(_, hold) if is_abandoned => *hold = None,
+                _ if is_abandoned => *content = Content::Discarded,
+                Content::Staged(staged) if self.descriptor.lock().is_none() => staged.park(),
+                _ => {}
+            }
+            drop(content);
+            if self.face().is_abandoned == is_abandoned {
+                return;
+            }
+        }
     }
 
     pub fn face(&self) -> Face {
@@ -89,25 +141,14 @@ impl Draft {
         *face
     }
 
-    /// Takes note that a scratch file has lost its name. Its bytes go with its last handle.
+    /// Takes note that a scratch file has lost its name. Its bytes go with its last handle. This
+    /// never waits, since the caller has the directory locked.
     pub fn unname(&self) {
-        let mut content = self.wait_for_content();
-        if self.touch(|face| face.is_scratch = false).handles == 0 {
-            content.let_go();
-        }
+        self.touch(|face| (face.is_scratch, face.is_abandoned) = (false, face.handles == 0));
+        self.give_back();
     }
 
     pub fn expected(&self) -> Option<Digest> {
         self.name.map(|(_, digest)| digest)
-    }
-}
-
-impl Content {
-    /// Gives up the space or the hold, once nothing can reach the draft.
-    pub fn let_go(&mut self) {
-        match self {
-            Self::Sealed(_, hold) => *hold = None,
-            _ => *self = Self::Discarded,
-        }
     }
 }

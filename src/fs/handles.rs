@@ -11,6 +11,7 @@ use parking_lot::Mutex;
 use rustix::io::Errno;
 
 use super::draft::Draft;
+use super::quota::Share;
 use super::{Answer, Fs};
 use crate::cache::LocalIntake;
 use crate::digest::{Blob, Digest};
@@ -28,6 +29,7 @@ pub(super) enum Handle {
         draft: Arc<Draft>,
         /// Opened with `O_SYNC` or `O_DSYNC`, so that every write is followed by an `fsync`.
         syncs_itself: bool,
+        _share: Share,
     },
     Directory(Box<OpenDirectory>),
 }
@@ -37,7 +39,7 @@ pub(crate) struct OpenObject {
     pub(super) blob: Blob,
     pub(super) copy_id: Option<CopyId>,
     /// Only a large object keeps a descriptor. A small one is mostly in the page cache already.
-    pub(super) copy: Option<Copy>,
+    pub(super) copy: Option<(Copy, Share)>,
     /// Whatever the kernel needs to read the file itself.
     pub backing: OnceLock<Box<dyn Any + Send + Sync>>,
     /// Last, so that a remover who gets past it finds the file closed.
@@ -46,7 +48,7 @@ pub(crate) struct OpenObject {
 
 impl OpenObject {
     pub fn file(&self) -> Option<&File> {
-        self.copy.as_ref().map(|copy| &copy.file)
+        self.copy.as_ref().map(|(copy, _)| &copy.file)
     }
 }
 
@@ -62,7 +64,8 @@ pub(super) struct OpenDirectory {
 #[derive(Default)]
 pub(super) struct Cursor {
     pub names: Option<Vec<std::ffi::OsString>>,
-    pub shard: Option<(u8, Vec<Digest>)>,
+    /// Each object with its offset.
+    pub shard: Option<(u8, Vec<(u64, Digest)>)>,
 }
 
 /// How the kernel should treat a file's data.
@@ -74,7 +77,7 @@ pub(crate) enum Caching {
     Bypass,
 }
 
-/// An open file, before the kernel has it. Dropping it closes it.
+/// An open file, before the kernel has it. Dropping it closes it, unless it is a draft.
 pub(crate) struct Opened {
     pub(super) handle: Handle,
     pub caching: Caching,

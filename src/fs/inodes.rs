@@ -1,11 +1,11 @@
 //! The inodes that the kernel knows of.
 //!
-//! An inode's number is a hash of what it is: its directory, its name and its content. So it stays
-//! the same after the kernel has forgotten it, and one table is enough.
+//! Numbers fit 32 bits, which is too few for a hash, so they are counted out. An inode's identity is
+//! its directory, its name and its content. The same identity gets the same number for as long as
+//! the kernel knows it, and for a while after.
 
 use std::cmp::Reverse;
-use std::collections::HashMap;
-use std::collections::hash_map::Entry as MapEntry;
+use std::collections::{HashMap, VecDeque};
 use std::hash::{BuildHasher, Hash, RandomState};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -21,10 +21,12 @@ use super::{Answer, Fs};
 use crate::digest::Digest;
 
 const STRIPES: usize = 64;
-/// overlayfs keeps inode numbers only if their top bits are free.
-const INO_BITS: u32 = 47;
-/// The kernel forgets inodes only when it is short of memory, so beyond this many it is asked to.
-const MOST_IDLE: usize = 32_768;
+/// The kernel forgets inodes only when it is short of memory, so beyond this many it is asked to:
+/// of trees and names, and of the rest.
+const MOST_IDLE: [usize; 2] = [524_288, 32_768];
+/// How many numbers are kept for inodes that the kernel has forgotten. `cp` refuses a file whose
+/// number changes between its `stat` and its `open`.
+const MOST_FORGOTTEN: usize = 65_536;
 
 pub(crate) const FOREVER: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
 
@@ -36,17 +38,24 @@ pub(super) struct Inodes {
     opens: AtomicU64,
 }
 
+/// Two keyed hashes of what an inode stands for.
+type Identity = [u64; 2];
+
+/// The inodes whose numbers leave the same remainder.
 #[derive(Default)]
 struct Stripe {
     slots: HashMap<u64, Slot>,
-    /// How many of them are sheddable.
-    sheddable: usize,
+    numbers: HashMap<Identity, u32>,
+    /// Oldest first.
+    forgotten: VecDeque<Identity>,
+    last_issued: u32,
+    /// How many slots there are, by [`Node::is_fleeting`].
+    counts: [usize; 2],
 }
 
 struct Slot {
     node: Arc<Node>,
-    /// The second hash of the identity; 0 once the inode may not be handed out again.
-    check: u64,
+    identity: Identity,
     lookups: u64,
     /// When it was last opened, counted in opens; 0 for never.
     opened: u64,
@@ -55,7 +64,7 @@ struct Slot {
 /// The answer to a lookup, before the kernel has it.
 pub(crate) struct Found {
     node: Node,
-    identity: [u64; 2],
+    identity: Identity,
     name_ttl: Duration,
 }
 
@@ -89,8 +98,7 @@ impl Inodes {
 
     /// `node`, as what `identity` stands for. The kernel may remember its name for `name_ttl`.
     pub fn found(&self, identity: impl Hash, node: Node, name_ttl: Duration) -> Found {
-        let [first, second] = self.hashers.each_ref().map(|hasher| hasher.hash_one(&identity));
-        let identity = [(first >> (64 - INO_BITS)).max(FIRST_FREE_INO), second | 1];
+        let identity = self.hashers.each_ref().map(|hasher| hasher.hash_one(&identity));
         Found { node, identity, name_ttl }
     }
 
@@ -105,7 +113,12 @@ impl Inodes {
 
     /// Makes the next lookup get a new inode.
     pub fn retire(&self, ino: u64) {
-        let _ = self.visit(ino, |slot| slot.check = 0);
+        let Stripe { slots, numbers, .. } = &mut *self.stripe(ino).lock();
+        if let Some(slot) = slots.get(&ino)
+            && numbers.get(&slot.identity) == Some(&(ino as u32))
+        {
+            numbers.remove(&slot.identity);
+        }
     }
 
     fn visit(&self, ino: u64, change: impl FnOnce(&mut Slot)) -> Answer<Arc<Node>> {
@@ -118,26 +131,71 @@ impl Inodes {
         Ok(slot.node.clone())
     }
 
-    fn remember(&self, Found { node, identity: [mut ino, check], .. }: Found) -> (u64, Arc<Node>) {
+    fn remember(&self, Found { node, identity, .. }: Found) -> (u64, Arc<Node>) {
         if let Node::Place(place) = node {
             return (place.ino(), Arc::new(node));
         }
+        let index = identity[0] as usize % STRIPES;
+        let stripe = &mut *self.stripes[index].lock();
+        let ino = stripe.number_for(identity, index as u32).into();
+        let slot = stripe.slots.entry(ino).or_insert_with(|| {
+            stripe.counts[usize::from(node.is_fleeting())] += 1;
+            Slot { node: Arc::new(node), identity, lookups: 0, opened: 0 }
+        });
+        slot.lookups += 1;
+        (ino, slot.node.clone())
+    }
+}
+
+impl Stripe {
+    fn number_for(&mut self, identity: Identity, remainder: u32) -> u32 {
+        let holder = |ino: u32| self.slots.get(&ino.into()).map(|slot| slot.identity);
+        if let Some(&ino) = self.numbers.get(&identity)
+            && holder(ino).is_none_or(|holder| holder == identity)
+        {
+            return ino;
+        }
+        // After four billion inodes the numbers go round, past those that are in use.
+        let mut ino = self.last_issued;
         loop {
-            let Stripe { slots, sheddable } = &mut *self.stripe(ino).lock();
-            match slots.entry(ino) {
-                MapEntry::Occupied(mut slot) if slot.get().check == check => {
-                    slot.get_mut().lookups += 1;
-                    return (ino, slot.get().node.clone());
-                }
-                MapEntry::Occupied(_) => ino += 1,
-                MapEntry::Vacant(slot) => {
-                    *sheddable += usize::from(node.is_sheddable());
-                    let slot =
-                        slot.insert(Slot { node: Arc::new(node), check, lookups: 1, opened: 0 });
-                    return (ino, slot.node.clone());
-                }
+            ino = ino.wrapping_add(STRIPES as u32) / STRIPES as u32 * STRIPES as u32 + remainder;
+            if u64::from(ino) >= FIRST_FREE_INO && holder(ino).is_none() {
+                break;
             }
         }
+        self.last_issued = ino;
+        self.numbers.insert(identity, ino);
+        ino
+    }
+
+    fn forget(&mut self, ino: u64) -> Option<Slot> {
+        let slot = self.slots.remove(&ino)?;
+        self.counts[usize::from(slot.node.is_fleeting())] -= 1;
+        self.forgotten.push_back(slot.identity);
+        if self.forgotten.len() >= MOST_FORGOTTEN / STRIPES
+            && let Some(oldest) = self.forgotten.pop_front()
+            && self.numbers.get(&oldest).is_some_and(|&ino| !self.slots.contains_key(&ino.into()))
+        {
+            self.numbers.remove(&oldest);
+        }
+        if self.slots.len() < self.slots.capacity() / 4 {
+            self.slots.shrink_to_fit();
+            self.numbers.shrink_to_fit();
+        }
+        Some(slot)
+    }
+
+    /// The inodes beyond this stripe's share of the idle: those that were never opened, then those
+    /// opened longest ago.
+    fn surplus(&self, is_fleeting: bool) -> Option<Vec<u64>> {
+        let kept = MOST_IDLE[usize::from(is_fleeting)] / STRIPES;
+        (self.counts[usize::from(is_fleeting)] > kept + kept / 4).then(|| {
+            let slots =
+                self.slots.iter().filter(|(_, slot)| slot.node.is_fleeting() == is_fleeting);
+            let mut idle = Vec::from_iter(slots.map(|(&ino, slot)| (Reverse(slot.opened), ino)));
+            idle.select_nth_unstable(kept);
+            idle[kept..].iter().map(|&(_, ino)| ino).collect()
+        })
     }
 }
 
@@ -154,12 +212,8 @@ impl Fs {
         let Some(slot) = stripe.slots.get_mut(&ino) else { return };
         slot.lookups = slot.lookups.saturating_sub(lookups);
         if slot.lookups == 0 {
-            let forgotten = stripe.slots.remove(&ino);
-            stripe.sheddable -=
-                usize::from(forgotten.as_ref().is_some_and(|slot| slot.node.is_sheddable()));
-            if stripe.slots.len() < stripe.slots.capacity() / 4 {
-                stripe.slots.shrink_to_fit();
-            }
+            let _forgotten = stripe.forget(ino);
+            // Dropping a draft may remove its file.
             drop(stripe);
         }
     }
@@ -168,17 +222,9 @@ impl Fs {
         self.inodes.stripes.iter().map(|stripe| stripe.lock().slots.len()).sum()
     }
 
-    /// Batches of inodes that the kernel should forget: those that were never opened, then those
-    /// opened longest ago. The inodes of trees are left to the kernel.
+    /// Batches of inodes that the kernel should forget.
     pub fn surplus_inodes(&self) -> impl Iterator<Item = Vec<u64>> {
-        const KEPT: usize = MOST_IDLE / STRIPES;
-        let stripes = self.inodes.stripes.iter().map(Mutex::lock);
-        stripes.filter(|stripe| stripe.sheddable > KEPT + KEPT / 4).map(|stripe| {
-            let sheddable = stripe.slots.iter().filter(|(_, slot)| slot.node.is_sheddable());
-            let mut idle =
-                Vec::from_iter(sheddable.map(|(&ino, slot)| (Reverse(slot.opened), ino)));
-            idle.select_nth_unstable(KEPT);
-            idle[KEPT..].iter().map(|&(_, ino)| ino).collect()
-        })
+        let stripes = self.inodes.stripes.iter();
+        stripes.flat_map(|stripe| [true, false].map(|kind| stripe.lock().surplus(kind))).flatten()
     }
 }

@@ -52,7 +52,7 @@ impl Fs {
         };
         match (record, key) {
             (Some(record), _) => self.found_name(key, &record),
-            (None, &NameKey::Action(key)) if !is_listing => Err(self.miss(op, key)),
+            (None, &NameKey::Action(key)) if !is_listing => Err(self.miss(op, key, false)),
             (None, _) => Err(Errno::NOENT.into()),
         }
     }
@@ -65,11 +65,9 @@ impl Fs {
                 Node::object(Blob { digest, size }, View::Action(key))
             }
             (_, Id::Object(_)) => {
-                Node::Symlink { target: format!("../by-digest/{digest}").into(), uid: record.owner }
+                Node::symlink(format!("../by-digest/{digest}"), record.owner, digest)
             }
-            (_, Id::Tree(_)) => {
-                Node::Symlink { target: format!("../trees/{digest}").into(), uid: record.owner }
-            }
+            (_, Id::Tree(_)) => Node::symlink(format!("../trees/{digest}"), record.owner, digest),
         };
         Ok(self.inodes.found((key, record.target, record.owner, size), node, Duration::ZERO))
     }

@@ -17,8 +17,9 @@ use crate::store::Bin;
 /// `.` and `..` have the offsets 1 and 2.
 const DOTS: u64 = 2;
 /// An object's offset is this plus the top of its digest, so a listing resumes at the right place
-/// whatever has been published or removed since its last page.
-const FIRST_OBJECT: u64 = 1 << 62;
+/// whatever has been published or removed since its last page. 32-bit programs take 31 bits.
+const FIRST_OBJECT: u64 = 1 << 30;
+const BITS_IN_SHARD: u32 = 22;
 
 pub(crate) struct Listed {
     pub name: OsString,
@@ -27,8 +28,14 @@ pub(crate) struct Listed {
     pub found: Found,
 }
 
-fn offset_of(digest: Digest) -> u64 {
-    FIRST_OBJECT | digest.prefix() >> 2
+/// Of digests that agree in their top bits, the later get the next free offsets.
+fn with_offsets(sorted: Vec<Digest>) -> Vec<(u64, Digest)> {
+    let mut last = 0;
+    let place = |digest: Digest| {
+        last = (FIRST_OBJECT | digest.prefix() >> (56 - BITS_IN_SHARD)).max(last + 1);
+        (last, digest)
+    };
+    sorted.into_iter().map(place).collect()
 }
 
 impl Fs {
@@ -128,22 +135,18 @@ impl Fs {
         mut page: Vec<Listed>,
     ) -> Answer<Vec<Listed>> {
         let store = self.cache.store();
-        let first_shard = (after.saturating_sub(FIRST_OBJECT) >> 54) as u8;
+        let first_shard = (after.saturating_sub(FIRST_OBJECT) >> BITS_IN_SHARD) as u8;
         for shard in shards.filter(|&shard| shard >= first_shard) {
             let (_, digests) = match &mut cursor.shard {
                 Some(read) if read.0 == shard => read,
-                other => other.insert((shard, store.shard_digests(shard)?)),
+                other => other.insert((shard, with_offsets(store.shard_digests(shard)?))),
             };
-            for &digest in &digests[digests.partition_point(|&digest| offset_of(digest) <= after)..]
+            for &(offset, digest) in &digests[digests.partition_point(|listed| listed.0 <= after)..]
             {
                 // The size is read now, since the kernel keeps it as it would a lookup's.
                 if let Some(size) = store.size_of(digest)? {
                     let found = self.found_object(place, Blob { digest, size });
-                    page.push(Listed {
-                        name: digest.to_string().into(),
-                        offset: offset_of(digest),
-                        found,
-                    });
+                    page.push(Listed { name: digest.to_string().into(), offset, found });
                 }
                 if page.len() == most {
                     return Ok(page);

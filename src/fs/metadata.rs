@@ -7,7 +7,7 @@ use rustix::io::Errno;
 use super::attr::{Attr, AttrChange};
 use super::node::{Node, View};
 use super::place::Place;
-use super::{Answer, Fs, Op, Pace};
+use super::{Answer, Fs, Line, Op};
 use crate::cache::Asker;
 use crate::digest::Digest;
 use crate::store::{NameKey, Subject};
@@ -63,9 +63,9 @@ impl Fs {
     /// read it. So damage has to show here.
     fn require_sound(&self, op: &Op, digest: Digest) -> Answer<()> {
         let exists = match self.cache.store().stat_object(digest)? {
-            Some(meta) if self.cache.is_trusted(digest, meta.copy) => true,
+            Some(meta) if self.cache.is_trusted(digest, &meta) => true,
             Some(_) => {
-                op.needs(Pace::Disk)?;
+                op.needs_turn(Line::Check(digest))?;
                 self.cache.local_copy(digest, false)?.is_some()
                     || self.cache.size(digest, Asker::Publisher)?.is_some()
             }

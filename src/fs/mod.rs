@@ -16,9 +16,12 @@ mod metadata;
 mod node;
 mod notes;
 mod objects;
+mod pace;
 mod place;
+mod quota;
 mod scratch;
 mod trees;
+mod verdict;
 mod writing;
 
 use rustix::io::Errno;
@@ -28,6 +31,7 @@ pub(crate) use control::{CONTROL_BUFFER, CONTROL_IOCTL, ControlReply, ControlReq
 pub(crate) use handles::{Caching, Opened};
 pub(crate) use inodes::FOREVER;
 pub(crate) use inodes::{Entry, Found};
+pub(crate) use pace::{Line, Op, Pace, Wait};
 
 use crate::cache::Cache;
 use crate::digest::Digest;
@@ -43,36 +47,11 @@ pub(crate) struct Options {
     pub tree: Option<Digest>,
 }
 
-/// What an operation may wait for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Pace {
-    /// Only a few quick system calls: other requests are waiting for this thread.
-    Now,
-    /// Hashing, syncing, evicting, and other processes' locks.
-    Disk,
-    Remote,
-}
-
-/// Who asks, and how long the answer may take.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Op {
-    pub uid: u32,
-    /// The caller's thread id, or 0 if it is outside the daemon's pid namespace.
-    pub thread: u32,
-    pub pace: Pace,
-}
-
-impl Op {
-    fn needs(&self, pace: Pace) -> Answer<()> {
-        if pace <= self.pace { Ok(()) } else { Err(Fail::Wait(pace)) }
-    }
-}
-
 #[derive(Debug)]
 pub(crate) enum Fail {
     Errno(Errno),
     Cache(Error),
-    Wait(Pace),
+    Wait(Wait),
 }
 
 impl From<Errno> for Fail {
@@ -96,6 +75,7 @@ pub(crate) struct Fs {
     handles: handles::Handles,
     notes: notes::Notes,
     scratch: scratch::ScratchFiles,
+    quotas: quota::Quotas,
     _mounted_tree: Option<Hold>,
 }
 
@@ -110,6 +90,7 @@ impl Fs {
             handles: Default::default(),
             notes: Default::default(),
             scratch: Default::default(),
+            quotas: quota::Quotas::new(),
             _mounted_tree: mounted_tree,
         })
     }

@@ -1,9 +1,11 @@
 //! What an inode of the mount stands for.
 
 use std::sync::{Arc, Weak};
+use std::time::SystemTime;
 
 use parking_lot::Mutex;
 
+use super::attr::date_of;
 use super::draft::Draft;
 use super::handles::OpenObject;
 use super::place::Place;
@@ -18,6 +20,7 @@ pub(super) enum Node {
     Symlink {
         target: Box<str>,
         uid: Option<u32>,
+        modified: SystemTime,
     },
     TreeDir(TreeDir),
 }
@@ -59,8 +62,13 @@ impl Node {
         Self::Object(ObjectNode { blob, view, serving: Mutex::default() })
     }
 
+    /// `dated_by` is the digest of its target, or of the tree that it is in.
+    pub fn symlink(target: impl Into<Box<str>>, uid: Option<u32>, dated_by: Digest) -> Self {
+        Self::Symlink { target: target.into(), uid, modified: date_of(dated_by) }
+    }
+
     /// Whether it is of a kind that a mount may see millions of, each used once.
-    pub fn is_sheddable(&self) -> bool {
+    pub fn is_fleeting(&self) -> bool {
         match self {
             Self::Object(object) => !matches!(object.view, View::Member { .. }),
             Self::Draft(_) => true,

@@ -1,12 +1,12 @@
 //! What a thread was last told, for when the kernel comes back on its behalf.
 //!
-//! An open that gets `ESTALE` makes the kernel walk the path once more, and only once.
+//! A call that gets `ESTALE` makes the kernel walk the path once more, and only once.
 
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 use rustix::io::Errno;
 use rustix::process::{Pid, test_kill_process};
 
@@ -22,41 +22,72 @@ const STRIPES: usize = 16;
 
 #[derive(Clone)]
 pub(super) enum Note {
-    /// It tried to open the object for writing. Its lookups get this draft instead.
-    Writing(Arc<Draft>),
-    /// It opened a copy that was gone.
+    /// It tried to open the object for writing. Its lookups get this draft instead. If it also
+    /// `reads`, they miss when the object does, and the kernel may then not come back.
+    Writing { draft: Arc<Draft>, reads: bool, has_missed: bool },
+    /// It tried to publish this scratch file, which has to be hashed first; `None` once it is.
+    Renaming(Option<Arc<Draft>>),
+    /// It opened something that was gone, and is on its second walk.
     Stale,
     /// It looked for the object in vain, and that was counted. The kernel may look again within the
     /// same walk and find it, so a miss must not erase that the walk is the second.
-    Missed { after_stale: bool },
+    Missed { after_stale: bool, by_copier: bool },
 }
 
 impl Note {
     fn is_fresh(&self, made: SystemTime) -> bool {
-        clock::since(made) < if let Self::Writing(_) = self { LASTS_FOR_WRITER } else { LASTS }
+        let is_expected =
+            matches!(self, Self::Writing { has_missed: false, .. } | Self::Renaming(Some(_)));
+        clock::since(made) < if is_expected { LASTS_FOR_WRITER } else { LASTS }
     }
 }
 
-/// What a note is about, the note, and when it was made.
-type Noted = (Digest, Note, SystemTime);
+/// The object that a note is about, the note, and when it was made.
+type Noted = (Option<Digest>, Note, SystemTime);
 
 #[derive(Default)]
 pub(super) struct Notes([Mutex<HashMap<u32, Noted>>; STRIPES]);
 
 impl Notes {
-    pub fn put(&self, thread: u32, about: Digest, note: Note) {
-        self.0[thread as usize % STRIPES].lock().insert(thread, (about, note, clock::now()));
+    fn stripe(&self, thread: u32) -> MutexGuard<'_, HashMap<u32, Noted>> {
+        self.0[thread as usize % STRIPES].lock()
     }
 
+    pub fn put(&self, thread: u32, about: Option<Digest>, note: Note) {
+        self.stripe(thread).insert(thread, (about, note, clock::now()));
+    }
+
+    /// The thread's note, unless it is about another object.
     pub fn get(&self, thread: u32, about: Digest) -> Option<Note> {
-        let stripe = self.0[thread as usize % STRIPES].lock();
-        let noted =
-            stripe.get(&thread).filter(|(digest, note, at)| *digest == about && note.is_fresh(*at));
-        noted.map(|(_, note, _)| note.clone())
+        self.find(thread, |noted| noted.is_none_or(|noted| noted == about))
+    }
+
+    pub fn latest(&self, thread: u32) -> Option<Note> {
+        self.find(thread, |_| true)
+    }
+
+    fn find(&self, thread: u32, applies: impl Fn(Option<Digest>) -> bool) -> Option<Note> {
+        let stripe = self.stripe(thread);
+        let (about, note, at) = stripe.get(&thread)?;
+        (applies(*about) && note.is_fresh(*at)).then(|| note.clone())
+    }
+
+    fn take_if(&self, thread: u32, is_it: impl Fn(&Note) -> bool) -> Option<Note> {
+        let mut stripe = self.stripe(thread);
+        is_it(&stripe.get(&thread)?.1).then(|| stripe.remove(&thread))?.map(|noted| noted.1)
+    }
+
+    pub fn take_rename(&self, thread: u32) -> Option<Note> {
+        self.take_if(thread, |note| matches!(note, Note::Renaming(_)))
+    }
+
+    /// The thread's walk has come to its end, so its next is a first one again.
+    pub fn end_walk(&self, thread: u32) {
+        self.take_if(thread, |note| matches!(note, Note::Stale));
     }
 
     pub fn clear(&self, thread: u32) {
-        self.0[thread as usize % STRIPES].lock().remove(&thread);
+        self.stripe(thread).remove(&thread);
     }
 
     /// A thread may be killed before it comes back, and its id be used again.
@@ -86,7 +117,8 @@ mod tests {
         let (ended, living) = (child.id(), rustix::thread::gettid().as_raw_pid() as u32);
         let (notes, draft) = (Notes::default(), Draft::new(0, 0, None, Content::Untouched));
         for thread in [ended, living] {
-            notes.put(thread, Digest::EMPTY, Note::Writing(draft.clone()));
+            let note = Note::Writing { draft: draft.clone(), reads: false, has_missed: false };
+            notes.put(thread, Some(Digest::EMPTY), note);
         }
         notes.expire();
         assert!(notes.get(ended, Digest::EMPTY).is_none());

@@ -5,13 +5,15 @@ use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
 
+use super::attr::date_of;
 use super::draft::{Content, Draft};
 use super::handles::{Caching, Handle, OpenObject, Opened};
 use super::inodes::Found;
 use super::node::{Node, ObjectNode, View};
 use super::notes::Note;
 use super::place::Place;
-use super::{Answer, Fail, Fs, Op, Pace};
+use super::quota::Share;
+use super::{Answer, Fail, Fs, Line, Op, Pace};
 use crate::cache::Asker;
 use crate::digest::{Blob, Digest};
 use crate::error::err;
@@ -27,13 +29,27 @@ impl Fs {
     }
 
     pub(super) fn lookup_object(&self, op: &Op, place: Place, digest: Digest) -> Answer<Found> {
-        let note = self.notes.get(op.thread, digest);
-        if let Some(Note::Writing(draft)) = &note
-            && draft.uid == op.uid
-            && draft.name == Some((place, digest))
-        {
-            return Ok(self.found_draft(draft.clone()));
+        match self.notes.get(op.thread, digest) {
+            Some(Note::Writing { draft, reads, .. })
+                if draft.uid == op.uid && draft.name == Some((place, digest)) =>
+            {
+                if reads {
+                    self.start_from_object(op, &draft, place, digest)?;
+                }
+                Ok(self.found_draft(draft))
+            }
+            Some(Note::Missed { by_copier: true, .. }) if place == Place::ByDigest => {
+                Err(Errno::NOENT.into())
+            }
+            _ => match self.blob_in(op, place, digest)? {
+                Some(blob) => Ok(self.found_object(place, blob)),
+                None => Err(self.miss(op, digest, place == Place::ByDigest)),
+            },
         }
+    }
+
+    /// The object with its size, here or on the remote.
+    fn blob_in(&self, op: &Op, place: Place, digest: Digest) -> Answer<Option<Blob>> {
         let asker = if place == Place::Exec { Asker::Reader } else { Asker::Publisher };
         let mut size = self.cache.store().size_of(digest)?;
         if size.is_none() && self.cache.would_ask(Subject::Object(digest), asker) {
@@ -41,78 +57,116 @@ impl Fs {
             size = self.cache.size(digest, asker)?;
         }
         // The kernel would read nothing of an empty file, so nothing would expose that claim.
-        match size.filter(|&size| size > 0 || digest == Digest::EMPTY) {
-            Some(size) => {
-                Ok(self.found_object(place, Blob { digest, size: size.min(i64::MAX as u64) }))
+        let size = size.filter(|&size| size > 0 || digest == Digest::EMPTY);
+        Ok(size.map(|size| Blob { digest, size: size.min(i64::MAX as u64) }))
+    }
+
+    /// Gives the draft of a writer that also reads the object's bytes, or else a miss.
+    fn start_from_object(
+        &self,
+        op: &Op,
+        draft: &Arc<Draft>,
+        place: Place,
+        digest: Digest,
+    ) -> Answer<()> {
+        let hold = self.hold(op, digest)?;
+        let Some(blob) = self.blob_in(op, place, digest)? else {
+            let note = Note::Writing { draft: draft.clone(), reads: true, has_missed: true };
+            self.notes.put(op.thread, Some(digest), note);
+            return Err(Errno::NOENT.into());
+        };
+        draft.with_content(op, |content| {
+            if blob.size > 0 {
+                *content = Content::Stored { blob, _hold: hold };
+                draft.touch(|face| (face.size, face.modified) = (blob.size, date_of(digest)));
             }
-            None => Err(self.miss(op, digest)),
-        }
+            Ok(())
+        })
     }
 
     /// Counts one miss, however often a tool asks before it gives up.
-    pub(super) fn miss(&self, op: &Op, digest: Digest) -> Fail {
+    pub(super) fn miss(&self, op: &Op, digest: Digest, may_create: bool) -> Fail {
         let note = self.notes.get(op.thread, digest);
         if !matches!(note, Some(Note::Missed { .. })) {
             self.cache.count_miss();
-            let after_stale = matches!(note, Some(Note::Stale));
-            self.notes.put(op.thread, digest, Note::Missed { after_stale });
+        }
+        let after_stale = match note {
+            // The rename has its own way back.
+            Some(Note::Renaming(_)) => return Errno::NOENT.into(),
+            Some(Note::Stale) => true,
+            Some(Note::Missed { after_stale, .. }) => after_stale,
+            _ => false,
+        };
+        let by_copier = may_create && is_copier(op.thread);
+        if by_copier || !matches!(note, Some(Note::Missed { .. })) {
+            self.notes.put(op.thread, Some(digest), Note::Missed { after_stale, by_copier });
         }
         Errno::NOENT.into()
     }
 
     pub fn open(&self, op: &Op, ino: u64, flags: i32) -> Answer<Opened> {
-        match &*self.inodes.get_to_open(ino)? {
+        let access = flags & libc::O_ACCMODE;
+        let opened = match &*self.inodes.get_to_open(ino)? {
             Node::Draft(draft) => self.open_draft(op, draft, flags),
-            Node::Object(node) if flags & libc::O_ACCMODE != libc::O_RDONLY => {
-                Err(self.divert_writer(op, node))
+            Node::Object(node) if access != libc::O_RDONLY => {
+                Err(self.divert_writer(op, node, access == libc::O_RDWR))
             }
             Node::Object(node) => self.open_object(op, ino, node),
             _ => Err(Errno::ISDIR.into()),
-        }
+        };
+        opened.inspect(|_| self.notes.end_walk(op.thread))
     }
 
     /// A writer must not share an inode with readers: truncation, readahead and mappings would all
     /// reach them. `ESTALE` makes the kernel look the name up again, and that finds a draft.
-    fn divert_writer(&self, op: &Op, node: &ObjectNode) -> Fail {
+    fn divert_writer(&self, op: &Op, node: &ObjectNode, reads: bool) -> Fail {
         let digest = node.blob.digest;
-        let errno = match node.view {
-            View::Named(Place::Exec) | View::Member { .. } => Errno::ROFS,
-            View::Action(_) => Errno::PERM,
+        let errno = match (node.view, self.notes.get(op.thread, digest)) {
+            (View::Named(Place::Exec) | View::Member { .. }, _) => Errno::ROFS,
+            (View::Action(_), _) => Errno::PERM,
             // Without its id, the thread cannot be told from others when it comes back.
-            View::Named(_) if op.thread == 0 => Errno::PERM,
+            _ if op.thread == 0 => Errno::PERM,
             // It came back without a lookup, so by way of /proc.
-            View::Named(_)
-                if matches!(self.notes.get(op.thread, digest), Some(Note::Writing(_))) =>
-            {
+            (_, Some(Note::Writing { has_missed: false, .. })) => {
                 self.notes.clear(op.thread);
                 Errno::PERM
             }
-            View::Named(place) => {
+            (View::Named(place), _) => {
                 let draft = Draft::new(op.uid, 0o644, Some((place, digest)), Content::Untouched);
-                self.notes.put(op.thread, digest, Note::Writing(draft));
+                let note = Note::Writing { draft, reads, has_missed: false };
+                self.notes.put(op.thread, Some(digest), note);
                 Errno::STALE
             }
         };
         errno.into()
     }
 
-    /// The answer to an open of what is gone. `ESTALE` makes the kernel drop its entry and try
-    /// again, but a second one would reach the caller.
-    pub(super) fn gone(&self, op: &Op, digest: Digest) -> Fail {
-        if let Some(Note::Stale | Note::Missed { after_stale: true }) =
-            self.notes.get(op.thread, digest).filter(|_| op.thread != 0)
-        {
+    /// `ESTALE`, which makes the kernel drop its entry and try again. A second one would reach the
+    /// caller, who gets `otherwise` instead, whatever the second walk has led to.
+    pub(super) fn stale(&self, op: &Op, otherwise: Errno) -> Fail {
+        if op.thread != 0 && matches!(self.notes.latest(op.thread), Some(Note::Stale)) {
             self.notes.clear(op.thread);
-            return Errno::NOENT.into();
+            return otherwise.into();
         }
-        self.notes.put(op.thread, digest, Note::Stale);
+        self.notes.put(op.thread, None, Note::Stale);
         Errno::STALE.into()
+    }
+
+    /// The answer to an open of what is gone.
+    pub(super) fn gone(&self, op: &Op, digest: Digest) -> Fail {
+        if let Some(Note::Missed { after_stale: true, .. }) = self.notes.get(op.thread, digest) {
+            self.notes.put(op.thread, None, Note::Stale);
+        }
+        self.stale(op, Errno::NOENT)
     }
 
     fn hold(&self, op: &Op, digest: Digest) -> Answer<Hold> {
         match self.cache.store().try_hold(LockKey::of(Domain::Object, digest))? {
             Some(hold) => Ok(hold),
-            None => op.needs(Pace::Disk).and_then(|()| Ok(self.cache.store().hold(digest)?)),
+            None => {
+                op.needs_turn(Line::Hold(digest))?;
+                Ok(self.cache.store().hold(digest)?)
+            }
         }
     }
 
@@ -130,15 +184,16 @@ impl Fs {
         };
         let (copy_id, copy) = match checked {
             _ if digest == Digest::EMPTY => (None, None),
-            Some(meta) if meta.size == size && self.cache.is_trusted(digest, meta.copy) => {
+            Some(meta) if meta.size == size && self.cache.is_trusted(digest, &meta) => {
                 (Some(meta.copy), None)
             }
             _ => {
                 let copy = self.copy_to_open(op, ino, node)?;
-                (Some(copy.meta.copy), (size >= MAPPABLE_SIZE).then_some(copy))
+                let share = (size >= MAPPABLE_SIZE).then(|| self.quotas.descriptor()).flatten();
+                (Some(copy.meta.copy), share.map(|share| (copy, share)))
             }
         };
-        let (object, caching) = self.share(ino, node, copy_id, copy, hold)?;
+        let (object, caching) = self.share(op, ino, node, copy_id, copy, hold)?;
         self.cache.store().record_use(digest);
         self.cache.count_hit(size);
         if let View::Action(key) = node.view {
@@ -165,7 +220,7 @@ impl Fs {
             // The size came from a damaged copy, or from a remote that had it wrong.
             Some(_) => {
                 self.inodes.retire(ino);
-                Err(Errno::STALE.into())
+                Err(self.stale(op, Errno::NOENT))
             }
             None => Err(self.gone(op, digest)),
         }
@@ -179,9 +234,13 @@ impl Fs {
         may_fetch: bool,
     ) -> Answer<Option<Copy>> {
         if let Some(copy) = self.cache.store().open_copy(digest)? {
-            if copy.meta.size >= MAPPABLE_SIZE && !self.cache.is_trusted(digest, copy.meta.copy) {
-                op.needs(Pace::Disk)?;
+            let is_quick =
+                copy.meta.size < MAPPABLE_SIZE || self.cache.is_trusted(digest, &copy.meta);
+            if is_quick && self.cache.is_sound(&copy)? {
+                return Ok(Some(copy));
             }
+            // Setting a damaged copy aside may have to wait for its shard.
+            op.needs_turn(Line::Check(digest))?;
             if let Some(copy) = self.cache.checked(copy, false)? {
                 return Ok(Some(copy));
             }
@@ -198,7 +257,7 @@ impl Fs {
 
     /// A copy of something that has to exist. A miss would be a wrong answer here: a compiler would
     /// go on to the next directory of its search path.
-    fn required_copy(&self, op: &Op, blob: Blob) -> Answer<Copy> {
+    pub(super) fn required_copy(&self, op: &Op, blob: Blob) -> Answer<Copy> {
         let copy = self.sound_copy(op, blob, self.cache.has_remote())?;
         copy.filter(|copy| copy.blob() == blob).ok_or_else(|| {
             err!(
@@ -214,10 +273,11 @@ impl Fs {
     /// Joins the inode's other handles, and says whether its cached pages are from this copy.
     fn share(
         &self,
+        op: &Op,
         ino: u64,
         node: &ObjectNode,
         copy_id: Option<CopyId>,
-        copy: Option<Copy>,
+        copy: Option<(Copy, Share)>,
         _hold: Hold,
     ) -> Answer<(Arc<OpenObject>, Caching)> {
         let mut serving = node.serving.lock();
@@ -226,7 +286,7 @@ impl Fs {
             // The open copy was replaced, so it was damaged, and this inode is tied to it.
             Some(_) => {
                 self.inodes.retire(ino);
-                return Err(Errno::STALE.into());
+                return Err(self.stale(op, Errno::NOENT));
             }
             None => Arc::new(OpenObject {
                 blob: node.blob,
@@ -256,7 +316,7 @@ impl Fs {
         }
         match &*self.handles.get(handle)? {
             Handle::Object { object, .. } => match &object.copy {
-                Some(copy) => Ok(copy.read(offset, len)?),
+                Some((copy, _)) => Ok(copy.read(offset, len)?),
                 None => self.read_blob(op, object.blob, offset, len),
             },
             Handle::Draft { draft, .. } => self.read_draft(op, draft, offset, len),
@@ -277,4 +337,12 @@ impl Fs {
         }
         Ok(self.required_copy(op, blob)?.read(offset, len)?)
     }
+}
+
+/// Whether `thread` is a tool that looks for its target, and then creates it with `O_EXCL`. Its miss
+/// is repeated until then, or it would fail when another job publishes in between. Any other
+/// program may be polling, and must see the object at once.
+fn is_copier(thread: u32) -> bool {
+    std::fs::read(format!("/proc/{thread}/comm"))
+        .is_ok_and(|name| matches!(&name[..], b"cp\n" | b"install\n" | b"mv\n"))
 }

@@ -8,33 +8,42 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use rustix::io::Errno;
 
-use super::draft::Draft;
+use super::draft::{Content, Draft};
+use super::inodes::Found;
+use super::node::Node;
+use super::notes::Note;
 use super::place::{Meaning, Place};
+use super::quota::Share;
 use super::{Answer, Fs, Op, Pace};
 use crate::cache::{Condition, NameWrite};
 use crate::clock;
+use crate::digest::Blob;
 use crate::store::{NameKey, Origin};
 
 const IDLE_LIMIT: Duration = Duration::from_secs(3600);
 
+/// A rename that would have to hash more than this first lets go of its directories.
+const MOST_UNDER_LOCK: u64 = 16 << 20;
+
 type Key = (u32, Place, OsString);
+type Counted = (Arc<Draft>, Share);
 
 #[derive(Default)]
-pub(super) struct ScratchFiles(Mutex<BTreeMap<Key, Arc<Draft>>>);
+pub(super) struct ScratchFiles(Mutex<BTreeMap<Key, Counted>>);
 
 impl ScratchFiles {
     pub fn get(&self, uid: u32, place: Place, name: &OsStr) -> Option<Arc<Draft>> {
-        self.0.lock().get(&(uid, place, name.to_owned())).cloned()
+        self.0.lock().get(&(uid, place, name.to_owned())).map(|(draft, _)| draft.clone())
     }
 
-    pub fn take(&self, uid: u32, place: Place, name: &OsStr) -> Option<Arc<Draft>> {
+    pub fn take(&self, uid: u32, place: Place, name: &OsStr) -> Option<Counted> {
         self.0.lock().remove(&(uid, place, name.to_owned()))
     }
 
-    /// Names `draft`, in place of any other.
-    pub fn put(&self, place: Place, name: &OsStr, draft: Arc<Draft>) {
-        let replaced = self.0.lock().insert((draft.uid, place, name.to_owned()), draft);
-        replaced.inspect(|replaced| replaced.unname());
+    /// Names `file`, in place of any other.
+    pub fn put(&self, place: Place, name: &OsStr, file: Counted) {
+        let replaced = self.0.lock().insert((file.0.uid, place, name.to_owned()), file);
+        replaced.inspect(|(replaced, _)| replaced.unname());
     }
 
     pub fn names(&self, uid: u32, place: Place) -> Vec<OsString> {
@@ -57,8 +66,8 @@ impl ScratchFiles {
     }
 
     fn remove_if(&self, is_due: impl Fn(&Draft) -> bool) {
-        let due: Vec<_> = self.0.lock().extract_if(.., |_, draft| is_due(draft)).collect();
-        due.iter().for_each(|(_, draft)| draft.unname());
+        let due: Vec<_> = self.0.lock().extract_if(.., |_, (draft, _)| is_due(draft)).collect();
+        due.iter().for_each(|(_, (draft, _))| draft.unname());
     }
 }
 
@@ -70,32 +79,87 @@ impl Fs {
         from: (Place, &OsStr),
         to: (Place, &OsStr),
     ) -> Answer<()> {
-        op.needs(Pace::Disk)?;
         let draft = self.scratch.get(op.uid, from.0, from.1).ok_or(Errno::NOENT)?;
-        // So that it does not expire in the middle of this.
-        draft.touch(|_| {});
-        match to.0.meaning(to.1) {
-            Meaning::Nothing => return Err(Errno::INVAL.into()),
-            Meaning::Scratch => {
-                let draft = self.scratch.take(op.uid, from.0, from.1).ok_or(Errno::NOENT)?;
-                self.scratch.put(to.0, to.1, draft);
-                return Ok(());
-            }
-            Meaning::Object(digest) => {
-                self.seal(&draft, &mut *draft.content(op)?, Some(digest), Origin::File, true)?;
-            }
-            Meaning::Action(key) => {
-                let result =
-                    self.seal(&draft, &mut *draft.content(op)?, None, Origin::ActionResult, false)?;
-                let (target, condition) = (result.digest.into(), Condition::None);
-                let write = NameWrite { key: NameKey::Action(key), target, ttl: None, condition };
-                self.cache.write_name(&write, self.cache.caller(op.uid), &())?;
-            }
-        };
+        if let Meaning::Scratch = to.0.meaning(to.1) {
+            let file = self.scratch.take(op.uid, from.0, from.1).ok_or(Errno::NOENT)?;
+            self.scratch.put(to.0, to.1, file);
+            return Ok(());
+        }
+        self.publish_scratch(op, &draft, to)?;
         // The kernel moves its entry for the draft to the new name. That entry has no time to live,
         // so the next lookup finds the object instead.
         self.scratch.take(op.uid, from.0, from.1);
         draft.unname();
         Ok(())
     }
+
+    /// Publishes a scratch file, which keeps its name. The new name gets the object's own inode.
+    pub fn link(&self, op: &Op, ino: u64, parent: u64, name: &OsStr) -> Answer<Found> {
+        // Tools that try a hard link first copy instead when they get `EPERM`.
+        let Node::Draft(draft) = &*self.inodes.get(ino)? else { return Err(Errno::PERM.into()) };
+        let place = self.writable_place(parent)?;
+        let is_own = draft.uid == op.uid && draft.face().is_scratch;
+        match place.meaning(name) {
+            Meaning::Object(_) if is_own => {
+                Ok(self.found_object(place, self.publish_scratch(op, draft, (place, name))?))
+            }
+            Meaning::Nothing if is_own && place == Place::ByDigest => Err(Errno::INVAL.into()),
+            _ => Err(Errno::PERM.into()),
+        }
+    }
+
+    fn publish_scratch(&self, op: &Op, draft: &Arc<Draft>, to: (Place, &OsStr)) -> Answer<Blob> {
+        let (digest, action) = match to.0.meaning(to.1) {
+            Meaning::Object(digest) => (Some(digest), None),
+            Meaning::Action(key) => (None, Some(NameKey::Action(key))),
+            Meaning::Scratch | Meaning::Nothing => return Err(Errno::INVAL.into()),
+        };
+        // So that it does not expire in the middle of this.
+        draft.touch(|_| {});
+        if op.pace == Pace::Now {
+            self.hash_outside_the_lock(op, draft)?;
+        }
+        op.needs_turn(draft.line())?;
+        let origin = if digest.is_some() { Origin::File } else { Origin::ActionResult };
+        let blob =
+            draft.with_content(op, |content| self.seal(draft, content, digest, origin, true))?;
+        if let Some(key) = action {
+            let (target, condition) = (blob.digest.into(), Condition::None);
+            let write = NameWrite { key, target, ttl: None, condition };
+            self.cache.write_name(&write, self.cache.caller(op.uid), &())?;
+        }
+        Ok(blob)
+    }
+
+    /// A rename or link has its directories locked, for all users. `ESTALE` makes the kernel let go
+    /// and walk the paths once more, and the lookups on the way can wait for the hash.
+    fn hash_outside_the_lock(&self, op: &Op, draft: &Arc<Draft>) -> Answer<()> {
+        let is_long = draft.face().size > MOST_UNDER_LOCK
+            && draft
+                .with_content(op, |content| Ok(unhashed(content) > MOST_UNDER_LOCK))
+                .unwrap_or(true);
+        if self.notes.take_rename(op.thread).is_some() || !is_long || op.thread == 0 {
+            return Ok(());
+        }
+        self.notes.put(op.thread, None, Note::Renaming(Some(draft.clone())));
+        Err(Errno::STALE.into())
+    }
+
+    /// Does the slow part of the rename that this thread is on its way back to, if it is.
+    pub(super) fn prepare_rename(&self, op: &Op) -> Answer<()> {
+        let Some(Note::Renaming(Some(draft))) = self.notes.latest(op.thread) else { return Ok(()) };
+        op.needs_turn(draft.line())?;
+        draft.with_content(op, |content| {
+            if let Content::Staged(staged) = content {
+                // The rename meets any error again, and reports it.
+                let _ = staged.verify().and_then(|mut file| self.cache.store().prepare(&mut file));
+            }
+            self.notes.put(op.thread, None, Note::Renaming(None));
+            Ok(())
+        })
+    }
+}
+
+fn unhashed(content: &Content) -> u64 {
+    if let Content::Staged(staged) = content { staged.unhashed() } else { 0 }
 }

@@ -9,7 +9,7 @@ use super::inodes::{FOREVER, Found};
 use super::node::{Node, TreeDir, View};
 use super::objects::NAME_TTL;
 use super::place::Place;
-use super::{Answer, Fail, Fs, Op, Pace};
+use super::{Answer, Fail, Fs, Line, Op, Pace};
 use crate::cache::{Asker, Cache, is_present};
 use crate::digest::Digest;
 use crate::error::{ErrorKind, err};
@@ -24,19 +24,28 @@ pub(super) fn hold_for_mount(cache: &Cache, root: Digest) -> crate::Result<Hold>
 }
 
 impl Fs {
+    /// What work on a message needs, which is the remote if it is not here.
+    fn needs_for(&self, op: &Op, is_here: bool, line: Line) -> Answer<()> {
+        if !is_here && self.cache.has_remote() {
+            op.needs(Pace::Remote)
+        } else {
+            op.needs_turn(line)
+        }
+    }
+
     fn is_tree_present(&self, op: &Op, root: Digest) -> Answer<bool> {
         if self.cache.is_tree_known(root) {
             return Ok(true);
         }
         let is_here = self.cache.store().size_of(root)?.is_some();
-        op.needs(if is_here { Pace::Disk } else { self.slowest_pace() })?;
+        self.needs_for(op, is_here, Line::Survey(root))?;
         Ok(is_present(self.cache.require_tree(root, Asker::Reader))?)
     }
 
     pub(super) fn lookup_tree(&self, op: &Op, name: &OsStr) -> Answer<Found> {
         let root = Digest::from_hex(name.as_encoded_bytes()).ok_or(Errno::NOENT)?;
         if !self.is_tree_present(op, root)? {
-            return Err(self.miss(op, root));
+            return Err(self.miss(op, root, false));
         }
         let node =
             Node::TreeDir(TreeDir { root, digest: root, parent: Place::Trees.ino(), depth: 0 });
@@ -50,7 +59,7 @@ impl Fs {
             return Err(self.gone(op, root));
         }
         if is_use && self.cache.is_tree_use_due(root) {
-            op.needs(Pace::Disk)?;
+            op.needs_turn(Line::Survey(root))?;
             self.cache.use_tree(root);
         }
         Ok(hold)
@@ -62,7 +71,7 @@ impl Fs {
                 return Ok(directory);
             }
             let is_here = self.cache.store().size_of(dir.digest)?.is_some();
-            op.needs(if is_here { Pace::Disk } else { self.slowest_pace() })?;
+            self.needs_for(op, is_here, Line::Check(dir.digest))?;
             Ok(self.cache.directory(dir.digest)?)
         };
         load().map_err(|fail| match fail {
@@ -99,7 +108,7 @@ impl Fs {
             &Kind::File { blob, executable } => {
                 Node::object(blob, View::Member { root, executable })
             }
-            Kind::Symlink(target) => Node::Symlink { target: target.clone(), uid: None },
+            Kind::Symlink(target) => Node::symlink(target.clone(), None, root),
             // A tree that comes from the remote as it is read has not been measured yet.
             Kind::Directory(_) if dir.depth >= MAX_DEPTH => {
                 return Err(err!(Io, "trees/{root} is deeper than the limit of 256 levels").into());

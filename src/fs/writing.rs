@@ -1,8 +1,4 @@
-//! Writing to drafts, and the verdict on them.
-//!
-//! The kernel sends a flush for every close of every duplicate descriptor, even before the first
-//! write, and cannot say which is the last. So a flush publishes if it can and destroys nothing.
-//! Only the release, whose errors reach nobody, discards.
+//! Creating, opening, changing and reading drafts.
 
 use std::ffi::OsStr;
 use std::sync::Arc;
@@ -15,13 +11,14 @@ use super::draft::{Content, Draft};
 use super::handles::{Caching, Handle, Opened};
 use super::inodes::Found;
 use super::node::Node;
+use super::notes::Note;
 use super::place::Meaning;
+use super::quota::Share;
 use super::{Answer, Fail, Fs, Op, Pace};
-use crate::cache::Asker;
 use crate::clock;
-use crate::digest::{Blob, Digest};
+use crate::digest::{Blob, CHUNK};
 use crate::error::{ErrorKind, Result};
-use crate::store::{Origin, Staged, Subject};
+use crate::store::Staged;
 
 impl Fs {
     /// A draft's name is never cached: it means something else to every other process.
@@ -38,34 +35,40 @@ impl Fs {
         flags: i32,
     ) -> Answer<(Found, Opened)> {
         let place = self.writable_place(parent)?;
-        let is_exclusive = flags & libc::O_EXCL != 0;
+        let share = self.quotas.open_staged_file(op.uid)?;
         let draft = match place.meaning(name) {
-            Meaning::Object(digest)
-                if is_exclusive && self.cache.store().size_of(digest)?.is_some() =>
-            {
-                return Err(Errno::EXIST.into());
-            }
             Meaning::Object(digest) => {
+                let note = self.notes.get(op.thread, digest);
+                self.notes.clear(op.thread);
+                let is_copier = matches!(note, Some(Note::Missed { by_copier: true, .. }));
+                if flags & libc::O_EXCL != 0
+                    && !is_copier
+                    && self.cache.store().size_of(digest)?.is_some()
+                {
+                    return Err(Errno::EXIST.into());
+                }
                 Draft::new(op.uid, mode, Some((place, digest)), Content::Untouched)
             }
             Meaning::Scratch => {
-                let staged = self.new_staged(op)?;
-                let draft = Draft::new(op.uid, mode, None, Content::Staged(staged));
-                self.scratch.put(place, name, draft.clone());
+                let share = self.quotas.scratch_file(op.uid)?;
+                let draft = Draft::new(op.uid, mode, None, Content::Staged(self.new_staged(op)?));
+                self.scratch.put(place, name, (draft.clone(), share));
                 draft
             }
             // No digest says when a result is complete, so it can only arrive by rename.
             Meaning::Action(_) => return Err(Errno::PERM.into()),
             Meaning::Nothing => return Err(Errno::INVAL.into()),
         };
-        Ok((self.found_draft(draft.clone()), opened(draft, flags)))
+        let opened = self.opened(op, &draft, flags, share)?;
+        Ok((self.found_draft(draft), opened))
     }
 
     fn new_staged(&self, op: &Op) -> Answer<Box<Staged>> {
-        let staged = match op.pace {
-            Pace::Now => without_evicting(self.cache.store().stage())?,
+        let mut staged = match op.pace {
+            Pace::Now => without_evicting(op, self.cache.store().stage())?,
             _ => self.cache.stage(None)?,
         };
+        staged.park();
         Ok(Box::new(staged))
     }
 
@@ -73,19 +76,31 @@ impl Fs {
         if op.uid != draft.uid {
             return Err(Errno::ACCESS.into());
         }
-        let content = draft.content(op)?;
-        let is_write = flags & libc::O_ACCMODE != libc::O_RDONLY;
-        let is_first = draft.expected().is_some() && draft.face().handles == 0;
-        if is_first {
+        let (face, is_write) = (draft.face(), flags & libc::O_ACCMODE != libc::O_RDONLY);
+        if draft.expected().is_some() && face.handles == 0 {
             self.notes.clear(op.thread);
-        }
-        match *content {
             // It was meant for an open for writing that never came. A reader must get the object.
-            Content::Untouched if is_first && !is_write => Err(Errno::STALE.into()),
-            Content::Discarded => Err(Errno::STALE.into()),
-            Content::Sealed(..) if is_write => Err(Errno::PERM.into()),
-            _ => Ok(opened(draft.clone(), flags)),
+            if !is_write {
+                draft.unname();
+            }
         }
+        if face.is_sealed && is_write && !face.is_abandoned {
+            return Err(Errno::PERM.into());
+        }
+        self.opened(op, draft, flags, self.quotas.open_staged_file(op.uid)?)
+    }
+
+    fn opened(&self, op: &Op, draft: &Arc<Draft>, flags: i32, _share: Share) -> Answer<Opened> {
+        if draft.touch(|face| face.handles += usize::from(!face.is_abandoned)).is_abandoned {
+            return Err(self.stale(op, Errno::NOENT));
+        }
+        let mut descriptor = draft.descriptor.lock();
+        *descriptor = descriptor.take().or_else(|| self.quotas.descriptor());
+        // A handle that can only write cannot be mapped, so the page cache would only cost it a copy.
+        let caching =
+            if flags & libc::O_ACCMODE == libc::O_WRONLY { Caching::Bypass } else { Caching::Drop };
+        let (draft, syncs_itself) = (draft.clone(), flags & libc::O_DSYNC != 0);
+        Ok(Opened { handle: Handle::Draft { draft, syncs_itself, _share }, caching })
     }
 
     /// Runs `change`, which takes the draft to at most `size` bytes.
@@ -96,21 +111,35 @@ impl Fs {
         size: u64,
         change: impl Fn(&mut Staged) -> Result<()>,
     ) -> Answer<()> {
-        let mut content = draft.content(op)?;
-        if let Content::Untouched = *content {
-            *content = Content::Staged(self.new_staged(op)?);
+        let changed = draft.with_content(op, |content| {
+            match *content {
+                Content::Untouched => *content = Content::Staged(self.new_staged(op)?),
+                Content::Stored { blob, .. } => *content = Content::Staged(self.copy_of(op, blob)?),
+                _ => {}
+            }
+            let Content::Staged(staged) = content else { return Err(Errno::PERM.into()) };
+            match op.pace {
+                Pace::Now => without_evicting(op, change(staged))?,
+                _ => self.cache.growing(staged, size, change)?,
+            }
+            draft.touch(|face| (face.size, face.modified) = (staged.size(), clock::now()));
+            Ok(())
+        });
+        if let Err(Fail::Cache(error)) = &changed {
+            *draft.failure.lock() = Some(error.clone());
         }
-        let Content::Staged(staged) = &mut *content else { return Err(Errno::PERM.into()) };
-        match op.pace {
-            Pace::Now => without_evicting(change(staged))?,
-            _ => self.cache.growing(staged, size, change)?,
+        changed
+    }
+
+    /// A staged file with the bytes of an object that is held.
+    fn copy_of(&self, op: &Op, blob: Blob) -> Answer<Box<Staged>> {
+        op.needs(self.slowest_pace())?;
+        let copy = self.required_copy(op, blob)?;
+        let mut staged = self.cache.stage(Some(blob.size))?;
+        for offset in (0..blob.size).step_by(CHUNK) {
+            self.cache.write_at(&mut staged, offset, &copy.read(offset, CHUNK)?)?;
         }
-        if draft.touch(|face| (face.size, face.modified) = (staged.size(), clock::now())).handles
-            == 0
-        {
-            staged.park();
-        }
-        Ok(())
+        Ok(Box::new(staged))
     }
 
     fn draft_of(&self, handle: u64) -> Answer<Arc<Draft>> {
@@ -126,6 +155,17 @@ impl Fs {
     }
 
     pub(super) fn truncate(&self, op: &Op, draft: &Draft, size: u64) -> Answer<()> {
+        if size == 0 {
+            // `O_TRUNC` arrives as this, after the open, and must copy nothing.
+            draft.with_content(op, |content| {
+                if let Content::Stored { .. } = content {
+                    *content = Content::Untouched;
+                    draft.touch(|face| face.size = 0);
+                }
+                Ok(())
+            })?;
+            *draft.failure.lock() = None;
+        }
         if size == draft.face().size {
             return Ok(());
         }
@@ -154,167 +194,26 @@ impl Fs {
         offset: u64,
         len: usize,
     ) -> Answer<Vec<u8>> {
-        match &mut *draft.content(op)? {
-            Content::Staged(staged) => Ok(staged.read(offset, len)?),
-            Content::Sealed(blob, _) => self.read_blob(op, *blob, offset, len),
-            Content::Untouched | Content::Discarded => Ok(Vec::new()),
-        }
-    }
-
-    /// What the draft's bytes hash to at this moment.
-    pub(super) fn hash_draft(&self, op: &Op, draft: &Draft) -> Answer<Digest> {
-        op.needs(Pace::Disk)?;
-        let mut content = draft.content(op)?;
-        let digest = blob_of(&mut content)?.digest;
-        if let (Content::Staged(staged), 0) = (&mut *content, draft.face().handles) {
-            staged.park();
-        }
-        Ok(digest)
-    }
-
-    /// Publishes the draft, if it hashes to `expected`, and ends all changes to it.
-    pub(super) fn seal(
-        &self,
-        draft: &Draft,
-        content: &mut Content,
-        expected: Option<Digest>,
-        origin: Origin,
-        is_last_word: bool,
-    ) -> Answer<Blob> {
-        let blob = blob_of(content)?;
-        if let Some(expected) = expected.filter(|&expected| expected != blob.digest) {
-            if is_last_word {
-                self.cache.reject(expected, blob, Some(draft.uid));
-            }
-            if let (Content::Staged(staged), 0) = (content, draft.face().handles) {
-                staged.park();
-            }
-            return Err(Errno::BADMSG.into());
-        }
-        match content {
-            Content::Staged(staged) => {
-                let published = self.cache.publish(staged, blob.digest, origin)?;
-                *content = Content::Sealed(blob, Some(published.hold));
-            }
-            Content::Untouched => *content = Content::Sealed(blob, None),
-            Content::Sealed(..) => {}
-            Content::Discarded => return Err(Errno::NOENT.into()),
-        }
-        Ok(blob)
-    }
-
-    fn verdict(&self, op: &Op, draft: &Draft, content: &mut Content, is_last: bool) -> Answer<()> {
-        match (&mut *content, draft.expected()) {
-            (Content::Sealed(..) | Content::Discarded, _) | (Content::Untouched, None) => Ok(()),
-            (Content::Staged(_), None) if !draft.face().is_scratch => Ok(()),
-            // A rename has its directory locked, so the slow part of publishing is done now.
-            (Content::Staged(staged), None) => {
-                op.needs(Pace::Disk)?;
-                Ok(self.cache.store().prepare(&mut staged.verify()?)?)
-            }
-            // `touch` of an object that exists.
-            (Content::Untouched, Some(digest))
-                if digest != Digest::EMPTY && self.exists(op, digest)? =>
-            {
-                Ok(())
-            }
-            (_, expected) => {
-                if let Content::Staged(_) = content {
-                    op.needs(Pace::Disk)?;
+        draft.with_content(op, |content| match *content {
+            Content::Staged(ref mut staged) => Ok(staged.read(offset, len)?),
+            Content::Sealed(blob, _) => self.read_blob(op, blob, offset, len),
+            Content::Stored { blob, .. } => {
+                let bytes = self.read_blob(op, blob, offset, len)?;
+                self.cache.store().record_use(blob.digest);
+                if offset == 0 {
+                    self.cache.count_hit(blob.size);
                 }
-                self.seal(draft, content, expected, Origin::File, is_last).map(drop)
+                Ok(bytes)
             }
-        }
-    }
-
-    fn exists(&self, op: &Op, digest: Digest) -> Answer<bool> {
-        // Never at the remote's pace, where a signal would fail the close. The lookup is brief.
-        if self.cache.store().size_of(digest)?.is_some() {
-            return Ok(true);
-        }
-        if self.cache.would_ask(Subject::Object(digest), Asker::Publisher) {
-            op.needs(Pace::Disk)?;
-        }
-        Ok(self.cache.size(digest, Asker::Publisher)?.is_some())
-    }
-
-    pub fn flush(&self, op: &Op, handle: u64) -> Answer<()> {
-        match &*self.handles.get(handle)? {
-            Handle::Draft { draft, .. } => self.verdict(op, draft, &mut *draft.content(op)?, false),
-            _ => Ok(()),
-        }
-    }
-
-    /// `is_data_only` stands for `fdatasync` and `msync`, which writers call along the way.
-    pub fn fsync(&self, op: &Op, handle: u64, is_data_only: bool) -> Answer<()> {
-        let is_routine = is_data_only
-            || matches!(*self.handles.get(handle)?, Handle::Draft { syncs_itself: true, .. });
-        match self.flush(op, handle) {
-            Err(Fail::Errno(Errno::BADMSG)) if is_routine => Ok(()),
-            verdict => verdict,
-        }
-    }
-
-    pub fn release(&self, op: &Op, number: u64) -> Answer<()> {
-        let is_quick = match &*self.handles.get(number)? {
-            Handle::Draft { draft, .. } => matches!(*draft.content(op)?, Content::Sealed(..)),
-            _ => true,
-        };
-        if !is_quick {
-            op.needs(Pace::Disk)?;
-        }
-        self.handles.take(number).inspect(|handle| self.close(handle));
-        Ok(())
-    }
-
-    pub(super) fn close(&self, handle: &Handle) {
-        match handle {
-            Handle::Draft { draft, .. } => self.close_draft(draft),
-            // What was open for long was in use until now.
-            Handle::Object { object, since, .. } if since.elapsed() > Duration::from_secs(1) => {
-                self.cache.store().record_use(object.blob.digest);
-            }
-            _ => {}
-        }
-    }
-
-    fn close_draft(&self, draft: &Draft) {
-        let mut content = draft.wait_for_content();
-        let face = draft.touch(|face| face.handles -= 1);
-        match &mut *content {
-            _ if face.handles > 0 => return,
-            Content::Staged(staged) if face.is_scratch => return staged.park(),
-            _ => {}
-        }
-        // Writes through a mapping may have come after the last close.
-        let op = Op { uid: draft.uid, thread: 0, pace: Pace::Disk };
-        if let Err(Fail::Cache(error)) = self.verdict(&op, draft, &mut content, true) {
-            log::error!("a file from uid {} is discarded: {error}", draft.uid);
-        }
-        content.let_go();
-    }
-}
-
-fn opened(draft: Arc<Draft>, flags: i32) -> Opened {
-    draft.touch(|face| face.handles += 1);
-    // A handle that can only write cannot be mapped, so the page cache would only cost it a copy.
-    let caching =
-        if flags & libc::O_ACCMODE == libc::O_WRONLY { Caching::Bypass } else { Caching::Drop };
-    Opened { handle: Handle::Draft { draft, syncs_itself: flags & libc::O_DSYNC != 0 }, caching }
-}
-
-fn blob_of(content: &mut Content) -> Result<Blob> {
-    match content {
-        Content::Staged(staged) => Ok(staged.verify()?.blob()),
-        Content::Sealed(blob, _) => Ok(*blob),
-        Content::Untouched | Content::Discarded => Ok(Blob::of(&[])),
+            Content::Untouched | Content::Discarded => Ok(Vec::new()),
+        })
     }
 }
 
 /// Turns a lack of room into a retry on a thread that may evict.
-fn without_evicting<T>(outcome: Result<T>) -> Answer<T> {
-    match outcome {
-        Err(error) if error.kind() == ErrorKind::Full => Err(Fail::Wait(Pace::Disk)),
-        outcome => Ok(outcome?),
+fn without_evicting<T>(op: &Op, outcome: Result<T>) -> Answer<T> {
+    if outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::Full) {
+        op.needs(Pace::Disk)?;
     }
+    Ok(outcome?)
 }

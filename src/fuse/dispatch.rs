@@ -1,6 +1,5 @@
 //! Running a request on a thread that can afford what it waits for, and answering it once.
 
-use std::collections::HashMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -9,13 +8,16 @@ use fuser::{Errno, Request, RequestId};
 use parking_lot::Mutex;
 
 use super::convert::errno;
+use super::lines::Lines;
 use super::linger::Linger;
 use super::pool::Pool;
-use super::signals;
-use crate::fs::{Answer, Fail, Fs, Op, Pace};
+use super::waiting::Waiting;
+use crate::error::{Error, ErrorKind};
+use crate::fs::{Answer, Fail, Fs, Line, Op, Pace, Wait};
 use crate::seam;
 
-const WATCH_EVERY: Duration = Duration::from_millis(50);
+/// How many of one user's reads, and how many of their other requests, are at the disk at once.
+const THREADS_FOR_A_USER: usize = 128;
 
 /// Is told the name of each operation, and how long it took.
 pub(crate) type Observer = Box<dyn Fn(&'static str, Duration) + Send + Sync>;
@@ -36,6 +38,10 @@ macro_rules! replies {
 replies!(ReplyAttr, ReplyCreate, ReplyData, ReplyDirectoryPlus, ReplyEmpty, ReplyEntry);
 replies!(ReplyIoctl, ReplyOpen, ReplyStatfs, ReplyWrite, ReplyXattr);
 
+/// Runs a request, or fails it with the error that it is given. Returns the error if the request
+/// has waited in vain for a stopped process, since those in line behind it would only wait as long.
+type Job = Box<dyn FnOnce(Option<&Error>) -> Option<Error> + Send>;
+
 pub(super) struct Dispatcher {
     pub fs: Arc<Fs>,
     pub linger: Linger,
@@ -43,21 +49,10 @@ pub(super) struct Dispatcher {
     /// Apart, so that a slow remote never keeps local work waiting.
     disk: Pool,
     remote: Pool,
-    watchers: Pool,
-    deferred: Mutex<HashMap<RequestId, Deferred>>,
-}
-
-/// A request that has gone to a pool, and has no answer yet.
-struct Deferred {
-    thread: u32,
-    /// How to fail it, once it waits for the remote.
-    abort: Option<Box<dyn FnOnce() + Send>>,
-}
-
-impl Deferred {
-    fn of(call: &Call) -> Self {
-        Self { thread: call.op.thread, abort: None }
-    }
+    lines: Lines<Line, Job>,
+    /// By uid, and by whether the work is for a read.
+    users: Lines<(u32, bool), Box<dyn FnOnce() + Send>>,
+    waiting: Arc<Waiting>,
 }
 
 /// One request on its way.
@@ -70,22 +65,20 @@ pub(super) struct Call {
 
 impl Dispatcher {
     pub fn new(fs: Arc<Fs>, observer: Option<Observer>) -> Self {
-        let (disk, remote) = (Pool::new("disk", 256), Pool::new("remote", 1024));
-        let watchers = Pool::new("signals", 1024);
         Self {
             fs,
             linger: Linger::default(),
             observer,
-            disk,
-            remote,
-            watchers,
-            deferred: Mutex::default(),
+            disk: Pool::new("disk", 2048),
+            remote: Pool::new("remote", 1024),
+            lines: Lines::new(1),
+            users: Lines::new(THREADS_FOR_A_USER),
+            waiting: Arc::default(),
         }
     }
 
     pub fn call(&self, name: &'static str, request: &Request) -> Call {
-        let op =
-            Op { uid: request.uid().unwrap_or(u32::MAX), thread: request.pid(), pace: Pace::Now };
+        let op = Op::new(request.uid().unwrap_or(u32::MAX), request.pid());
         Call {
             name,
             id: request.request_id(),
@@ -103,14 +96,10 @@ impl Dispatcher {
         answer: impl FnOnce(&Fs, R, T) + Send + 'static,
     ) {
         match self.attempt(&call, &work) {
-            Err(Fail::Wait(pace)) if pace > call.op.pace => {
-                self.defer(call, pace, reply, work, answer)
-            }
+            Err(Fail::Wait(wait)) => self.defer(call, wait, reply, work, answer),
             result => {
                 self.finish(&call, reply, result, answer);
-                if call.op.pace == Pace::Now {
-                    self.linger.for_next_request();
-                }
+                self.linger.for_next_request();
             }
         }
     }
@@ -131,9 +120,6 @@ impl Dispatcher {
         result: Answer<T>,
         answer: impl FnOnce(&Fs, R, T),
     ) {
-        if call.op.pace != Pace::Now {
-            self.deferred.lock().remove(&call.id);
-        }
         // A reply that is dropped unsent goes out as `EIO`.
         let _ = catch_unwind(AssertUnwindSafe(|| match result {
             Ok(value) => answer(&self.fs, reply, value),
@@ -146,60 +132,92 @@ impl Dispatcher {
 
     pub fn defer<R: Reply, T>(
         self: &Arc<Self>,
-        mut call: Call,
-        pace: Pace,
+        call: Call,
+        wait: Wait,
         reply: R,
         work: impl Fn(&Fs, &Op) -> Answer<T> + Send + 'static,
         answer: impl FnOnce(&Fs, R, T) + Send + 'static,
     ) {
-        call.op.pace = pace;
-        let this = self.clone();
-        if pace != Pace::Remote {
-            self.deferred.lock().entry(call.id).or_insert_with(|| Deferred::of(&call));
-            return self.disk.run(move || this.serve(call, reply, work, answer));
-        }
         // An interrupt takes the reply and leaves the work running, for those who share it.
         let reply = Arc::new(Mutex::new(Some(reply)));
-        let waiting = reply.clone();
-        let abort = move || waiting.lock().take().map_or((), |reply| reply.fail(Errno::EINTR));
-        self.deferred.lock().entry(call.id).or_insert_with(|| Deferred::of(&call)).abort =
-            Some(Box::new(abort));
-        self.remote.run(move || {
-            let is_wanted = reply.lock().is_some();
-            let result = is_wanted.then(|| this.attempt(&call, &work));
-            if let (Some(result), Some(reply)) = (result, reply.lock().take()) {
+        let unsent = reply.clone();
+        let abort = move || unsent.lock().take().map_or((), |reply| reply.fail(Errno::EINTR));
+        // Nothing would ever close the file that an abandoned `create` has opened.
+        let abort = (call.name != "create").then(|| Box::new(abort) as _);
+        self.waiting.add(call.id, call.op.thread, abort);
+        if call.name == "flush" {
+            self.waiting.watch(call.id);
+        }
+        self.submit(call, wait, reply, work, answer);
+    }
+
+    fn submit<R: Reply, T>(
+        self: &Arc<Self>,
+        mut call: Call,
+        wait: Wait,
+        reply: Arc<Mutex<Option<R>>>,
+        work: impl Fn(&Fs, &Op) -> Answer<T> + Send + 'static,
+        answer: impl FnOnce(&Fs, R, T) + Send + 'static,
+    ) {
+        call.op = call.op.allowed(wait);
+        let (this, id, uid) = (self.clone(), call.id, call.op.uid);
+        let job: Job = Box::new(move |stuck| {
+            reply.lock().as_ref()?;
+            // A release has to happen, and nobody waits for it.
+            let result = match stuck.filter(|_| call.name != "release") {
+                Some(error) => Err(error.clone().into()),
+                None => this.attempt(&call, &work),
+            };
+            let stuck = match &result {
+                &Err(Fail::Wait(wait)) => {
+                    this.submit(call, wait, reply, work, answer);
+                    return None;
+                }
+                Err(Fail::Cache(error)) if error.kind() == ErrorKind::Stuck => Some(error.clone()),
+                _ => None,
+            };
+            this.waiting.remove(call.id);
+            let reply = reply.lock().take();
+            if let Some(reply) = reply {
                 this.finish(&call, reply, result, answer);
             }
+            stuck
         });
+        match wait {
+            Wait { pace: Pace::Remote, .. } => {
+                self.waiting.waits_for_remote(id);
+                self.remote.run(move || drop(job(None)));
+            }
+            Wait { line: None, .. } => self.run_for((uid, false), move || drop(job(None))),
+            Wait { line: Some(line), .. } => {
+                let Some(first) = self.lines.join(line, job) else { return };
+                let this = self.clone();
+                let is_read = matches!(line, Line::Check(_) | Line::Survey(_));
+                self.run_for((uid, is_read), move || this.work_through(line, first));
+            }
+        }
+    }
+
+    /// Runs `job` on a thread of its own, once the user has one to spare.
+    fn run_for(self: &Arc<Self>, user: (u32, bool), job: impl FnOnce() + Send + 'static) {
+        let Some(first) = self.users.join(user, Box::new(job)) else { return };
+        let this = self.clone();
+        self.disk.run(move || {
+            first();
+            std::iter::from_fn(|| this.users.next(user)).for_each(|job| job());
+        });
+    }
+
+    fn work_through(&self, line: Line, first: Job) {
+        for job in std::iter::once(first).chain(std::iter::from_fn(|| self.lines.next(line))) {
+            if let Some(stuck) = job(None) {
+                self.lines.take_waiting(&line).into_iter().for_each(|job| drop(job(Some(&stuck))));
+            }
+        }
     }
 
     /// False if the request has not been deferred, or not yet.
-    ///
-    /// The kernel tells of a request's first signal only, whatever it is, and never restarts the
-    /// call. So the caller is watched from then on, until it has a signal that is worth an `EINTR`.
-    pub fn interrupt(self: &Arc<Self>, id: RequestId) -> bool {
-        let Some(thread) = self.deferred.lock().get(&id).map(|request| request.thread) else {
-            return false;
-        };
-        let this = self.clone();
-        self.watchers.run(move || {
-            while this.deferred.lock().contains_key(&id) {
-                if signals::wants_to_leave(thread) {
-                    this.abort(id);
-                }
-                std::thread::sleep(WATCH_EVERY);
-            }
-        });
-        true
-    }
-
-    /// Fails the request, if it waits for the remote.
-    fn abort(&self, id: RequestId) {
-        let mut deferred = self.deferred.lock();
-        if let Some(abort) = deferred.get_mut(&id).and_then(|request| request.abort.take()) {
-            deferred.remove(&id);
-            drop(deferred);
-            abort();
-        }
+    pub fn interrupt(&self, id: RequestId) -> bool {
+        self.waiting.watch(id)
     }
 }

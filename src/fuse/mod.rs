@@ -2,6 +2,7 @@
 
 mod convert;
 mod dispatch;
+mod lines;
 mod linger;
 mod operations;
 mod pool;
@@ -9,6 +10,7 @@ mod prune;
 mod replies;
 mod session;
 mod signals;
+mod waiting;
 
 pub(crate) use dispatch::Observer;
 pub(crate) use session::{FILESYSTEM_TYPE, Mounted, Settings};

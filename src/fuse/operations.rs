@@ -182,9 +182,17 @@ impl Filesystem for Adapter {
         self.refuse(parent, reply);
     }
 
-    fn link(&self, _: &Request, _: INodeNo, _: INodeNo, _: &OsStr, reply: ReplyEntry) {
-        // Tools that try a hard link first copy instead when they get this.
-        reply.error(Errno::EPERM);
+    fn link(
+        &self,
+        request: &Request,
+        ino: INodeNo,
+        parent: INodeNo,
+        name: &OsStr,
+        reply: ReplyEntry,
+    ) {
+        let name = name.to_owned();
+        let work = move |fs: &Fs, op: &Op| fs.link(op, ino.0, parent.0, &name);
+        self.serve(("link", request), reply, work, entry);
     }
 
     fn rmdir(&self, _: &Request, parent: INodeNo, _: &OsStr, reply: ReplyEmpty) {
@@ -289,10 +297,10 @@ impl Filesystem for Adapter {
         let answer = move |_: &Fs, reply: ReplyWrite, ()| reply.written(len);
         // The bytes are copied only if the write has to wait.
         match self.dispatcher.attempt(&call, |fs, op| fs.write(op, handle.0, offset, bytes)) {
-            Err(Fail::Wait(pace)) => {
+            Err(Fail::Wait(wait)) => {
                 let bytes = bytes.to_vec();
                 let work = move |fs: &Fs, op: &Op| fs.write(op, handle.0, offset, &bytes);
-                self.dispatcher.defer(call, pace, reply, work, answer);
+                self.dispatcher.defer(call, wait, reply, work, answer);
             }
             result => self.dispatcher.finish(&call, reply, result, answer),
         }

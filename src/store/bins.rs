@@ -118,6 +118,13 @@ impl Store {
         self.edit_under(bin, self.lock(bin.lock_key())?)
     }
 
+    /// As [`Self::edit`], unless the bin, or the quarantine that an edit may lead to, stays locked.
+    pub(super) fn edit_within(&self, bin: Bin, patience: Duration) -> Result<Option<Edit<'_>>> {
+        let is_free = self.lock_within(Bin::Quarantine.lock_key(), patience)?.is_some();
+        let lock = self.lock_within(bin.lock_key(), patience)?.filter(|_| is_free);
+        lock.map(|lock| self.edit_under(bin, lock)).transpose()
+    }
+
     fn edit_under(&self, bin: Bin, lock: Lock) -> Result<Edit<'_>> {
         let dir = self.bin_dir(bin)?;
         let meta = dir.as_ref().map(Dir::meta).transpose()?;

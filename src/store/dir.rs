@@ -13,6 +13,7 @@ use rustix::fs::{
 };
 use rustix::io::Errno;
 
+use super::file_handle::handle_hash;
 use crate::clock::{self, Backoff};
 use crate::error::{Context, Error, Result, err};
 use crate::seam;
@@ -21,7 +22,9 @@ use crate::seam;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct CopyId {
     inode: u64,
-    born: u64,
+    /// The birth time, or else a hash of the file handle, which has the inode's generation in it.
+    /// 0 if the filesystem has neither.
+    birth: u64,
     size: u64,
 }
 
@@ -43,23 +46,34 @@ impl Meta {
         self.kind == FileType::RegularFile
     }
 
+    /// What a check of the bytes applies to. Where nothing tells this copy from a later one, any
+    /// change to the inode ends the check, even that of recording a use.
+    pub fn checked_as(&self) -> CopyId {
+        if self.copy.birth == 0 { CopyId { birth: self.changed, ..self.copy } } else { self.copy }
+    }
+
     pub fn of(fd: impl AsFd) -> io::Result<Self> {
         Ok(Self::at(fd, Path::new(""), AtFlags::EMPTY_PATH)?)
     }
 
     fn at(fd: impl AsFd, name: &Path, flags: AtFlags) -> Result<Self, Errno> {
-        let stat = sys::statx(fd, name, flags, StatxFlags::BASIC_STATS | StatxFlags::BTIME)?;
+        let stat = sys::statx(&fd, name, flags, StatxFlags::BASIC_STATS | StatxFlags::BTIME)?;
         let nanos = |time: sys::StatxTimestamp| {
             let seconds = u64::try_from(time.tv_sec).unwrap_or(0);
             seconds.saturating_mul(1_000_000_000).saturating_add(time.tv_nsec.into())
         };
+        let kind = FileType::from_raw_mode(stat.stx_mode.into());
+        let birth = match nanos(stat.stx_btime) {
+            0 if kind.is_file() => handle_hash(fd.as_fd(), name).unwrap_or(0),
+            born => born,
+        };
         Ok(Self {
-            kind: FileType::from_raw_mode(stat.stx_mode.into()),
+            kind,
             size: stat.stx_size,
             disk: stat.stx_blocks * 512,
             used: UNIX_EPOCH + Duration::from_nanos(nanos(stat.stx_mtime)),
             changed: nanos(stat.stx_ctime),
-            copy: CopyId { inode: stat.stx_ino, born: nanos(stat.stx_btime), size: stat.stx_size },
+            copy: CopyId { inode: stat.stx_ino, birth, size: stat.stx_size },
         })
     }
 }

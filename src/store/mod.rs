@@ -7,6 +7,7 @@ mod bins;
 mod claims;
 mod dir;
 mod events;
+mod file_handle;
 mod format;
 mod hints;
 mod locks;

@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use super::Store;
 use super::bins::Bin;
@@ -14,6 +15,9 @@ use crate::error::Result;
 /// From this size on, a mount may hand the kernel the object's file itself. A mapping of such a
 /// file outlives its descriptor unseen by the mount, so removers look for one themselves.
 pub(crate) const MAPPABLE_SIZE: u64 = 256 << 10;
+
+/// How long a lookup waits to set an empty file aside.
+const GLANCE: Duration = Duration::from_millis(2);
 
 /// An open file that lay under `digest`. Whether its bytes are right is another matter.
 pub(crate) struct Copy {
@@ -84,7 +88,13 @@ impl Store {
     pub fn find(&self, digest: Digest) -> Result<Option<Meta>> {
         match self.stat_object(digest)? {
             Some(meta) if meta.size == 0 && digest != Digest::EMPTY => {
-                self.quarantine_on_sight(digest, &meta, Digest::EMPTY);
+                // It is a miss in any case, so it is not worth a wait. The next look tries again.
+                if let Ok(Some(shard)) = self.edit_within(Bin::Objects(digest.shard()), GLANCE)
+                    && let Err(error) =
+                        self.quarantine_in(shard, digest, &meta, Some(Digest::EMPTY))
+                {
+                    log::error!("{digest} is damaged, and cannot be quarantined: {error}");
+                }
                 Ok(None)
             }
             found => Ok(found),

@@ -7,7 +7,7 @@ use std::time::{Duration, SystemTime};
 use std::{fmt, io};
 
 use super::Store;
-use super::bins::Bin;
+use super::bins::{Bin, Edit};
 use super::dir::{Dir, Meta};
 use super::events::{Cause, Happening};
 use super::locks::{Domain, LockKey, Process};
@@ -123,8 +123,17 @@ impl Store {
     /// Moves whatever `seen` describes out of `digest`'s place, unless it has been replaced since.
     pub fn quarantine(&self, digest: Digest, seen: &Meta, actual: Option<Digest>) -> Result<()> {
         seam::reach("damage-found");
+        self.quarantine_in(self.edit(Bin::Objects(digest.shard()))?, digest, seen, actual)
+    }
+
+    pub(super) fn quarantine_in(
+        &self,
+        mut shard: Edit<'_>,
+        digest: Digest,
+        seen: &Meta,
+        actual: Option<Digest>,
+    ) -> Result<()> {
         let name = OsString::from(digest.to_string());
-        let mut shard = self.edit(Bin::Objects(digest.shard()))?;
         let Some(meta) = shard.stat(&name)?.filter(|meta| meta.copy == seen.copy) else {
             return Ok(());
         };

@@ -2,9 +2,9 @@
 
 use std::ffi::OsStr;
 use std::fs::File;
-use std::io;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
+use std::{io, thread};
 
 use rustix::fs::OFlags;
 
@@ -13,12 +13,14 @@ use super::dir::{CopyId, Meta, attempt};
 use super::space::reservation_for;
 use super::trailing::TrailingHasher;
 use super::{STAGING, Store};
-use crate::clock;
 use crate::digest::{Blob, Digest, Hasher};
 use crate::error::{Result, err};
+use crate::{clock, seam};
 
 /// Beyond this size, hashing moves to a thread of its own.
 const LARGE: u64 = 8 << 20;
+/// Beyond this size, so does deleting.
+const HUGE: u64 = 256 << 20;
 
 /// A file in `staging/`. Dropping it removes it, unless it was published.
 pub(crate) struct Staged {
@@ -31,6 +33,8 @@ pub(crate) struct Staged {
     /// Covers a prefix of the file. A change within that prefix starts it over.
     hasher: Hasher,
     trailing: Option<TrailingHasher>,
+    /// `None` until bytes have first had to be read back to hash them.
+    written_since_hash: Option<u64>,
     state: State,
     /// A stored copy that was found to have these very bytes.
     pub(super) twin: Option<CopyId>,
@@ -72,6 +76,7 @@ impl Store {
             reserved,
             hasher: Hasher::default(),
             trailing: None,
+            written_since_hash: None,
             state: State::Dirty,
             twin: None,
         };
@@ -160,6 +165,7 @@ impl Staged {
             return Err(error);
         }
         self.size = self.size.max(end);
+        self.written_since_hash = self.written_since_hash.map(|sum| sum + bytes.len() as u64);
 
         let in_order = offset == self.hasher.len();
         if in_order && end > LARGE && self.trailing.is_none() {
@@ -203,15 +209,28 @@ impl Staged {
         Ok(bytes)
     }
 
+    /// How many bytes [`Self::verify`] would have to read first.
+    pub fn unhashed(&self) -> u64 {
+        let hashed = self.trailing.as_ref().map_or(self.hasher.len(), TrailingHasher::settled);
+        self.size.saturating_sub(hashed)
+    }
+
+    /// Whether finishing the hash now is in proportion to what was written since the last time. A
+    /// file that is patched and closed over and over would otherwise be read whole for each patch.
+    pub fn is_worth_hashing(&self) -> bool {
+        self.written_since_hash.is_none_or(|written| self.unhashed() <= written.saturating_mul(4))
+    }
+
     /// Finishes the hash of the bytes so far.
     pub fn verify(&mut self) -> Result<Verified<'_>> {
         if let Some(trailing) = self.trailing.take() {
             self.hasher = trailing.finish();
         }
         if self.hasher.len() < self.size {
+            seam::reach("staged-rehash");
             let (mut hasher, size) = (self.hasher.clone(), self.size);
             self.attempt("read", |file| hasher.catch_up(file, size))?;
-            self.hasher = hasher;
+            (self.hasher, self.written_since_hash) = (hasher, Some(0));
         }
         let blob = self.hasher.blob();
         if blob.size != self.size {
@@ -295,11 +314,17 @@ impl Staged {
 impl Drop for Staged {
     fn drop(&mut self) {
         if !self.is_installed() {
+            // The last close frees the blocks, which takes long enough to hold up a directory.
+            let large = (self.size > HUGE).then(|| self.file().ok()).flatten();
             let removed = self.store.staging().and_then(|staging| staging.remove(&self.name));
             if let Err(error) = removed {
                 log::warn!("{error}");
             }
             self.store.unreserve(self.reserved);
+            self.file = None;
+            if let Some(file) = large {
+                let _ = thread::Builder::new().name("closer".into()).spawn(move || drop(file));
+            }
         }
     }
 }

@@ -27,7 +27,7 @@ impl TrailingHasher {
         let (wake, woken) = bounded(1);
         let end = settled.clone();
         let follow = move || {
-            let mut written_back = 0;
+            let mut written_back = hasher.len();
             for () in woken {
                 while hasher.len() < end.load(SeqCst) {
                     let from = hasher.len();

@@ -82,3 +82,33 @@ fn every_wait_on_a_stopped_process_ends_in_time_and_names_it() {
     sandbox.run(&["put", "--pin", "second", "neighbour"]).ok();
     sandbox.run(&["verify"]).ok();
 }
+
+/// What the waiters need is locked in three ways: a tree's root, and a shard with an empty file and
+/// with a damaged one in it. They are more than the threads that serve the kernel.
+#[test]
+fn a_read_does_not_wait_behind_others_that_wait_for_a_stopped_process() {
+    let sandbox = Sandbox::begin();
+    sandbox.write("tree/file", "file");
+    let tree = sandbox.put_tree(sandbox.path("tree"));
+    let root = tree.trim_start_matches("trees/");
+    let candidates = (0..).map(|seed| Blob::seeded(seed, 100));
+    let in_shard = Vec::from_iter(candidates.filter(|blob| blob.hex[..2] == root[..2]).take(40));
+    let (emptied, damaged) = in_shard.split_at(20);
+    emptied.iter().for_each(|blob| drop(sandbox.write(sandbox.object_file(&blob.hex), "")));
+    damaged.iter().for_each(|blob| drop(sandbox.write(sandbox.object_file(&blob.hex), "wrong")));
+    let unrelated = Blob::seeded(1, 300 * KIB);
+    sandbox.put(&unrelated);
+    let mount = sandbox.mount(&[]);
+    assert!(mount.path(&tree).exists());
+
+    let unlink = format!("remove {:?}", sandbox.object_file(root));
+    let remover = stopped_at(&sandbox, &["rm", root], &unlink);
+    let cat = |path| sandbox.spawn(sandbox.program("cat").arg(path));
+    let members = (0..20).map(|number| cat(mount.path(format!("{tree}/{number}"))));
+    let mut waiters = Vec::from_iter(damaged.iter().map(|it| cat(mount.object(it))).chain(members));
+    emptied.iter().for_each(|blob| assert!(!mount.serves(blob)));
+    assert!(mount.serves(&unrelated));
+    assert!(waiters[..20].iter_mut().all(Process::is_running), "the read outlasted the waiters");
+    drop(remover);
+    waiters.iter_mut().for_each(|waiter| drop(waiter.wait().exits(1)));
+}

@@ -12,5 +12,6 @@ mod outages;
 mod reading;
 mod secrets;
 mod sharing;
+mod signals;
 mod trees;
 mod uploads;

@@ -1,0 +1,82 @@
+//! How much of the daemon one user may take.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use rustix::io::Errno;
+use rustix::process::{Resource, getrlimit};
+
+use super::Answer;
+
+const MOST_SCRATCH_FILES: usize = 10_000;
+const MOST_OPEN_STAGED_FILES: usize = 1024;
+
+pub(super) struct Quotas {
+    scratch_files: Quota,
+    open_staged_files: Quota,
+    /// For all users together. A file that gets none is opened anew for each request.
+    descriptors: Quota,
+}
+
+impl Quotas {
+    pub fn new() -> Self {
+        let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX) / 4;
+        Self {
+            scratch_files: Quota::new(MOST_SCRATCH_FILES),
+            open_staged_files: Quota::new(MOST_OPEN_STAGED_FILES),
+            descriptors: Quota::new(descriptors.try_into().unwrap_or(usize::MAX)),
+        }
+    }
+
+    pub fn scratch_file(&self, uid: u32) -> Answer<Share> {
+        Ok(self.scratch_files.take(uid).ok_or(Errno::DQUOT)?)
+    }
+
+    pub fn open_staged_file(&self, uid: u32) -> Answer<Share> {
+        Ok(self.open_staged_files.take(uid).ok_or(Errno::MFILE)?)
+    }
+
+    /// The right to keep a descriptor between requests.
+    pub fn descriptor(&self) -> Option<Share> {
+        self.descriptors.take(0)
+    }
+}
+
+type Counts = Arc<Mutex<HashMap<u32, usize>>>;
+
+struct Quota {
+    most: usize,
+    taken: Counts,
+}
+
+/// One of a user's allowance, until it is dropped.
+pub(super) struct Share {
+    uid: u32,
+    taken: Counts,
+}
+
+impl Quota {
+    fn new(most: usize) -> Self {
+        Self { most, taken: Arc::default() }
+    }
+
+    fn take(&self, uid: u32) -> Option<Share> {
+        let mut taken = self.taken.lock();
+        let count = taken.entry(uid).or_default();
+        (*count < self.most).then(|| {
+            *count += 1;
+            Share { uid, taken: self.taken.clone() }
+        })
+    }
+}
+
+impl Drop for Share {
+    fn drop(&mut self) {
+        let mut taken = self.taken.lock();
+        match taken.get_mut(&self.uid) {
+            Some(count) if *count > 1 => *count -= 1,
+            _ => drop(taken.remove(&self.uid)),
+        }
+    }
+}
