@@ -106,6 +106,9 @@ impl Cache {
     }
 
     /// Copies an object or a tree to `destination`, where it appears whole or not at all.
+    ///
+    /// A device, a FIFO or `/dev/stdout` is written to. A tree fills an empty directory in place
+    /// if that is a mount point, the working directory or behind a symlink.
     pub fn get(&self, id: Id, destination: impl AsRef<Path>) -> Result<()> {
         match id {
             Id::Object(digest) => transfer::export_file(self, digest, destination.as_ref()),

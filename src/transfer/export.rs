@@ -8,34 +8,35 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::Source;
+use super::destination::{is_empty_directory, move_entries, must_stay, open_descriptor, parent_of};
 use crate::digest::Digest;
 use crate::error::{Context, Result, err};
 use crate::progress::Progress;
 use crate::tree::{Directory, Kind};
 use crate::{parallel, seam};
 
-/// Names the unfinished copy, which lies beside its destination. `mode` is subject to the umask.
+/// Names the unfinished copy, which lies beside its destination or in it. `mode` is subject to the umask.
 fn unfinished(mode: u32) -> tempfile::Builder<'static, 'static> {
     let mut builder = tempfile::Builder::new();
     builder.prefix(".digestfs-").permissions(Permissions::from_mode(mode));
     builder
 }
 
-fn parent_of(path: &Path) -> &Path {
-    path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
-}
-
 pub(crate) fn export_file(source: &dyn Source, digest: Digest, destination: &Path) -> Result<()> {
+    let stream = open_descriptor(destination)?;
     let object = source.open(digest)?;
     let write = || format!("write {destination:?}");
+    if let Some(stream) = stream {
+        return object.copy_to(&stream).cannot(write);
+    }
     match fs::metadata(destination) {
-        Ok(meta) if meta.is_dir() => {
+        Ok(meta) if meta.is_dir() && !destination.is_symlink() => {
             Err(err!(Invalid, "{destination:?} is a directory; give the path of the file to write"))
         }
         // A rename would replace /dev/null or a FIFO instead of writing to it.
-        Ok(meta) if !meta.is_file() => {
+        Ok(meta) if !meta.is_file() && !meta.is_dir() => {
             let sink = File::options().write(true).open(destination).cannot(write)?;
-            object.copy_to(&sink).map(drop).cannot(write)
+            object.copy_to(&sink).cannot(write)
         }
         _ => {
             let draft = unfinished(0o666).tempfile_in(parent_of(destination)).cannot(write)?;
@@ -53,21 +54,29 @@ pub(crate) fn export_tree(
     destination: &Path,
     progress: &dyn Progress,
 ) -> Result<()> {
-    if destination.file_name().is_none() {
-        return Err(err!(Invalid, "{destination:?} cannot be replaced; name a new directory"));
-    }
-    let is_empty_dir =
-        || fs::read_dir(destination).is_ok_and(|mut entries| entries.next().is_none());
-    if fs::symlink_metadata(destination).is_ok_and(|meta| !meta.is_dir() || !is_empty_dir()) {
+    let exists = fs::symlink_metadata(destination.components().as_path()).is_ok();
+    if exists && !is_empty_directory(destination) {
         return Err(err!(
             Invalid,
             "{destination:?} already exists; remove it, or choose another destination"
         ));
     }
     let write = || format!("write {destination:?}");
-    let mut draft = unfinished(0o777).tempdir_in(parent_of(destination)).cannot(write)?;
+    let in_place = exists && must_stay(destination);
+    let home = if in_place { destination } else { parent_of(destination) };
+    let mut draft = unfinished(0o777).tempdir_in(home).cannot(write)?;
+    fill(source, root, draft.path(), progress)?;
+    if in_place {
+        return move_entries(draft.path(), destination).cannot(write);
+    }
+    fs::rename(draft.path(), destination).cannot(write)?;
+    draft.disable_cleanup(true);
+    Ok(())
+}
 
-    let directories = make_directories(source, root, draft.path())?;
+/// Copies the tree into the new directory `top`.
+fn fill(source: &dyn Source, root: Digest, top: &Path, progress: &dyn Progress) -> Result<()> {
+    let directories = make_directories(source, root, top)?;
     // Paths are made as they are needed, since a few small messages can name millions of them.
     let entries = || {
         directories
@@ -95,8 +104,6 @@ pub(crate) fn export_tree(
             symlink(&**target, &path).cannot(|| format!("create {path:?}"))?;
         }
     }
-    fs::rename(draft.path(), destination).cannot(write)?;
-    draft.disable_cleanup(true);
     Ok(())
 }
 

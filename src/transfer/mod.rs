@@ -1,14 +1,17 @@
 //! Copying files and directories into a cache and out of it, whether that is reached directly or
 //! through a mount.
 
+mod destination;
 mod export;
 mod import;
 mod scan;
+mod sparse;
 
 use std::fs::File;
 use std::io::{self, Read};
 use std::sync::Arc;
 
+pub(crate) use destination::open_descriptor;
 pub(crate) use export::{export_file, export_tree};
 pub(crate) use import::{import_file, import_path};
 
@@ -47,9 +50,9 @@ pub(crate) struct Verified {
 }
 
 impl Verified {
-    /// Shares the blocks where the filesystem can, and copies within the kernel where not.
-    pub fn copy_to(&self, mut destination: &File) -> io::Result<u64> {
-        self.file.as_ref().map_or(Ok(0), |mut file| io::copy(&mut file, &mut destination))
+    /// Writes the bytes where `destination` stands.
+    pub fn copy_to(&self, destination: &File) -> io::Result<()> {
+        self.file.as_ref().map_or(Ok(()), |file| sparse::copy(file, destination))
     }
 }
 

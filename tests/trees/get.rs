@@ -47,7 +47,7 @@ fn only_an_empty_directory_is_replaced() {
         ("file", file("mine")),
         ("full", Node::Directory(Tree::grid(1, 1))),
         ("empty", Node::Directory(Tree::default())),
-        ("link", Node::Symlink("empty".into())),
+        ("link", Node::Symlink("full".into())),
         ("dangling", Node::Symlink("nowhere".into())),
     ]);
     let out = occupants.lay_out(&sandbox);
@@ -55,7 +55,7 @@ fn only_an_empty_directory_is_replaced() {
         sandbox.run(&["get", &id, &format!("{out}/{name}")]).exits(2).says(name);
         occupants.assert_at(&out);
     }
-    sandbox.shell(&format!("cd {out}/empty; digestfs get {id} .")).exits(2).says("new directory");
+    sandbox.shell(&format!("cd {out}/full; digestfs get {id} .")).exits(2).says("already exists");
     sandbox.run(&["get", &id]).exits(2).says("DEST");
     sandbox.run(&["get", &id, &format!("{out}/empty/")]).ok();
     tree.assert_at(format!("{out}/empty"));
