@@ -124,7 +124,7 @@ impl Filesystem {
             blobs.iter().for_each(|blob| mount.publish(blob).unwrap());
             assert!(blobs.iter().all(|blob| mount.serves(blob)));
             mount.unmount();
-            assert!(after.run(&["verify", "--repair"]).code <= 1);
+            after.run(&["verify", "--repair"]).exits_within(0..=1);
             after.run(&["verify"]).ok();
         });
     }

@@ -162,7 +162,7 @@ fn a_late_verified_mark_does_not_vouch_for_the_next_copy() {
     fs::rename(wrong, sandbox.object_file(&blob.hex)).unwrap();
     pause.resume();
     let read = reader.wait();
-    assert!(read.code != 0 || read.bytes == blob.bytes);
+    assert!(read.code > 0 || read.code == 0 && read.bytes == blob.bytes);
     // The other view has a page cache of its own, so its read reaches the daemon.
     eventually("the new copy is found to be damaged", || {
         let read = fs::read(mount.path("exec").join(&blob.hex));

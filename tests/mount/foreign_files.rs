@@ -37,7 +37,7 @@ fn check_in_place_of_object(levels: usize, code: &str) {
         evict_all(&sandbox);
         assert_eq!(findings(&sandbox, 4), [(code.to_owned(), text(place).to_owned())]);
         assert_eq!(mount.publish(&blob).is_ok(), mount.serves(&blob));
-        assert!(sandbox.run(&["verify", "--repair"]).code <= 1);
+        sandbox.run(&["verify", "--repair"]).exits_within(0..=1);
         mount.publish(&blob).unwrap();
         assert!(mount.serves(&blob) && findings(&sandbox, 0).is_empty());
         evict_all(&sandbox);

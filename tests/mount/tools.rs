@@ -29,7 +29,7 @@ fn check_in(sandbox: &Sandbox, script: &str) {
     let blob = Blob::of(fs::read(plain).unwrap());
     let produce = |source| run(sandbox, script, source, &mount.object(&blob));
 
-    assert_ne!(produce("wrong").code, 0, "wrong bytes were taken for a new digest");
+    assert!(produce("wrong").code > 0, "wrong bytes were taken for a new digest");
     assert!(!mount.serves(&blob) && !sandbox.stores(&blob));
     for _ in ["new", "existing"] {
         produce("right").ok();
@@ -39,7 +39,7 @@ fn check_in(sandbox: &Sandbox, script: &str) {
         });
     }
     assert_eq!(names(mount.path("by-digest")).last(), Some(&blob.hex));
-    assert_ne!(produce("wrong").code, 0, "wrong bytes were taken for an existing digest");
+    assert!(produce("wrong").code > 0, "wrong bytes were taken for an existing digest");
     // Some of the tools unlink first, so it may be a miss, but never their bytes.
     assert_eq!(mount.serves(&blob), sandbox.stores(&blob));
     mount.unmount();

@@ -26,7 +26,7 @@ fn others_can_publish_and_read_but_not_remove() {
         remover.wait().exits(1).says("not permitted");
     }
     let private = sandbox.mount(&[]);
-    assert_ne!(start_as(&sandbox, &private, 4001, "ls by-digest").wait().code, 0);
+    start_as(&sandbox, &private, 4001, "ls by-digest").wait().exits_within(1..=2);
 }
 
 #[test]

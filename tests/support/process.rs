@@ -26,6 +26,22 @@ impl Family {
     }
 }
 
+/// A script starts `cargo test &` with these signals ignored, and children would inherit that. One
+/// that is caught here is back at its default in them.
+pub fn stop_ignoring_signals() {
+    extern "C" fn do_nothing(_: libc::c_int) {}
+    for signal in [libc::SIGINT, libc::SIGQUIT, libc::SIGHUP, libc::SIGTERM] {
+        // SAFETY: all zeros is a valid `sigaction`, and the handler does nothing.
+        unsafe {
+            let mut current: libc::sigaction = std::mem::zeroed();
+            libc::sigaction(signal, std::ptr::null(), &mut current);
+            if current.sa_sigaction == libc::SIG_IGN {
+                libc::signal(signal, do_nothing as *const () as libc::sighandler_t);
+            }
+        }
+    }
+}
+
 /// A running child. Dropping it kills it.
 pub struct Process {
     pub child: Child,
@@ -115,6 +131,13 @@ impl Outcome {
             "{description}\nstdout: {stdout:.2000}\nstderr: {stderr:.4000}"
         );
         self
+    }
+
+    /// Checks that it exited by itself, with one of `codes`.
+    #[track_caller]
+    pub fn exits_within(self, codes: std::ops::RangeInclusive<i32>) -> Self {
+        let nearest = self.code.clamp(*codes.start(), *codes.end());
+        self.exits(nearest)
     }
 
     #[track_caller]

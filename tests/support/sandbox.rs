@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use serde_json::Value;
 
-use super::process::Family;
+use super::process::{Family, stop_ignoring_signals};
 use super::{BINARY, Blob, Outcome, Process};
 
 /// Tests take turns. Each child that one forks would close the others' open files, and a close is
@@ -64,6 +64,7 @@ impl Sandbox {
 
     pub fn begin_with_deadline(deadline: Duration) -> Test {
         let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
+        stop_ignoring_signals();
         let root = tempfile::Builder::new().prefix("digestfs-test-").tempdir().unwrap().keep();
         let root = root.canonicalize().unwrap();
         fs::set_permissions(&root, fs::Permissions::from_mode(0o755)).unwrap();
