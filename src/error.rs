@@ -46,7 +46,7 @@ pub struct Error {
 
 impl Error {
     pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into(), errno: None }
+        Self { kind, message: shorten(message.into()), errno: None }
     }
 
     /// What went wrong.
@@ -66,7 +66,7 @@ impl Error {
 
     /// Puts the thing that the error is about in front of its text.
     pub(crate) fn about(mut self, subject: impl fmt::Display) -> Self {
-        self.message = format!("{subject}: {}", self.message);
+        self.message = shorten(format!("{subject}: {}", self.message));
         self
     }
 
@@ -75,6 +75,18 @@ impl Error {
         self.message = format!("{}; {cure}", self.message);
         self
     }
+}
+
+/// Cuts the middle out of a text that quotes a long input. The subject is at its start, and the cause
+/// and the cure are at its end.
+pub(crate) fn shorten(text: String) -> String {
+    const LONGEST: usize = 1200;
+    const KEPT: usize = 400;
+    if text.len() <= LONGEST {
+        return text;
+    }
+    let (head, tail) = (text.floor_char_boundary(KEPT), text.ceil_char_boundary(text.len() - KEPT));
+    format!("{}[{} bytes left out]{}", &text[..head], tail - head, &text[tail..])
 }
 
 /// Builds an [`Error`] from a kind and a format string.
@@ -99,7 +111,7 @@ impl<T, E: Into<io::Error>> Context<T> for Result<T, E> {
                 io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => ErrorKind::Full,
                 _ => ErrorKind::Io,
             };
-            let message = format!("cannot {}: {cause}", attempt());
+            let message = shorten(format!("cannot {}: {cause}", attempt()));
             Error { kind, message, errno: cause.raw_os_error() }
         })
     }

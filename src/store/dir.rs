@@ -277,19 +277,39 @@ impl Dir {
             .inspect_err(|_| drop(self.remove(draft)))
     }
 
-    /// Removes `name` and all below it, if it is there.
+    /// Removes `name` and all below it, if it is there. Each directory inside is moved up into
+    /// `name` before it is emptied, so that depth costs neither stack nor descriptors.
     pub fn remove(&self, name: impl AsRef<Path>) -> Result<()> {
         let name = name.as_ref();
-        let is_dir =
-            self.on("remove", name, || match sys::unlinkat(&self.fd, name, AtFlags::empty()) {
-                Err(Errno::ISDIR) => Ok(true),
-                unlinked => found(unlinked).map(|_| false),
-            })?;
-        if is_dir && let Some(dir) = self.dir(name)? {
-            dir.names()?.try_for_each(|entry| dir.remove(entry?))?;
-            self.remove_empty_dir(name)?;
+        if self.unlink(name)? {
+            return Ok(());
         }
-        Ok(())
+        let Some(top) = self.dir(name)? else { return Ok(()) };
+        let mut left = top.names()?.collect::<Result<Vec<_>>>()?;
+        while let Some(entry) = left.pop() {
+            if !top.unlink(entry.as_ref())?
+                && let Some(dir) = top.dir(&entry)?
+            {
+                for inner in dir.names()? {
+                    let inner = inner?;
+                    if !dir.unlink(inner.as_ref())? {
+                        let raised = OsString::from(format!("{:x}", fastrand::u128(..)));
+                        dir.rename(&inner, &top, &raised)?;
+                        left.push(raised);
+                    }
+                }
+                top.remove_empty_dir(&entry)?;
+            }
+        }
+        self.remove_empty_dir(name)
+    }
+
+    /// Whether `name` is gone afterwards, which a directory is not.
+    fn unlink(&self, name: &Path) -> Result<bool> {
+        self.on("remove", name, || match sys::unlinkat(&self.fd, name, AtFlags::empty()) {
+            Err(Errno::ISDIR) => Ok(false),
+            unlinked => found(unlinked).map(|_| true),
+        })
     }
 
     pub(super) fn remove_empty_dir(&self, name: impl AsRef<Path>) -> Result<()> {
@@ -315,6 +335,10 @@ impl Dir {
 
     pub(super) fn sync_filesystem(&self) -> Result<()> {
         attempt("sync the filesystem of", || self.path.clone(), || sys::syncfs(&self.fd))
+    }
+
+    pub(super) fn is_read_only(&self) -> bool {
+        sys::fstatvfs(&self.fd).is_ok_and(|it| it.f_flag.contains(sys::StatVfsMountFlags::RDONLY))
     }
 
     pub(super) fn filesystem(&self) -> Result<sys::StatVfs> {

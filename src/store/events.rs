@@ -5,7 +5,7 @@
 
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::io::{Read, Write};
+use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::sync::Arc;
 
 use parking_lot::Mutex;
@@ -23,6 +23,11 @@ const SHORTEST_SEGMENT: u64 = 64 << 10;
 const LONGEST_SEGMENT: u64 = 1 << 20;
 /// The log of a small cache stays within this, and takes nothing from `max-size`.
 const ALLOWANCE: u64 = (SEGMENTS_KEPT + 1) * SHORTEST_SEGMENT;
+/// No log has more segments or longer ones, whatever its writers' races. A reader takes no more.
+const MOST_SEGMENTS_READ: usize = 4 * SEGMENTS_KEPT as usize;
+const MOST_READ: u64 = 2 * LONGEST_SEGMENT;
+/// Nothing happens this often: it is a million times a second for two thousand years.
+const IMPOSSIBLE_COUNT: u64 = 1 << 56;
 
 /// Why an object was removed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -161,6 +166,28 @@ impl Store {
         self.shared.counters[counter.index()].get()
     }
 
+    /// Starts all totals again if one cannot be true, since the others were beside it.
+    pub(super) fn reset_garbled_counters(&self) {
+        use Counter::*;
+        let counts = [
+            Hits,
+            Misses,
+            Published,
+            Rejected,
+            Fetched,
+            Uploaded,
+            UploadsFailed,
+            Quarantined,
+            RemoteErrors,
+        ];
+        let counts = counts.into_iter().chain(Cause::ALL.map(Removed));
+        if counts.clone().any(|counter| self.counted(counter) >= IMPOSSIBLE_COUNT) {
+            for counter in counts.chain([HitBytes, PublishedBytes, FetchedBytes]) {
+                self.shared.counters[counter.index()].set(0);
+            }
+        }
+    }
+
     /// Counts and logs `what`. A log that cannot be written fails nothing else.
     pub fn record(&self, what: Happening) {
         let (counter, bytes) = match what {
@@ -196,7 +223,7 @@ impl Store {
         let path = || self.root.path().join(EVENTS).join(number.to_string());
         let size = attempt("append to", path, || {
             file.write_all(line.as_bytes())?;
-            std::io::Seek::stream_position(&mut file)
+            file.stream_position()
         })?;
         self.count(Counter::LogBytes, line.len() as u64);
         if size >= self.segment_size() {
@@ -213,12 +240,18 @@ impl Store {
     }
 
     pub(super) fn log_beyond_allowance(&self) -> u64 {
-        self.counted(Counter::LogBytes).saturating_sub(ALLOWANCE)
+        // Any more is garbage, or about to be cut, and no reason to evict.
+        self.counted(Counter::LogBytes).min(self.longest_log()).saturating_sub(ALLOWANCE)
     }
 
-    /// Cuts down a log that was written under a higher `max-size`.
+    fn longest_log(&self) -> u64 {
+        (SEGMENTS_KEPT + 1) * self.segment_size()
+    }
+
+    /// Cuts down a log that was written under a higher `max-size`, and sets garbled counts right.
     pub fn fit_log(&self) {
-        if self.counted(Counter::LogBytes) > (SEGMENTS_KEPT + 1) * self.segment_size()
+        self.reset_garbled_counters();
+        if self.counted(Counter::LogBytes) > self.longest_log()
             && let Err(error) = self.open_segment()
         {
             log::warn!("cannot shorten the event log: {error}");
@@ -279,7 +312,9 @@ impl EventReader {
     /// The events since the last call.
     pub fn read(&mut self) -> Result<Vec<Event>> {
         let Some(events) = self.store.root.dir(EVENTS)? else { return Ok(Vec::new()) };
-        let numbers = segment_numbers(&events)?;
+        let mut numbers = segment_numbers(&events)?;
+        numbers.sort_unstable();
+        numbers.drain(..numbers.len().saturating_sub(MOST_SEGMENTS_READ));
         let newest_seen = self.segments.last_key_value().map(|(&number, _)| number);
         for &number in numbers.iter().filter(|&&number| Some(number) > newest_seen) {
             if let Some((file, _)) = events.open(number.to_string())? {
@@ -292,7 +327,7 @@ impl EventReader {
         // Newest first: a writer may still add to an older segment, and if its event came before
         // one that is read here, it is there by the time that segment is read.
         for (file, unread) in self.segments.values_mut().rev() {
-            attempt("read", || events.path().to_owned(), || file.read_to_end(unread))?;
+            attempt("read", || events.path().to_owned(), || read_more(file, unread))?;
         }
         let mut found = Vec::new();
         for (_, unread) in self.segments.values_mut() {
@@ -304,4 +339,14 @@ impl EventReader {
         self.segments.retain(|number, _| numbers.contains(number));
         Ok(found)
     }
+}
+
+/// Adds what is new in `file` to `unread`. Of more than a segment can hold, it takes only the end.
+fn read_more(file: &mut File, unread: &mut Vec<u8>) -> io::Result<usize> {
+    let tail = file.metadata()?.len().saturating_sub(MOST_READ);
+    if file.stream_position()?.saturating_sub(unread.len() as u64) < tail {
+        unread.clear();
+        file.seek(SeekFrom::Start(tail))?;
+    }
+    file.take(MOST_READ).read_to_end(unread)
 }
