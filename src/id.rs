@@ -169,11 +169,15 @@ impl TryFrom<OsString> for Name {
 /// Control characters are escaped, so a name never spans lines.
 impl fmt::Display for Name {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.to_string_lossy().chars().try_for_each(|c| match c.is_control() {
-            true => write!(f, "{}", c.escape_default()),
-            false => write!(f, "{c}"),
-        })
+        write_on_one_line(&self.0, f)
     }
+}
+
+pub(crate) fn write_on_one_line(text: &OsStr, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+    text.to_string_lossy().chars().try_for_each(|c| match c.is_control() {
+        true => write!(f, "{}", c.escape_default()),
+        false => write!(f, "{c}"),
+    })
 }
 
 /// Why `name` is not one path component, if it is not.

@@ -1,6 +1,7 @@
 //! The two ways for a command to reach a cache: its store, or a mount of it.
 
 use std::ffi::OsString;
+use std::path::Path;
 
 use parking_lot::Mutex;
 
@@ -8,7 +9,8 @@ use super::Setting;
 use super::client::Client;
 use crate::cache::{Cache, Request, Response};
 use crate::daemon;
-use crate::error::Result;
+use crate::error::{Result, err};
+use crate::id::Id;
 use crate::progress::Progress;
 use crate::store::{Bin, Hold, IfAbsent};
 use crate::transfer::{Intake, Source};
@@ -23,9 +25,35 @@ impl Access {
     pub fn open(setting: &Setting, if_absent: IfAbsent) -> anyhow::Result<Self> {
         let location = setting.location()?;
         Ok(match daemon::mount_at(&location)? {
-            Some(mount) => Self::Mounted(Client::connect(mount.mount_point)?),
-            None => Self::Direct(Cache::at(&location, if_absent)?, Mutex::default()),
+            Some(mount) => Self::Mounted(Client::connect(mount)?),
+            None => Self::to(Cache::at(&location, if_absent)?),
         })
+    }
+
+    pub fn to(cache: Cache) -> Self {
+        Self::Direct(cache, Mutex::default())
+    }
+
+    pub fn store_path(&self) -> &Path {
+        match self {
+            Self::Direct(cache, _) => cache.store().root().path(),
+            Self::Mounted(client) => &client.mount.store,
+        }
+    }
+
+    /// Fails if collectors cannot see what is held through this.
+    pub fn check_holds(&self) -> Result<()> {
+        match self {
+            Self::Direct(cache, _) => cache.store().check_locks_shared(),
+            Self::Mounted(client) if client.is_connected() => Ok(()),
+            Self::Mounted(client) => {
+                Err(err!(Io, "the daemon of {:?} has ended", client.mount.mount_point))
+            }
+        }
+    }
+
+    pub fn has(&self, id: Id, local: bool) -> Result<bool> {
+        Ok(matches!(self.request(Request::Has { id, local }, &())?, Response::Found(true)))
     }
 
     pub fn request(&self, request: Request, progress: &dyn Progress) -> Result<Response> {

@@ -6,15 +6,17 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use clap::builder::{OsStringValueParser, TypedValueParser};
+use clap::builder::{OsStringValueParser, TypedValueParser, ValueParser, ValueParserFactory};
 use clap::{Args, Parser, Subcommand};
 
-use crate::id::{Id, Name};
+use super::locator::Locator;
+use crate::id::Name;
 use crate::units::{parse_size, parse_time};
 
 const AFTER_HELP: &str = "\
 An ID is a SHA-256 in any of these forms: <hex> in either case, sha256:<hex>, sha256-<base64>, \
-<hex>/<size>, a line of sha256sum, or a path in a mount. A tree is trees/<hex>.
+<hex>/<size>, a line of sha256sum, or a path in a mount. A tree is trees/<hex>. \
+pins/<name>, refs/<name> and any path below a tree are IDs too.
 
 Exit codes: 0 yes; 1 no (missing, mismatch, busy, condition not met); 2 error. \
 verify follows fsck(8).";
@@ -63,7 +65,7 @@ pub(super) enum Command {
     /// Copy a verified object or tree out of the cache
     Get {
         /// The object or tree
-        id: Id,
+        id: Locator,
         /// Where it appears, whole or not at all [default: standard output]
         #[arg(value_name = "DEST")]
         destination: Option<PathBuf>,
@@ -101,7 +103,7 @@ pub(super) enum Command {
         #[command(flatten)]
         name: NameArg,
         /// The object or tree; all of it is present on return
-        id: Id,
+        id: Locator,
         #[command(flatten)]
         ttl: Ttl,
     },
@@ -185,7 +187,7 @@ pub(super) struct Mount {
     pub allow_other: bool,
     /// Serve this one tree, read-only, as the root of MNT
     #[arg(long, value_name = "ID", conflicts_with = "bazel")]
-    pub tree: Option<Id>,
+    pub tree: Option<Locator>,
     /// Add bazel/, a directory for Bazel's --disk_cache
     #[arg(long)]
     pub bazel: bool,
@@ -198,6 +200,15 @@ pub(super) struct Mount {
     /// The option noexec of mount(8), which `user` in fstab implies
     #[arg(long, hide = true)]
     pub noexec: bool,
+    /// The option setuid= of mount(8): serve as this user
+    #[arg(long, hide = true)]
+    pub setuid: Option<String>,
+    /// An SELinux option of mount(8), such as context=LABEL
+    #[arg(long, hide = true)]
+    pub selinux: Vec<String>,
+    /// The option remount of mount(8), which is refused
+    #[arg(long, hide = true)]
+    pub remount: bool,
     /// The flag --fake of mount(8): check the arguments, and mount nothing
     #[arg(long, hide = true)]
     pub fake: bool,
@@ -207,7 +218,7 @@ pub(super) struct Mount {
 pub(super) struct Put {
     /// Fail, and publish nothing under another digest, unless PATH hashes to this
     #[arg(long, value_name = "ID")]
-    pub expect: Option<Id>,
+    pub expect: Option<Locator>,
     /// Pin it under this name, with no moment in which it could be evicted
     #[arg(long, value_name = "NAME", value_parser = name_parser())]
     pub pin: Option<Name>,
@@ -228,7 +239,7 @@ pub(super) enum Ref {
         #[command(flatten)]
         name: NameArg,
         /// The object or tree, which must be present
-        id: Id,
+        id: Locator,
         #[command(flatten)]
         ttl: Ttl,
         /// Only if the ref does not exist
@@ -236,7 +247,7 @@ pub(super) enum Ref {
         if_absent: bool,
         /// Only if the ref points at this
         #[arg(long = "if", value_name = "ID")]
-        if_current: Option<Id>,
+        if_current: Option<Locator>,
     },
     /// Print what a ref points at
     Get(NameArg),
@@ -269,4 +280,12 @@ pub(super) struct Ttl {
 
 fn name_parser() -> impl TypedValueParser<Value = Name> {
     OsStringValueParser::new().try_map(Name::new)
+}
+
+impl ValueParserFactory for Locator {
+    type Parser = ValueParser;
+
+    fn value_parser() -> ValueParser {
+        OsStringValueParser::new().try_map(Self::parse).into()
+    }
 }

@@ -3,39 +3,45 @@
 use std::ffi::OsString;
 use std::fs::{self, File};
 use std::io::{self, BufWriter, Read, Write};
-use std::path::PathBuf;
 use std::sync::Arc;
 
 use rustix::io::Errno;
 use rustix::ioctl::{Updater, ioctl};
 
 use crate::cache::{Request, Response, missing};
+use crate::daemon::TableEntry;
 use crate::digest::{Blob, Digest};
 use crate::error::{Context, Error, Result, err};
 use crate::fs::{CONTROL_BUFFER, CONTROL_IOCTL, ControlReply, ControlRequest};
 use crate::store::Origin;
 use crate::transfer::{Intake, Source, Verified};
-use crate::tree::Directory;
+use crate::tree::{Directory, MAX_MESSAGE};
 
 pub(super) struct Client {
-    mount_point: PathBuf,
+    pub mount: TableEntry,
     /// The mount's root. Holds and batches belong to this handle.
     root: File,
 }
 
 impl Client {
-    pub fn connect(mount_point: PathBuf) -> Result<Self> {
-        let root = File::open(&mount_point).cannot(|| format!("open the mount {mount_point:?}"));
+    pub fn connect(mount: TableEntry) -> Result<Self> {
+        let mount_point = &mount.mount_point;
+        let root = File::open(mount_point).cannot(|| format!("open the mount {mount_point:?}"));
         let root = root.map_err(|error| match error.errno() {
             Some(libc::EACCES) => error.cure("it admits other users only with --allow-other"),
             Some(libc::ENOTCONN) => error.cure("its daemon has died, so mount it again"),
             _ => error,
         })?;
-        Ok(Self { mount_point, root })
+        Ok(Self { mount, root })
+    }
+
+    /// Whether its daemon still runs. The kernel never answers a `statfs` itself.
+    pub fn is_connected(&self) -> bool {
+        !matches!(rustix::fs::fstatfs(&self.root), Err(Errno::NOTCONN | Errno::CONNABORTED))
     }
 
     fn send(&self, request: &ControlRequest) -> Result<Response> {
-        let asking = || format!("ask the mount {:?}", self.mount_point);
+        let asking = || format!("ask the mount {:?}", self.mount.mount_point);
         let mut buffer = [0; CONTROL_BUFFER];
         serde_json::to_writer(&mut buffer[..], request).cannot(asking)?;
         // SAFETY: the opcode says that the kernel reads and writes one buffer of exactly this size.
@@ -44,7 +50,7 @@ impl Client {
                 return Err(err!(
                     Invalid,
                     "{:?} serves a single tree; give --store a mount of the whole cache",
-                    self.mount_point
+                    self.mount.mount_point
                 ));
             }
             sent => sent.cannot(asking)?,
@@ -59,12 +65,12 @@ impl Client {
     }
 
     pub fn intake(&self, keep_all: bool) -> Result<Self> {
-        let intake = Self::connect(self.mount_point.clone())?;
+        let intake = Self::connect(self.mount.clone())?;
         intake.send(&ControlRequest::Begin { keep_all }).map(|_| intake)
     }
 
     pub fn ref_names(&self) -> Result<Vec<OsString>> {
-        let refs = self.mount_point.join("refs");
+        let refs = self.mount.mount_point.join("refs");
         let names = fs::read_dir(&refs)
             .and_then(|entries| entries.map(|entry| Ok(entry?.file_name())).collect());
         names.cannot(|| format!("list {refs:?}"))
@@ -83,7 +89,7 @@ impl Intake for Client {
         origin: Origin,
         expected: Option<Digest>,
     ) -> Result<Blob> {
-        let staging = self.mount_point.join("staging");
+        let staging = self.mount.mount_point.join("staging");
         let writing = || format!("copy it into {staging:?}");
         let scratch = tempfile::Builder::new()
             .prefix("put-")
@@ -121,7 +127,7 @@ impl Intake for Client {
 
 impl Source for Client {
     fn open(&self, digest: Digest) -> Result<Verified> {
-        let path = self.mount_point.join("by-digest").join(digest.to_string());
+        let path = self.mount.mount_point.join("by-digest").join(digest.to_string());
         let mut opened = File::open(&path);
         if opened.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::NotFound) {
             // A lookup there takes an outage for a miss, and a command must not.
@@ -139,8 +145,10 @@ impl Source for Client {
 
     fn directory(&self, digest: Digest) -> Result<Arc<Directory>> {
         let mut bytes = Vec::new();
-        if let Some(mut file) = self.open(digest)?.file {
-            file.read_to_end(&mut bytes).cannot(|| format!("read {digest}"))?;
+        if let Some(file) = self.open(digest)?.file {
+            file.take(MAX_MESSAGE + 1)
+                .read_to_end(&mut bytes)
+                .cannot(|| format!("read {digest}"))?;
         }
         Directory::decode(bytes).map(Arc::new)
     }

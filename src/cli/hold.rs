@@ -4,27 +4,82 @@ use std::ffi::OsString;
 use std::io::{self, IsTerminal};
 use std::os::unix::process::ExitStatusExt;
 use std::process::Command;
+use std::thread;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
+use crossbeam_channel::{Receiver, RecvTimeoutError, bounded};
 use rustix::process::{Pid, Signal, kill_process};
 use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM};
 use signal_hook::iterator::Signals;
 
 use super::Setting;
 use super::access::Access;
+use super::locator::Locator;
 use super::output::Bar;
 use crate::cache::Request;
 use crate::daemon::is_ignored;
 use crate::id::Id;
 use crate::store::IfAbsent;
 
-pub(super) fn hold(setting: &Setting, ids: &[Id], command: &[OsString]) -> Result<u8> {
+/// How often the holds are checked, and how long the last check may take.
+const CHECK_EVERY: Duration = Duration::from_millis(100);
+const LAST_CHECK: Duration = Duration::from_secs(1);
+
+pub(super) fn hold(setting: &Setting, ids: &[Locator], command: &[OsString]) -> Result<u8> {
     let (program, arguments) = command.split_first().context("give a command after --")?;
     let access = Access::open(setting, IfAbsent::Fail)?;
     let bar = Bar::new("fetching");
-    ids.iter().try_for_each(|&id| access.request(Request::Hold(id), &bar).map(drop))?;
+    let (resolver, mut held) = (access.resolver(false), Vec::new());
+    for id in ids {
+        // A path into a tree works only while all of the tree is there.
+        let whole = resolver.find(id)?.whole;
+        if held.last() != Some(&whole) {
+            access.request(Request::Hold(whole), &bar)?;
+            held.push(whole);
+        }
+    }
     drop(bar);
 
+    let ((running, ended), (keeping, kept)) = (bounded::<()>(0), bounded::<()>(0));
+    let setting = setting.clone();
+    thread::Builder::new().spawn(move || {
+        keep(&setting, access, &held, &ended);
+        drop(keeping);
+    })?;
+    let code = run(program, arguments);
+    drop(running);
+    let _ = kept.recv_timeout(LAST_CHECK);
+    code
+}
+
+/// Until `ended`, says when the holds are lost, and takes them again as soon as it can.
+fn keep(setting: &Setting, mut access: Access, ids: &[Id], ended: &Receiver<()>) {
+    let goes_on = || ended.recv_timeout(CHECK_EVERY) == Err(RecvTimeoutError::Timeout);
+    loop {
+        let is_last = !goes_on();
+        if let Err(cause) = access.check_holds() {
+            log::warn!("{cause}, so nothing is held for now");
+            drop(access);
+            access = loop {
+                match Access::open(setting, IfAbsent::Fail) {
+                    Ok(access) if access.check_holds().is_ok() => break access,
+                    _ if goes_on() => {}
+                    _ => return,
+                }
+            };
+            let outcomes = ids.iter().map(|&id| access.request(Request::Hold(id), &()));
+            let lost = outcomes.filter_map(Result::err);
+            let lost = lost.inspect(|error| log::warn!("no longer held: {error}")).count();
+            log::warn!("{} of {} held again", ids.len() - lost, ids.len());
+        }
+        if is_last {
+            return;
+        }
+    }
+}
+
+fn run(program: &OsString, arguments: &[OsString]) -> Result<u8> {
     // The holds must outlast the command, so a signal goes to it, and this process stays.
     let passed_on = [SIGTERM, SIGHUP, SIGINT, SIGQUIT].into_iter().filter(|&it| !is_ignored(it));
     let mut signals = Signals::new(passed_on.chain([SIGCHLD]))?;

@@ -5,13 +5,16 @@ mod admin;
 mod args;
 mod client;
 mod generate;
+mod helper;
 mod hold;
 mod ids;
+mod locator;
 mod mount;
 mod names;
 mod objects;
 mod output;
 mod put;
+mod resolve;
 mod status;
 
 use std::io;
@@ -25,7 +28,7 @@ use args::{Cli, Command};
 
 use crate::cache::Cache;
 use crate::daemon;
-use crate::error::{Error, ErrorKind};
+use crate::error::{Error, ErrorKind, shorten};
 use crate::store::IfAbsent;
 
 const YES: u8 = 0;
@@ -37,11 +40,17 @@ const FSCK_USAGE: u8 = 16;
 
 /// Runs the command line of this process.
 pub fn main() -> ExitCode {
-    let arguments = mount::translate_helper_call(std::env::args_os().collect());
+    let arguments = helper::translate_call(std::env::args_os().collect());
     let cli = match Cli::try_parse_from(&arguments) {
         Ok(cli) => cli,
         Err(error) => {
-            let _ = error.print();
+            match shorten(error.to_string()) {
+                // It quotes the argument, however long.
+                short if !is_help(&error) && short != error.to_string() => {
+                    output::note(short.trim_end());
+                }
+                _ => drop(error.print()),
+            }
             let lenient = Cli::command().ignore_errors(true).try_get_matches_from(&arguments);
             let is_verify =
                 lenient.is_ok_and(|matches| matches.subcommand_name() == Some("verify"));
@@ -62,6 +71,11 @@ pub fn main() -> ExitCode {
     code.into()
 }
 
+fn is_help(error: &clap::Error) -> bool {
+    use clap::error::ErrorKind::{DisplayHelp, DisplayHelpOnMissingArgumentOrSubcommand};
+    matches!(error.kind(), DisplayHelp | DisplayHelpOnMissingArgumentOrSubcommand)
+}
+
 /// Prints `error`, and gives the exit code that it calls for.
 fn complain(error: &anyhow::Error) -> u8 {
     // Whoever reads the output has seen enough.
@@ -71,7 +85,7 @@ fn complain(error: &anyhow::Error) -> u8 {
     {
         return YES;
     }
-    output::note(format_args!("digestfs: {error:#}"));
+    output::note(shorten(format!("digestfs: {error:#}")));
     match error.downcast_ref::<Error>().map(Error::kind) {
         Some(ErrorKind::Missing | ErrorKind::Mismatch | ErrorKind::Busy | ErrorKind::Conflict) => {
             NO
@@ -81,6 +95,7 @@ fn complain(error: &anyhow::Error) -> u8 {
 }
 
 /// What every command needs to know.
+#[derive(Clone)]
 struct Setting {
     store: Option<PathBuf>,
     json: bool,
@@ -124,13 +139,13 @@ fn run(Cli { store, json, command }: Cli) -> Result<u8> {
         Command::Mount(arguments) => mount::mount(setting, arguments),
         Command::Unmount { mount_point } => Ok(daemon::unmount(&mount_point).map(|()| YES)?),
         Command::Put(arguments) => put::put(setting, &arguments),
-        Command::Get { id, destination } => objects::get(setting, id, destination),
+        Command::Get { id, destination } => objects::get(setting, &id, destination),
         Command::Has { local, ids } => objects::has(setting, &ids.read()?, local),
         Command::Ls => objects::list(setting),
         Command::Rm(ids) => objects::remove(setting, &ids.read()?),
         Command::Fetch(ids) => objects::fetch(setting, &ids.read()?),
         Command::Hold { ids, command } => hold::hold(setting, &ids.read()?, &command),
-        Command::Pin { name, id, ttl } => names::pin(setting, name.name, id, ttl.ttl),
+        Command::Pin { name, id, ttl } => names::pin(setting, name.name, &id, ttl.ttl),
         Command::Unpin(name) => names::unpin(setting, name.name),
         Command::Ref(command) => names::reference(setting, command),
         Command::Gc { max_size, max_age, dry_run } => {

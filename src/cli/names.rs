@@ -8,47 +8,51 @@ use serde_json::json;
 
 use super::access::Access;
 use super::args::Ref;
+use super::locator::Locator;
 use super::output::{self, Bar};
 use super::{Setting, YES};
 use crate::cache::{Condition, NameWrite, Request, Response};
 use crate::clock;
 use crate::error::err;
-use crate::id::{Id, Name};
+use crate::id::Name;
 use crate::store::{IfAbsent, NameKey, Record};
 
-pub(super) fn pin(setting: &Setting, name: Name, target: Id, ttl: Option<Duration>) -> Result<u8> {
-    change(
-        setting,
-        Request::WriteName(NameWrite {
-            key: NameKey::Pin(name),
-            target,
-            ttl,
-            condition: Condition::None,
-        }),
-    )
+pub(super) fn pin(
+    setting: &Setting,
+    name: Name,
+    id: &Locator,
+    ttl: Option<Duration>,
+) -> Result<u8> {
+    change(setting, |access| {
+        let (key, target) = (NameKey::Pin(name), access.resolve(id)?);
+        Ok(Request::WriteName(NameWrite { key, target, ttl, condition: Condition::None }))
+    })
 }
 
 pub(super) fn unpin(setting: &Setting, name: Name) -> Result<u8> {
-    change(setting, Request::RemoveName(NameKey::Pin(name)))
+    change(setting, |_| Ok(Request::RemoveName(NameKey::Pin(name))))
 }
 
 pub(super) fn reference(setting: &Setting, command: Ref) -> Result<u8> {
     match command {
-        Ref::Set { name, id: target, ttl, if_absent, if_current } => {
-            let otherwise = if if_absent { Condition::Absent } else { Condition::None };
-            let (key, condition) =
-                (NameKey::Ref(name.name), if_current.map_or(otherwise, Condition::Is));
-            change(setting, Request::WriteName(NameWrite { key, target, ttl: ttl.ttl, condition }))
-        }
-        Ref::Rm(name) => change(setting, Request::RemoveName(NameKey::Ref(name.name))),
+        Ref::Set { name, id, ttl, if_absent, if_current } => change(setting, |access| {
+            let condition = match if_current {
+                Some(current) => Condition::Is(access.resolve(&current)?),
+                None if if_absent => Condition::Absent,
+                None => Condition::None,
+            };
+            let (key, target) = (NameKey::Ref(name.name), access.resolve(&id)?);
+            Ok(Request::WriteName(NameWrite { key, target, ttl: ttl.ttl, condition }))
+        }),
+        Ref::Rm(name) => change(setting, |_| Ok(Request::RemoveName(NameKey::Ref(name.name)))),
         Ref::Get(name) => get(setting, &name.name),
         Ref::Ls => list(setting),
     }
 }
 
-fn change(setting: &Setting, request: Request) -> Result<u8> {
+fn change(setting: &Setting, request: impl FnOnce(&Access) -> Result<Request>) -> Result<u8> {
     let access = Access::open(setting, IfAbsent::Fail)?;
-    access.request(request, &Bar::new("fetching"))?;
+    access.request(request(&access)?, &Bar::new("fetching"))?;
     access.settle();
     Ok(YES)
 }

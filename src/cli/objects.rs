@@ -10,9 +10,10 @@ use anyhow::{Context, Result, bail};
 use serde_json::json;
 
 use super::access::Access;
+use super::locator::Locator;
 use super::output::{self, Bar};
 use super::{NO, Setting, YES, complain};
-use crate::cache::{Request, Response};
+use crate::cache::Request;
 use crate::digest::Digest;
 use crate::error::ErrorKind;
 use crate::id::Id;
@@ -23,9 +24,13 @@ use crate::{clock, parallel, transfer};
 /// How many requests to the remote a list of IDs has under way at once.
 const REQUESTS: usize = 16;
 
-pub(super) fn get(setting: &Setting, id: Id, destination: Option<PathBuf>) -> Result<u8> {
+pub(super) fn get(setting: &Setting, id: &Locator, destination: Option<PathBuf>) -> Result<u8> {
+    let destination = destination.filter(|path| path.as_os_str() != "-");
+    // First, while no descriptor is one of the store's.
+    let stream = destination.as_deref().map(transfer::open_descriptor).transpose()?.flatten();
     let access = Access::open(setting, IfAbsent::Fail)?;
-    match (id, destination.filter(|path| path.as_os_str() != "-")) {
+    let id = access.resolve(id)?;
+    match (id, destination) {
         (Id::Tree(_), None) => {
             bail!("a tree cannot go to standard output; give a destination: digestfs get {id} DEST")
         }
@@ -34,33 +39,35 @@ pub(super) fn get(setting: &Setting, id: Id, destination: Option<PathBuf>) -> Re
             access.request(Request::Hold(id), &bar)?;
             transfer::export_tree(access.source(), root, &destination, &bar)?;
         }
-        (Id::Object(digest), Some(destination)) => {
+        (Id::Object(digest), Some(destination)) if stream.is_none() => {
             let _bar = Bar::new("copying");
             transfer::export_file(access.source(), digest, &destination)?;
         }
-        (Id::Object(digest), None) => {
-            let (object, out) =
-                (access.source().open(digest)?, io::stdout().as_fd().try_clone_to_owned());
-            out.and_then(|out| object.copy_to(&File::from(out)))
-                .context("cannot write to standard output")?;
+        (Id::Object(digest), destination) => {
+            let object = access.source().open(digest)?;
+            let stdout = || io::stdout().as_fd().try_clone_to_owned().map(File::from);
+            let place = destination.map_or("standard output".into(), |path| format!("{path:?}"));
+            (stream.map_or_else(stdout, Ok).and_then(|out| object.copy_to(&out)))
+                .with_context(|| format!("cannot write to {place}"))?;
         }
     }
     access.settle();
     Ok(YES)
 }
 
-pub(super) fn has(setting: &Setting, ids: &[Id], local: bool) -> Result<u8> {
+pub(super) fn has(setting: &Setting, ids: &[Locator], local: bool) -> Result<u8> {
     let access = Access::open(setting, IfAbsent::Fail)?;
     let found: Vec<AtomicBool> = ids.iter().map(|_| AtomicBool::new(false)).collect();
-    parallel::for_each(REQUESTS, ids.iter().zip(&found), |(&id, found)| {
-        let answer = access.request(Request::Has { id, local }, &())?;
-        found.store(matches!(answer, Response::Found(true)), Ordering::Relaxed);
+    let resolver = access.resolver(local);
+    parallel::for_each(REQUESTS, ids.iter().zip(&found), |(id, found)| {
+        match resolver.id(id) {
+            Err(error) if error.kind() == ErrorKind::Missing => {}
+            id => found.store(access.has(id?, local)?, Ordering::Relaxed),
+        }
         Ok(())
     })?;
-    let missing: Vec<Id> = ids
-        .iter()
-        .zip(found)
-        .filter_map(|(&id, found)| (!found.into_inner()).then_some(id))
+    let missing: Vec<String> = (ids.iter().zip(found))
+        .filter_map(|(id, found)| (!found.into_inner()).then(|| id.to_string()))
         .collect();
     let print = || {
         if setting.json {
@@ -99,22 +106,29 @@ pub(super) fn list(setting: &Setting) -> Result<u8> {
     Ok(YES)
 }
 
-pub(super) fn remove(setting: &Setting, ids: &[Id]) -> Result<u8> {
+pub(super) fn remove(setting: &Setting, ids: &[Locator]) -> Result<u8> {
     let cache = setting.cache()?;
-    let codes = ids.iter().map(|id| match cache.remove_object(id.digest()) {
-        Ok(()) => YES,
-        Err(error) if error.kind() == ErrorKind::Denied => complain(&error.into()).min(NO),
-        Err(error) => complain(&error.into()),
-    });
+    let access = Access::to(cache.clone());
+    let resolver = access.resolver(true);
+    // All first, since one removal may take away the way to the next.
+    let ids = Vec::from_iter(ids.iter().map(|id| resolver.id(id)));
+    let codes =
+        ids.into_iter().map(|id| match id.and_then(|id| cache.remove_object(id.digest())) {
+            Ok(()) => YES,
+            Err(error) if error.kind() == ErrorKind::Denied => complain(&error.into()).min(NO),
+            Err(error) => complain(&error.into()),
+        });
     Ok(codes.max().unwrap_or(YES))
 }
 
-pub(super) fn fetch(setting: &Setting, ids: &[Id]) -> Result<u8> {
+pub(super) fn fetch(setting: &Setting, ids: &[Locator]) -> Result<u8> {
     let cache = setting.cache()?;
     let (bar, code) = (Bar::new("fetching"), AtomicU8::new(YES));
     bar.expect(ids.len() as u64);
-    parallel::for_each(REQUESTS, ids, |&id| {
-        match cache.obtain(id, &bar) {
+    let access = Access::to(cache.clone());
+    let resolver = access.resolver(false);
+    parallel::for_each(REQUESTS, ids, |id| {
+        match resolver.id(id).and_then(|id| cache.obtain(id, &bar)) {
             // The rest would only fail as slowly.
             Err(error)
                 if error.kind() == ErrorKind::Unavailable && cache.remote_trouble().is_some() =>

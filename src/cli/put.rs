@@ -40,6 +40,7 @@ pub(super) fn put(setting: &Setting, arguments: &Put) -> Result<u8> {
         bail!("--ttl says when a name expires; give --pin or --ref with it");
     }
     let access = Access::open(setting, IfAbsent::Create)?;
+    let expect = expect.as_ref().map(|id| access.resolve(id)).transpose()?;
     let (expected, bar) = (expect.map(|id| id.digest()), Bar::new("storing"));
     // The intake still holds what it took, so nothing can come between publishing and naming.
     let name = |target: Id| {

@@ -5,37 +5,52 @@ use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
+use crossbeam_channel::Sender;
+
 use super::detach;
 use crate::cache::{Cache, Upkeep};
-use crate::error::{Context, Result};
+use crate::error::{Context, Error, Result};
 use crate::fs::Fs;
 use crate::seam;
 use crate::store::MountNote;
 
-/// `note` is what `status` has been told about this mount.
-pub(super) fn start(cache: &Cache, fs: Arc<Fs>, mut note: MountNote) -> Result<()> {
+/// `note` is what `status` has been told about this mount. `lost` hears if the store is removed.
+pub(super) fn start(
+    cache: &Cache,
+    fs: Arc<Fs>,
+    mut note: MountNote,
+    lost: Sender<Error>,
+) -> Result<()> {
+    let every = |name, milliseconds, work| repeat(name, milliseconds, cache, lost.clone(), work);
     let may_upload = !fs.options().read_only;
-    every("tidy", 250, cache, Upkeep::tidy)?;
-    every("trim", 50, cache, Upkeep::trim)?;
-    every("upload", 200, cache, move |upkeep, cache| upkeep.upload(cache, may_upload))?;
-    every("refresh", 100, cache, |_, cache| cache.refresh_names())?;
-    every("mount", 500, cache, move |_, cache| {
-        fs.tidy();
-        if note.log.is_some() {
-            detach::reopen_log(cache.store());
-        }
-        let current = MountNote { remote_outage: cache.remote_trouble(), ..note.clone() };
-        if current != note && cache.store().describe_mount(&current).is_ok() {
-            note = current;
-        }
-    })
+    every("tidy", 250, Box::new(Upkeep::tidy))?;
+    every("trim", 50, Box::new(Upkeep::trim))?;
+    every("upload", 200, Box::new(move |upkeep, cache| upkeep.upload(cache, may_upload)))?;
+    every("refresh", 100, Box::new(|_, cache| cache.refresh_names()))?;
+    every(
+        "mount",
+        500,
+        Box::new(move |_, cache| {
+            fs.tidy();
+            if note.log.is_some() {
+                detach::reopen_log(cache.store());
+            }
+            let current = MountNote { remote_outage: cache.remote_trouble(), ..note.clone() };
+            if current != note && cache.store().describe_mount(&current).is_ok() {
+                note = current;
+            }
+        }),
+    )
 }
 
-fn every(
+type Work = Box<dyn FnMut(&mut Upkeep, &Cache) + Send>;
+
+fn repeat(
     name: &'static str,
     milliseconds: u64,
     cache: &Cache,
-    mut work: impl FnMut(&mut Upkeep, &Cache) + Send + 'static,
+    lost: Sender<Error>,
+    mut work: Work,
 ) -> Result<()> {
     let cache = cache.clone();
     let repeat = move || {
@@ -43,6 +58,9 @@ fn every(
         loop {
             thread::sleep(Duration::from_millis(milliseconds));
             if !seam::is_set("no-background") {
+                if let Err(cause) = cache.store().check_present() {
+                    return drop(lost.try_send(cause));
+                }
                 // The panic is logged, and the next round may fare better.
                 let _ = catch_unwind(AssertUnwindSafe(|| work(&mut upkeep, &cache)));
             }

@@ -47,11 +47,20 @@ pub(crate) fn spawn_detached() -> Result<u8> {
 }
 
 /// Cuts the child's ties to whoever started it. Call this before opening anything.
-pub(super) fn leave_parent() {
+pub(crate) fn leave_parent() {
     let _ = rustix::process::setsid();
     // SAFETY: nothing in this process owns a descriptor above 2 yet. Any there is inherited, and
     // would keep a caller's pipe or lock open for as long as the mount lasts.
-    unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, 0) };
+    if unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, 0) } == 0 {
+        return;
+    }
+    // That call needs Linux 5.9, and some containers forbid it.
+    let listed = std::fs::read_dir("/proc/self/fd").into_iter().flatten().flatten();
+    let open: Vec<i32> = listed.filter_map(|fd| fd.file_name().to_str()?.parse().ok()).collect();
+    for descriptor in open.into_iter().filter(|&descriptor| descriptor > 2) {
+        // SAFETY: as above. The listing's own descriptor is closed already, which only fails this.
+        unsafe { libc::close(descriptor) };
+    }
 }
 
 /// Tells the parent that the mount serves, and logs to the store from here on.

@@ -97,7 +97,8 @@ fn explain(cause: io::Error, mount_point: &Path) -> Error {
             "install fusermount3, which is in the package fuse3"
         }
         Ok(_) => {
-            "check that this user may write to the mount point; in a container, mounting needs CAP_SYS_ADMIN"
+            "check that this user may write to the mount point; in a container, mounting needs \
+             CAP_SYS_ADMIN and an AppArmor profile that allows it, which Docker's default does not"
         }
     };
     err!(Io, "cannot mount at {mount_point:?}: {}; {cure}", text.trim_end())

@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use crate::error::{Context, Result};
 use crate::fuse::FILESYSTEM_TYPE;
 
+#[derive(Clone)]
 pub(crate) struct TableEntry {
     pub mount_point: PathBuf,
     /// The store's path, as its daemon sees it.

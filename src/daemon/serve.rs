@@ -7,10 +7,9 @@ use std::time::Duration;
 
 use crossbeam_channel::{bounded, select};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use sd_notify::NotifyState;
 
 use super::metrics::Metrics;
-use super::{background, detach, mount_point, signals};
+use super::{background, detach, mount_point, notify, signals};
 use crate::cache::Cache;
 use crate::error::{Context, Result};
 use crate::fs::{self, Fs};
@@ -22,22 +21,23 @@ use crate::store::{IfAbsent, MountNote};
 /// After a signal: how long open files get to be closed, and then how long clearing up may take.
 const GRACE: Duration = Duration::from_secs(2);
 const CLEARING_UP: Duration = Duration::from_secs(6);
+/// After the store was removed: how long the remover and the requests in flight get to finish.
+const SETTLING: Duration = Duration::from_millis(300);
 
 pub(crate) struct MountOptions {
     pub mount_point: PathBuf,
     pub fs: fs::Options,
     pub allow_other: bool,
     pub no_exec: bool,
+    pub labels: Vec<String>,
     pub passthrough: bool,
     pub metrics_address: Option<String>,
 }
 
-/// Serves the store until it is unmounted or a signal comes. The process must exit afterwards.
+/// Serves the store until it is unmounted or removed, or a signal comes. The process must exit
+/// afterwards.
 pub(crate) fn serve(store: &Path, options: MountOptions) -> Result<()> {
     let is_detached = detach::is_detached();
-    if is_detached {
-        detach::leave_parent();
-    }
     // Every large object that is open takes a descriptor.
     let most = getrlimit(Resource::Nofile).maximum;
     let _ = setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most });
@@ -57,6 +57,7 @@ pub(crate) fn serve(store: &Path, options: MountOptions) -> Result<()> {
         source: store.root().path().to_string_lossy().into_owned(),
         allow_other: options.allow_other,
         no_exec: options.no_exec,
+        labels: options.labels,
         passthrough: options.passthrough,
         observer: metrics.as_ref().map(Metrics::observer),
     };
@@ -64,10 +65,11 @@ pub(crate) fn serve(store: &Path, options: MountOptions) -> Result<()> {
     let own_mount = mount_point::occupant(&path);
     // In the background, a socket in the environment belongs to the service that ran the command.
     let notify = |state| {
-        if !is_detached && let Err(error) = sd_notify::notify(&[state]) {
+        if !is_detached && let Err(error) = notify::notify(state) {
             log::warn!("cannot report to systemd through NOTIFY_SOCKET: {error}");
         }
     };
+    let (tell_lost, lost) = bounded(1);
     let announce = || {
         let log = is_detached.then(|| store.open_log().ok()).flatten();
         let note = MountNote {
@@ -81,33 +83,44 @@ pub(crate) fn serve(store: &Path, options: MountOptions) -> Result<()> {
         if let Err(error) = store.describe_mount(&note) {
             log::warn!("`digestfs status` will not show this mount: {error}");
         }
-        background::start(&cache, fs.clone(), note)?;
+        background::start(&cache, fs.clone(), note, tell_lost.clone())?;
         metrics.map_or(Ok(()), |metrics| metrics.serve(cache.clone(), fs.clone()))?;
         // The working directory would keep its filesystem busy.
         let _ = std::env::set_current_dir("/");
         if is_detached {
             detach::report_ready(store)?;
         }
-        notify(NotifyState::Ready);
+        notify("READY=1");
         Ok(())
     };
     let outcome = announce().and_then(|()| {
         log::info!("serving {:?} at {path:?}", store.root().path());
         select! {
             recv(mounted.ended) -> ended => ended.unwrap_or(Ok(())).cannot(|| format!("serve {path:?}")),
+            recv(lost) -> cause => cause.map_or(Ok(()), |cause| {
+                Err(cause.cure(format_args!("{path:?} is unmounted, so mount it again")))
+            }),
             recv(signalled) -> _ => Ok(()),
         }
     });
 
-    notify(NotifyState::Stopping);
+    notify("STOPPING=1");
     // Unmounting goes by path, and after a lazy unmount the path may be another daemon's.
     if mount_point::occupant(&path) == own_mount
         && let Err(error) = mounted.detach()
     {
         log::error!("cannot unmount {path:?}: {error}");
     }
-    let _ = mounted.ended.recv_timeout(GRACE);
-    clear_up(fs, cache);
+    if store.check_present().is_ok() {
+        let _ = mounted.ended.recv_timeout(GRACE);
+        clear_up(fs, cache.clone());
+    } else {
+        // Open files get no time, since no collector sees their holds.
+        thread::sleep(SETTLING);
+        if let Err(error) = store.leave_usable() {
+            log::error!("{error}");
+        }
+    }
     log::info!("left {path:?}");
     outcome
 }

@@ -20,7 +20,19 @@ use crate::store::{NameKey, Origin};
 use crate::transfer::Intake;
 
 /// The ioctl's buffer: JSON and then NULs, both ways.
-pub(crate) const CONTROL_BUFFER: usize = 8192;
+/// An opcode has 14 bits for its size, but only 13 on these architectures.
+pub(crate) const CONTROL_BUFFER: usize = if cfg!(any(
+    target_arch = "powerpc",
+    target_arch = "powerpc64",
+    target_arch = "mips",
+    target_arch = "mips64",
+    target_arch = "sparc",
+    target_arch = "sparc64"
+)) {
+    8191
+} else {
+    8192
+};
 pub(crate) const CONTROL_IOCTL: rustix::ioctl::Opcode =
     rustix::ioctl::opcode::read_write::<[u8; CONTROL_BUFFER]>(0xd1, 1);
 

@@ -24,6 +24,8 @@ pub(crate) struct Settings {
     pub source: String,
     pub allow_other: bool,
     pub no_exec: bool,
+    /// SELinux options, such as `context=LABEL`.
+    pub labels: Vec<String>,
     pub passthrough: bool,
     pub observer: Option<Observer>,
 }
@@ -46,6 +48,7 @@ impl Mounted {
             MountOption::NoDev,
             MountOption::NoAtime,
         ];
+        config.mount_options.extend(settings.labels.into_iter().map(MountOption::CUSTOM));
         if settings.no_exec {
             config.mount_options.push(MountOption::NoExec);
         }

@@ -11,8 +11,12 @@ use super::dir::Dir;
 use crate::error::{Context, Result, err};
 
 const VERSION: u64 = 1;
-const FORMAT: &str = "format";
-/// How the format file's name starts while it is being written.
+pub(super) const FORMAT: &str = "format";
+const TAG: &str = "CACHEDIR.TAG";
+const TAG_TEXT: &str = "Signature: 8a477f597d28d172789f06886806bc55
+# This is a digestfs store. Backup tools skip it for as long as this file is here.
+";
+/// How the name of either file starts while it is being written.
 const UNFINISHED: &str = ".format.";
 
 pub(super) fn open_root(path: &Path, if_absent: IfAbsent) -> Result<Dir> {
@@ -84,10 +88,25 @@ pub(super) fn has_format(root: &Dir) -> Result<bool> {
     }
 }
 
+/// Makes a store again of one that has lost its `format`, unless nothing is left of it.
+pub(super) fn restore(root: &Dir) -> Result<()> {
+    for name in root.names()? {
+        if name? != "lost+found" {
+            return if has_format(root)? { Ok(()) } else { write_format(root) };
+        }
+    }
+    Ok(())
+}
+
 fn write_format(root: &Dir) -> Result<()> {
     root.make_private()?;
-    let name = format!("{UNFINISHED}{:x}", fastrand::u64(..));
-    root.write_to(&name, format!("{VERSION}\n").as_bytes(), root, FORMAT)?;
+    let write = |name, text: &str| {
+        let draft = format!("{UNFINISHED}{:x}", fastrand::u64(..));
+        root.write_to(&draft, text.as_bytes(), root, name)
+    };
+    write(FORMAT, &format!("{VERSION}\n"))?;
+    // Second, because a directory with anything but a `format` in it is refused.
+    write(TAG, TAG_TEXT)?;
     // This also covers the root's own entry, in parents that we may not be able to open.
     root.sync_filesystem()
 }

@@ -129,7 +129,9 @@ pub(crate) struct Lock(File);
 impl Locks {
     pub fn open(run: Dir, shared: Arc<Mapping>) -> Result<Self> {
         let files = (0..Domain::Session.files().end)
-            .map(|index| Ok(LockFile { file: open_file(&run, index)?, holds: Mutex::default() }))
+            .map(|index| {
+                Ok(LockFile { file: open_for_holds(&run, index)?, holds: Mutex::default() })
+            })
             .collect::<Result<_>>()?;
         Ok(Self { run, files, shared, slot: 0 })
     }
@@ -248,6 +250,12 @@ impl Drop for Lock {
 
 fn open_file(run: &Dir, index: usize) -> Result<File> {
     open_runtime_file(run, &format!("locks.{index}"))
+}
+
+/// A hold is a read lock, so one that is taken through a read-only bind of the store can be real.
+fn open_for_holds(run: &Dir, index: usize) -> Result<File> {
+    let real = if run.is_read_only() { run.open(format!("locks.{index}"))? } else { None };
+    real.map_or_else(|| open_file(run, index), |(file, _)| Ok(file))
 }
 
 /// Sets or clears a lock without waiting. False means that another is in the way.

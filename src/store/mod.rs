@@ -14,6 +14,7 @@ mod locks;
 mod names;
 mod objects;
 mod pins;
+mod presence;
 mod publish;
 mod remove;
 mod sessions;
@@ -62,6 +63,7 @@ pub(crate) enum IfAbsent {
 
 pub(crate) struct Store {
     root: Dir,
+    presence: presence::Presence,
     shared: Arc<shared::Mapping>,
     locks: Arc<locks::Locks>,
     session: sessions::Session,
@@ -88,15 +90,19 @@ impl Store {
         let run = root.require_dir(RUN)?;
         let shared = Arc::new(shared::Mapping::open(&run)?);
         let (session, locks) = sessions::Session::join(run, &shared)?;
-        Ok(Arc::new(Self {
+        let presence = presence::Presence::note(&root, &locks.run)?;
+        let store = Arc::new(Self {
             root,
+            presence,
             shared,
             locks,
             session,
             settings: Default::default(),
             events: Default::default(),
             uses: Default::default(),
-        }))
+        });
+        store.reset_garbled_counters();
+        Ok(store)
     }
 
     pub fn root(&self) -> &Dir {
@@ -106,7 +112,7 @@ impl Store {
     /// Fails if the store has been removed, or its disk does not answer.
     pub fn check_alive(&self) -> Result<()> {
         match format::has_format(&self.root)? {
-            true => Ok(()),
+            true => self.check_present(),
             false => Err(err!(Io, "the store {:?} is gone; mount it again", self.root.path())),
         }
     }
@@ -114,6 +120,9 @@ impl Store {
 
 impl Drop for Store {
     fn drop(&mut self) {
-        self.leave();
+        // Clearing up would make directories in what is no store any more.
+        if self.check_present().is_ok() {
+            self.leave();
+        }
     }
 }

@@ -48,7 +48,9 @@ impl Session {
     pub fn join(run: Dir, shared: &Arc<Mapping>) -> Result<(Self, Arc<Locks>)> {
         let mut locks = Locks::open(run, shared.clone())?;
         // A dead writer's slot still accounts for its files, so that is the last choice.
-        let unused = (0..SLOTS).filter(|&slot| shared.slots[slot].staged.get() == 0);
+        // Through a read-only bind none can be taken, and holds go by the least likely to be in use.
+        let first = if locks.run.is_read_only() { SLOTS - 1 } else { 0 };
+        let unused = (first..SLOTS).filter(|&slot| shared.slots[slot].staged.get() == 0);
         for slot in unused.chain(0..SLOTS) {
             locks.slot = slot;
             if let Some(alive) = locks.try_lock(slot_key(slot))? {

@@ -129,8 +129,8 @@ impl Deref for Mapping {
     }
 }
 
-/// Opens a file in `run/`. On a read-only filesystem no process can change the store, so there is
-/// nothing to agree on, and a private file does as well.
+/// Opens a file in `run/`. On a read-only filesystem this process cannot change the store, so a
+/// private file does as well.
 pub(super) fn open_runtime_file(run: &Dir, name: &str) -> Result<File> {
     match run.open_writable(name, OFlags::CREATE) {
         Err(error) if error.errno() == Some(libc::EROFS) => {

@@ -1,0 +1,131 @@
+//! Following a [`Locator`] to its digest, with requests that every release of the daemon answers.
+
+use std::collections::VecDeque;
+use std::ffi::OsString;
+use std::path::Path;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use super::access::Access;
+use super::client::Client;
+use super::locator::{Locator, Route, Start};
+use crate::cache::{Request, Response, missing};
+use crate::digest::Digest;
+use crate::error::{Result, err};
+use crate::id::Id;
+use crate::tree::{Directory, Kind};
+
+/// As many symlinks as Linux follows in one path.
+const MOST_LINKS: usize = 40;
+/// Neighbours in a list of paths share their directories.
+const DIRECTORIES_KEPT: usize = 8;
+
+pub(super) struct Resolver<'a> {
+    access: &'a Access,
+    /// Whether to ask no remote.
+    local: bool,
+    recent: Mutex<VecDeque<(Digest, Arc<Directory>)>>,
+}
+
+pub(super) struct Found {
+    pub id: Id,
+    /// The tree that it was found in, or else the same.
+    pub whole: Id,
+}
+
+impl Access {
+    pub fn resolver(&self, local: bool) -> Resolver<'_> {
+        Resolver { access: self, local, recent: Mutex::default() }
+    }
+
+    pub fn resolve(&self, locator: &Locator) -> Result<Id> {
+        self.resolver(false).id(locator)
+    }
+}
+
+impl Resolver<'_> {
+    pub fn id(&self, locator: &Locator) -> Result<Id> {
+        self.find(locator).map(|found| found.id)
+    }
+
+    pub fn find(&self, locator: &Locator) -> Result<Found> {
+        let route = match locator {
+            &Locator::Id(id) => return Ok(Found { id, whole: id }),
+            Locator::Path(route) => route,
+        };
+        let found = match &route.mount {
+            // A name in a mount of another store means what it means there.
+            Some(mount) if mount.store != self.access.store_path() => {
+                Client::connect(mount.clone())
+                    .and_then(|client| Access::Mounted(client).resolver(self.local).follow(route))
+            }
+            _ => self.follow(route),
+        };
+        found.map_err(|error| error.about(locator))
+    }
+
+    fn follow(&self, route: &Route) -> Result<Found> {
+        let whole = match &route.start {
+            &Start::Tree(root) => Id::Tree(root),
+            Start::Name(key) => {
+                let request = Request::ReadName { key: key.clone(), local: self.local };
+                match self.access.request(request, &())? {
+                    Response::Name(Some(record)) => record.target,
+                    _ => return Err(err!(Missing, "there is no such name")),
+                }
+            }
+        };
+        Ok(Found { id: self.descend(whole, &route.below)?, whole })
+    }
+
+    /// Walks as the kernel would, but never out of the tree.
+    fn descend(&self, top: Id, path: &[OsString]) -> Result<Id> {
+        let outside = || err!(Missing, "it leads out of its tree");
+        let (mut here, mut above, mut links) = (top, Vec::new(), 0);
+        let mut ahead = Vec::from_iter(path.iter().rev().cloned());
+        while let Some(name) = ahead.pop() {
+            let Id::Tree(digest) = here else {
+                return Err(err!(Missing, "there is no {name:?} below a file"));
+            };
+            let kind = match name.as_encoded_bytes() {
+                b"." => continue,
+                b"/" => return Err(outside()),
+                b".." => {
+                    here = above.pop().ok_or_else(outside)?;
+                    continue;
+                }
+                bytes => self.directory(digest)?.find(bytes).map(|entry| entry.kind),
+            };
+            match kind.ok_or_else(|| err!(Missing, "the tree has no {name:?} there"))? {
+                Kind::File { blob, .. } => here = Id::Object(blob.digest),
+                Kind::Directory(blob) => {
+                    above.push(here);
+                    here = Id::Tree(blob.digest);
+                }
+                Kind::Symlink(_) if links == MOST_LINKS => {
+                    return Err(err!(Missing, "it leads through more than {MOST_LINKS} symlinks"));
+                }
+                Kind::Symlink(target) => {
+                    links += 1;
+                    ahead.extend(Path::new(&*target).iter().rev().map(OsString::from));
+                }
+            }
+        }
+        Ok(here)
+    }
+
+    fn directory(&self, digest: Digest) -> Result<Arc<Directory>> {
+        if let Some((_, known)) = self.recent.lock().iter().find(|(known, _)| *known == digest) {
+            return Ok(known.clone());
+        }
+        if !self.access.has(digest.into(), self.local)? {
+            return Err(missing(Id::Tree(digest)));
+        }
+        let directory = self.access.source().directory(digest)?;
+        let mut recent = self.recent.lock();
+        recent.truncate(DIRECTORIES_KEPT - 1);
+        recent.push_front((digest, directory.clone()));
+        Ok(directory)
+    }
+}
