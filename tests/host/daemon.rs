@@ -152,3 +152,58 @@ fn mistakes_are_refused_with_their_cure() {
     drop(open);
     mount.unmount();
 }
+
+#[test]
+fn readiness_reaches_an_abstract_socket() {
+    use std::os::linux::net::SocketAddrExt;
+    use std::os::unix::net::{SocketAddr, UnixDatagram};
+    let test = Sandbox::begin();
+    let name = test.path("notify").display().to_string();
+    let socket = UnixDatagram::bind_addr(&SocketAddr::from_abstract_name(&name).unwrap()).unwrap();
+    socket.set_read_timeout(Some(std::time::Duration::from_secs(10))).unwrap();
+    let _mount = test.with_variable("NOTIFY_SOCKET", format!("@{name}")).mount(&[]);
+    let mut message = [0; 64];
+    let length = socket.recv(&mut message).unwrap();
+    assert_eq!(&message[..length], b"READY=1\n");
+}
+
+#[test]
+#[ignore = "needs root"]
+fn inherited_descriptors_are_closed_without_close_range() {
+    use std::os::unix::process::CommandExt;
+    let test = Sandbox::begin();
+    let mut command = test.program("sh");
+    command.args(["-ec", "exec 9> lock; flock 9; digestfs mount mnt"]);
+    let as_before_linux_5_9 = || {
+        let step = |code: u32, jf, k| libc::sock_filter { code: code as u16, jt: 0, jf, k };
+        let mut steps = [
+            step(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0),
+            step(libc::BPF_JMP | libc::BPF_JEQ, 1, libc::SYS_close_range as u32),
+            step(libc::BPF_RET, 0, libc::SECCOMP_RET_ERRNO | libc::ENOSYS as u32),
+            step(libc::BPF_RET, 0, libc::SECCOMP_RET_ALLOW),
+        ];
+        let filter = libc::sock_fprog { len: 4, filter: steps.as_mut_ptr() };
+        // SAFETY: the filter outlives the call.
+        match unsafe { libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &filter) } {
+            0 => Ok(()),
+            _ => Err(std::io::Error::last_os_error()),
+        }
+    };
+    // SAFETY: the closure makes one system call, and allocates nothing.
+    test.spawn(unsafe { command.pre_exec(as_before_linux_5_9) }).wait().ok();
+    crate::adopt_daemons(&test);
+    test.shell("flock -n lock true").ok();
+}
+
+#[test]
+fn the_tests_pass_where_interrupts_are_ignored() {
+    let test = Sandbox::begin();
+    if std::env::var_os("DIGESTFS_TEST_IS_NESTED").is_some() {
+        test.shell("kill -INT $$").exits(-libc::SIGINT);
+        return;
+    }
+    let nested =
+        test.with_variable("DIGESTFS_TEST_IS_NESTED", std::env::current_exe().unwrap().display());
+    let script = r#""$DIGESTFS_TEST_IS_NESTED" where_interrupts_are_ignored & wait $!"#;
+    assert!(nested.shell(script).ok().stdout.contains("1 passed"));
+}

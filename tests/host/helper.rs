@@ -77,3 +77,29 @@ fn two_paths_without_a_command_mount_nothing() {
     }
     outcome.exits(2).says("unrecognized subcommand");
 }
+
+#[test]
+fn the_helper_knows_the_options_that_mount_passes_on() {
+    let test = Sandbox::begin();
+    std::os::unix::fs::symlink(BINARY, test.path("mount.fuse.digestfs")).unwrap();
+    let options = r#"'sync,dirsync,context="system_u:object_r:tmp_t:s0:c1,c2",ro'"#;
+    test.shell(&format!("./mount.fuse.digestfs store mnt -f -o {options}")).ok();
+    test.shell("./mount.fuse.digestfs store mnt -o remount,ro").exits(2).says("mount it again");
+    test.shell("./mount.fuse.digestfs store mnt -o setuid=no-such").exits(2).says("names no user");
+    assert!(!test.store.exists());
+}
+
+#[test]
+#[ignore = "needs root"]
+fn setuid_serves_as_that_user() {
+    let host = Host::begin();
+    let (store, home) = (host.store_of(ALICE), format!("$PWD/home/{ALICE}"));
+    host.shell(INSTALL_HELPER).ok();
+    host.shell_as(ALICE, "mkdir mnt").ok();
+    let source = store.store.display();
+    host.shell(&format!("mount -t fuse.digestfs -o sync,setuid=user{ALICE} {source} {home}/mnt"))
+        .ok();
+    let status = fs::read_to_string(format!("/proc/{}/status", adopt_daemons(&store)[0])).unwrap();
+    assert!(status.contains(&format!("Uid:\t{ALICE}\t{ALICE}\t{ALICE}")), "{status}");
+    host.shell_as(ALICE, "ls mnt/by-digest; digestfs unmount mnt").ok();
+}

@@ -7,11 +7,15 @@ mod support;
 
 mod containers;
 mod daemon;
+mod destinations;
 mod examples;
 mod helper;
+mod holding;
 mod host;
+mod ids;
 mod manuals;
 mod metrics;
+mod mishaps;
 mod rootless;
 mod systemd;
 mod unit;
