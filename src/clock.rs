@@ -18,6 +18,10 @@ pub(crate) fn since_epoch(time: SystemTime) -> Duration {
     time.duration_since(UNIX_EPOCH).unwrap_or_default()
 }
 
+pub(crate) fn millis() -> u64 {
+    since_epoch(now()).as_millis() as u64
+}
+
 /// RFC 3339 in UTC, to the millisecond.
 pub(crate) fn format(time: SystemTime) -> String {
     const END_OF_YEAR_9999: Duration = Duration::from_secs(253_402_300_799);

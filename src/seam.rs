@@ -59,6 +59,9 @@ pub(crate) fn disk(operation: &str, path: &Path) -> io::Result<()> {
     if fault.strip_prefix("0 0 stop ") == Some(&line) {
         return Ok(kill_process(getpid(), Signal::STOP)?);
     }
+    if fault.ends_with("watch") {
+        return Ok(());
+    }
     let count = setting("disk-log").unwrap_or_default().lines().count();
 
     let [nth, errno, mode] = fault.split_whitespace().collect::<Vec<_>>()[..] else {

@@ -240,7 +240,7 @@ impl Cache {
                 (None, Some(remote)) if !self.store.is_noted_absent(Subject::Name(key.hash())) => {
                     remote.size(Key::Action(key.hash()), Asker::Command.patience())?.is_some()
                 }
-                (None, _) => false,
+                (None, _) => caller.is_privileged && self.store.is_damaged_pin(key)?,
             };
             if exists {
                 caller.check_may_change(key, current.as_ref())?;

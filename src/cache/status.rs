@@ -5,11 +5,12 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use serde::Serialize;
 
 use super::Cache;
+use crate::clock;
 use crate::digest::Digest;
-use crate::error::{ErrorKind, Result};
+use crate::error::Result;
+use crate::gc::Cover;
 use crate::id::Id;
 use crate::store::{Bin, Cause, Counter, Domain, LockKey, MountNote};
-use crate::{clock, tree};
 
 /// Sizes are bytes of disk.
 #[derive(Serialize)]
@@ -40,6 +41,8 @@ pub(crate) struct Status {
     pub mounts: Vec<MountNote>,
     pub holders: Vec<Holder>,
     pub pins: Vec<Pin>,
+    /// A sentence for each pin that damage may keep from protecting all that it should.
+    pub broken_pins: Vec<String>,
     pub upload_queue: u64,
     pub failed_uploads: u64,
     pub remote: Option<RemoteHealth>,
@@ -72,7 +75,7 @@ impl Cache {
         let store = &self.store;
         store.audit_all()?;
         let (space, mounts, holders) = (store.space()?, store.mounts()?, self.holders()?);
-        let mut pins = store.read_pins()?.1;
+        let mut pins = store.read_pins()?;
         pins.retain(|(_, pin)| !pin.is_expired());
         let mut counted = HashSet::new();
         let (hits, misses) = (store.counted(Counter::Hits), store.counted(Counter::Misses));
@@ -110,6 +113,7 @@ impl Cache {
                 uid: pin.owner,
                 expires: pin.expires.map(clock::format),
             })),
+            broken_pins: self.collector().broken_pins()?,
             upload_queue: store.entries(Bin::Uploads),
             failed_uploads: store.failed_uploads(),
         })
@@ -151,13 +155,9 @@ impl Cache {
     fn disk_of(&self, ids: impl Iterator<Item = Id>, counted: &mut HashSet<Digest>) -> Result<u64> {
         let mut disk = 0;
         for id in ids.collect::<HashSet<_>>() {
-            let load = |digest| tree::load_with(&self.store, digest, |_| Ok(()));
             let digests = match id {
                 Id::Object(digest) => vec![digest],
-                Id::Tree(root) => match tree::walk(root, load) {
-                    Err(error) if error.kind() == ErrorKind::NotATree => vec![root],
-                    walked => walked?.sorted_digests(),
-                },
+                Id::Tree(root) => Cover::of(&self.store, root)?.members,
             };
             for digest in digests.into_iter().filter(|&digest| counted.insert(digest)) {
                 disk += self.store.stat_object(digest)?.map_or(0, |meta| meta.disk);

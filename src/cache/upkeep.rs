@@ -40,6 +40,8 @@ pub(crate) struct Upkeep {
     /// Set while trimming or uploading fails, to pace the next try.
     retry_at: Option<Instant>,
     failures: u32,
+    /// How the store stood when trimming last fell short, and until when that is left alone.
+    stalled: Option<([u64; 4], Instant)>,
 }
 
 const SECOND: Duration = Duration::from_secs(1);
@@ -72,15 +74,30 @@ impl Upkeep {
             None => 60 * SECOND,
         };
         self.sweep.run_if_due(period, "sweeping", || collector.sweep());
-        self.memory.run_if_due(10 * SECOND, "freeing memory", || {
-            collector.forget_idle();
-            Ok(())
-        });
+        self.memory.run_if_due(10 * SECOND, "freeing memory", || collector.forget_idle());
     }
 
     /// One round of eviction ahead of need.
     pub fn trim(&mut self, cache: &Cache) {
-        self.paced("evicting", || cache.collector().trim());
+        let store = &cache.store;
+        let standing = || {
+            let max_size = store.config().max_size.unwrap_or(u64::MAX);
+            [store.usage(), max_size, store.edits(Bin::Pins), store.edits(Bin::Uploads)]
+        };
+        // Only the end of a hold or a lease could help, and looking for one costs a scan.
+        if self.stalled.is_some_and(|(stood, until)| Instant::now() < until && stood == standing())
+        {
+            return;
+        }
+        let mut stalled = None;
+        self.paced("evicting", || {
+            let (stood, started) = (standing(), Instant::now());
+            let is_done = cache.collector().trim()?;
+            let rest = (started.elapsed() * 100).min(300 * SECOND);
+            stalled = (!is_done).then(|| (stood, started + rest));
+            Ok(is_done)
+        });
+        self.stalled = stalled;
     }
 
     /// One round of uploads, or of asking a remote that is down whether it is back.

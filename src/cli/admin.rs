@@ -56,6 +56,7 @@ pub(super) fn collect(setting: &Setting, options: &GcOptions) -> Result<u8> {
         }
     }
     out.flush()?;
+    anyhow::ensure!(report.broken_pins.is_empty(), "{}", report.broken_pins.join("\n"));
     Ok(YES)
 }
 

@@ -91,7 +91,7 @@ pub(super) fn list(setting: &Setting) -> Result<u8> {
             let Some(meta) = meta.filter(|meta| meta.size > 0 || digest == Digest::EMPTY) else {
                 continue;
             };
-            let (size, last_used) = (meta.size, clock::format(meta.used));
+            let (size, last_used) = (meta.size, clock::format(meta.used.min(clock::now())));
             if setting.json {
                 output::json_line(
                     &mut out,

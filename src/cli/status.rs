@@ -86,6 +86,7 @@ fn print_status(status: &Status) -> io::Result<()> {
         let until = pin.expires.as_ref().map_or(String::new(), |time| format!(" until {time}"));
         row("pin", format!("{} as {:?}{until}", pin.id, pin.name))?;
     }
+    status.broken_pins.iter().try_for_each(|pin| row("broken", pin.clone()))?;
     for holder in &status.holders {
         let command = holder.command.as_deref().unwrap_or("?").escape_debug();
         row("held", format!("{} by process {} ({command})", holder.id, holder.pid))?;

@@ -4,7 +4,9 @@ use std::collections::{BinaryHeap, HashSet};
 use std::ffi::OsString;
 use std::time::SystemTime;
 
+use super::cover::{is_here, quarantined_digest};
 use super::protection::Protections;
+use super::view::Keeper;
 use crate::digest::Digest;
 use crate::error::Result;
 use crate::store::{Bin, Meta, NameKey, Protector, Store, Upload};
@@ -52,35 +54,52 @@ pub(super) struct Scan<'a> {
     /// Only candidates that sort after this one count.
     pub after: Option<Candidate>,
     first: BinaryHeap<Candidate>,
-    /// The objects behind action entries that wait for upload.
-    queued_results: HashSet<Digest>,
-    /// How many candidates did not wait for upload.
+    /// The objects behind action entries that wait for upload. `None` if all is taken to wait.
+    queued_results: Option<HashSet<Digest>>,
+    /// How many candidates there were, and how many of them did not wait for upload.
+    pub found: usize,
     pub ready: usize,
     pub pinned_bytes: u64,
     pub held_bytes: u64,
+    /// What would be left of the bins if all candidates went.
+    pub kept_bytes: u64,
 }
 
 impl<'a> Scan<'a> {
     pub fn new(store: &'a Store, protections: &'a Protections, capacity: usize) -> Result<Self> {
-        let mut queued_results = HashSet::new();
-        for upload in store.queued_uploads()? {
-            if let Upload::Action(key) = upload? {
-                queued_results
-                    .extend(store.read_name(&NameKey::Action(key))?.map(|r| r.target.digest()));
+        let mut results = HashSet::new();
+        if (0..=u8::MAX).any(|shard| store.entries(Bin::Actions(shard)) > 0) {
+            for upload in store.queued_uploads()? {
+                if let Upload::Action(key) = upload? {
+                    let record = store.read_name(&NameKey::Action(key))?;
+                    results.extend(record.map(|record| record.target.digest()));
+                }
             }
         }
-        let (first, after) = (BinaryHeap::new(), None);
-        Ok(Self {
+        let scan = Self::without_uploads(store, protections, capacity);
+        Ok(Self { queued_results: Some(results), ..scan })
+    }
+
+    /// A scan that does not look at the upload queue, and takes every object to be on it.
+    pub fn without_uploads(
+        store: &'a Store,
+        protections: &'a Protections,
+        capacity: usize,
+    ) -> Self {
+        protections.drop_ended_holds();
+        Self {
             store,
             protections,
             capacity,
-            after,
-            first,
-            queued_results,
+            after: None,
+            first: BinaryHeap::new(),
+            queued_results: None,
+            found: 0,
             ready: 0,
             pinned_bytes: 0,
             held_bytes: 0,
-        })
+            kept_bytes: 0,
+        }
     }
 
     pub fn add(&mut self, bin: Bin) -> Result<()> {
@@ -98,19 +117,25 @@ impl<'a> Scan<'a> {
                 Ok(())
             })?;
         }
+        let (mut kept, mut kept_bytes) = (entries.len(), self.store.bin_bytes(bin));
         if matches!(bin, Bin::Objects(_)) && !entries.is_empty() {
             self.drop_protected(&mut entries)?;
         }
         for (victim, Meta { used, disk, .. }) in entries {
             let Some(class) = self.classify(&victim)? else { continue };
+            (kept, kept_bytes) = (kept - 1, kept_bytes.saturating_sub(disk));
             let candidate = Candidate { class, used, victim, disk };
             if self.after.as_ref().is_none_or(|after| candidate > *after) {
+                self.found += 1;
                 self.ready += usize::from(class != Class::AwaitingUpload);
                 self.first.push(candidate);
                 if self.first.len() > self.capacity {
                     self.first.pop();
                 }
             }
+        }
+        if kept > 0 {
+            self.kept_bytes = self.kept_bytes.saturating_add(kept_bytes);
         }
         Ok(())
     }
@@ -120,9 +145,9 @@ impl<'a> Scan<'a> {
         let view = self.protections.current(self.store)?;
         entries.retain(|(victim, meta)| {
             let Victim::Object(digest) = victim else { return true };
-            match view.protector(*digest) {
+            match view.keeper(*digest) {
                 None => return true,
-                Some(Protector::Pin(_)) => self.pinned_bytes += meta.disk,
+                Some(Keeper::Other(Protector::Pin(_))) => self.pinned_bytes += meta.disk,
                 Some(_) => self.held_bytes += meta.disk,
             }
             false
@@ -133,9 +158,19 @@ impl<'a> Scan<'a> {
     /// `None` if it is not to be evicted at all.
     fn classify(&self, victim: &Victim) -> Result<Option<Class>> {
         let waiting = match victim {
-            Victim::Quarantined(_) => return Ok(Some(Class::Quarantined)),
+            Victim::Quarantined(name) => {
+                // A damaged message is all that tells what its directory holds.
+                let is_needed = match quarantined_digest(name) {
+                    Some(digest) if !is_here(self.store, digest)? => {
+                        self.protections.current(self.store)?.needs_directory(digest)
+                    }
+                    _ => false,
+                };
+                return Ok((!is_needed).then_some(Class::Quarantined));
+            }
             Victim::Object(digest) => {
-                self.queued_results.contains(digest) || self.store.awaits_upload(*digest)?
+                self.queued_results.as_ref().is_none_or(|results| results.contains(digest))
+                    || self.store.awaits_upload(*digest)?
             }
             Victim::Name(key) => {
                 match standing(self.store, key)? {
@@ -148,6 +183,11 @@ impl<'a> Scan<'a> {
             }
         };
         Ok(Some(if waiting { Class::AwaitingUpload } else { Class::Ordinary }))
+    }
+
+    /// The candidates that were found since the last call, in no order.
+    pub fn take(&mut self) -> Vec<Candidate> {
+        std::mem::take(&mut self.first).into_vec()
     }
 
     /// The candidates, the first to go first.

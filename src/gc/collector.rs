@@ -2,22 +2,21 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::thread;
 use std::time::{Duration, Instant};
 
-use super::candidates::{Candidate, Class};
+use super::candidates::{Candidate, Class, Scan, Victim};
 use super::evict::{Outcome, evict};
 use super::protection::Protections;
 use super::queue::{Next, Queue};
 use crate::clock::Backoff;
 use crate::digest::Digest;
 use crate::error::Result;
-use crate::store::{Cause, Removal, Space, Store};
+use crate::store::{Bin, Cause, Domain, LockKey, Removal, Space, Store};
 
 /// How long a remover waits for a hold to end. The kernel reports a close a little after it returns.
 pub(super) const HOLD_PATIENCE: Duration = Duration::from_millis(100);
-/// XFS reports blocks as free a moment after the unlink.
-const FREEING_LAG: Duration = Duration::from_millis(5);
+/// Before it evicts for more than this, a writer makes sure that enough can go.
+const LARGE: u64 = 1 << 20;
 
 pub(crate) struct Collector {
     pub(super) store: Arc<Store>,
@@ -30,28 +29,34 @@ pub(crate) struct Collector {
 enum Goal {
     /// This many more bytes fit within the limits.
     Room(u64),
-    /// The same, though nobody needs the room yet.
-    Headroom(u64),
+    /// There is room for the next writers.
+    Headroom,
     /// This many bytes have gone, whatever the limits say.
     Freed(u64),
 }
 
 impl Goal {
-    /// How much more has to go, and why.
-    fn owed(self, space: &Space, freed: u64) -> (u64, Cause) {
-        match self {
-            Self::Room(bytes) | Self::Headroom(bytes) => {
-                (space.shortfall(bytes), cause_of(space, bytes))
-            }
-            Self::Freed(bytes) => (bytes.saturating_sub(freed), cause_of(space, 0)),
-        }
+    /// How much more has to go, and why. `kept` bytes cannot.
+    fn owed(self, space: &Space, freed: u64, kept: u64) -> (u64, Cause) {
+        let wanted = match self {
+            Self::Room(bytes) => bytes,
+            // In small steps, so that no burst of unlinks competes with the writers.
+            Self::Headroom => headroom(space, kept) + (headroom(space, kept) / 2).min(2 << 20),
+            Self::Freed(bytes) => return (bytes.saturating_sub(freed), cause_of(space, 0)),
+        };
+        (space.shortfall(wanted), cause_of(space, wanted))
     }
 
     /// Headroom is not worth an upload, or a large part of the cache.
     fn is_worth(self, candidate: &Candidate, space: &Space) -> bool {
-        !matches!(self, Self::Headroom(_))
+        !matches!(self, Self::Headroom)
             || candidate.class != Class::AwaitingUpload && candidate.disk <= space.capacity() / 4
     }
+}
+
+/// A share of the room that pins and holds leave, so that it can be had and spares what is fresh.
+fn headroom(space: &Space, kept: u64) -> u64 {
+    (space.capacity().saturating_sub(kept) / 20).min(256 << 20)
 }
 
 pub(super) fn cause_of(space: &Space, wanted: u64) -> Cause {
@@ -66,13 +71,13 @@ impl Collector {
 
     /// Removes one object because someone asked for that.
     pub fn remove(&self, digest: Digest) -> Result<Removal> {
-        // Any slow walk of a pinned tree happens here, where it keeps no reader waiting.
-        drop(self.protections.current(&self.store)?);
-        let mut backoff = Backoff::new(HOLD_PATIENCE);
+        let (store, mut backoff) = (&self.store, None);
         loop {
-            let protector = || Ok(self.protections.current(&self.store)?.protector(digest));
-            match self.store.remove(digest, Cause::Request, None, Duration::ZERO, protector)? {
-                Removal::Protected(_) if backoff.wait() => {}
+            let outcome =
+                self.protections.remove(store, digest, Cause::Request, None, Duration::ZERO)?;
+            match outcome {
+                Removal::Protected(_)
+                    if backoff.get_or_insert_with(|| Backoff::new(HOLD_PATIENCE)).wait() => {}
                 outcome => return Ok(outcome),
             }
         }
@@ -80,16 +85,60 @@ impl Collector {
 
     /// Evicts until `wanted` more bytes fit. False if they cannot be made to.
     pub fn make_room(&self, wanted: u64) -> Result<bool> {
-        let space = self.store.space()?;
         // Emptying the cache for something that then does not fit would be all loss.
-        if wanted > space.capacity() / 8
-            && space.shortfall(wanted) > 0
-            && let Some(evictable) = self.queue.evictable_bytes(&self.protections)?
-            && evictable + self.store.staged_bytes() < self.store.space()?.shortfall(wanted)
-        {
-            return Ok(false);
+        if wanted > LARGE.min(self.store.space()?.capacity() / 8) {
+            // Holds may be about to end, and staged files to become objects.
+            let mut backoff = Backoff::new(2 * HOLD_PATIENCE);
+            while !self.could_make_room(wanted)? {
+                if !backoff.wait() {
+                    return Ok(false);
+                }
+                self.store.sweep_leftovers(false)?;
+                self.store.audit_all()?;
+            }
         }
         self.evict_until(Goal::Room(wanted), 2 * HOLD_PATIENCE)
+    }
+
+    /// Looks at as many bins as it takes to find enough that can be evicted.
+    fn could_make_room(&self, wanted: u64) -> Result<bool> {
+        let store = &*self.store;
+        store.show_freed()?;
+        let mut owed = store.space()?.shortfall(wanted);
+        let mut scan = Scan::without_uploads(store, &self.protections, usize::MAX);
+        for bin in Bin::all().filter(|&bin| store.entries(bin) > 0) {
+            if owed == 0 {
+                break;
+            }
+            scan.add(bin)?;
+            let (candidates, mut going) = (scan.take(), 0);
+            let mut rest = store.bin_bytes(bin);
+            for Candidate { victim, disk, .. } in candidates {
+                if owed > 0 && !self.is_in_use(&victim)? {
+                    (owed, rest) = (owed.saturating_sub(disk), rest.saturating_sub(disk));
+                    going += 1;
+                }
+            }
+            // A bin's directory goes with its last entry.
+            if going == store.entries(bin) {
+                owed = owed.saturating_sub(rest);
+            }
+        }
+        Ok(owed == 0)
+    }
+
+    /// Whether `victim` is an object that is held, open or mapped.
+    pub(super) fn is_in_use(&self, victim: &Victim) -> Result<bool> {
+        let (store, &Victim::Object(digest)) = (&self.store, victim) else { return Ok(false) };
+        Ok(store.holder(LockKey::of(Domain::Object, digest))?.is_some()
+            || store
+                .stat_object(digest)?
+                .map_or(Ok(false), |meta| store.is_mapped(digest, &meta))?)
+    }
+
+    /// A sentence for each pin that may not protect all that it should.
+    pub fn broken_pins(&self) -> Result<Vec<String>> {
+        self.protections.current(&self.store)?.broken_pins(&self.store)
     }
 
     /// Evicts at least `bytes`, whatever the limits say. False if nothing could go.
@@ -103,13 +152,10 @@ impl Collector {
     pub fn trim(&self) -> Result<bool> {
         let within = self.evict_until(Goal::Room(0), Duration::ZERO)?;
         let space = self.store.space()?;
-        let headroom = (space.capacity() / 20).min(256 << 20);
-        if !within || space.shortfall(headroom) == 0 {
+        if !within || space.shortfall(headroom(&space, self.queue.kept_bytes())) == 0 {
             return Ok(within);
         }
-        // In small steps, so that no burst of unlinks competes with the writers.
-        let step = (headroom / 2).min(2 << 20);
-        self.evict_until(Goal::Headroom(headroom + step), Duration::ZERO)
+        self.evict_until(Goal::Headroom, Duration::ZERO)
     }
 
     /// Whether this process has had to evict.
@@ -118,28 +164,22 @@ impl Collector {
     }
 
     /// Gives back memory that has gone unused for a while.
-    pub fn forget_idle(&self) {
-        self.protections.forget_idle();
+    pub fn forget_idle(&self) -> Result<()> {
         self.queue.forget_stale();
+        self.protections.forget_idle(&self.store)
     }
 
     /// False if `goal` is out of reach, even after waiting `patience` for holds and writes to end.
     fn evict_until(&self, goal: Goal, patience: Duration) -> Result<bool> {
         let mut eviction = Eviction::new(self, goal, patience);
-        // What will have been freed when the debt, as last seen, is paid.
-        let mut paid_at = 0;
         loop {
             let space = self.store.space()?;
-            let (owed, cause) = goal.owed(&space, eviction.freed);
+            let (owed, cause) = goal.owed(&space, eviction.freed, self.queue.kept_bytes());
             if owed == 0 {
                 return Ok(true);
             }
-            if eviction.freed >= paid_at {
-                paid_at = eviction.freed.saturating_add(owed);
-                if eviction.freed > 0 && cause == Cause::MinFree {
-                    thread::sleep(FREEING_LAG);
-                }
-            } else if !eviction.step(&space, cause)? {
+            let may_have_room = cause == Cause::MinFree && self.store.show_freed()?;
+            if !may_have_room && !eviction.step(&space, cause)? {
                 return Ok(false);
             }
         }

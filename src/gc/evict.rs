@@ -29,8 +29,7 @@ pub(super) fn evict(
     seam::reach("victim-chosen");
     match &candidate.victim {
         &Victim::Object(digest) => {
-            let protector = || Ok(protections.current(store)?.protector(digest));
-            Ok(match store.remove(digest, cause, Some(candidate.used), patience, protector)? {
+            Ok(match protections.remove(store, digest, cause, Some(candidate.used), patience)? {
                 Removal::Removed => Outcome::Evicted,
                 Removal::Absent => Outcome::Gone,
                 Removal::Protected(_) => Outcome::Protected,

@@ -2,10 +2,13 @@
 
 mod candidates;
 mod collector;
+mod cover;
 mod evict;
 mod protection;
 mod queue;
 mod run;
+mod view;
 
 pub(crate) use collector::Collector;
+pub(crate) use cover::{Cover, Pin};
 pub use run::{GcOptions, GcReport};

@@ -1,6 +1,7 @@
 //! The candidates that a process's writers and its background thread all draw from.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, MutexGuard};
@@ -8,19 +9,24 @@ use parking_lot::{Mutex, MutexGuard};
 use super::candidates::{Candidate, Class, Scan};
 use super::protection::Protections;
 use crate::error::{Error, ErrorKind, Result};
-use crate::store::{BLOCK, Bin, Counter, Store};
+use crate::store::{Bin, Counter, Store};
 
 /// Up to this many objects, every one is looked at, and the order of eviction is exact.
 const EXACT_UP_TO: u64 = 50_000;
 /// Above, whole shards are looked at until this many candidates are found, and the oldest eighth
 /// of them is taken. Digests are uniform, so any shard is a fair sample.
 const SAMPLE: usize = 16_384;
+/// With more uploads than this, and nothing else to evict, a sample of this size does. An outage
+/// would otherwise cost every writer a scan, since no upload is given up for headroom.
+const SAMPLE_OF_UPLOADS: usize = 512;
 const LONGEST_QUEUE: usize = 65_536;
 
 pub(super) struct Queue {
     store: Arc<Store>,
     /// Locked through a scan, so that threads which need one at the same time share it.
     state: Mutex<State>,
+    /// What the last scan found that no eviction can free.
+    kept_bytes: AtomicU64,
 }
 
 pub(super) enum Next {
@@ -41,6 +47,8 @@ struct State {
     scanned: Option<Scanned>,
     /// When a scan last gave up waiting for another process, and what it said.
     stuck: Option<(Instant, String)>,
+    /// What was last logged about broken pins.
+    broken_pins: Vec<String>,
 }
 
 #[derive(Clone, Copy)]
@@ -49,8 +57,6 @@ struct Scanned {
     took: Duration,
     pin_edits: u64,
     quarantine_edits: u64,
-    /// Whether the queue had everything that can be evicted.
-    is_whole: bool,
 }
 
 impl Scanned {
@@ -62,7 +68,7 @@ impl Scanned {
 
 impl Queue {
     pub fn new(store: Arc<Store>) -> Self {
-        Self { store, state: Mutex::default() }
+        Self { store, state: Mutex::default(), kept_bytes: 0.into() }
     }
 
     /// The next candidate. An empty or stale queue is filled again, unless that was done after
@@ -76,7 +82,8 @@ impl Queue {
         self.in_turn(|state| {
             let is_empty = state.candidates.is_empty();
             if !state.was_scanned_after(since) && (is_empty || !state.is_current(&self.store)) {
-                return state.rescan(&self.store, protections).map(|()| Next::Rescanned);
+                self.kept_bytes.store(state.rescan(&self.store, protections)?, Ordering::Relaxed);
+                return Ok(Next::Rescanned);
             }
             Ok(match state.candidates.pop_if(|candidate| may_go(candidate)) {
                 Some(candidate) => Next::Candidate(candidate),
@@ -86,16 +93,8 @@ impl Queue {
         })
     }
 
-    /// The most that evicting everything could free. `None` in a store too large to tell.
-    pub fn evictable_bytes(&self, protections: &Protections) -> Result<Option<u64>> {
-        if self.store.object_count() > EXACT_UP_TO {
-            return Ok(None);
-        }
-        self.in_turn(|state| {
-            state.rescan(&self.store, protections)?;
-            let is_whole = state.scanned.is_some_and(|scanned| scanned.is_whole);
-            Ok(is_whole.then(|| state.candidates.iter().map(|c| c.disk + BLOCK).sum()))
-        })
+    pub fn kept_bytes(&self) -> u64 {
+        self.kept_bytes.load(Ordering::Relaxed)
     }
 
     /// Gives back the memory of a scan that is too old to use.
@@ -149,7 +148,8 @@ impl State {
         })
     }
 
-    fn rescan(&mut self, store: &Store, protections: &Protections) -> Result<()> {
+    /// Returns how many bytes no eviction can free.
+    fn rescan(&mut self, store: &Store, protections: &Protections) -> Result<u64> {
         let started = Instant::now();
         self.candidates = Vec::new();
         store.flush_uses();
@@ -157,38 +157,52 @@ impl State {
         store.sweep_leftovers(false)?;
         store.audit_all()?;
         let (pin_edits, quarantine_edits) = (store.edits(Bin::Pins), store.edits(Bin::Quarantine));
-        let is_exact = store.object_count() <= EXACT_UP_TO;
-        let mut scan = Scan::new(store, protections, LONGEST_QUEUE)?;
-        scan.add(Bin::Quarantine)?;
-        self.candidates = if is_exact { survey(store, scan) } else { sample(store, scan) }?;
+        let (candidates, kept_bytes) = search(store, protections)?;
+        self.candidates = candidates;
         self.candidates.reverse();
-        let is_whole = is_exact && self.candidates.len() < LONGEST_QUEUE;
-        let (at, took) = (Instant::now(), started.elapsed());
-        self.scanned = Some(Scanned { at, took, pin_edits, quarantine_edits, is_whole });
-        Ok(())
-    }
-}
-
-fn survey(store: &Store, mut scan: Scan<'_>) -> Result<Vec<Candidate>> {
-    (0..=u8::MAX).try_for_each(|shard| add_shard(store, &mut scan, shard))?;
-    Ok(scan.finish())
-}
-
-/// Each sample starts where the last one ended, in whatever process. Otherwise short-lived
-/// commands would all evict from the same few shards.
-fn sample(store: &Store, mut scan: Scan<'_>) -> Result<Vec<Candidate>> {
-    let first = store.counted(Counter::SampledShards) as u8;
-    for step in 0..=u8::MAX {
-        add_shard(store, &mut scan, first.wrapping_add(step))?;
-        store.count(Counter::SampledShards, 1);
-        if scan.ready >= SAMPLE {
-            break;
+        let broken = protections.current(store)?.broken_pins(store)?;
+        for pin in broken.iter().filter(|pin| self.broken_pins.binary_search(pin).is_err()) {
+            log::error!("{pin}");
         }
+        self.broken_pins = broken;
+        let (at, took) = (Instant::now(), started.elapsed());
+        self.scanned = Some(Scanned { at, took, pin_edits, quarantine_edits });
+        Ok(kept_bytes)
     }
+}
+
+/// The next candidates in their order, and about how many bytes no eviction can free.
+fn search(store: &Store, protections: &Protections) -> Result<(Vec<Candidate>, u64)> {
+    let started = Instant::now();
+    let has_many_uploads = store.entries(Bin::Uploads) > SAMPLE_OF_UPLOADS as u64;
+    let has_only_uploads = has_many_uploads && store.has_only_uploads();
+    let is_large = store.object_count() > EXACT_UP_TO;
+    let mut scan = match has_only_uploads {
+        true => Scan::without_uploads(store, protections, LONGEST_QUEUE),
+        false => Scan::new(store, protections, LONGEST_QUEUE)?,
+    };
+    let is_enough = |scan: &Scan<'_>| {
+        has_only_uploads && scan.found >= SAMPLE_OF_UPLOADS || is_large && scan.ready >= SAMPLE
+    };
+    scan.add(Bin::Quarantine)?;
+    // Each sample starts where the last one ended, in whatever process. Otherwise short-lived
+    // commands would all evict from the same few shards.
+    let (first, mut shards) = (store.counted(Counter::SampledShards) as u8, 0);
+    while shards == 0 || shards < 256 && !is_enough(&scan) {
+        add_shard(store, &mut scan, first.wrapping_add(shards as u8))?;
+        shards += 1;
+    }
+    store.count(Counter::SampledShards, shards);
+    if has_many_uploads && !has_only_uploads && scan.ready == 0 {
+        store.note_only_uploads(started.elapsed() * 100);
+    }
+    let kept_bytes = (scan.kept_bytes / shards).saturating_mul(256);
     let mut candidates = scan.finish();
-    candidates.truncate((candidates.len() / 8).max(64));
-    candidates.shrink_to_fit();
-    Ok(candidates)
+    if shards < 256 {
+        candidates.truncate((candidates.len() / 8).max(64));
+        candidates.shrink_to_fit();
+    }
+    Ok((candidates, kept_bytes))
 }
 
 /// Pins and refs have no shards, and go with the first.

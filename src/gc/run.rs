@@ -10,7 +10,7 @@ use crate::clock;
 use crate::digest::Digest;
 use crate::error::Result;
 use crate::progress::Progress;
-use crate::store::{Bin, Cause, Domain, LockKey, Space};
+use crate::store::{Bin, Cause, Space};
 
 /// How many candidates one pass over the store keeps in memory.
 const PASS: usize = 100_000;
@@ -47,6 +47,8 @@ pub struct GcReport {
     pub held_bytes: u64,
     /// Files that live writers have staged.
     pub staged_bytes: u64,
+    /// For each pin that damage may keep from protecting all that it should, the cause and cure.
+    pub broken_pins: Vec<String>,
 }
 
 struct Run<'a> {
@@ -91,6 +93,7 @@ impl Collector {
             usage_bytes: space.usage,
             shortfall_bytes: space.shortfall(0),
             staged_bytes: store.staged_bytes().saturating_sub(dead_writers),
+            broken_pins: self.broken_pins()?,
             ..run.report
         })
     }
@@ -186,7 +189,10 @@ impl<'a> Run<'a> {
         if candidate.class == Class::Dead || is_old && candidate.class != Class::AwaitingUpload {
             return Ok(Some(Cause::MaxAge));
         }
-        let space = self.space()?;
+        let mut space = self.space()?;
+        if space.shortfall(0) > space.over_max_size(0) && self.collector.store.show_freed()? {
+            space = self.space()?;
+        }
         Ok((space.shortfall(0) > 0).then(|| cause_of(&space, 0)))
     }
 
@@ -202,13 +208,8 @@ impl<'a> Run<'a> {
                 deadline.saturating_duration_since(Instant::now()),
             );
         }
-        if let Victim::Object(digest) = candidate.victim {
-            let Some(meta) = store.stat_object(digest)? else { return Ok(Outcome::Gone) };
-            if store.holder(LockKey::of(Domain::Object, digest))?.is_some()
-                || store.is_mapped(digest, &meta)?
-            {
-                return Ok(Outcome::Protected);
-            }
+        if self.collector.is_in_use(&candidate.victim)? {
+            return Ok(Outcome::Protected);
         }
         let bin = candidate.victim.bin();
         let (entries, bytes) = self.pretended.entry(bin).or_default();

@@ -12,8 +12,9 @@ use super::Store;
 use super::dir::{Dir, Meta};
 use super::locks::{Domain, Lock, LockKey};
 use super::shared::Tally;
+use super::uses::use_by_now;
 use crate::error::Result;
-use crate::seam;
+use crate::{clock, seam};
 
 /// The stamp of a bin that has no directory. An empty bin has none, and so takes no space.
 const NO_DIRECTORY: u64 = 1;
@@ -110,8 +111,17 @@ impl Store {
         Ok(self.bin_dir(bin)?.map(|dir| dir.names()).transpose()?.into_iter().flatten())
     }
 
-    pub fn scan(&self, bin: Bin, visit: impl FnMut(OsString, Meta) -> Result<()>) -> Result<()> {
-        self.bin_dir(bin)?.map_or(Ok(()), |dir| dir.scan(visit))
+    /// Visits each entry of `bin`. One whose last use is still to come is marked as used now.
+    pub fn scan(
+        &self,
+        bin: Bin,
+        mut visit: impl FnMut(OsString, Meta) -> Result<()>,
+    ) -> Result<()> {
+        let (Some(dir), began) = (self.bin_dir(bin)?, clock::now()) else { return Ok(()) };
+        dir.scan(|name, meta| {
+            let used = if meta.used > began { use_by_now(&dir, &name, &meta) } else { meta.used };
+            visit(name, Meta { used, ..meta })
+        })
     }
 
     pub(super) fn edit(&self, bin: Bin) -> Result<Edit<'_>> {
@@ -121,7 +131,12 @@ impl Store {
     /// As [`Self::edit`], unless the bin, or the quarantine that an edit may lead to, stays locked.
     pub(super) fn edit_within(&self, bin: Bin, patience: Duration) -> Result<Option<Edit<'_>>> {
         let is_free = self.lock_within(Bin::Quarantine.lock_key(), patience)?.is_some();
-        let lock = self.lock_within(bin.lock_key(), patience)?.filter(|_| is_free);
+        if is_free { self.try_edit(bin, patience) } else { Ok(None) }
+    }
+
+    /// As [`Self::edit`], unless another keeps the lock for longer than `patience`.
+    pub(super) fn try_edit(&self, bin: Bin, patience: Duration) -> Result<Option<Edit<'_>>> {
+        let lock = self.lock_within(bin.lock_key(), patience)?;
         lock.map(|lock| self.edit_under(bin, lock)).transpose()
     }
 
@@ -138,7 +153,8 @@ impl Store {
         Ok(edit)
     }
 
-    fn is_stale(&self, bin: Bin) -> Result<bool> {
+    /// Whether `bin` has changed behind its tally, or is being changed.
+    pub fn is_stale(&self, bin: Bin) -> Result<bool> {
         let dir = self.root.stat(bin.path())?.filter(|meta| meta.kind.is_dir());
         Ok(self.tally(bin).stamp.get() != dir.map_or(NO_DIRECTORY, |meta| meta.changed))
     }
@@ -155,11 +171,10 @@ impl Store {
     /// So a process that is stopped in mid-edit holds up neither `status` nor all eviction.
     pub fn audit_all(&self) -> Result<()> {
         const PATIENCE: Duration = Duration::from_millis(250);
+        self.mend_state();
         for bin in Bin::all() {
-            if self.is_stale(bin)?
-                && let Some(lock) = self.lock_within(bin.lock_key(), PATIENCE)?
-            {
-                self.edit_under(bin, lock)?;
+            if self.is_stale(bin)? {
+                self.try_edit(bin, PATIENCE)?;
             }
         }
         Ok(())
@@ -217,7 +232,11 @@ impl Edit<'_> {
             let (mut bytes, mut entries) = (0, 0);
             if let Some((dir, own_disk)) = &edit.dir {
                 bytes = *own_disk;
-                dir.scan(|_, meta| {
+                let began = clock::now();
+                dir.scan(|name, meta| {
+                    if meta.used > began {
+                        use_by_now(dir, &name, &meta);
+                    }
                     bytes += meta.disk;
                     entries += 1;
                     Ok(())
@@ -272,6 +291,7 @@ impl Edit<'_> {
     /// Unlinks `name`, and says what it was.
     pub fn remove(&mut self, name: &OsStr) -> Result<Option<Meta>> {
         let Some(meta) = self.stat(name)? else { return Ok(None) };
+        self.store.expect_freed(meta.disk)?;
         self.extract(&meta, |dir| dir.remove(name))?;
         Ok(Some(meta))
     }

@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use rustix::fs::OFlags;
 
-use super::dir::attempt;
+use super::dir::{Meta, attempt};
 use super::locks::{Domain, Hold, LockKey, Process};
 use super::{STAGING, Store};
 use crate::digest::Digest;
@@ -26,6 +26,22 @@ pub(crate) struct Claim {
 impl Store {
     fn claim_name(&self, slot: usize, key: LockKey) -> String {
         self.session_file(slot, format_args!("claim-{:x}", key.number()))
+    }
+
+    fn open_claim(&self, slot: usize, key: LockKey) -> Result<Option<(File, Meta)>> {
+        let staging = self.staging()?;
+        if let Some(opened) = staging.open(self.claim_name(slot, key))? {
+            return Ok(Some(opened));
+        }
+        // The slot may have lost its token to garbage.
+        let suffix = format!(".claim-{:x}", key.number());
+        for name in staging.names()? {
+            let name = name?;
+            if name.as_encoded_bytes().ends_with(suffix.as_bytes()) {
+                return staging.open(name);
+            }
+        }
+        Ok(None)
     }
 
     pub fn claim(self: &Arc<Self>) -> Result<Claim> {
@@ -71,15 +87,14 @@ impl ClaimReader {
         let live = store.holders(Domain::Claim)?;
         self.claims.retain(|number, _| live.iter().any(|(key, _)| key.number() == *number));
         for (key, process) in live {
-            let path = format!("{STAGING}/{}", store.claim_name(process.slot, key));
-            let Some((file, meta)) = store.root.open(&path)? else { continue };
+            let Some((file, meta)) = store.open_claim(process.slot, key)? else { continue };
             let claim = self.claims.entry(key.number()).or_insert_with(|| ReadClaim {
                 process,
                 bytes_read: 0,
                 prefixes: HashSet::new(),
             });
             let mut bytes = vec![0; meta.size.saturating_sub(claim.bytes_read) as usize / 8 * 8];
-            let path = || store.root.path().join(&path);
+            let path = || store.root.path().join(STAGING).join(store.claim_name(process.slot, key));
             attempt("read", path, || file.read_exact_at(&mut bytes, claim.bytes_read))?;
             claim.prefixes.extend(bytes.as_chunks().0.iter().copied().map(u64::from_be_bytes));
             claim.bytes_read += bytes.len() as u64;

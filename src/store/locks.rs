@@ -23,7 +23,7 @@ use crate::digest::Digest;
 use crate::error::{Context, Result};
 
 const RANGE: u64 = 2 * SLOTS as u64;
-const KEY_BITS: u32 = 50;
+pub(super) const KEY_BITS: u32 = 50;
 /// The kernel searches a file's locks in a list, so the many on objects are spread out.
 const OBJECT_FILES: usize = 8;
 
@@ -179,8 +179,13 @@ impl Store {
         let LockFile { file, holds } = &self.locks.files[key.file()];
         let mut holds = holds.lock();
         let byte = key.start() + self.locks.slot as u64;
-        if !holds.contains_key(&key.number) && !set(file, libc::F_RDLCK, byte, 1)? {
-            return Ok(None);
+        if !holds.contains_key(&key.number) {
+            if !set(file, libc::F_RDLCK, byte, 1)? {
+                return Ok(None);
+            }
+            if key.domain == Domain::Tree {
+                self.announce_hold(key);
+            }
         }
         *holds.entry(key.number).or_default() += 1;
         Ok(Some(Hold { locks: self.locks.clone(), key }))

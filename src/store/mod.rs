@@ -9,8 +9,11 @@ mod dir;
 mod events;
 mod file_handle;
 mod format;
+mod freeing;
+mod held_trees;
 mod hints;
 mod locks;
+mod mending;
 mod names;
 mod objects;
 mod pins;
@@ -34,12 +37,14 @@ pub(crate) use bins::Bin;
 pub(crate) use claims::{Claim, ClaimReader};
 pub(crate) use dir::{CopyId, Dir, Meta};
 pub(crate) use events::{Cause, Counter, Event, EventReader, Happening};
+pub(crate) use held_trees::HoldCursor;
 pub(crate) use hints::Subject;
-pub(crate) use locks::{Domain, Hold, LockKey, Process};
+pub(crate) use locks::{Domain, Hold, LockKey};
 pub(crate) use names::{NameKey, NameVersion, Record};
 pub(crate) use objects::{Copy, Health, MAPPABLE_SIZE};
+pub(crate) use pins::PinReader;
 pub(crate) use publish::{Batch, Origin, Published};
-pub(crate) use remove::{Protector, Removal, RemovalCursor};
+pub(crate) use remove::{Look, Protector, Removal, RemovalCursor};
 pub(crate) use sessions::MountNote;
 pub(crate) use space::{BLOCK, Space};
 pub(crate) use staged::Staged;
@@ -70,6 +75,7 @@ pub(crate) struct Store {
     settings: settings::Settings,
     events: events::Appender,
     uses: uses::RecentUses,
+    freeing: freeing::Freeing,
 }
 
 impl Store {
@@ -92,6 +98,7 @@ impl Store {
         let (session, locks) = sessions::Session::join(run, &shared)?;
         let presence = presence::Presence::note(&root, &locks.run)?;
         let store = Arc::new(Self {
+            freeing: freeing::Freeing::at(root.path()),
             root,
             presence,
             shared,
@@ -101,6 +108,7 @@ impl Store {
             events: Default::default(),
             uses: Default::default(),
         });
+        store.mend_state();
         store.reset_garbled_counters();
         Ok(store)
     }

@@ -51,6 +51,17 @@ pub(crate) enum Removal {
     Used,
 }
 
+/// What a last look at the protections found.
+pub(crate) enum Look {
+    Clear,
+    Protected(Protector),
+    /// Finding out would take too long to do under a digest's lock.
+    Unsure,
+}
+
+/// How long a remover waits for a shard while it keeps readers from the object.
+const SHARD_PATIENCE: Duration = Duration::from_millis(50);
+
 /// A place in the sequence of removals by all processes.
 #[derive(Clone, Copy)]
 pub(crate) struct RemovalCursor(u64);
@@ -61,23 +72,25 @@ const NUMBER_MASK: u64 = (1 << 24) - 1;
 impl Store {
     /// Removes an object unless something protects it, or it was used after `last_used`.
     ///
-    /// `protector` is asked under the digest's lock. A protection begins under a hold on the digest,
-    /// or is followed by one, so either `protector` sees it, or its maker sees the object gone.
+    /// `look` is called under the digest's lock. A protection begins under a hold on the digest, or
+    /// is followed by one, so either `look` sees it, or its maker sees the object gone.
+    ///
+    /// `None` means that something slow stood in the way, and that the caller should try again.
     pub fn remove(
         &self,
         digest: Digest,
         cause: Cause,
         last_used: Option<SystemTime>,
         patience: Duration,
-        protector: impl Fn() -> Result<Option<Protector>>,
-    ) -> Result<Removal> {
+        look: impl Fn() -> Result<Look>,
+    ) -> Result<Option<Removal>> {
         let key = LockKey::of(Domain::Object, digest);
-        let Some(_lock) = self.lock_within(key, patience)? else {
-            return Ok(Removal::Protected(Protector::Hold(self.holder(key)?)));
+        let Some(lock) = self.lock_within(key, patience)? else {
+            return Ok(Some(Removal::Protected(Protector::Hold(self.holder(key)?))));
         };
-        let Some(meta) = self.stat_object(digest)? else { return Ok(Removal::Absent) };
+        let Some(meta) = self.stat_object(digest)? else { return Ok(Some(Removal::Absent)) };
         if last_used.is_some_and(|used| meta.used > used) {
-            return Ok(Removal::Used);
+            return Ok(Some(Removal::Used));
         }
         // Before the last look at the protections: whoever holds a tree checks the members that
         // were announced, instead of all of them.
@@ -85,21 +98,26 @@ impl Store {
         let mut backoff = Backoff::new(patience);
         while self.is_mapped(digest, &meta)? {
             if !backoff.wait() {
-                return Ok(Removal::Protected(Protector::Mapping));
+                return Ok(Some(Removal::Protected(Protector::Mapping)));
             }
         }
-        if let Some(protector) = protector()? {
-            return Ok(Removal::Protected(protector));
+        match look()? {
+            Look::Clear => seam::reach("remove-checked"),
+            Look::Protected(protector) => return Ok(Some(Removal::Protected(protector))),
+            Look::Unsure => return Ok(None),
         }
-        seam::reach("remove-checked");
 
-        let mut shard = self.edit(Bin::Objects(digest.shard()))?;
+        let bin = Bin::Objects(digest.shard());
+        let Some(mut shard) = self.try_edit(bin, SHARD_PATIENCE)? else {
+            drop(lock);
+            return self.edit(bin).map(|_| None);
+        };
         let Some(meta) = shard.remove(digest.to_string().as_ref())? else {
-            return Ok(Removal::Absent);
+            return Ok(Some(Removal::Absent));
         };
         self.record(Happening::Removed { digest, size: meta.size, cause });
         self.abandon_uploads_of(digest, cause != Cause::Request, "it was removed before its turn");
-        Ok(Removal::Removed)
+        Ok(Some(Removal::Removed))
     }
 
     /// Whether a process has the object's file itself open or mapped. The kernel grants a write

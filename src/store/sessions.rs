@@ -10,6 +10,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use parking_lot::Mutex;
 use rustix::fs::OFlags;
 use serde::{Deserialize, Serialize};
 
@@ -20,9 +21,13 @@ use super::{RUN, STAGING, Store};
 use crate::error::{Context, Result, err};
 
 const LOG: &str = "log";
+/// Stands in for the token of a live process after `run/state` was overwritten.
+pub(super) const UNKNOWN_TOKEN: u64 = 1 << 32;
 
 pub(super) struct Session {
     token: u64,
+    /// The bytes that the slot should show as staged. `None` once the process has left.
+    reserved: Mutex<Option<u64>>,
     files_made: AtomicU64,
     _alive: Lock,
 }
@@ -56,10 +61,13 @@ impl Session {
             if let Some(alive) = locks.try_lock(slot_key(slot))? {
                 let token = u64::from(fastrand::u32(1..)) << 32 | u64::from(std::process::id());
                 shared.slots_used.raise_to(slot as u64 + 1);
+                shared.announcers[slot].set(token);
                 shared.slots[slot].token.set(token);
                 shared.slots[slot].staged.set(0);
                 shared.slots[slot].stuck.set(0);
-                let session = Self { token, files_made: AtomicU64::new(0), _alive: alive };
+                let reserved = Mutex::new(Some(0));
+                let session =
+                    Self { token, reserved, files_made: AtomicU64::new(0), _alive: alive };
                 return Ok((session, Arc::new(locks)));
             }
         }
@@ -75,6 +83,28 @@ impl Store {
         &self.shared.slots[self.locks.slot]
     }
 
+    /// Changes what this process has reserved, and shows that to the others.
+    pub(super) fn change_reserved(&self, change: impl FnOnce(u64) -> u64) {
+        if let Some(reserved) = &mut *self.session.reserved.lock() {
+            *reserved = change(*reserved);
+            self.own_slot().staged.set(*reserved);
+        }
+    }
+
+    pub(super) fn restore_own_slot(&self) {
+        let (index, slot, token) = (self.locks.slot, self.own_slot(), self.session.token);
+        if let Some(reserved) = *self.session.reserved.lock()
+            && (slot.token.get() != token
+                || slot.staged.get() != reserved
+                || self.slots().len() <= index)
+        {
+            self.shared.slots_used.raise_to(index as u64 + 1);
+            self.shared.announcers[index].set(token);
+            slot.token.set(token);
+            slot.staged.set(reserved);
+        }
+    }
+
     pub(super) fn slots(&self) -> &[Slot] {
         &self.shared.slots[..self.shared.slots_used.get().min(SLOTS as u64) as usize]
     }
@@ -85,7 +115,9 @@ impl Store {
 
     /// What the process in `slot` calls its file `suffix` in `staging/`.
     pub(super) fn session_file(&self, slot: usize, suffix: impl std::fmt::Display) -> String {
-        format!("{slot}.{:x}.{suffix}", self.shared.slots[slot].token.get())
+        let is_own = slot == self.locks.slot;
+        let token = if is_own { self.session.token } else { self.shared.slots[slot].token.get() };
+        format!("{slot}.{token:x}.{suffix}")
     }
 
     pub(super) fn new_staging_name(&self) -> String {
@@ -101,11 +133,13 @@ impl Store {
 
     fn is_leftover(&self, name: &OsStr) -> Result<bool> {
         let Some((slot, token)) = Self::maker_of(name) else { return Ok(true) };
-        Ok(self.shared.slots[slot].token.get() != token || self.holder(slot_key(slot))?.is_none())
+        let is_anothers = ![token, UNKNOWN_TOKEN, 0].contains(&self.shared.slots[slot].token.get());
+        Ok(is_anothers || self.holder(slot_key(slot))?.is_none())
     }
 
     /// Removes what dead writers left, or with `dry_run` only measures it. Returns files and bytes.
     pub fn sweep_leftovers(&self, dry_run: bool) -> Result<(u64, u64)> {
+        self.mend_state();
         let (mut files, mut bytes) = (0, 0);
         let dead: Vec<_> = self.dead_slots()?;
         if let Some(staging) = self.root.dir(STAGING)? {
@@ -157,6 +191,7 @@ impl Store {
     /// afterwards.
     pub fn leave(&self) {
         self.flush_uses();
+        *self.session.reserved.lock() = None;
         let own = Some((self.locks.slot, self.session.token));
         let cleared = || -> Result<()> {
             if self.session.files_made.load(Ordering::Relaxed) > 0 {

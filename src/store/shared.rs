@@ -76,6 +76,16 @@ pub(super) struct Slot {
     pub stuck: Word,
 }
 
+/// Removals that the filesystem may not show as free space yet.
+#[repr(C)]
+pub(super) struct Freed {
+    /// When the count began, in milliseconds.
+    pub since: Word,
+    /// The free space plus the usage at that time.
+    pub free_and_used: Word,
+    pub bytes: Word,
+}
+
 #[repr(C)]
 pub(super) struct State {
     pub counters: [Word; 32],
@@ -92,6 +102,16 @@ pub(super) struct State {
     pub absences: [Word; 1024],
     pub fetch_pulses: [Word; 256],
     pub bad_remote_copies: [Word; 256],
+    /// The first release knows nothing from here on.
+    pub freed: Freed,
+    /// The state of the store when a scan found only what waits for upload, and until when to
+    /// believe that, in milliseconds.
+    pub only_uploads: [Word; 2],
+    pub tree_hold_count: Word,
+    /// The latest holds on trees, as a ring.
+    pub tree_holds: [Word; 1024],
+    /// For each slot, its token if that process announces its holds in the ring.
+    pub announcers: [Word; SLOTS],
 }
 
 /// The word of `table` that `hash` falls on.

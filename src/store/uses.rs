@@ -8,6 +8,7 @@ use parking_lot::Mutex;
 
 use super::Store;
 use super::bins::Bin;
+use super::dir::{Dir, Meta};
 use super::names::NameKey;
 use crate::clock;
 use crate::digest::Digest;
@@ -25,13 +26,25 @@ struct Recent {
     latest: SystemTime,
 }
 
+/// The entry's last use. One that a wrong clock has put ahead becomes now, on disk too, so that it
+/// ages from here on.
+pub(super) fn use_by_now(dir: &Dir, name: &OsStr, meta: &Meta) -> SystemTime {
+    let now = clock::now();
+    if meta.used > now {
+        let _ = dir.set_used(name, now);
+    }
+    meta.used.min(now)
+}
+
 impl Store {
     pub fn record_use(&self, digest: Digest) {
         let now = clock::now();
         let mut stripe = self.uses.0[usize::from(digest.shard()) % STRIPES].lock();
         let has_room = stripe.len() < MOST_PER_STRIPE;
         match stripe.get_mut(&digest) {
-            Some(recent) if now < recent.written + WINDOW => return recent.latest = now,
+            Some(recent) if (recent.written..recent.written + WINDOW).contains(&now) => {
+                return recent.latest = now;
+            }
             Some(recent) => *recent = Recent { written: now, latest: now },
             None if has_room => {
                 stripe.insert(digest, Recent { written: now, latest: now });
@@ -48,8 +61,10 @@ impl Store {
             let recent = std::mem::take(&mut *stripe.lock());
             for (digest, Recent { written, latest }) in recent {
                 // Another process may have written a later time.
-                let is_news =
-                    || matches!(self.stat_object(digest), Ok(Some(meta)) if meta.used < latest);
+                let is_news = || {
+                    let stored = self.stat_object(digest).ok().flatten();
+                    stored.is_some_and(|meta| !(latest..=clock::now()).contains(&meta.used))
+                };
                 if latest > written && is_news() {
                     self.write_use(digest, latest);
                 }
@@ -62,7 +77,8 @@ impl Store {
     }
 
     pub fn record_name_use(&self, key: &NameKey) {
-        if matches!(self.name_used(key), Ok(Some(used)) if clock::since(used) > WINDOW) {
+        let is_recent = |used| clock::now().duration_since(used).is_ok_and(|age| age <= WINDOW);
+        if matches!(self.name_used(key), Ok(Some(used)) if !is_recent(used)) {
             let (bin, name) = key.place();
             self.set_used(bin, &name, clock::now());
         }

@@ -6,7 +6,7 @@ mod walk;
 
 pub(crate) use decoding::SMALL_MESSAGE;
 pub(crate) use message::{Directory, Entry, Kind, MAX_MESSAGE, WireDigest};
-pub(crate) use walk::{Members, load, load_with, walk};
+pub(crate) use walk::{load, load_with, walk};
 
 /// How many directories may lie below a tree's root, one inside the other.
 pub(crate) const MAX_DEPTH: usize = 256;

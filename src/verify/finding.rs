@@ -46,6 +46,7 @@ pub(super) enum Fault {
     NotADirectory,
     Stray,
     BadRecord,
+    BadPin,
     BrokenPin { target: Id, cause: String },
 }
 
@@ -73,6 +74,11 @@ impl Fault {
                 "bad-name",
                 "it is not the record of a name".into(),
                 "set the name again, or quarantine it with `digestfs verify --repair`",
+            ),
+            Self::BadPin => (
+                "bad-name",
+                "the pin's record is damaged, and keeps only what can still be traced".into(),
+                "pin it again, or unpin it",
             ),
             Self::BrokenPin { target, cause } => (
                 "broken-pin",

@@ -3,7 +3,8 @@
 use super::Mode;
 use super::finding::{Fault, Findings};
 use crate::digest::Digest;
-use crate::error::{ErrorKind, Result};
+use crate::error::{ErrorKind, Result, err};
+use crate::gc::Pin;
 use crate::id::Id;
 use crate::store::{Bin, NameKey, Store};
 use crate::tree;
@@ -23,8 +24,14 @@ pub(super) fn check(store: &Store, mode: &Mode<'_>, findings: &Findings<'_>) -> 
                         && store.read_name(&key)?.is_none()
                         && is_unchanged()
                     {
-                        findings
-                            .add(&path, &Fault::BadRecord, || store.set_aside(&dir, &name, &meta));
+                        if still_protects(store, &key)? {
+                            let keep =
+                                || Err(err!(Invalid, "that would end what it still protects"));
+                            findings.add(&path, &Fault::BadPin, keep);
+                        } else {
+                            let set_aside = || store.set_aside(&dir, &name, &meta);
+                            findings.add(&path, &Fault::BadRecord, set_aside);
+                        }
                     }
                 }
                 Some(pin) if matches!(key, NameKey::Pin(_)) => {
@@ -47,13 +54,25 @@ pub(super) fn check(store: &Store, mode: &Mode<'_>, findings: &Findings<'_>) -> 
     Ok(())
 }
 
+/// Whether `key` is a pin whose damaged record still names something.
+fn still_protects(store: &Store, key: &NameKey) -> Result<bool> {
+    let NameKey::Pin(name) = key else { return Ok(false) };
+    let bytes = store.pin_bytes(name)?.unwrap_or_default();
+    Ok(!Pin::from_record(store, &bytes)?.covers.is_empty())
+}
+
 /// What keeps `id` from being whole, if anything does.
 fn gap_in(store: &Store, id: Id) -> Result<Option<String>> {
     let digests = match id {
         Id::Object(digest) => vec![digest],
         Id::Tree(root) => {
             match tree::walk(root, |digest| tree::load_with(store, digest, |_| Ok(()))) {
-                Ok(members) => members.sorted_digests(),
+                Ok(members) => match members.unread.first() {
+                    Some(gap) if store.stat_object(*gap)?.is_some() => {
+                        return Ok(Some(format!("its directory {gap} is damaged")));
+                    }
+                    _ => members.sorted_digests(),
+                },
                 Err(error) if error.kind() == ErrorKind::NotATree => {
                     return Ok(Some(error.to_string()));
                 }

@@ -152,3 +152,38 @@ fn min_free_holds_when_reserved_space_is_taken_by_another_program() {
     written.resume();
     put.wait().ok();
 }
+
+#[test]
+#[ignore = "needs root and mkfs.btrfs"]
+fn min_free_on_btrfs_evicts_only_what_is_needed() {
+    let test = Sandbox::begin();
+    let sandbox =
+        on_disk(&test, "truncate -s 300M image; mkfs.btrfs -q image; mount -o loop image disk");
+    put_aged(&sandbox, &blobs(0..60, MIB));
+    let evicted = || sandbox.status()["removed"]["min-free"].as_u64().unwrap();
+    let fall_short_by = |bytes: usize| {
+        sandbox.shell("sync -f disk").ok();
+        sandbox.configure("min-free", &(free_bytes(&sandbox) + bytes).to_string());
+    };
+    fall_short_by(2500 * KIB);
+    for _ in 0..3 {
+        sandbox.run(&["gc"]).ok();
+        assert_eq!(evicted(), 3);
+    }
+    // Later, the count is no longer believed, and the filesystem is made to tell.
+    let (later, seams) = sandbox.steered();
+    seams.set_clock_ahead(HOUR);
+    later.run(&["gc"]).ok();
+    assert_eq!(evicted(), 3);
+
+    // Writers and mounts also free a twentieth of the cache ahead of need.
+    blobs(60..63, MIB).iter().for_each(|blob| later.put(blob));
+    assert!((6..=12).contains(&evicted()), "{}", evicted());
+    let before = evicted();
+    fall_short_by(2500 * KIB);
+    seams.set_clock_ahead(2 * HOUR);
+    let mount = later.mount(&[]);
+    eventually("the mount trims", || evicted() >= before + 3);
+    mount.publish(&Blob::seeded(63, MIB)).unwrap();
+    assert!(evicted() <= before + 10, "{before}, and then {}", evicted());
+}

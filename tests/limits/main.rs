@@ -5,12 +5,15 @@ mod support;
 
 mod common;
 mod config;
+mod damage;
 mod events;
 mod full_disk;
+mod growth;
 mod large;
 mod max_size;
 mod order;
 mod pins;
 mod races;
 mod refs;
+mod refusals;
 mod status;

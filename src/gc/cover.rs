@@ -1,0 +1,160 @@
+//! What a tree or a pin covers, as far as that can still be known when it is damaged.
+//!
+//! Records and directory messages spell digests in hex, so most of them can be read off a damaged
+//! one, and a digest with one wrong digit still tells which object it meant.
+
+use std::collections::HashSet;
+use std::time::SystemTime;
+
+use crate::clock;
+use crate::digest::Digest;
+use crate::error::{ErrorKind, Result};
+use crate::id::Id;
+use crate::store::{Bin, CopyId, Record, Store};
+use crate::tree;
+
+const HEX: usize = 64;
+/// Each search for a misspelt digest lists a shard.
+const MOST_SEARCHES: usize = 256;
+
+#[derive(Default)]
+pub(crate) struct Cover {
+    /// In no order, and some more than once.
+    pub members: Vec<Digest>,
+    pub directories: Vec<Digest>,
+    /// Directories that are absent, or whose copy here is damaged.
+    pub unread: Vec<(Digest, Option<CopyId>)>,
+}
+
+impl Cover {
+    /// Changes nothing in the store. A root that is no tree covers itself.
+    pub fn of(store: &Store, root: Digest) -> Result<Self> {
+        let (mut cover, mut roots, mut seen) = (Self::default(), vec![root], HashSet::from([root]));
+        while let Some(root) = roots.pop() {
+            let mut unread = Vec::new();
+            let walked = tree::walk(root, |digest| {
+                let mut damaged = None;
+                let loaded = tree::load_with(store, digest, |copy| {
+                    damaged = Some(copy.meta.copy);
+                    Ok(())
+                })?;
+                unread.extend(loaded.is_none().then_some((digest, damaged)));
+                Ok(loaded)
+            });
+            match walked {
+                Err(error) if error.kind() == ErrorKind::NotATree => cover.members.push(root),
+                walked => {
+                    let members = walked?;
+                    cover.members.extend(members.sorted_digests());
+                    cover.directories.extend(members.directories.iter().chain(&members.unread));
+                }
+            }
+            for &(digest, _) in &unread {
+                // Any of these may be a directory.
+                let named = salvage_message(store, digest)?;
+                roots.extend(named.into_iter().filter(|&digest| seen.insert(digest)));
+            }
+            cover.unread.append(&mut unread);
+        }
+        Ok(cover)
+    }
+}
+
+pub(crate) struct Pin {
+    /// What the record says, if it can be parsed.
+    pub target: Option<Id>,
+    expires: Option<SystemTime>,
+    /// The target, and whatever a damaged record may have meant.
+    pub covers: Vec<Id>,
+}
+
+impl Pin {
+    pub fn from_record(store: &Store, bytes: &[u8]) -> Result<Self> {
+        let record = serde_json::from_slice::<Record>(bytes).ok();
+        let (target, expires) = record.map_or((None, None), |r| (Some(r.target), r.expires));
+        let mut pin = Self { target, expires, covers: target.into_iter().collect() };
+        if !pin.is_expired() && !target.map_or(Ok(false), |id| is_here(store, id.digest()))? {
+            let meant = salvage(store, bytes)?.into_iter();
+            let others = meant.filter(|&digest| Some(digest) != target.map(|id| id.digest()));
+            pin.covers.extend(others.map(Id::Tree));
+        }
+        Ok(pin)
+    }
+
+    pub fn is_expired(&self) -> bool {
+        self.expires.is_some_and(|expires| expires <= clock::now())
+    }
+}
+
+pub(super) fn is_here(store: &Store, digest: Digest) -> Result<bool> {
+    Ok(digest == Digest::EMPTY || store.stat_object(digest)?.is_some())
+}
+
+/// The object that a file in `quarantine/` was a copy of.
+pub(super) fn quarantined_digest(name: &std::ffi::OsStr) -> Option<Digest> {
+    Digest::from_hex(name.to_str()?.split_once('.')?.0)
+}
+
+/// What the damaged copies of a directory's message name: the one in place, and then those in
+/// quarantine, since that is the way they move.
+fn salvage_message(store: &Store, digest: Digest) -> Result<Vec<Digest>> {
+    let named_in = |path| match store.root().read(path, tree::MAX_MESSAGE)? {
+        Some(bytes) => salvage(store, &bytes),
+        None => Ok(Vec::new()),
+    };
+    let mut named = named_in(Bin::Objects(digest.shard()).path().join(digest.to_string()))?;
+    for name in store.names_in(Bin::Quarantine)? {
+        let name = name?;
+        if quarantined_digest(&name) == Some(digest) {
+            named.extend(named_in(Bin::Quarantine.path().join(name))?);
+        }
+    }
+    Ok(named)
+}
+
+fn parse(text: &[u8]) -> Option<Digest> {
+    Digest::from_hex(str::from_utf8(text).ok()?)
+}
+
+/// The digests that `bytes` spell, and the local objects that they spell but for one digit.
+fn salvage(store: &Store, bytes: &[u8]) -> Result<Vec<Digest>> {
+    let (mut found, mut at, mut searches) = (Vec::new(), 0, 0);
+    while let Some(text) = bytes.get(at..at + HEX) {
+        let mut faults = text.iter().filter(|byte| !matches!(byte, b'0'..=b'9' | b'a'..=b'f'));
+        let spelt = parse(text);
+        found.extend(spelt);
+        if spelt.map_or(Ok(false), |digest| is_here(store, digest))? {
+            at += HEX;
+            continue;
+        }
+        at += 1;
+        let is_before_a_digest = || bytes.get(at..at + HEX).and_then(parse).is_some();
+        if faults.nth(1).is_none()
+            && searches < MOST_SEARCHES
+            && (spelt.is_some() || !is_before_a_digest())
+        {
+            searches += 1;
+            found.extend(near(store, text)?);
+        }
+    }
+    Ok(found)
+}
+
+/// The local objects whose names differ from `text` in one place.
+fn near(store: &Store, text: &[u8]) -> Result<Vec<Digest>> {
+    let shard = str::from_utf8(&text[..2]).ok().and_then(|hex| u8::from_str_radix(hex, 16).ok());
+    let mut near = shard.map_or(Ok(Vec::new()), |shard| store.shard_digests(shard))?;
+    near.retain(|digest| digest.to_string().bytes().zip(text).filter(|(a, b)| a != *b).count() < 2);
+    for place in 0..2 {
+        for &digit in b"0123456789abcdef" {
+            let mut guess = text.to_vec();
+            guess[place] = digit;
+            if let Some(digest) = parse(&guess)
+                && is_here(store, digest)?
+            {
+                near.push(digest);
+            }
+        }
+    }
+    Ok(near)
+}

@@ -1,0 +1,270 @@
+//! What claims, held trees and pins protect. Holds on single objects are the store's affair.
+
+use std::collections::{BTreeSet, HashMap, HashSet};
+use std::time::{Duration, Instant};
+
+use super::cover::{Cover, Pin, is_here};
+use crate::digest::Digest;
+use crate::error::Result;
+use crate::id::{Id, Name};
+use crate::store::{Bin, ClaimReader, CopyId, Domain, HoldCursor, LockKey, Look, Protector, Store};
+
+/// How long a tree's members are remembered after it was last protected.
+const LINGER: Duration = Duration::from_secs(60);
+
+/// A copy of the protections. Bringing it up to date costs as much as has changed.
+#[derive(Default)]
+pub(super) struct View {
+    claims: ClaimReader,
+    hold_cursor: Option<HoldCursor>,
+    /// The roots that each held key stands for. A hold that has ended stays until that is noticed.
+    held: HashMap<u64, Vec<Digest>>,
+    /// Held keys that stand for no local object, each with its shard's edits at the last look.
+    rootless: HashMap<u64, (LockKey, Option<u64>)>,
+    /// What [`Store::edits`] said of the pins when they were read.
+    pins_version: Option<u64>,
+    pins: HashMap<Name, Pin>,
+    pins_of: HashMap<Id, BTreeSet<Name>>,
+    /// Protected trees that have yet to be walked, or to be walked again.
+    unwalked: HashSet<Digest>,
+    trees: HashMap<Digest, Tree>,
+    /// The members of all those trees, by prefix, each with the number of its tree.
+    members: BTreeSet<(u64, u64)>,
+    roots: HashMap<u64, Digest>,
+    /// The directories of each tree that could not be read.
+    gaps: HashMap<Digest, Vec<Gap>>,
+    trees_seen: u64,
+}
+
+struct Tree {
+    number: u64,
+    directories: Vec<Digest>,
+    needed: Instant,
+}
+
+struct Gap {
+    digest: Digest,
+    damaged_copy: Option<CopyId>,
+    /// Its shard's count of edits at the last look.
+    edits: Option<u64>,
+}
+
+/// The slow work that the view needs before it is up to date.
+pub(super) enum Lack {
+    Pins,
+    Trees(Vec<Digest>),
+}
+
+/// Who keeps an object.
+pub(super) enum Keeper {
+    Held(Digest),
+    Other(Protector),
+}
+
+impl View {
+    /// Takes in all that is quick to find out.
+    pub fn refresh(&mut self, store: &Store) -> Result<Option<Lack>> {
+        // A protection is handed on from claim to hold to pin. Looking in that same order cannot
+        // miss it in between.
+        self.claims.refresh(store)?;
+        self.refresh_holds(store)?;
+        if store.is_stale(Bin::Pins)? || self.pins_version != Some(store.edits(Bin::Pins)) {
+            return Ok(Some(Lack::Pins));
+        }
+        for (&root, gaps) in &mut self.gaps {
+            for gap in gaps {
+                if gap.is_filled(store)? {
+                    self.unwalked.insert(root);
+                }
+            }
+        }
+        Ok((!self.unwalked.is_empty()).then(|| Lack::Trees(Vec::from_iter(self.unwalked.clone()))))
+    }
+
+    pub fn last_look(&mut self, store: &Store, digest: Digest) -> Result<Look> {
+        while self.refresh(store)?.is_none() {
+            let root = match self.keeper(digest) {
+                None => return Ok(Look::Clear),
+                Some(Keeper::Other(protector)) => return Ok(Look::Protected(protector)),
+                Some(Keeper::Held(root)) => root,
+            };
+            let key = LockKey::of(Domain::Tree, root);
+            match store.holder(key)? {
+                Some(process) => return Ok(Look::Protected(Protector::Tree(root, process))),
+                // It may have been handed on to a pin, so look again.
+                None => self.held.remove(&key.number()),
+            };
+        }
+        Ok(Look::Unsure)
+    }
+
+    pub fn keeper(&self, digest: Digest) -> Option<Keeper> {
+        let entries = self.members.range((digest.prefix(), 0)..=(digest.prefix(), u64::MAX));
+        let mut roots = entries.filter_map(|(_, number)| self.roots.get(number).copied());
+        let mut ids = [Id::Object(digest)].into_iter().chain(roots.clone().map(Id::Tree));
+        let pin = ids.find_map(|id| self.pin_of(id)).cloned().map(Protector::Pin);
+        (pin.map(Keeper::Other))
+            .or_else(|| roots.find(|&root| self.is_held(root)).map(Keeper::Held))
+            .or_else(|| self.claims.claimant(digest).map(Protector::Claim).map(Keeper::Other))
+    }
+
+    fn pin_of(&self, id: Id) -> Option<&Name> {
+        let mut names = self.pins_of.get(&id)?.iter();
+        names.find(|&name| self.pins.get(name).is_some_and(|pin| !pin.is_expired()))
+    }
+
+    fn is_held(&self, root: Digest) -> bool {
+        let roots = self.held.get(&LockKey::of(Domain::Tree, root).number());
+        roots.is_some_and(|roots| roots.contains(&root))
+    }
+
+    fn is_protected(&self, root: Digest) -> bool {
+        self.is_held(root) || self.pin_of(Id::Tree(root)).is_some()
+    }
+
+    /// Whether `digest` is a directory of a protected tree.
+    pub fn needs_directory(&self, digest: Digest) -> bool {
+        let mut trees = self.trees.iter();
+        trees.any(|(&root, tree)| tree.directories.contains(&digest) && self.is_protected(root))
+    }
+
+    /// A sentence for each pin of which it is not known for sure what it covers.
+    pub fn broken_pins(&self, store: &Store) -> Result<Vec<String>> {
+        let mut broken = Vec::new();
+        for (name, pin) in self.pins.iter().filter(|(_, pin)| !pin.is_expired()) {
+            let problem = match pin.target {
+                None => "its record is damaged; pin it again".to_owned(),
+                Some(id) if !is_here(store, id.digest())? => {
+                    format!("its target {id} is missing; put it and pin it again")
+                }
+                Some(id @ Id::Tree(root)) if self.gaps.contains_key(&root) => {
+                    format!("a directory of {id} is damaged or missing; put the tree again")
+                }
+                Some(_) => continue,
+            };
+            broken.push(format!(
+                "the pin \"{name}\" is broken, and keeps only what can still be traced: \
+                 {problem}, or unpin it"
+            ));
+        }
+        broken.sort();
+        Ok(broken)
+    }
+
+    /// The pins and their version go in together, so the view never passes for newer than it is.
+    pub fn adopt_pins(&mut self, version: u64, changes: Vec<(Name, Option<Pin>)>) {
+        self.pins_version = Some(version);
+        for (name, mut pin) in changes {
+            let old = self.pins.remove(&name).map(|old| old.covers).unwrap_or_default();
+            for id in &old {
+                if self.pins_of.get_mut(id).is_some_and(|all| all.remove(&name) && all.is_empty()) {
+                    self.pins_of.remove(id);
+                }
+            }
+            if let Some(damaged) = pin.as_mut().filter(|pin| pin.covers.is_empty()) {
+                damaged.covers = old;
+            }
+            let Some(pin) = pin else { continue };
+            for &id in &pin.covers {
+                self.pins_of.entry(id).or_default().insert(name.clone());
+                if matches!(id, Id::Tree(_)) && !pin.is_expired() {
+                    self.need(id.digest());
+                }
+            }
+            self.pins.insert(name, pin);
+        }
+    }
+
+    /// Adds to what was known of the tree, so that later damage takes nothing away.
+    pub fn adopt_tree(&mut self, root: Digest, cover: Cover) {
+        self.trees_seen += 1;
+        let new = Tree { number: self.trees_seen, directories: Vec::new(), needed: Instant::now() };
+        let tree = self.trees.entry(root).or_insert(new);
+        tree.directories = cover.directories;
+        self.roots.insert(tree.number, root);
+        self.members.extend(cover.members.iter().map(|digest| (digest.prefix(), tree.number)));
+        let gap = |(digest, damaged_copy)| Gap { digest, damaged_copy, edits: None };
+        match cover.unread.is_empty() {
+            true => self.gaps.remove(&root),
+            false => self.gaps.insert(root, cover.unread.into_iter().map(gap).collect()),
+        };
+        self.unwalked.remove(&root);
+    }
+
+    fn need(&mut self, root: Digest) {
+        match self.trees.get_mut(&root) {
+            Some(tree) => tree.needed = Instant::now(),
+            None => drop(self.unwalked.insert(root)),
+        }
+    }
+
+    pub fn relist_holds(&mut self) {
+        self.hold_cursor = None;
+    }
+
+    fn refresh_holds(&mut self, store: &Store) -> Result<()> {
+        let keys = match self.hold_cursor.as_mut().and_then(|at| store.trees_held_since(at)) {
+            Some(keys) => keys,
+            None => {
+                let (cursor, holds) = store.held_trees()?;
+                let numbers: HashSet<u64> = holds.iter().map(|(key, _)| key.number()).collect();
+                self.held.retain(|number, _| numbers.contains(number));
+                self.rootless.retain(|number, _| numbers.contains(number));
+                self.hold_cursor = Some(cursor);
+                holds.into_iter().map(|(key, _)| key).collect()
+            }
+        };
+        for key in keys.into_iter().filter(|key| !self.held.contains_key(&key.number())) {
+            self.rootless.entry(key.number()).or_insert((key, None));
+        }
+        for (key, seen) in Vec::from_iter(self.rootless.values().copied()) {
+            let edits = store.settled_edits(Bin::Objects(key.shard()));
+            if edits.is_some() && edits == seen {
+                continue;
+            }
+            let roots = store.digests_of(key)?;
+            if roots.is_empty() {
+                self.rootless.insert(key.number(), (key, edits));
+            } else {
+                roots.iter().for_each(|&root| self.need(root));
+                self.rootless.remove(&key.number());
+                self.held.insert(key.number(), roots);
+            }
+        }
+        Ok(())
+    }
+
+    pub fn forget_idle(&mut self, store: &Store) -> Result<()> {
+        if self.trees.is_empty() {
+            return Ok(());
+        }
+        self.relist_holds();
+        self.refresh_holds(store)?;
+        let known = self.trees.len();
+        for root in Vec::from_iter(self.trees.keys().copied()) {
+            if self.is_protected(root) {
+                self.need(root);
+            } else if self.trees[&root].needed.elapsed() > LINGER {
+                self.trees.remove(&root).and_then(|tree| self.roots.remove(&tree.number));
+                self.gaps.remove(&root);
+            }
+        }
+        if self.trees.len() < known {
+            self.members.retain(|(_, number)| self.roots.contains_key(number));
+        }
+        Ok(())
+    }
+}
+
+impl Gap {
+    /// Whether a copy has arrived, which may name further members.
+    fn is_filled(&mut self, store: &Store) -> Result<bool> {
+        let edits = store.settled_edits(Bin::Objects(self.digest.shard()));
+        if edits.is_some() && edits == self.edits {
+            return Ok(false);
+        }
+        let copy = store.stat_object(self.digest)?.map(|meta| meta.copy);
+        self.edits = edits;
+        Ok(copy.is_some() && copy != self.damaged_copy)
+    }
+}
