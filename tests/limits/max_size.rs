@@ -128,7 +128,7 @@ fn a_refused_writer_of_unknown_size_leaves_nothing_once_it_is_done() {
         file
     };
 
-    assert_eq!(errno(close(overfill(mount.object(&large)))), libc::EBADMSG);
+    assert_eq!(errno(close(overfill(mount.object(&large)))), libc::ENOSPC);
     eventually("the draft is gone", is_clear);
 
     // A scratch file stays, as on any filesystem, until it is removed.
