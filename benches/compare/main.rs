@@ -8,6 +8,7 @@ mod servers;
 #[path = "../../tests/support/mod.rs"]
 mod support;
 
+mod growth;
 mod large;
 mod remote;
 mod scale;
@@ -21,7 +22,7 @@ use support::Sandbox;
 
 type Group = (&'static str, fn(&Sandbox));
 
-const GROUPS: [Group; 7] = [
+const GROUPS: [Group; 8] = [
     ("small", small::reads),
     ("build", small::build),
     ("put", small::put),
@@ -29,6 +30,7 @@ const GROUPS: [Group; 7] = [
     ("verify", large::verify),
     ("remote", remote::run),
     ("scale", scale::run),
+    ("growth", growth::run),
 ];
 
 fn main() {
