@@ -53,17 +53,23 @@ pub(super) fn hold(setting: &Setting, ids: &[Locator], command: &[OsString]) -> 
     code
 }
 
-/// Until `ended`, says when the holds are lost, and takes them again as soon as it can.
+/// Until `ended`, says when the holds are lost, and takes them again once the mount is back.
 fn keep(setting: &Setting, mut access: Access, ids: &[Id], ended: &Receiver<()>) {
     let goes_on = || ended.recv_timeout(CHECK_EVERY) == Err(RecvTimeoutError::Timeout);
     loop {
         let is_last = !goes_on();
         if let Err(cause) = access.check_holds() {
-            log::warn!("{cause}, so nothing is held for now");
+            log::warn!("{cause}, so nothing is held");
+            // Opening a store while it is being removed would make parts of it again.
+            if matches!(access, Access::Direct(..)) {
+                return;
+            }
             drop(access);
             access = loop {
                 match Access::open(setting, IfAbsent::Fail) {
-                    Ok(access) if access.check_holds().is_ok() => break access,
+                    Ok(access @ Access::Mounted(_)) if access.check_holds().is_ok() => {
+                        break access;
+                    }
                     _ if goes_on() => {}
                     _ => return,
                 }

@@ -39,3 +39,12 @@ fn a_read_only_bind_of_the_store_protects() {
     test.run(&["has", &held.hex, &open.hex, &tree]).ok();
     assert_eq!(holder.stderr_so_far(), "");
 }
+
+#[test]
+fn it_tells_when_the_locks_are_removed() {
+    let (test, blob) = (Sandbox::begin(), Blob::of("held"));
+    test.put(&blob);
+    let mut holder = test.start(&["hold", &blob.hex, "--", "rm", "-r", "store/run"]);
+    holder.wait().ok().says("nothing is held");
+    assert!(!test.store.join("run").exists());
+}
