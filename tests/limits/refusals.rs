@@ -1,24 +1,42 @@
 //! Nothing is evicted without need.
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::thread;
 use std::time::Duration;
+
+use rustix::process::Signal;
 
 use crate::common::*;
 use crate::support::*;
 
+/// A reservation is checked before it shows.
 #[test]
-fn a_size_that_can_never_fit_evicts_nothing_however_often_it_is_asked_for() {
-    let sandbox = Sandbox::begin();
+fn nobody_evicts_for_a_size_that_is_about_to_be_refused() {
+    let test = Sandbox::begin();
+    let (sandbox, seams) = test.steered();
     sandbox.configure("max-size", "10M");
-    let old = blobs(0..20, 64 * KIB);
+    let old = blobs(0..4, 64 * KIB);
     put_aged(&sandbox, &old);
+    seams.set_background(false);
     let mount = sandbox.mount(&[]);
     let file = File::create(mount.path("staging/huge")).unwrap();
-    for _ in 0..5000 {
-        assert_eq!(errno(file.set_len(1 << 40)), libc::ENOSPC);
-    }
-    assert_eq!(stored(&sandbox, &old), [true; 20]);
+    seams.fail_disk(0, 0, &format!("stop measure the filesystem of {:?}", sandbox.store));
+    // Started first: a child that closed its copy of `file` would wait for the stopped mount.
+    let script = "echo ready; until [ -e go ]; do sleep 0.01; done; digestfs gc";
+    let mut gc = test.spawn(test.program("sh").args(["-c", script]));
+    eventually("the shell runs", || gc.stdout_so_far().contains("ready"));
+    thread::scope(|scope| {
+        let refused = scope.spawn(|| errno(file.set_len(1 << 40)));
+        let stat = format!("/proc/{}/stat", mount.daemon.pid());
+        eventually("the mount stops", || fs::read_to_string(&stat).unwrap().contains(") T "));
+        test.write("go", "");
+        let collected = gc.wait();
+        seams.heal_disk();
+        mount.daemon.signal(Signal::CONT);
+        assert_eq!(refused.join().unwrap(), libc::ENOSPC);
+        collected.ok();
+    });
+    assert_eq!(stored(&sandbox, &old), [true; 4]);
 }
 
 #[test]
