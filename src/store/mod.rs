@@ -3,6 +3,7 @@
 //! Each file here adds one concern to [`Store`]. `publish` is the only way in and `remove` the only
 //! way out. docs/design.md has the invariants and the lock order, docs/format.md the files.
 
+mod backlog;
 mod bins;
 mod claims;
 mod dir;

@@ -1,19 +1,13 @@
 //! Usage, and reserving space within the limits.
 
-use std::time::Duration;
-
 use super::Store;
 use super::bins::Bin;
-use super::events::Counter;
-use crate::clock;
 use crate::config::Config;
 use crate::error::{Result, err};
 use crate::units::size;
 
 /// Reservations are rounded up to this.
 pub(crate) const BLOCK: u64 = 4096;
-/// For how many milliseconds at most a scan speaks for later ones.
-const MOST_BELIEF: u64 = 600_000;
 
 /// The limits, and where the store and its filesystem stand against them. In bytes.
 #[derive(Clone, Copy, Debug)]
@@ -152,37 +146,6 @@ impl Store {
 
     pub(super) fn unreserve(&self, bytes: u64) {
         self.change_reserved(|reserved| reserved.saturating_sub(bytes));
-    }
-
-    /// Whether all that could be evicted waits for upload, as far as the counts or a recent scan
-    /// by any process tell.
-    pub fn has_only_uploads(&self) -> bool {
-        let [state, until] = &self.shared.only_uploads;
-        let left = until.get().wrapping_sub(clock::millis());
-        self.unqueued() <= 0 || state.get() == self.upload_state() && left <= MOST_BELIEF
-    }
-
-    /// Notes that a scan has found only what waits for upload, which is to be believed for `time`.
-    pub fn note_only_uploads(&self, time: Duration) {
-        let [state, until] = &self.shared.only_uploads;
-        until.set(clock::millis() + (time.as_millis() as u64).min(MOST_BELIEF));
-        state.set(self.upload_state());
-    }
-
-    /// By how many the objects, refs and actions outnumber the queued uploads.
-    fn unqueued(&self) -> i64 {
-        let bins =
-            Bin::all().filter(|bin| !matches!(bin, Bin::Pins | Bin::Quarantine | Bin::Uploads));
-        let entries = bins.fold(0, |sum, bin| self.entries(bin).wrapping_add(sum));
-        entries.wrapping_sub(self.entries(Bin::Uploads)) as i64
-    }
-
-    /// Moves with an upload, a fetch or an unpinning, but not as queued objects come and go.
-    fn upload_state(&self) -> u64 {
-        let counts = [self.counted(Counter::Uploaded), self.counted(Counter::Fetched)];
-        let counts =
-            counts.into_iter().chain([self.entries(Bin::Pins), self.config().upload.into()]);
-        counts.fold(0, |state: u64, count| state.rotate_left(16) ^ count)
     }
 }
 
