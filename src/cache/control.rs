@@ -47,7 +47,7 @@ impl Cache {
         &self,
         request: &Request,
         caller: Caller,
-        keep: impl FnOnce(Hold),
+        keep: impl FnOnce(Id, Hold),
         progress: &dyn Progress,
     ) -> Result<Response> {
         match request {
@@ -60,7 +60,7 @@ impl Cache {
                 self.store.record_name_use(key);
                 return Ok(Response::Name(record));
             }
-            &Request::Hold(id) => keep(self.obtain(id, progress)?),
+            &Request::Hold(id) => keep(id, self.obtain(id, progress)?),
             Request::WriteName(write) => self.write_name(write, caller, progress)?,
             Request::RemoveName(key) => self.remove_name(key, caller)?,
         }

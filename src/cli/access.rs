@@ -61,7 +61,7 @@ impl Access {
             Self::Direct(cache, holds) => cache.execute(
                 &request,
                 cache.own_caller(),
-                |hold| holds.lock().push(hold),
+                |_, hold| holds.lock().push(hold),
                 progress,
             ),
             Self::Mounted(client) => client.request(request),

@@ -89,7 +89,11 @@ impl Fs {
             return Err(err!(Invalid, "the mount is read-only; use one that is not"));
         }
         let intake = || -> Result<Arc<LocalIntake>> {
-            open.intake.lock().clone().ok_or_else(|| err!(Invalid, "no put has begun"))
+            open.intake
+                .lock()
+                .as_ref()
+                .map(|(intake, _)| intake.clone())
+                .ok_or_else(|| err!(Invalid, "no put has begun"))
         };
         match request {
             Control::Cache(WriteName(NameWrite { key: NameKey::Action(_), .. }))
@@ -97,11 +101,15 @@ impl Fs {
                 return Err(err!(Denied, "action entries change only in bazel/"));
             }
             Control::Cache(request) => {
-                let keep = |hold| open.holds.lock().push(hold);
+                let keep = |id, hold| drop(open.holds.lock().insert(id, hold));
                 return self.cache.execute(request, self.cache.caller(op.uid), keep, &());
             }
             &Control::Begin { keep_all } => {
-                *open.intake.lock() = Some(Arc::new(self.cache.intake(op.uid, keep_all)?));
+                let share = self.quotas.open_staged_file(op.uid).map_err(|_| {
+                    err!(Full, "uid {} has 1,024 files open for writing; close some", op.uid)
+                })?;
+                let intake = Arc::new(self.cache.intake(op.uid, keep_all)?);
+                *open.intake.lock() = Some((intake, share));
             }
             &Control::Reuse { digest, origin } => {
                 return intake()?.reuse(digest, origin).map(Response::Found);

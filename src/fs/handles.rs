@@ -15,6 +15,7 @@ use super::quota::Share;
 use super::{Answer, Fs};
 use crate::cache::LocalIntake;
 use crate::digest::{Blob, Digest};
+use crate::id::Id;
 use crate::store::{Copy, CopyId, Hold};
 
 const STRIPES: usize = 16;
@@ -56,13 +57,16 @@ impl OpenObject {
 pub(super) struct OpenDirectory {
     pub cursor: Mutex<Cursor>,
     /// The tree that it is in, and whatever a command has asked to hold.
-    pub holds: Mutex<Vec<Hold>>,
-    pub intake: Mutex<Option<Arc<LocalIntake>>>,
+    pub holds: Mutex<HashMap<Id, Hold>>,
+    /// It counts as an open staged file.
+    pub intake: Mutex<Option<(Arc<LocalIntake>, Share)>>,
 }
 
 /// What a listing has read ahead: never more than one shard of the objects.
 #[derive(Default)]
 pub(super) struct Cursor {
+    /// Without this, nothing is kept between pages.
+    pub share: Option<Share>,
     pub names: Option<Vec<std::ffi::OsString>>,
     /// Each object with its offset.
     pub shard: Option<(u8, Vec<(u64, Digest)>)>,

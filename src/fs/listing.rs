@@ -12,6 +12,7 @@ use super::node::{Node, TreeDir};
 use super::place::Place;
 use super::{Answer, Fail, Fs, Op, Pace};
 use crate::digest::{Blob, Digest};
+use crate::id::Id;
 use crate::store::Bin;
 
 /// `.` and `..` have the offsets 1 and 2.
@@ -42,7 +43,7 @@ impl Fs {
     pub fn open_directory(&self, op: &Op, ino: u64) -> Answer<Opened> {
         let (mut open, mut caching) = (OpenDirectory::default(), Caching::Bypass);
         if let Node::TreeDir(dir) = &*self.inodes.get(ino)? {
-            open.holds.get_mut().push(self.enter_tree(op, dir.root, false)?);
+            open.holds.get_mut().insert(Id::Tree(dir.root), self.enter_tree(op, dir.root, false)?);
             caching = Caching::Keep;
         }
         Ok(Opened { handle: Handle::Directory(Box::new(open)), caching })
@@ -78,9 +79,24 @@ impl Fs {
         let handle = self.handles.get(handle)?;
         let Handle::Directory(open) = &*handle else { return Err(Errno::NOTDIR.into()) };
         let mut cursor = open.cursor.lock();
-        if offset == 0 {
+        if offset == 0 || cursor.share.is_none() {
+            *cursor = Cursor { share: self.quotas.listing(op.uid), ..Cursor::default() };
+        }
+        let page = self.list_place(op, place, &mut cursor, offset, most);
+        if cursor.share.is_none() {
             *cursor = Cursor::default();
         }
+        page
+    }
+
+    fn list_place(
+        &self,
+        op: &Op,
+        place: Place,
+        cursor: &mut Cursor,
+        offset: u64,
+        most: usize,
+    ) -> Answer<Vec<Listed>> {
         let mut page = Vec::new();
         if offset < FIRST_OBJECT {
             let names = match &mut cursor.names {
@@ -100,11 +116,9 @@ impl Fs {
             }
         }
         match place {
-            Place::ByDigest => {
-                self.list_objects(place, 0..=u8::MAX, &mut cursor, offset, most, page)
-            }
+            Place::ByDigest => self.list_objects(place, 0..=u8::MAX, cursor, offset, most, page),
             Place::CasShard(shard) => {
-                self.list_objects(place, shard..=shard, &mut cursor, offset, most, page)
+                self.list_objects(place, shard..=shard, cursor, offset, most, page)
             }
             _ => Ok(page),
         }

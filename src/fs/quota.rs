@@ -11,10 +11,12 @@ use super::Answer;
 
 const MOST_SCRATCH_FILES: usize = 10_000;
 const MOST_OPEN_STAGED_FILES: usize = 1024;
+const MOST_LISTINGS: usize = 64;
 
 pub(super) struct Quotas {
     scratch_files: Quota,
     open_staged_files: Quota,
+    listings: Quota,
     /// For all users together. A file that gets none is opened anew for each request.
     descriptors: Quota,
 }
@@ -25,6 +27,7 @@ impl Quotas {
         Self {
             scratch_files: Quota::new(MOST_SCRATCH_FILES),
             open_staged_files: Quota::new(MOST_OPEN_STAGED_FILES),
+            listings: Quota::new(MOST_LISTINGS),
             descriptors: Quota::new(descriptors.try_into().unwrap_or(usize::MAX)),
         }
     }
@@ -35,6 +38,11 @@ impl Quotas {
 
     pub fn open_staged_file(&self, uid: u32) -> Answer<Share> {
         Ok(self.open_staged_files.take(uid).ok_or(Errno::MFILE)?)
+    }
+
+    /// The right to keep what a listing has read ahead.
+    pub fn listing(&self, uid: u32) -> Option<Share> {
+        self.listings.take(uid)
     }
 
     /// The right to keep a descriptor between requests.
