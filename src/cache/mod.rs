@@ -104,7 +104,8 @@ impl Cache {
         if replaced.is_some() {
             *self.inner.remote_faults.lock() = Default::default();
         }
-        let make = || (Arc::new(Remote::new(address.clone(), instance)), instance);
+        let owner = self.store.root().owner().0;
+        let make = || (Arc::new(Remote::new(address.clone(), instance, owner)), instance);
         Some(current.get_or_insert_with(make).0.clone())
     }
 

@@ -1,22 +1,25 @@
 //! A directory in the layout of Bazel's disk cache.
 //!
 //! It may lie on a network filesystem that hangs, so every system call on it, `close` included,
-//! is made on a thread that the caller can abandon.
+//! is made on a thread that the caller can abandon. Others write to it too, so no symlink below its
+//! root is followed.
 
-use std::fs::{self, File, Permissions};
+use std::fs::{File, Metadata};
 use std::io::{self, Read, Write};
-use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::sync::Arc;
 
 use async_trait::async_trait;
 use bytes::Bytes;
 use futures_util::{StreamExt, stream};
+use rustix::fs::{self as sys, AtFlags, CWD, Mode, OFlags, ResolveFlags};
 use rustix::io::Errno;
 use tokio::sync::{Semaphore, mpsc, oneshot};
 use tokio::task::JoinHandle;
 
 use super::backend::{Attempt, Backend, Download, Failure, Key};
+use super::owner::OtherOwner;
 use super::upload::Source;
 use crate::digest::CHUNK;
 
@@ -25,22 +28,28 @@ const MOST_THREADS: usize = 128;
 
 pub(super) struct Directory {
     root: Arc<Path>,
+    other_owner: Option<OtherOwner>,
     threads: Arc<Semaphore>,
 }
 
 impl Directory {
-    pub fn new(root: &Path) -> Self {
-        Self { root: root.into(), threads: Arc::new(Semaphore::new(MOST_THREADS)) }
+    pub fn new(root: &Path, other_owner: Option<OtherOwner>) -> Self {
+        Self { root: root.into(), other_owner, threads: Arc::new(Semaphore::new(MOST_THREADS)) }
     }
 
+    /// Starts `job` on the open root.
     async fn start<T: Send + 'static>(
         &self,
-        job: impl FnOnce(&Path) -> Attempt<T> + Send + 'static,
+        job: impl FnOnce(&File) -> Attempt<T> + Send + 'static,
     ) -> JoinHandle<Attempt<T>> {
         let (root, permit) = (self.root.clone(), self.threads.clone().acquire_owned().await);
+        let (other_owner, job) = (self.other_owner, move || job(&open_root(&root)?));
         tokio::task::spawn_blocking(move || {
             let _permit = permit;
-            job(&root)
+            match other_owner {
+                Some(owner) => owner.run(job),
+                None => job(),
+            }
         })
     }
 }
@@ -75,9 +84,7 @@ impl Backend for Directory {
     async fn put(&self, key: Key, source: Source<'_>) -> Attempt<()> {
         let size = source.size();
         let upload = source.feed(|chunks| async move {
-            let job = self.start(move |root| {
-                store(root, root_mode(root)?, key, size, chunks).map_err(failure)
-            });
+            let job = self.start(move |root| store(root, key, size, chunks).map_err(failure));
             finish(job.await).await
         });
         upload.await
@@ -85,40 +92,47 @@ impl Backend for Directory {
 }
 
 /// Fails unless the root is there, since an unmounted share must not look like an empty cache.
-fn root_mode(root: &Path) -> Attempt<u32> {
-    let cause = match fs::metadata(root) {
-        Ok(metadata) if metadata.is_dir() => return Ok(metadata.permissions().mode()),
-        Ok(_) => Errno::NOTDIR.into(),
-        Err(cause) => cause,
-    };
-    Err(Failure::Unusable(format!("cannot use the directory: {cause}; create or mount it")))
-}
-
-/// Turns the absence of a file into a miss.
-fn present<T>(root: &Path, outcome: io::Result<T>) -> Attempt<Option<T>> {
-    match outcome.as_ref().err().and_then(Errno::from_io_error) {
-        Some(Errno::NOENT | Errno::NOTDIR | Errno::LOOP) => root_mode(root).map(|_| None),
-        _ => outcome.map(Some).map_err(failure),
+fn open_root(root: &Path) -> Attempt<File> {
+    let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
+    // The links in /proc/self lead past directories that the store's owner may not search.
+    match sys::openat2(CWD, root, flags, Mode::empty(), ResolveFlags::NO_MAGICLINKS) {
+        Ok(root) => Ok(root.into()),
+        Err(Errno::ACCESS) => Err(failure(Errno::ACCESS.into())),
+        Err(cause) => {
+            Err(Failure::Unusable(format!("cannot use the directory: {cause}; create or mount it")))
+        }
     }
 }
 
-fn size(root: &Path, key: Key) -> Attempt<Option<u64>> {
-    let metadata = present(root, fs::symlink_metadata(root.join(key.sharded())))?;
-    Ok(metadata.filter(fs::Metadata::is_file).map(|metadata| metadata.len()))
+fn open_below(directory: &File, path: &str, flags: OFlags) -> io::Result<File> {
+    let mode = Mode::from_raw_mode(if flags.contains(OFlags::CREATE) { 0o600 } else { 0 });
+    let flags = flags | OFlags::CLOEXEC;
+    Ok(sys::openat2(directory, path, flags, mode, ResolveFlags::NO_SYMLINKS)?.into())
 }
 
-fn open(root: &Path, key: Key) -> Attempt<Option<(File, u64)>> {
+/// The regular file of `key`, and its size. Anything else is a miss.
+fn find(root: &File, key: Key, flags: OFlags) -> Attempt<Option<(File, u64)>> {
+    let opened = open_below(root, &key.sharded(), flags);
+    if let Some(Errno::NOENT | Errno::NOTDIR | Errno::LOOP) =
+        opened.as_ref().err().and_then(Errno::from_io_error)
+    {
+        return Ok(None);
+    }
+    let file = opened.map_err(failure)?;
+    let metadata = Some(file.metadata().map_err(failure)?).filter(Metadata::is_file);
+    Ok(metadata.map(|metadata| (file, metadata.len())))
+}
+
+fn size(root: &File, key: Key) -> Attempt<Option<u64>> {
+    Ok(find(root, key, OFlags::PATH)?.map(|(_, size)| size))
+}
+
+fn open(root: &File, key: Key) -> Attempt<Option<(File, u64)>> {
     // Opening a device can have effects, so look first. The flags cover a swap in between.
     if size(root, key)?.is_none() {
         return Ok(None);
     }
-    let opened = File::options()
-        .read(true)
-        .custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK | libc::O_NOCTTY)
-        .open(root.join(key.sharded()));
-    let Some(file) = present(root, opened)? else { return Ok(None) };
-    let metadata = file.metadata().map_err(failure)?;
-    Ok(metadata.is_file().then_some((file, metadata.len())))
+    find(root, key, OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY)
 }
 
 fn send_chunks(file: &File, sender: &mpsc::Sender<Attempt<Bytes>>) {
@@ -135,64 +149,69 @@ fn send_chunks(file: &File, sender: &mpsc::Sender<Attempt<Bytes>>) {
     }
 }
 
-fn store(
-    root: &Path,
-    root_mode: u32,
-    key: Key,
-    size: u64,
-    mut chunks: mpsc::Receiver<Bytes>,
-) -> io::Result<()> {
-    let abandoned = || io::Error::other("the upload was given up");
-    let target = root.join(key.sharded());
-    let (scratch, space) = (root.join("tmp"), root.join(key.parts().0));
-    let shard = target.parent().unwrap_or(&space);
-    for directory in [&scratch, &space, shard] {
-        make_directory(directory, root_mode)?;
-    }
+fn store(root: &File, key: Key, size: u64, chunks: mpsc::Receiver<Bytes>) -> io::Result<()> {
+    // A new directory admits the writers that the root admits, and every reader.
+    let mode = root.metadata()?.mode() & 0o3777 | 0o755;
+    let (space, digest) = key.parts();
+    let scratch = make_directory(root, "tmp", mode)?;
+    let space = make_directory(root, space, mode)?;
+    let shard = make_directory(&space, &format!("{:02x}", digest.shard()), mode)?;
 
-    let mut file = tempfile::Builder::new().prefix("digestfs-").tempfile_in(scratch)?;
+    let draft = format!("digestfs-{:016x}", fastrand::u64(..));
+    let file = open_below(&scratch, &draft, OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL)?;
+    let rename = || Ok(sys::renameat(&scratch, &draft, &shard, digest.to_string())?);
+    let Err(cause) = fill(file, size, chunks).and_then(|()| rename()) else { return sync(&shard) };
+    let _ = sys::unlinkat(&scratch, &draft, AtFlags::empty());
+    // In a sticky directory, another user's copy of the same object cannot be replaced.
+    let stored = matches!(key, Key::Object(_))
+        && cause.kind() == io::ErrorKind::PermissionDenied
+        && matches!(self::size(root, key), Ok(Some(found)) if found == size);
+    if stored { Ok(()) } else { Err(cause) }
+}
+
+fn fill(mut file: File, size: u64, mut chunks: mpsc::Receiver<Bytes>) -> io::Result<()> {
+    let abandoned = || io::Error::other("the upload was given up");
     let mut written = 0;
     while written < size {
         let chunk = chunks.blocking_recv().ok_or_else(abandoned)?;
-        file.as_file_mut().write_all(&chunk)?;
+        file.write_all(&chunk)?;
         written += chunk.len() as u64;
     }
-    share(file.path(), 0o644);
-    file.as_file().sync_all()?;
+    share(&file, 0o644);
+    file.sync_all()?;
+    drop(file);
     // A write that wakes from a hang must not replace an action result stored since.
-    if chunks.is_closed() {
-        return Err(abandoned());
-    }
-    if let Err(refusal) = file.persist(&target) {
-        // In a sticky directory, another user's copy of the same object cannot be replaced.
-        let stored = matches!(key, Key::Object(_))
-            && refusal.error.kind() == io::ErrorKind::PermissionDenied
-            && matches!(self::size(root, key), Ok(Some(found)) if found == size);
-        return if stored { Ok(()) } else { Err(refusal.error) };
-    }
-    File::open(shard)?.sync_all()
+    if chunks.is_closed() { Err(abandoned()) } else { Ok(()) }
 }
 
-/// A new directory admits the writers that the root admits, and every reader.
-fn make_directory(path: &Path, root_mode: u32) -> io::Result<()> {
-    match fs::create_dir(path) {
-        Err(cause) if cause.kind() == io::ErrorKind::AlreadyExists => return Ok(()),
-        created => created?,
+/// Opens the directory `name`, made if nothing is there.
+fn make_directory(parent: &File, name: &str, mode: u32) -> io::Result<File> {
+    match sys::mkdirat(parent, name, Mode::from_raw_mode(mode)) {
+        Err(Errno::EXIST) => return open_below(parent, name, OFlags::PATH | OFlags::DIRECTORY),
+        made => made?,
     }
-    share(path, root_mode & 0o3777 | 0o755);
-    File::open(path.join(".."))?.sync_all()
+    let directory = open_below(parent, name, OFlags::DIRECTORY)?;
+    share(&directory, mode);
+    sync(parent).map(|()| directory)
+}
+
+fn sync(directory: &File) -> io::Result<()> {
+    open_below(directory, ".", OFlags::DIRECTORY)?.sync_all()
 }
 
 /// Overrides the umask. Filesystems without modes, such as SMB shares, refuse and need none.
-fn share(path: &Path, mode: u32) {
-    if let Err(cause) = fs::set_permissions(path, Permissions::from_mode(mode)) {
-        log::debug!("cannot set the mode of {path:?}: {cause}");
+fn share(file: &File, mode: u32) {
+    if let Err(cause) = sys::fchmod(file, Mode::from_raw_mode(mode)) {
+        log::debug!("cannot set a mode in the remote directory: {cause}");
     }
 }
 
 fn failure(cause: io::Error) -> Failure {
     use io::ErrorKind::*;
     match cause.kind() {
+        _ if Errno::from_io_error(&cause) == Some(Errno::LOOP) => Failure::Denied(
+            "a symlink is in the way, and none is followed; put a directory in its place".into(),
+        ),
         PermissionDenied | ReadOnlyFilesystem => {
             Failure::Denied(format!("{cause}; give this user access to the directory"))
         }

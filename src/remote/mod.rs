@@ -8,6 +8,7 @@ mod backend;
 mod body;
 mod directory;
 mod http_cache;
+mod owner;
 mod retry;
 mod runtime;
 mod s3;
@@ -26,6 +27,7 @@ use self::address::Place;
 pub use self::backend::Key;
 use self::backend::{Attempt, Backend, Environment, Failure};
 pub use self::body::Body;
+use self::owner::OtherOwner;
 use self::retry::Budget;
 pub use self::retry::Patience;
 pub use self::upload::Source;
@@ -40,18 +42,24 @@ pub struct Remote {
     address: Address,
     instance_credentials: bool,
     environment: Environment,
+    other_owner: Option<OtherOwner>,
     backend: OnceLock<Attempt<Box<dyn Backend>>>,
     outage: Mutex<Option<String>>,
 }
 
 impl Remote {
     /// Does no I/O. A cloud's metadata service is asked only with `instance_credentials`.
-    pub fn new(address: Address, instance_credentials: bool) -> Self {
+    /// `owner` is the user whose store names the address.
+    pub fn new(address: Address, instance_credentials: bool, owner: u32) -> Self {
+        let other_owner = OtherOwner::of(owner);
         let environment = std::env::vars_os()
             .filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)))
             .filter(|(name, _)| name.starts_with("AWS_") || name == http_cache::TOKEN)
+            .filter(|(name, _)| other_owner.is_none() || OtherOwner::may_see(name))
             .filter(|(_, value)| !value.is_empty());
-        Self::with_environment(address, instance_credentials, environment.collect())
+        let instance_credentials = instance_credentials && other_owner.is_none();
+        let remote = Self::with_environment(address, instance_credentials, environment.collect());
+        Self { other_owner, ..remote }
     }
 
     fn with_environment(
@@ -60,7 +68,7 @@ impl Remote {
         environment: Environment,
     ) -> Self {
         let (backend, outage) = Default::default();
-        Self { address, instance_credentials, environment, backend, outage }
+        Self { address, instance_credentials, environment, other_owner: None, backend, outage }
     }
 
     /// Where the remote is.
@@ -160,6 +168,10 @@ impl Remote {
                 }
                 Err(Failure::Refused(cause)) => (ErrorKind::Refused, cause),
                 Err(Failure::Local(cause)) => (ErrorKind::Io, cause),
+                Err(Failure::Denied(cause)) => {
+                    let explained = self.other_owner.map(|owner| owner.explain(&cause));
+                    (ErrorKind::Unavailable, explained.unwrap_or(cause))
+                }
                 Err(failure) => (ErrorKind::Unavailable, failure.to_string()),
             };
             return Err(Error::new(kind, cause)
@@ -179,11 +191,14 @@ impl Remote {
     fn open(&self) -> Attempt<Box<dyn Backend>> {
         let login = self.address.login.as_ref();
         Ok(match &self.address.place {
-            Place::Directory(root) => Box::new(directory::Directory::new(root)),
+            Place::Directory(root) => Box::new(directory::Directory::new(root, self.other_owner)),
             Place::Http(base) => {
                 Box::new(http_cache::HttpCache::new(base, login, &self.environment)?)
             }
             Place::S3 { bucket, prefix } => {
+                if let (Some(owner), None) = (self.other_owner, login) {
+                    return Err(Failure::Unusable(owner.explain("no credentials for S3")));
+                }
                 let settings =
                     s3_settings::read(login, &self.environment, self.instance_credentials)?;
                 Box::new(s3::S3::new(settings, bucket, prefix)?)
