@@ -1,77 +1,103 @@
 //! The `ActionResult` message: what one points to, and how it carries a ref.
 
+use std::collections::BTreeSet;
+use std::ops::RangeInclusive;
+
 use prost::Message;
+use prost::encoding::{DecodeContext, WireType, decode_key, decode_varint, skip_field};
 
 use crate::digest::{Blob, Digest};
+use crate::error::{Error, ErrorKind, Result};
 use crate::id::Id;
 use crate::tree::WireDigest;
 
 /// The longest result that is read into memory.
 pub(super) const MAX_RESULT: u64 = 64 << 20;
 
+/// A ref is about a hundred bytes, to which a server may add its own fields.
+pub(super) const MAX_REF: u64 = 64 << 10;
+/// It has at least a path and the 64 digits of a digest.
+pub(super) const REF_SIZES: RangeInclusive<u64> = TREE_PATH.len() as u64 + 64..=MAX_REF;
+
 /// The path of a ref's one output file says what kind of target it has.
 const OBJECT_PATH: &str = "digestfs-object";
 const TREE_PATH: &str = "digestfs-tree";
 
-/// The fields that name blobs. Decoding skips the others.
+/// The numbers of the fields that lead to blobs: in an `ActionResult`,
+const OUTPUT_FILES: &[u32] = &[2];
+const OUTPUT_DIRECTORIES: &[u32] = &[3];
+const STDOUT_AND_STDERR: &[u32] = &[6, 8];
+/// in an `OutputFile` or a `FileNode`,
+const PATH: &[u32] = &[1];
+const DIGEST: &[u32] = &[2];
+/// in an `OutputDirectory`,
+const TREE_DIGEST: &[u32] = &[3];
+/// in a `Tree`, which has all the `Directory` messages of an output directory inline,
+const ROOT_AND_CHILDREN: &[u32] = &[1, 2];
+/// and in a `Directory`.
+const FILES: &[u32] = &[1];
+
+/// As much of the message as a ref needs. Decoding skips the rest.
 #[derive(Message)]
 struct ActionResult {
     #[prost(message, repeated, tag = "2")]
-    output_files: Vec<NamedDigest>,
-    #[prost(message, repeated, tag = "3")]
-    output_directories: Vec<OutputDirectory>,
-    #[prost(message, optional, tag = "6")]
-    stdout_digest: Option<WireDigest>,
-    #[prost(message, optional, tag = "8")]
-    stderr_digest: Option<WireDigest>,
+    output_files: Vec<OutputFile>,
 }
 
-/// An `OutputFile` or a `FileNode`, which start alike.
 #[derive(Message)]
-struct NamedDigest {
+struct OutputFile {
     #[prost(string, tag = "1")]
     path: String,
     #[prost(message, optional, tag = "2")]
     digest: Option<WireDigest>,
 }
 
-#[derive(Message)]
-struct OutputDirectory {
-    #[prost(message, optional, tag = "3")]
-    tree_digest: Option<WireDigest>,
+/// The bodies of the fields with these numbers, as far as `message` is well-formed. Nothing is
+/// copied: decoded, a long list of empty fields would take thirty times its size.
+fn fields<'a>(mut message: &'a [u8], numbers: &'a [u32]) -> impl Iterator<Item = &'a [u8]> {
+    std::iter::from_fn(move || {
+        loop {
+            let (number, kind) = decode_key(&mut message).ok()?;
+            if kind == WireType::LengthDelimited && numbers.contains(&number) {
+                let length = decode_varint(&mut message).ok()?.try_into().ok()?;
+                return message.split_off(..length);
+            }
+            skip_field(kind, number, &mut message, DecodeContext::default()).ok()?;
+        }
+    })
+    .fuse()
 }
 
-/// A `Tree`: an output directory with all its `Directory` messages inline.
-#[derive(Message)]
-struct InlineTree {
-    #[prost(message, optional, tag = "1")]
-    root: Option<InlineDirectory>,
-    #[prost(message, repeated, tag = "2")]
-    children: Vec<InlineDirectory>,
-}
-
-#[derive(Message)]
-struct InlineDirectory {
-    #[prost(message, repeated, tag = "1")]
-    files: Vec<NamedDigest>,
-}
-
-fn digests(wire: impl Iterator<Item = Option<WireDigest>>) -> Vec<Digest> {
-    wire.filter_map(|digest| Some(digest?.blob()?.digest)).collect()
+fn distinct<'a>(digests: impl Iterator<Item = &'a [u8]>) -> BTreeSet<Digest> {
+    digests.filter_map(|digest| Some(WireDigest::decode(digest).ok()?.blob()?.digest)).collect()
 }
 
 /// The plain blobs and the inline trees that a result names. Other bytes name none.
-pub(super) fn outputs(result: &[u8]) -> (Vec<Digest>, Vec<Digest>) {
-    let result = ActionResult::decode(result).unwrap_or_default();
-    let files = result.output_files.into_iter().map(|file| file.digest);
-    let trees = result.output_directories.into_iter().map(|directory| directory.tree_digest);
-    (digests(files.chain([result.stdout_digest, result.stderr_digest])), digests(trees))
+pub(super) fn outputs(result: &[u8]) -> (BTreeSet<Digest>, BTreeSet<Digest>) {
+    let files = fields(result, OUTPUT_FILES).flat_map(|file| fields(file, DIGEST));
+    let trees = fields(result, OUTPUT_DIRECTORIES).flat_map(|output| fields(output, TREE_DIGEST));
+    (distinct(files.chain(fields(result, STDOUT_AND_STDERR))), distinct(trees))
 }
 
-pub(super) fn files_of_inline_tree(tree: &[u8]) -> Vec<Digest> {
-    let tree = InlineTree::decode(tree).unwrap_or_default();
-    let directories = tree.root.into_iter().chain(tree.children);
-    digests(directories.flat_map(|directory| directory.files).map(|file| file.digest))
+pub(super) fn files_of_inline_tree(tree: &[u8]) -> BTreeSet<Digest> {
+    let files = fields(tree, ROOT_AND_CHILDREN).flat_map(|directory| fields(directory, FILES));
+    distinct(files.flat_map(|file| fields(file, DIGEST)))
+}
+
+/// Whether some host could take `result` for a ref. That is more than [`decode_ref`] accepts, since
+/// a server may rewrite a result and drop what it does not know.
+pub(super) fn resembles_ref(result: &[u8]) -> bool {
+    let mut paths = fields(result, OUTPUT_FILES).flat_map(|file| fields(file, PATH));
+    paths.any(|path| path == OBJECT_PATH.as_bytes() || path == TREE_PATH.as_bytes())
+}
+
+/// Refs and actions share their keys on a remote, so only the value tells them apart.
+pub(super) fn check_is_no_ref(result: &[u8], kind: ErrorKind) -> Result<()> {
+    if resembles_ref(result) {
+        let why = format!("an output named {OBJECT_PATH} or {TREE_PATH} marks a ref; rename it");
+        return Err(Error::new(kind, why));
+    }
+    Ok(())
 }
 
 /// `size` is that of the object, or of the tree's root message.
@@ -81,8 +107,8 @@ pub(super) fn encode_ref(target: Id, size: u64) -> Vec<u8> {
         Id::Tree(_) => TREE_PATH,
     };
     let digest = Some(Blob { digest: target.digest(), size }.into());
-    let output_files = vec![NamedDigest { path: path.to_owned(), digest }];
-    ActionResult { output_files, ..Default::default() }.encode_to_vec()
+    let output_files = vec![OutputFile { path: path.to_owned(), digest }];
+    ActionResult { output_files }.encode_to_vec()
 }
 
 pub(super) fn decode_ref(result: &[u8]) -> Option<Id> {

@@ -53,7 +53,7 @@ impl Cache {
         match request {
             &Request::Has { id, local } => return self.has_id(id, local).map(Response::Found),
             Request::ReadName { key, local: true } => {
-                return Ok(Response::Name(self.resolve_here(key, Asker::Command)?.1));
+                return Ok(Response::Name(self.resolve_listed(key)));
             }
             Request::ReadName { key, .. } => {
                 let record = self.resolve(key, Asker::Command)?;

@@ -6,7 +6,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 
 use super::Cache;
-use super::actions::{self, MAX_RESULT};
+use super::actions::{self, MAX_REF, MAX_RESULT};
 use super::fetch::Asker;
 use super::sharing::Direction;
 use crate::digest::Digest;
@@ -20,8 +20,6 @@ const FRESH_FOR: Duration = Duration::from_secs(60);
 const MOST_REFRESHES: usize = 4096;
 /// The longest that a publisher's lookup waits for another's load.
 const BRIEF: Duration = Duration::from_millis(1800);
-/// A ref is about a hundred bytes, to which a server may add its own fields.
-const MAX_REF: u64 = 64 << 10;
 
 /// Names that were served although they are due for a refresh.
 #[derive(Default)]
@@ -103,6 +101,8 @@ impl Cache {
             || remote.get(Key::Action(key.hash()), asker.patience(), |body| read_all(body, limit));
         let Some(bytes) = self.asking(remote, subject, asker, get)? else { return Ok(true) };
         let (target, _hold) = match key {
+            // A miss, but not one to remember: the ref of that key is there.
+            NameKey::Action(_) if actions::resembles_ref(&bytes) => return Ok(true),
             NameKey::Action(_) => self.store_result(&bytes).map(|(id, hold)| (id, Some(hold)))?,
             _ => {
                 let target = actions::decode_ref(&bytes);
@@ -132,7 +132,7 @@ impl Cache {
     }
 }
 
-fn read_all(body: &mut Body, limit: u64) -> Result<Vec<u8>> {
+pub(super) fn read_all(body: &mut Body, limit: u64) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
     while let Some(chunk) = body.next_chunk()? {
         if (bytes.len() + chunk.len()) as u64 > limit {

@@ -6,10 +6,12 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::Cache;
+use super::actions::{self, MAX_RESULT};
 use super::fetch::Asker;
 use super::reading::missing;
 use super::trees::is_present;
-use crate::error::{Error, Result, err};
+use crate::digest::Digest;
+use crate::error::{Error, ErrorKind, Result, err};
 use crate::id::Id;
 use crate::progress::Progress;
 use crate::remote::Key;
@@ -91,11 +93,40 @@ impl Cache {
         };
         let is_live = match (key, record.target) {
             (NameKey::Pin(_), _) => true,
-            (_, Id::Object(digest)) => self.store.size_of(digest)?.is_some(),
+            (_, Id::Object(digest)) => self.size_at_a_glance(digest)?.is_some(),
             (_, Id::Tree(root)) => self.is_tree_known(root),
         };
         self.refresh_if_due(key, &record);
         Ok(is_live.then_some(record))
+    }
+
+    /// The size of a local object. An empty file in its place is left for one who may wait for the
+    /// locks that quarantine takes.
+    pub(crate) fn size_at_a_glance(&self, digest: Digest) -> Result<Option<u64>> {
+        if digest == Digest::EMPTY {
+            return Ok(Some(0));
+        }
+        Ok(self.store.stat_object(digest)?.map(|meta| meta.size).filter(|&size| size > 0))
+    }
+
+    /// The record, for a listing. That asks no remote and fails for no entry, so it shows a name
+    /// unless its target is known to be gone.
+    pub(crate) fn resolve_listed(&self, key: &NameKey) -> Option<Record> {
+        let stored = self.store.read_name(key).inspect_err(|error| log::warn!("{error}"));
+        let record = stored.ok()?.filter(|record| !record.is_expired())?;
+        self.refresh_if_due(key, &record);
+        let target = record.target.digest();
+        let found = match key {
+            NameKey::Pin(_) => return Some(record),
+            NameKey::Ref(_) if self.has_remote() => {
+                let is_gone = self.store.is_noted_absent(Subject::Object(target))
+                    && matches!(self.size_at_a_glance(target), Ok(None));
+                return (!is_gone).then_some(record);
+            }
+            _ => self.resolve_here(key, Asker::Reader),
+        };
+        let found = found.inspect_err(|error| log::warn!("cannot check the {key}: {error}"));
+        found.map_or(Some(record), |(_, record)| record)
     }
 
     /// As [`Self::resolve`], without loading. Also gives the version that the answer holds for.
@@ -128,9 +159,29 @@ impl Cache {
     }
 
     fn is_available(&self, target: Id, asker: Asker) -> Result<bool> {
+        // `ls -l` looks up one ref after another, and must not sit through the retries for each.
+        if asker == Asker::Reader
+            && let Some(cause) = self.remote().and_then(|remote| remote.outage())
+            && self.would_ask(Subject::Object(target.digest()), asker)
+            && self.store.size_of(target.digest())?.is_none()
+        {
+            return match target {
+                // Whoever follows the link meets the outage in `trees/`.
+                Id::Tree(_) => Ok(true),
+                // In `by-digest/` it would pass for a miss.
+                Id::Object(_) => {
+                    Err(err!(Unavailable, "{target} is not here, and the remote is down: {cause}"))
+                }
+            };
+        }
         match target {
             Id::Object(digest) => Ok(self.size(digest, asker)?.is_some()),
-            Id::Tree(root) => is_present(self.require_tree(root, asker)),
+            Id::Tree(root) => match is_present(self.require_tree(root, asker)) {
+                Err(error) if asker == Asker::Reader && error.kind() == ErrorKind::Unavailable => {
+                    Ok(true)
+                }
+                present => present,
+            },
         }
     }
 
@@ -177,8 +228,10 @@ impl Cache {
             _ => self.hold_available(*target)?,
         };
         seam::reach("target-held");
-        if let NameKey::Pin(_) = key {
-            self.store.sync_places_of(*target)?;
+        match key {
+            NameKey::Pin(_) => self.store.sync_places_of(*target)?,
+            NameKey::Action(_) => self.check_result(target.digest()).map_err(|e| e.about(key))?,
+            NameKey::Ref(_) => {}
         }
         let expires = ttl.map(|ttl| {
             clock::now().checked_add(ttl).ok_or_else(|| err!(Invalid, "the time is too long"))
@@ -220,6 +273,15 @@ impl Cache {
                 return self.store.sync_name(key);
             }
         }
+    }
+
+    /// The uploader checks too, but the one that drains the queue may be of an older release.
+    fn check_result(&self, digest: Digest) -> Result<()> {
+        let Some(copy) = self.store.open_copy(digest)?.filter(|copy| copy.meta.size <= MAX_RESULT)
+        else {
+            return Ok(());
+        };
+        actions::check_is_no_ref(&copy.read(0, usize::MAX)?, ErrorKind::Denied)
     }
 
     /// Removes the name from this host. A remote keeps its copy.

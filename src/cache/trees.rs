@@ -1,5 +1,6 @@
 //! Whether a tree is here, holding it, and reading its directories.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -13,7 +14,7 @@ use crate::digest::{Blob, Digest};
 use crate::error::{Error, ErrorKind, Result, err};
 use crate::id::Id;
 use crate::progress::Progress;
-use crate::store::{Domain, Hold, LockKey, RemovalCursor, Subject};
+use crate::store::{Bin, Domain, Hold, LockKey, RemovalCursor, Subject};
 use crate::{clock, parallel, seam, tree};
 
 /// How many requests a whole tree has under way at once.
@@ -23,6 +24,8 @@ const TRANSFERS: usize = 16;
 pub(super) struct Known {
     /// Weighed by members.
     surveys: Memo<Arc<Survey>, 500_000>,
+    /// The change time of each shard and when that was read, since many surveys ask in a row.
+    shards: Mutex<BTreeMap<u8, (u64, Instant)>>,
 }
 
 /// What a look at every member of a tree found. It stays true until one of them is removed.
@@ -32,7 +35,10 @@ struct Survey {
     absent_files: Vec<Blob>,
     /// No member was removed before this point.
     cursor: Mutex<RemovalCursor>,
-    made: Instant,
+    /// When it last looked for removals by hand.
+    checked: Mutex<Instant>,
+    /// The change time of each shard, from before its members were last looked at.
+    stamps: Mutex<Vec<u64>>,
     /// How long before looking again, for removals by hand, and before recording another use.
     /// A hundred times what it took, so that large trees are not walked all the time.
     lasts: Duration,
@@ -65,7 +71,7 @@ impl Cache {
         let survey = self.inner.trees.surveys.get(root)?;
         let mut cursor = survey.cursor.lock();
         let now = self.store.removal_cursor();
-        if survey.made.elapsed() > survey.lasts
+        if survey.checked.lock().elapsed() > survey.lasts
             || self.store.may_have_removed(&survey.sorted_members, *cursor, now)
         {
             return None;
@@ -75,16 +81,65 @@ impl Cache {
         survey.first_gap().is_none_or(|gap| gap != root && self.has_remote()).then_some(survey)
     }
 
-    /// Looks at every member under a hold, so that a removal in progress is waited for and seen.
+    /// Lets the survey of a complete tree stand on, unless a member was removed by hand. Looks only
+    /// in shards that have changed.
+    fn renew_survey(&self, root: Digest) -> Result<()> {
+        let survey = self.inner.trees.surveys.get(root);
+        let Some(survey) = survey.filter(|survey| survey.first_gap().is_none()) else {
+            return Ok(());
+        };
+        let (mut stamps, began) = (survey.stamps.lock(), Instant::now());
+        for members in survey.sorted_members.chunk_by(|a, b| a.shard() == b.shard()) {
+            let shard = members[0].shard();
+            let changed = self.shard_changed(shard, began)?;
+            if stamps[usize::from(shard)] != changed {
+                for &member in members {
+                    if self.size_at_a_glance(member)?.is_none() {
+                        return Ok(());
+                    }
+                }
+                stamps[usize::from(shard)] = changed;
+            }
+        }
+        *survey.checked.lock() = began;
+        Ok(())
+    }
+
+    fn shard_changed(&self, shard: u8, now: Instant) -> Result<u64> {
+        let shards = &self.inner.trees.shards;
+        let known = shards.lock().get(&shard).copied();
+        if let Some((changed, _)) = known.filter(|&(_, at)| now - at < Duration::from_millis(100)) {
+            return Ok(changed);
+        }
+        let meta = self.store.root().stat(Bin::Objects(shard).path())?;
+        let changed = meta.map_or(u64::MAX, |meta| meta.changed);
+        shards.lock().insert(shard, (changed, now));
+        Ok(changed)
+    }
+
     fn survey(&self, root: Digest) -> Result<Arc<Survey>> {
+        self.survey_with(root, || ())
+    }
+
+    /// Looks at every member. A removal that was announced before the cursor has ended or still has
+    /// its lock, so it waits for those members alone, and calls `before_waiting` first.
+    fn survey_with(&self, root: Digest, mut before_waiting: impl FnMut()) -> Result<Arc<Survey>> {
         let (store, started) = (&*self.store, Instant::now());
-        let cursor = store.removal_cursor();
+        let (cursor, stamps) = (store.removal_cursor(), store.shard_stamps());
+        let locked = store.locked_keys(Domain::Object)?;
+        let mut await_removal = |digest| -> Result<()> {
+            if locked.contains(&LockKey::of(Domain::Object, digest)) {
+                before_waiting();
+                store.hold(digest)?;
+            }
+            Ok(())
+        };
         let members = tree::walk(root, |digest| {
-            store.hold(digest).and_then(|_hold| tree::load(store, digest))
+            await_removal(digest).and_then(|()| tree::load(store, digest))
         })?;
         let mut absent_files = Vec::new();
         for &blob in &members.files {
-            let _hold = store.hold(blob.digest)?;
+            await_removal(blob.digest)?;
             match store.size_of(blob.digest)? {
                 Some(size) if size == blob.size => {}
                 Some(_)
@@ -108,12 +163,13 @@ impl Cache {
             unread_directories: members.unread,
             absent_files,
             cursor: Mutex::new(cursor),
-            made: Instant::now(),
+            checked: Mutex::new(Instant::now()),
+            stamps: Mutex::new(stamps),
             lasts: (started.elapsed() * 100).max(Duration::from_secs(1)),
             use_recorded: Mutex::new(earlier.and_then(|earlier| *earlier.use_recorded.lock())),
         });
         if survey.first_gap() != Some(root) {
-            self.inner.trees.surveys.put(root, survey.clone(), survey.sorted_members.len() + 16);
+            self.inner.trees.surveys.put(root, survey.clone(), survey.sorted_members.len() + 80);
         } else {
             self.inner.trees.surveys.forget(root);
         }
@@ -128,13 +184,18 @@ impl Cache {
     /// Fails unless the tree is present: every member is here, or its root is and a remote can be
     /// asked for the rest. If the caller holds the tree, it stays so.
     pub(crate) fn require_tree(&self, root: Digest, asker: Asker) -> Result<()> {
-        let _turn = self.inner.trees.surveys.turn(root);
+        // The turn only spares others the same work, so it is given up before any wait.
+        let mut turn = Some(self.inner.trees.surveys.turn(root));
+        if !self.is_tree_known(root) {
+            self.renew_survey(root)?;
+        }
         if self.is_tree_known(root) {
             return Ok(());
         }
-        let _root = self.store.hold(root)?;
-        let mut survey = self.survey(root)?;
+        let mut survey = self.survey_with(root, || drop(turn.take()))?;
+        drop(turn);
         if survey.first_gap() == Some(root) && self.would_ask(Subject::Object(root), asker) {
+            let _root = self.store.hold(root)?;
             if !self.fetch_message(root)? && asker != Asker::Command {
                 self.store.note_absence(Subject::Object(root));
             }

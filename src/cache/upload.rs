@@ -1,6 +1,9 @@
 //! Draining the upload queue. Nothing goes up before what it points to.
 
+use std::cell::Cell;
 use std::collections::{HashMap, HashSet};
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 use std::{io, thread};
@@ -9,7 +12,8 @@ use crossbeam_channel::{RecvTimeoutError, bounded};
 use parking_lot::Mutex;
 
 use super::Cache;
-use super::actions::{self, MAX_RESULT};
+use super::actions::{self, MAX_REF, MAX_RESULT, REF_SIZES};
+use super::loading::read_all;
 use super::memo::Memo;
 use super::sharing::Direction;
 use crate::digest::Digest;
@@ -18,8 +22,7 @@ use crate::id::Id;
 use crate::progress::Progress;
 use crate::remote::{Key, Patience, Remote, Source};
 use crate::store::{Bin, Happening, NameKey, Record, Subject, Upload};
-use crate::tree::{self, Kind};
-use crate::{clock, parallel, seam};
+use crate::{clock, parallel, seam, tree};
 
 const TRANSFERS: usize = 8;
 /// How many entries of the queue one round takes.
@@ -46,11 +49,18 @@ pub(super) struct Delivery {
 struct Round<'a> {
     cache: &'a Cache,
     remote: Arc<Remote>,
-    /// The refs whose hashes are in the queue.
-    refs: HashMap<Digest, NameKey>,
+    /// All refs by their hashes, once an entry of the queue has lacked its name.
+    refs: Mutex<Option<HashMap<Digest, NameKey>>>,
     in_flight: Mutex<HashSet<Upload>>,
     /// Why entries stay in the queue.
     setbacks: Mutex<Vec<Error>>,
+}
+
+/// Whether all that lies below a directory is known to be on the remote.
+#[derive(Clone, Copy)]
+enum Members {
+    Sent,
+    Unsent,
 }
 
 fn subject_of(upload: Upload) -> Subject {
@@ -72,10 +82,7 @@ impl Cache {
         })?;
         queue.sort_by_cached_key(|&upload| (self.inner.setbacks.get(upload.digest()), upload));
         progress.expect(queue.len() as u64);
-        let has_refs = queue.iter().any(|upload| matches!(upload, Upload::Ref(_)));
-        let refs = if has_refs { self.store.name_keys(Bin::Refs)? } else { Vec::new() };
-        let refs = refs.into_iter().map(|key| (key.hash(), key)).collect();
-        let (in_flight, setbacks) = Default::default();
+        let (refs, in_flight, setbacks) = Default::default();
         let round = Round { cache: self, remote, refs, in_flight, setbacks };
 
         let (running, ended) = bounded::<()>(0);
@@ -142,9 +149,11 @@ impl Round<'_> {
             upload,
             || Ok(!store.is_queued(upload)?),
             || match upload {
-                Upload::Object(_) | Upload::Directory(_) => self.send_blob(upload),
-                Upload::Ref(hash) => self.send_name(upload, self.refs.get(&hash)),
-                Upload::Action(key) => self.send_name(upload, Some(&NameKey::Action(key))),
+                Upload::Object(_) | Upload::Directory(_) => {
+                    self.send_blob(upload, Members::Unsent).map(drop)
+                }
+                Upload::Ref(_) => self.send_ref(upload),
+                Upload::Action(key) => self.send_name(upload, &NameKey::Action(key)),
             },
         );
         let fault = taken.as_ref().err().filter(|error| error.kind() == ErrorKind::Unavailable);
@@ -169,37 +178,68 @@ impl Round<'_> {
         })
     }
 
-    /// Sees to it that the remote has something that is pointed to. Returns its size.
-    fn ensure(&self, upload: Upload) -> Result<u64> {
+    /// The size of what was lately seen on the remote, unless it has been queued again.
+    fn delivered(&self, upload: Upload) -> Result<Option<u64>> {
         let Cache { store, inner } = self.cache;
-        let delivered = || -> Result<Option<u64>> {
-            let recent = inner.delivered.get(upload.digest()).filter(|seen| {
-                seen.at.elapsed() < DELIVERY_LASTS
-                    && seen.remote.as_ptr() == Arc::as_ptr(&self.remote)
-                    && (seen.upload == upload || matches!(upload, Upload::Object(_)))
-            });
-            Ok(if recent.is_some() && store.is_queued(upload)? {
-                None
-            } else {
-                recent.map(|seen| seen.size)
-            })
-        };
-        if upload.digest() == Digest::EMPTY {
-            return Ok(0);
-        }
-        loop {
-            if let Some(size) = delivered()? {
-                return Ok(size);
-            }
-            self.alone(upload, || Ok(delivered()?.is_some()), || self.send_blob(upload))?;
+        let recent = inner.delivered.get(upload.digest()).filter(|seen| {
+            seen.at.elapsed() < DELIVERY_LASTS
+                && seen.remote.as_ptr() == Arc::as_ptr(&self.remote)
+                && (seen.upload == upload || matches!(upload, Upload::Object(_)))
+        });
+        match recent {
+            _ if upload.digest() == Digest::EMPTY => Ok(Some(0)),
+            Some(seen) if !store.is_queued(upload)? => Ok(Some(seen.size)),
+            _ => Ok(None),
         }
     }
 
-    /// Sends an object, or a directory after its members, and takes it off the queue.
-    fn send_blob(&self, upload: Upload) -> Result<()> {
+    /// Sees to it that the remote has something that is pointed to. Returns its size.
+    fn ensure(&self, upload: Upload, members: Members) -> Result<u64> {
+        let size = Cell::new(0);
+        let is_done = || Ok(self.delivered(upload)?.map(|seen| size.set(seen)).is_some());
+        if !is_done()? {
+            self.alone(upload, is_done, || {
+                self.send_blob(upload, members).map(|sent| size.set(sent))
+            })?;
+        }
+        Ok(size.get())
+    }
+
+    fn ensure_objects(&self, digests: impl IntoIterator<Item = Digest>) -> Result<()> {
+        let ensure = |digest| self.ensure(Upload::Object(digest), Members::Sent).map(drop);
+        digests.into_iter().try_for_each(ensure)
+    }
+
+    /// Sends all that lies below `root`, from the bottom up. The walk enforces the limits on trees,
+    /// and nothing is kept open for the levels in between.
+    fn send_members(&self, root: Digest) -> Result<()> {
+        let mut absent = Vec::new();
+        let members = tree::walk(root, |digest| {
+            if self.delivered(Upload::Directory(digest))?.is_some() {
+                return Ok(None);
+            }
+            let loaded = tree::load(&self.cache.store, digest)?;
+            absent.extend((loaded.is_none() && digest != root).then_some(digest));
+            Ok(loaded)
+        })?;
+        for digest in absent {
+            self.remote
+                .size(Key::Object(digest), Patience::Full)?
+                .ok_or_else(|| nowhere(digest))?;
+        }
+        self.ensure_objects(members.files.iter().map(|blob| blob.digest))?;
+        for digest in members.directories.into_iter().filter(|&digest| digest != root) {
+            self.ensure(Upload::Directory(digest), Members::Sent)?;
+        }
+        Ok(())
+    }
+
+    /// Sends an object, or a directory after its members, and takes it off the queue. Returns its
+    /// size.
+    fn send_blob(&self, upload: Upload, members: Members) -> Result<u64> {
         let (store, digest) = (&self.cache.store, upload.digest());
         let is_here = || Ok(store.stat_object(digest)?.is_some());
-        let sent = self.transmit_blob(upload);
+        let sent = self.transmit_blob(upload, members);
         match &sent {
             &Ok(size) => {
                 let (remote, at) = (Arc::downgrade(&self.remote), Instant::now());
@@ -215,22 +255,13 @@ impl Round<'_> {
             }
             Err(_) => {}
         }
-        sent.map(drop)
+        sent
     }
 
-    fn transmit_blob(&self, upload: Upload) -> Result<u64> {
-        let (cache, digest) = (self.cache, upload.digest());
-        let store = &cache.store;
-        if let Upload::Directory(_) = upload
-            && let Some((directory, _)) = tree::load(store, digest)?
-        {
-            for entry in directory.entries() {
-                match entry.kind {
-                    Kind::File { blob, .. } => self.ensure(Upload::Object(blob.digest))?,
-                    Kind::Directory(blob) => self.ensure(Upload::Directory(blob.digest))?,
-                    Kind::Symlink(_) => continue,
-                };
-            }
+    fn transmit_blob(&self, upload: Upload, members: Members) -> Result<u64> {
+        let (store, digest) = (&self.cache.store, upload.digest());
+        if let (Upload::Directory(_), Members::Unsent) = (upload, members) {
+            self.send_members(digest)?;
         }
         let there = self.remote.size(Key::Object(digest), Patience::Full)?;
         let here = store.size_of(digest)?;
@@ -248,10 +279,10 @@ impl Round<'_> {
     /// Sends the local copy, which may be removed or replaced meanwhile. Returns its size.
     fn put_object(&self, digest: Digest) -> Result<u64> {
         let store = &self.cache.store;
-        loop {
+        for _ in 0..3 {
             // Hashed first, so that damage on this host stays on this host.
             let Some(checked) = self.cache.local_copy(digest, true)?.map(|copy| copy.meta) else {
-                return Err(err!(Missing, "{digest} is neither here nor on the remote"));
+                return Err(nowhere(digest));
             };
             seam::reach("upload-checked");
             let open = || {
@@ -266,6 +297,7 @@ impl Round<'_> {
                 return sent.map(|()| checked.size);
             }
         }
+        Err(err!(Unavailable, "{digest} keeps being replaced while it is sent; try again"))
     }
 
     fn report(&self, upload: Upload) {
@@ -273,13 +305,33 @@ impl Round<'_> {
         self.cache.store.record(Happening::Uploaded { digest, kind });
     }
 
-    fn send_name(&self, upload: Upload, key: Option<&NameKey>) -> Result<()> {
-        let (cache, store) = (self.cache, &self.cache.store);
-        let Some(key) = key else {
-            let exists =
-                || Ok(store.name_keys(Bin::Refs)?.iter().any(|key| key.hash() == upload.digest()));
-            return store.dequeue_orphan(upload, exists);
+    fn send_ref(&self, upload: Upload) -> Result<()> {
+        let (store, hash) = (&self.cache.store, upload.digest());
+        let Some(name) = store.queued_name(upload)? else { return Ok(()) };
+        let named = NameKey::from_entry(Bin::Refs, OsStr::from_bytes(&name));
+        let key = match named.filter(|key| key.hash() == hash) {
+            None => self.search_ref(hash)?,
+            named => named,
         };
+        let exists = || Ok(store.name_keys(Bin::Refs)?.iter().any(|key| key.hash() == hash));
+        match key {
+            Some(key) => self.send_name(upload, &key),
+            None => store.dequeue_orphan(upload, exists),
+        }
+    }
+
+    /// For an entry that an older release has queued, or that power loss has emptied.
+    fn search_ref(&self, hash: Digest) -> Result<Option<NameKey>> {
+        let mut refs = self.refs.lock();
+        if refs.is_none() {
+            let keys = self.cache.store.name_keys(Bin::Refs)?;
+            *refs = Some(keys.into_iter().map(|key| (key.hash(), key)).collect());
+        }
+        Ok(refs.as_ref().and_then(|refs| refs.get(&hash).cloned()))
+    }
+
+    fn send_name(&self, upload: Upload, key: &NameKey) -> Result<()> {
+        let (cache, store) = (self.cache, &self.cache.store);
         let (version, record) = store.read_versioned(key)?;
         // A newer write has a claim on the same entry of the queue.
         let give_up = || store.dequeue_orphan(upload, || Ok(store.name_version(key) != version));
@@ -288,7 +340,7 @@ impl Round<'_> {
             return give_up();
         };
         let value = match key {
-            NameKey::Action(_) => self.result_of(record.target.digest()),
+            &NameKey::Action(key) => self.result_of(key, record.target.digest()),
             _ => self.ref_to(record.target),
         };
         match value
@@ -313,30 +365,38 @@ impl Round<'_> {
     }
 
     fn ref_to(&self, target: Id) -> Result<Vec<u8>> {
-        let size = self.ensure(match target {
+        let upload = match target {
             Id::Object(digest) => Upload::Object(digest),
             Id::Tree(digest) => Upload::Directory(digest),
-        })?;
+        };
+        let size = self.ensure(upload, Members::Unsent)?;
         Ok(actions::encode_ref(target, size))
     }
 
     /// The bytes of an action's result, once all that they name is on the remote.
-    fn result_of(&self, digest: Digest) -> Result<Vec<u8>> {
+    fn result_of(&self, key: Digest, digest: Digest) -> Result<Vec<u8>> {
         let result =
             self.read_message(digest)?.ok_or_else(|| err!(Missing, "its result is gone"))?;
-        let (mut blobs, trees) = actions::outputs(&result);
+        actions::check_is_no_ref(&result, ErrorKind::Refused)?;
+        let (blobs, trees) = actions::outputs(&result);
+        self.ensure_objects(blobs)?;
         for &tree in &trees {
-            blobs.extend(
-                self.read_message(tree)?
-                    .iter()
-                    .flat_map(|tree| actions::files_of_inline_tree(tree)),
-            );
+            let files = self.read_message(tree)?.map(|tree| actions::files_of_inline_tree(&tree));
+            self.ensure_objects(files.unwrap_or_default())?;
         }
-        blobs
-            .into_iter()
-            .chain(trees)
-            .try_for_each(|blob| self.ensure(Upload::Object(blob)).map(drop))?;
+        self.ensure_objects(trees)?;
+        if self.has_ref_at(Key::Action(key))? {
+            return Err(err!(Refused, "the remote has a ref under that key, which stays"));
+        }
         Ok(result)
+    }
+
+    fn has_ref_at(&self, key: Key) -> Result<bool> {
+        if self.remote.size(key, Patience::Full)?.is_none_or(|size| !REF_SIZES.contains(&size)) {
+            return Ok(false);
+        }
+        let value = self.remote.get(key, Patience::Full, |body| read_all(body, MAX_REF))?;
+        Ok(value.is_some_and(|value| actions::decode_ref(&value).is_some()))
     }
 
     fn read_message(&self, digest: Digest) -> Result<Option<Vec<u8>>> {
@@ -348,6 +408,10 @@ impl Round<'_> {
             None => Ok((digest == Digest::EMPTY).then(Vec::new)),
         }
     }
+}
+
+fn nowhere(digest: Digest) -> Error {
+    err!(Missing, "{digest} is neither here nor on the remote")
 }
 
 /// Whether an upload that failed in this way has left the queue.

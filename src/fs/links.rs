@@ -37,22 +37,23 @@ impl Fs {
 
     /// With `is_listing`, only what is on this host counts.
     pub(super) fn lookup_name(&self, op: &Op, key: &NameKey, is_listing: bool) -> Answer<Found> {
+        if is_listing {
+            op.needs(Pace::Disk)?;
+            let record = self.cache.resolve_listed(key).ok_or(Errno::NOENT)?;
+            return self.found_name(key, &record).map_err(|_| Errno::NOENT.into());
+        }
         let asker =
             if matches!(key, NameKey::Action(_)) { Asker::Publisher } else { Asker::Reader };
         let record = match self.cache.resolve_quickly(key)? {
             Some(record) => Some(record),
             None => {
                 op.needs(self.pace_of(key))?;
-                if is_listing {
-                    self.cache.resolve_here(key, asker)?.1
-                } else {
-                    self.cache.resolve(key, asker)?
-                }
+                self.cache.resolve(key, asker)?
             }
         };
         match (record, key) {
             (Some(record), _) => self.found_name(key, &record),
-            (None, &NameKey::Action(key)) if !is_listing => Err(self.miss(op, key, false)),
+            (None, &NameKey::Action(key)) => Err(self.miss(op, key, false)),
             (None, _) => Err(Errno::NOENT.into()),
         }
     }
@@ -61,7 +62,7 @@ impl Fs {
         let (mut size, digest) = (0, record.target.digest());
         let node = match (key, record.target) {
             (&NameKey::Action(key), _) => {
-                size = self.cache.store().size_of(digest)?.ok_or(Errno::NOENT)?;
+                size = self.cache.size_at_a_glance(digest)?.ok_or(Errno::NOENT)?;
                 Node::object(Blob { digest, size }, View::Action(key))
             }
             (_, Id::Object(_)) => {

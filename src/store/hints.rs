@@ -44,6 +44,11 @@ fn time_in(stamp: u64, hash: u64) -> Option<u64> {
 }
 
 impl Store {
+    /// For each shard, a change time that its directory has had, or a number that none has.
+    pub fn shard_stamps(&self) -> Vec<u64> {
+        (0..=u8::MAX).map(|shard| self.tally(super::Bin::Objects(shard)).stamp.get()).collect()
+    }
+
     /// Notes that the remote lacks `subject`, or that it was just removed here.
     pub fn note_absence(&self, subject: Subject) {
         let hash = subject.hash();

@@ -212,6 +212,34 @@ impl Store {
         self.locks.holder(key)
     }
 
+    /// The keys in `domain` that are locked, not just held, throughout the call.
+    pub fn locked_keys(&self, domain: Domain) -> Result<Vec<LockKey>> {
+        let mut found = Vec::new();
+        for LockFile { file, .. } in &self.locks.files[domain.files()] {
+            let mut unsearched = vec![(0, 1 << KEY_BITS)];
+            while let Some((from, to)) = unsearched.pop() {
+                if from >= to {
+                    continue;
+                }
+                let lock = fcntl(
+                    file,
+                    libc::F_OFD_GETLK,
+                    libc::F_RDLCK,
+                    from * RANGE,
+                    (to - from) * RANGE,
+                )
+                .cannot(|| "look for the store's locks")?;
+                if libc::c_int::from(lock.l_type) != libc::F_UNLCK {
+                    let number = (lock.l_start as u64 / RANGE).max(from);
+                    found.push(LockKey::numbered(domain, number));
+                    unsearched.push((from, number));
+                    unsearched.extend((lock.l_len != 0).then_some((number + 1, to)));
+                }
+            }
+        }
+        Ok(found)
+    }
+
     /// All that is held in `domain`, and by whom. It covers every hold that lasts through the call.
     pub fn holders(&self, domain: Domain) -> Result<Vec<(LockKey, Process)>> {
         let mut found = Vec::new();

@@ -167,7 +167,11 @@ impl Store {
         }
         let upload = key.upload().filter(|_| self.config().uploads());
         let queued = upload.filter(|_| new.as_ref().is_some_and(|new| new.is_local_write));
-        queued.map_or(Ok(()), |upload| self.enqueue(upload))?;
+        match queued {
+            Some(upload @ Upload::Ref(_)) => self.enqueue_named(upload, name.as_encoded_bytes())?,
+            Some(upload) => self.enqueue(upload)?,
+            None => {}
+        }
 
         // Before, in case this process dies; and after, for whoever read the old record meanwhile.
         self.version_word(key).add(1);

@@ -1,6 +1,7 @@
-//! The upload queue: one empty file in `uploads/` for each thing that the remote should get.
+//! The upload queue: one file in `uploads/` for each thing that the remote should get.
 
 use std::ffi::{OsStr, OsString};
+use std::os::unix::fs::FileExt;
 
 use rustix::fs::OFlags;
 
@@ -54,11 +55,26 @@ impl Upload {
 
 impl Store {
     pub(super) fn enqueue(&self, upload: Upload) -> Result<()> {
-        let name = upload.file_name();
-        self.edit(Bin::Uploads)?.insert(&name, |dir| {
-            let file = dir.open_writable(&name, OFlags::CREATE)?;
-            attempt("stat", || dir.path().join(&name), || Meta::of(&file))
+        self.enqueue_named(upload, b"")
+    }
+
+    /// A ref's entry holds its `name`, which spares the uploader a search for it by its hash.
+    pub(super) fn enqueue_named(&self, upload: Upload, name: &[u8]) -> Result<()> {
+        let entry = upload.file_name();
+        self.edit(Bin::Uploads)?.insert(&entry, |dir| {
+            let (file, path) =
+                (dir.open_writable(&entry, OFlags::CREATE)?, || dir.path().join(&entry));
+            if !name.is_empty() {
+                attempt("write", path, || file.write_all_at(name, 0))?;
+            }
+            attempt("stat", path, || Meta::of(&file))
         })
+    }
+
+    /// The name that was queued with `upload`, if that is on the queue. It may be empty or damaged.
+    pub fn queued_name(&self, upload: Upload) -> Result<Option<Vec<u8>>> {
+        let name = self.root.read(Bin::Uploads.path().join(upload.file_name()), 4096)?;
+        Ok(if name.is_none() && self.is_queued(upload)? { Some(Vec::new()) } else { name })
     }
 
     /// Takes `upload` off the queue. False if it was not on it.

@@ -83,6 +83,26 @@ fn a_result_whose_output_is_nowhere_is_not_uploaded() {
 }
 
 #[test]
+fn an_action_and_a_ref_never_pass_for_each_other() {
+    let (sandbox, server, value) = (Sandbox::begin(), HttpCache::start(), Blob::of("value"));
+    sandbox.configure("remote", &server.url());
+    sandbox.put(&value);
+    let (mount, name) = (sandbox.mount(&["--bazel"]), Entry::Ref("name"));
+    let (path, forged) = (Entry::Action("digestfs ref\0name").path(&mount), name.encode(&value));
+    for bytes in [forged.clone(), [field(9, b"padding"), forged.clone()].concat()] {
+        save(&mount, &path, &bytes).unwrap_err();
+    }
+    name.offer(&server, &value);
+    let other = sandbox.with_store("other");
+    other.configure("remote", &server.url());
+    assert_eq!(Entry::Action("digestfs ref\0name").read(&other.mount(&["--bazel"])), None);
+
+    save(&mount, &path, &result_naming("out", &value)).unwrap();
+    sandbox.run(&["push"]).exits(2);
+    assert_eq!(server.entry(&name.url_path()), Some(forged));
+}
+
+#[test]
 fn pins_and_times_to_live_stay_on_their_host() {
     let (test, server, value) = (Sandbox::begin(), HttpCache::start(), Blob::of("value"));
     let (sandbox, seams) = test.steered();

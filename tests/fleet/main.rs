@@ -8,6 +8,7 @@ mod support;
 mod backends;
 mod faults;
 mod hosts;
+mod neighbours;
 mod outages;
 mod reading;
 mod secrets;
