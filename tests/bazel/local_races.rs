@@ -33,11 +33,11 @@ fn a_ref_that_is_retargeted_is_not_absent_for_want_of_its_old_target() {
     sandbox.run(&["ref", "get", "name"]).ok();
     server.remove(&format!("/cas/{}", old.hex));
     let gate = server.hold("HEAD", &old.hex);
-    let mut reader = sandbox.start(&["ref", "ls"]);
+    let mut reader = sandbox.start(&["ref", "get", "name"]);
     gate.await_arrivals(1);
     sandbox.run_with_input(&["put", "--ref", "name", "-"], &new.bytes).ok();
     gate.open();
-    assert_eq!(reader.wait().ok().stdout, format!("{}  name\n", new.hex));
+    assert_eq!(reader.wait().ok().stdout, format!("{}\n", new.hex));
 }
 
 #[test]
