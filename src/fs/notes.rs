@@ -24,7 +24,7 @@ const STRIPES: usize = 16;
 pub(super) enum Note {
     /// It tried to open the object for writing. Its lookups get this draft instead. If it also
     /// `reads`, they miss when the object does, and the kernel may then not come back.
-    Writing { draft: Arc<Draft>, reads: bool, has_missed: bool },
+    Writing { draft: Arc<Offered>, reads: bool, has_missed: bool },
     /// It tried to publish this scratch file, which has to be hashed first; `None` once it is.
     Renaming(Option<Arc<Draft>>),
     /// It opened something that was gone, and is on its second walk.
@@ -32,6 +32,15 @@ pub(super) enum Note {
     /// It looked for the object in vain, and that was counted. The kernel may look again within the
     /// same walk and find it, so a miss must not erase that the walk is the second.
     Missed { after_stale: bool, by_copier: bool },
+}
+
+/// A draft that waits to be opened. If that never happens, it must not go on holding its object.
+pub(super) struct Offered(pub Arc<Draft>);
+
+impl Drop for Offered {
+    fn drop(&mut self) {
+        self.0.unname();
+    }
 }
 
 impl Note {
@@ -117,7 +126,11 @@ mod tests {
         let (ended, living) = (child.id(), rustix::thread::gettid().as_raw_pid() as u32);
         let (notes, draft) = (Notes::default(), Draft::new(0, 0, None, Content::Untouched));
         for thread in [ended, living] {
-            let note = Note::Writing { draft: draft.clone(), reads: false, has_missed: false };
+            let note = Note::Writing {
+                draft: Arc::new(Offered(draft.clone())),
+                reads: false,
+                has_missed: false,
+            };
             notes.put(thread, Some(Digest::EMPTY), note);
         }
         notes.expire();

@@ -10,7 +10,7 @@ use super::draft::{Content, Draft};
 use super::handles::{Caching, Handle, OpenObject, Opened};
 use super::inodes::Found;
 use super::node::{Node, ObjectNode, View};
-use super::notes::Note;
+use super::notes::{Note, Offered};
 use super::place::Place;
 use super::quota::Share;
 use super::{Answer, Fail, Fs, Line, Op, Pace};
@@ -31,12 +31,12 @@ impl Fs {
     pub(super) fn lookup_object(&self, op: &Op, place: Place, digest: Digest) -> Answer<Found> {
         match self.notes.get(op.thread, digest) {
             Some(Note::Writing { draft, reads, .. })
-                if draft.uid == op.uid && draft.name == Some((place, digest)) =>
+                if draft.0.uid == op.uid && draft.0.name == Some((place, digest)) =>
             {
                 if reads {
                     self.start_from_object(op, &draft, place, digest)?;
                 }
-                Ok(self.found_draft(draft))
+                Ok(self.found_draft(draft.0.clone()))
             }
             Some(Note::Missed { by_copier: true, .. }) if place == Place::ByDigest => {
                 Err(Errno::NOENT.into())
@@ -65,16 +65,17 @@ impl Fs {
     fn start_from_object(
         &self,
         op: &Op,
-        draft: &Arc<Draft>,
+        offered: &Arc<Offered>,
         place: Place,
         digest: Digest,
     ) -> Answer<()> {
         let hold = self.hold(op, digest)?;
         let Some(blob) = self.blob_in(op, place, digest)? else {
-            let note = Note::Writing { draft: draft.clone(), reads: true, has_missed: true };
+            let note = Note::Writing { draft: offered.clone(), reads: true, has_missed: true };
             self.notes.put(op.thread, Some(digest), note);
             return Err(Errno::NOENT.into());
         };
+        let draft = &offered.0;
         draft.with_content(op, |content| {
             if blob.size > 0 {
                 *content = Content::Stored { blob, _hold: hold };
@@ -133,7 +134,8 @@ impl Fs {
             }
             (View::Named(place), _) => {
                 let draft = Draft::new(op.uid, 0o644, Some((place, digest)), Content::Untouched);
-                let note = Note::Writing { draft, reads, has_missed: false };
+                let note =
+                    Note::Writing { draft: Arc::new(Offered(draft)), reads, has_missed: false };
                 self.notes.put(op.thread, Some(digest), note);
                 Errno::STALE
             }

@@ -40,6 +40,17 @@ impl ScratchFiles {
         self.0.lock().remove(&(uid, place, name.to_owned()))
     }
 
+    /// Removes `draft`, but no later file of that name: the caller of a slow rename may have been
+    /// killed, and its job run again.
+    fn remove(&self, place: Place, name: &OsStr, draft: &Arc<Draft>) {
+        let (mut files, key) = (self.0.lock(), (draft.uid, place, name.to_owned()));
+        if files.get(&key).is_some_and(|(named, _)| Arc::ptr_eq(named, draft)) {
+            files.remove(&key);
+            drop(files);
+            draft.unname();
+        }
+    }
+
     /// Names `file`, in place of any other.
     pub fn put(&self, place: Place, name: &OsStr, file: Counted) {
         let replaced = self.0.lock().insert((file.0.uid, place, name.to_owned()), file);
@@ -88,8 +99,7 @@ impl Fs {
         self.publish_scratch(op, &draft, to)?;
         // The kernel moves its entry for the draft to the new name. That entry has no time to live,
         // so the next lookup finds the object instead.
-        self.scratch.take(op.uid, from.0, from.1);
-        draft.unname();
+        self.scratch.remove(from.0, from.1, &draft);
         Ok(())
     }
 

@@ -117,20 +117,25 @@ impl Fs {
     }
 
     pub fn release(&self, op: &Op, number: u64) -> Answer<()> {
-        if let Handle::Draft { draft, .. } = &*self.handles.get(number)? {
-            let is_sealed =
-                draft.with_content(op, |content| Ok(matches!(content, Content::Sealed(..))));
-            if !is_sealed? {
-                op.needs_turn(draft.line())?;
-            }
+        let handle = self.handles.get(number)?;
+        match &*handle {
+            Handle::Draft { draft, .. } => draft.with_content(op, |content| {
+                if !matches!(content, Content::Sealed(..)) {
+                    op.needs_turn(draft.line())?;
+                }
+                self.handles.take(number).inspect(|_| self.close_draft(draft, content));
+                Ok(())
+            })?,
+            _ => drop(self.handles.take(number).inspect(|handle| self.close(handle))),
         }
-        self.handles.take(number).inspect(|handle| self.close(handle));
         Ok(())
     }
 
     pub(super) fn close(&self, handle: &Handle) {
         match handle {
-            Handle::Draft { draft, .. } => self.close_draft(draft),
+            Handle::Draft { draft, .. } => {
+                draft.wait_for_content(|content| self.close_draft(draft, content))
+            }
             // What was open for long was in use until now.
             Handle::Object { object, since, .. } if since.elapsed() > Duration::from_secs(1) => {
                 self.cache.store().record_use(object.blob.digest);
@@ -139,23 +144,21 @@ impl Fs {
         }
     }
 
-    fn close_draft(&self, draft: &Draft) {
-        draft.wait_for_content(|content| {
-            let face = draft.touch(|face| {
-                face.handles -= 1;
-                face.is_abandoned = face.handles == 0 && !face.is_scratch;
-            });
-            if face.handles == 0 {
-                *draft.descriptor.lock() = None;
-            }
-            // Writes through a mapping may have come after the last close.
-            let op = Op::new(draft.uid, 0).allowed(Wait { pace: Pace::Disk, line: None });
-            if face.is_abandoned
-                && let Err(Fail::Cache(error)) = self.verdict(&op, draft, content, true)
-            {
-                log::error!("a file from uid {} is discarded: {error}", draft.uid);
-            }
+    fn close_draft(&self, draft: &Draft, content: &mut Content) {
+        let face = draft.touch(|face| {
+            face.handles -= 1;
+            face.is_abandoned = face.handles == 0 && !face.is_scratch;
         });
+        if face.handles == 0 {
+            *draft.descriptor.lock() = None;
+        }
+        // Writes through a mapping may have come after the last close.
+        let op = Op::new(draft.uid, 0).allowed(Wait { pace: Pace::Disk, line: None });
+        if face.is_abandoned
+            && let Err(Fail::Cache(error)) = self.verdict(&op, draft, content, true)
+        {
+            log::error!("a file from uid {} is discarded: {error}", draft.uid);
+        }
     }
 }
 

@@ -77,17 +77,20 @@ impl Fs {
             return Err(Errno::ACCESS.into());
         }
         let (face, is_write) = (draft.face(), flags & libc::O_ACCMODE != libc::O_RDONLY);
-        if draft.expected().is_some() && face.handles == 0 {
-            self.notes.clear(op.thread);
-            // It was meant for an open for writing that never came. A reader must get the object.
-            if !is_write {
-                draft.unname();
-            }
+        let is_first = draft.expected().is_some() && face.handles == 0;
+        // It was meant for an open for writing that never came. A reader must get the object.
+        if is_first && !is_write {
+            draft.unname();
         }
         if face.is_sealed && is_write && !face.is_abandoned {
             return Err(Errno::PERM.into());
         }
-        self.opened(op, draft, flags, self.quotas.open_staged_file(op.uid)?)
+        let share = self.quotas.open_staged_file(op.uid);
+        let opened = share.and_then(|share| self.opened(op, draft, flags, share));
+        if is_first && !draft.face().is_abandoned {
+            self.notes.clear(op.thread);
+        }
+        opened
     }
 
     fn opened(&self, op: &Op, draft: &Arc<Draft>, flags: i32, _share: Share) -> Answer<Opened> {

@@ -49,7 +49,8 @@ pub(super) struct Dispatcher {
     /// Apart, so that a slow remote never keeps local work waiting.
     disk: Pool,
     remote: Pool,
-    lines: Lines<Line, Job>,
+    /// Each user has their own, or one user's backlog would hold up a line for all.
+    lines: Lines<(u32, Line), Job>,
     /// By uid, and by whether the work is for a read.
     users: Lines<(u32, bool), Box<dyn FnOnce() + Send>>,
     waiting: Arc<Waiting>,
@@ -190,10 +191,10 @@ impl Dispatcher {
             }
             Wait { line: None, .. } => self.run_for((uid, false), move || drop(job(None))),
             Wait { line: Some(line), .. } => {
-                let Some(first) = self.lines.join(line, job) else { return };
+                let Some(first) = self.lines.join((uid, line), job) else { return };
                 let this = self.clone();
-                let is_read = matches!(line, Line::Check(_) | Line::Survey(_));
-                self.run_for((uid, is_read), move || this.work_through(line, first));
+                let is_read = !matches!(line, Line::Draft(_));
+                self.run_for((uid, is_read), move || this.work_through((uid, line), first));
             }
         }
     }
@@ -208,7 +209,7 @@ impl Dispatcher {
         });
     }
 
-    fn work_through(&self, line: Line, first: Job) {
+    fn work_through(&self, line: (u32, Line), first: Job) {
         for job in std::iter::once(first).chain(std::iter::from_fn(|| self.lines.next(line))) {
             if let Some(stuck) = job(None) {
                 self.lines.take_waiting(&line).into_iter().for_each(|job| drop(job(Some(&stuck))));

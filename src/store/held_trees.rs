@@ -15,6 +15,11 @@ fn tag(number: u64) -> u64 {
     number.wrapping_add(1) << KEY_BITS
 }
 
+/// Held for life by a process that cannot write to the ring, because its store is a read-only bind.
+pub(super) fn unannounced_holds() -> LockKey {
+    LockKey::numbered(Domain::Task, 1)
+}
+
 impl Store {
     pub(super) fn announce_hold(&self, key: LockKey) {
         let number = self.shared.tree_hold_count.add(1);
@@ -27,12 +32,13 @@ impl Store {
     }
 
     /// The trees that have been held since `cursor`, which moves on. `None` if the ring does not
-    /// tell: it has gone round, or a process of an older release is about, which announces nothing.
+    /// tell: it has gone round, or a process is about that announces nothing, as the first release does.
     pub fn trees_held_since(&self, cursor: &mut HoldCursor) -> Option<Vec<LockKey>> {
         let mut slots = self.slots().iter().zip(&self.shared.announcers);
         let count = self.shared.tree_hold_count.get().wrapping_sub(cursor.0);
         if count > self.shared.tree_holds.len() as u64
             || slots.any(|(slot, mark)| ![0, mark.get()].contains(&slot.token.get()))
+            || !matches!(self.holder(unannounced_holds()), Ok(None))
         {
             return None;
         }

@@ -77,6 +77,7 @@ pub(crate) struct Store {
     events: events::Appender,
     uses: uses::RecentUses,
     freeing: freeing::Freeing,
+    unannounced: std::sync::OnceLock<Option<Hold>>,
 }
 
 impl Store {
@@ -108,7 +109,11 @@ impl Store {
             settings: Default::default(),
             events: Default::default(),
             uses: Default::default(),
+            unannounced: Default::default(),
         });
+        if store.locks.run.is_read_only() {
+            let _ = store.unannounced.set(store.try_hold(held_trees::unannounced_holds())?);
+        }
         store.mend_state();
         store.reset_garbled_counters();
         Ok(store)

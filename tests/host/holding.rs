@@ -41,6 +41,21 @@ fn a_read_only_bind_of_the_store_protects() {
 }
 
 #[test]
+#[ignore = "needs root"]
+fn a_running_collector_sees_a_tree_that_is_held_through_a_read_only_bind() {
+    let (test, [spare, member]) = (Sandbox::begin(), ["spare", "member"].map(Blob::of));
+    test.put(&spare);
+    test.write("tree/member", "member");
+    let (tree, mount) = (test.put_tree("tree"), test.mount(&[]));
+    // From here on the daemon expects to be told of new holds.
+    std::fs::remove_file(mount.object(&spare)).unwrap();
+    test.shell("mkdir bind; mount --bind -o ro store bind").ok();
+    let member = mount.object(&member);
+    let remove = ["hold", &tree, "--", "rm", member.to_str().unwrap()];
+    test.with_store("bind").run(&remove).exits(1).says("busy");
+}
+
+#[test]
 fn it_tells_when_the_locks_are_removed() {
     let (test, blob) = (Sandbox::begin(), Blob::of("held"));
     test.put(&blob);

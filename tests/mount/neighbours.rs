@@ -146,7 +146,12 @@ fn each_user_has_a_limit_of_open_staged_files_and_of_scratch_files() {
     let mut open = Vec::from_iter((0..1024).map(|number| create(number).unwrap()));
     assert_eq!(errno(create(1024)), libc::EMFILE);
     assert_eq!(errno(File::create(mount.object(&Blob::of("x")))), libc::EMFILE);
+    let stored = Blob::of("stored");
+    plant(&sandbox, &stored.hex, &stored.bytes);
+    let both_ways = File::options().read(true).write(true).open(mount.object(&stored));
+    assert_eq!(errno(both_ways), libc::EMFILE);
     open.clear();
+    sandbox.run(&["rm", &stored.hex]).ok();
     eventually("the closes have arrived", || create(1024).is_ok());
     for number in 1025..10_000 {
         eventually("an earlier close has arrived", || create(number).is_ok());
@@ -185,4 +190,23 @@ fn a_user_at_their_limit_leaves_a_daemon_with_few_descriptors_to_the_others() {
     let mut start = [0; 16];
     open[299].read_exact_at(&mut start, 0).unwrap();
     assert_eq!(start, large[299].bytes[..16]);
+}
+
+#[test]
+fn a_rename_whose_caller_was_killed_leaves_the_next_file_of_that_name_alone() {
+    let test = Sandbox::begin();
+    let (sandbox, seams) = test.steered();
+    let (mount, blob) = (sandbox.mount(&[]), Blob::of("first"));
+    let scratch = mount.path("staging/x");
+    fs::write(&scratch, &blob.bytes).unwrap();
+    let publishing = seams.pause("publish-prepared");
+    let mut mover = sandbox.spawn(sandbox.program("mv").args([&scratch, &mount.object(&blob)]));
+    publishing.wait_until_reached();
+    mover.signal(Signal::KILL);
+    mover.wait();
+    fs::remove_file(&scratch).unwrap();
+    fs::write(&scratch, "second").unwrap();
+    publishing.resume();
+    eventually("the rename has let go", || test.run(&["rm", &blob.hex]).code == 0);
+    assert_eq!(fs::read(&scratch).unwrap(), b"second");
 }
