@@ -183,3 +183,16 @@ fn the_example_restores_a_directory_on_a_second_store() {
     assert_eq!(job(&first.with_store(&mount.root), "version 2"), "restored");
     assert_eq!(fs::read(sandbox.path("installs")).unwrap().len(), 2);
 }
+
+#[test]
+fn a_forged_ref_that_an_older_release_has_queued_is_not_uploaded() {
+    let (sandbox, server, value) = (Sandbox::begin(), HttpCache::start(), Blob::of("value"));
+    sandbox.configure("remote", &server.url());
+    let (key, forged) = (Entry::Ref("name").key(), Blob::of(Entry::Ref("name").encode(&value)));
+    [&value, &forged].into_iter().for_each(|blob| sandbox.put(blob));
+    let record = format!(r#"{{"target":"{}","owner":0,"expires":null,"synced":null}}"#, forged.hex);
+    sandbox.write(format!("store/ac/{}/{key}", &key[..2]), record);
+    sandbox.write(format!("store/uploads/action-{key}"), "");
+    sandbox.run(&["push"]).exits(2);
+    assert_eq!(server.count("PUT", "/ac/"), 0);
+}

@@ -127,3 +127,16 @@ fn a_repair_leaves_a_sound_object_that_it_cannot_open_just_now() {
     test.run(&["verify", "--repair"]).exits(8);
     assert!(test.stores(&blob));
 }
+
+#[test]
+fn a_message_that_went_up_as_a_file_does_not_vouch_for_its_members() {
+    let (host, server) = begin();
+    let inner = above(&Blob::of(""));
+    let (root, _mount) = (above(&inner), host.mount(&[]));
+    host.write(host.object_file(&inner.hex), &inner.bytes);
+    host.put(&root);
+    eventually("the file is up", || host.status()["upload_queue"] == 0);
+    host.run(&["ref", "set", "name", &format!("trees/{}", root.hex)]).ok();
+    eventually("the ref goes up", || server.count("PUT", "/ac/") > 0);
+    assert!(crate::hosts::has(&server, &inner));
+}

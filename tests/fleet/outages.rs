@@ -154,3 +154,14 @@ fn status_notices_an_outage_that_an_idle_mount_has_not() {
     server.fail("", "", Fault::Status(503));
     assert!(trouble(&host).is_some_and(|error| error.contains("503")));
 }
+
+#[test]
+fn status_does_not_blame_a_new_remote_for_the_last_one() {
+    let ((host, first), second) = (begin(), HttpCache::start());
+    let mount = host.mount(&[]);
+    first.fail("", "", Fault::Status(403));
+    assert!(!mount.serves(&Blob::of("refused")));
+    eventually("status tells", || trouble(&host).is_some());
+    host.configure("remote", &second.url());
+    eventually("status recovers", || trouble(&host).is_none());
+}
