@@ -4,7 +4,8 @@ use std::fs;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use crate::support::{Blob, KIB, Process, Sandbox, errno, eventually};
+use crate::servers::{Fault, HttpCache};
+use crate::support::{Blob, KIB, Process, Sandbox, Seams, errno, eventually};
 
 const PROMISED: Duration = Duration::from_secs(30);
 
@@ -16,6 +17,16 @@ fn stopped_at(sandbox: &Sandbox, arguments: &[&str], step: &str) -> Process {
     let state = format!("/proc/{}/status", process.pid());
     eventually("it stops", || fs::read_to_string(&state).unwrap().contains("T (stopped)"));
     process
+}
+
+/// The disk operation that takes `blob` off the upload queue.
+fn dequeuing(sandbox: &Sandbox, blob: &Blob) -> String {
+    format!("remove {:?}", sandbox.store.join(format!("uploads/object-{}", blob.hex)))
+}
+
+/// Each try for a lock opens a lock file.
+fn lock_attempts(seams: &Seams) -> usize {
+    seams.disk_log().iter().filter(|line| line.contains("/run/locks.")).count()
 }
 
 #[test]
@@ -111,4 +122,77 @@ fn a_read_does_not_wait_behind_others_that_wait_for_a_stopped_process() {
     assert!(waiters[..20].iter_mut().all(Process::is_running), "the read outlasted the waiters");
     drop(remover);
     waiters.iter_mut().for_each(|waiter| drop(waiter.wait().exits(1)));
+}
+
+/// Otherwise a `push` could find the queue empty and nothing failed, and report success.
+#[test]
+fn a_lost_upload_is_counted_before_it_leaves_the_queue() {
+    for loser in [&["push"][..], &["gc", "--max-size", "0"]] {
+        let (sandbox, server, blob) = (Sandbox::begin(), HttpCache::start(), Blob::of("lost"));
+        server.fail("PUT", "", Fault::Status(413));
+        sandbox.configure("remote", &server.url());
+        sandbox.put(&blob);
+        let _stopped = stopped_at(&sandbox, loser, &dequeuing(&sandbox, &blob));
+        let status = sandbox.status();
+        assert_eq!(status["upload_queue"], 1, "{loser:?}");
+        assert_eq!(status["failed_uploads"], 1, "{loser:?}");
+    }
+}
+
+#[test]
+#[ignore = "waits 20 seconds for a lock"]
+fn a_lock_that_a_stopped_process_keeps_ends_a_round_of_uploads() {
+    const AT_ONCE: usize = 8;
+    let (sandbox, server) = (Sandbox::begin(), HttpCache::start());
+    sandbox.configure("remote", &server.url());
+    let blobs = Vec::from_iter((0..25).map(|seed| Blob::seeded(seed, KIB)));
+    blobs.iter().for_each(|blob| sandbox.put(blob));
+    // It has the queue's lock, so no upload can be marked as done.
+    let remover = stopped_at(&sandbox, &["rm", &blobs[0].hex], &dequeuing(&sandbox, &blobs[0]));
+    sandbox.run(&["push"]).exits(2).says(&format!("process {} (digestfs)", remover.pid()));
+    let sent = server.count("PUT", "");
+    assert!((1..=AT_ONCE).contains(&sent), "the round went on for {sent} uploads");
+
+    drop(remover);
+    sandbox.run(&["push"]).ok();
+    assert_eq!(server.count("PUT", ""), blobs.len() - 1);
+}
+
+#[test]
+#[ignore = "waits 20 seconds for a lock"]
+fn a_process_that_was_stuck_is_waited_for_again_once_it_gets_a_lock() {
+    /// More than fit into the short wait for a process that is known to be stuck.
+    const MANY: usize = 250;
+    let (sandbox, blob) = (Sandbox::begin(), Blob::of("pinned"));
+    sandbox.put(&blob);
+    let ((holder, holder_seams), (waiter, waiter_seams)) = (sandbox.steered(), sandbox.steered());
+    holder_seams.set_background(false);
+    let mount = holder.mount(&[]);
+    // The daemon keeps the lock on the pins while it is paused.
+    let pin_slowly = |name: &str| {
+        let (pause, mut link) = (holder_seams.pause("entry-made"), sandbox.program("ln"));
+        link.args(["-s", &format!("../by-digest/{}", blob.hex)]).arg(mount.path("pins").join(name));
+        let link = sandbox.spawn(&mut link);
+        pause.wait_until_reached();
+        (pause, link)
+    };
+    let (pin, culprit) = (["pin", "waiter", &blob.hex], format!("process {} ", mount.daemon.pid()));
+
+    let (pause, mut link) = pin_slowly("first");
+    sandbox.run(&pin).exits(2).says(&culprit);
+    waiter_seams.watch_disk();
+    waiter.run(&pin).exits(2).says(&culprit);
+    assert!(lock_attempts(&waiter_seams) < MANY, "the daemon is not marked as stuck");
+    pause.resume();
+    link.wait().ok();
+
+    let (pause, mut link) = pin_slowly("second");
+    waiter_seams.watch_disk();
+    let mut patient = waiter.start(&pin);
+    eventually("it has tried often, or given up", || {
+        lock_attempts(&waiter_seams) >= MANY || !patient.is_running()
+    });
+    pause.resume();
+    link.wait().ok();
+    patient.wait().ok();
 }

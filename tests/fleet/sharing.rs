@@ -7,13 +7,18 @@ use rustix::process::Signal;
 
 use crate::hosts::{assert_reads, await_waiters, begin, cat, key, offer};
 use crate::servers::{Fault, Gate, HttpCache};
-use crate::support::{Blob, KIB, MIB, errno, eventually};
+use crate::support::{Blob, KIB, MIB, Seams, errno, eventually};
 
 /// Holds the next download of `blob` halfway.
 fn hold_halfway(server: &HttpCache, blob: &Blob) -> Gate {
     let gate = Gate::default();
     server.fail_times(1, "GET", &blob.hex, Fault::HoldAfter(blob.bytes.len() / 2, gate.clone()));
     gate
+}
+
+/// Each try for a lock opens a lock file.
+fn lock_attempts(seams: &Seams) -> usize {
+    seams.disk_log().iter().filter(|line| line.contains("/run/locks.")).count()
 }
 
 #[test]
@@ -147,6 +152,52 @@ fn waiters_share_a_failure_and_later_readers_do_not() {
     // A few may have come too late to wait.
     assert!(server.count("GET", "") < 10, "{} tried in turn", server.count("GET", ""));
     assert!(mount.serves(&offer(&server, 1, KIB)));
+}
+
+#[test]
+fn what_is_too_long_for_a_tree_still_reaches_a_waiter_that_wants_a_file() {
+    let (host, server) = begin();
+    let (steered, seams) = host.steered();
+    seams.set_background(false);
+    let (mount, blob) = (steered.mount(&[]), Blob::of(vec![0; 64 * MIB + 1]));
+    server.insert(&key(&blob.hex), blob.bytes.clone());
+    let gate = server.hold("GET", "");
+    let mut as_tree = host.spawn(host.program("stat").arg(mount.path("trees").join(&blob.hex)));
+    gate.await_arrivals(1);
+    seams.watch_disk();
+    let mut as_file = cat(&host, mount.object(&blob));
+    eventually("the reader waits for that fetch", || lock_attempts(&seams) >= 20);
+    seams.heal_disk();
+    gate.open();
+    as_tree.wait().exits(1).says("No such file");
+    assert_reads(&mut as_file, &blob);
+    assert_eq!(server.count("GET", ""), 2);
+}
+
+/// A newcomer's attempts are the measure, so the speed of the machine does not count.
+#[test]
+fn a_waiter_tries_less_often_the_longer_it_has_waited() {
+    let (host, server) = begin();
+    let blob = offer(&server, 1, KIB);
+    server.fail("GET", "", Fault::Trickle(Duration::from_millis(100)));
+    let _fetcher = host.start(&["fetch", &blob.hex]);
+    eventually("the download begins", || server.count("GET", "") == 1);
+    let await_attempts = |seams: &Seams, count| {
+        eventually("the waiter has tried enough", || lock_attempts(seams) >= count);
+    };
+    let [(_early, early), (_late, late)] = [110, 35].map(|attempts| {
+        let (steered, seams) = host.steered();
+        seams.watch_disk();
+        let waiter = steered.start(&["fetch", &blob.hex]);
+        await_attempts(&seams, attempts);
+        (waiter, seams)
+    });
+
+    let before = [&early, &late].map(lock_attempts);
+    await_attempts(&late, before[1] + 30);
+    let (early, late) = (lock_attempts(&early) - before[0], lock_attempts(&late) - before[1]);
+    assert!(2 * early < late, "{early} attempts, while a newcomer made {late}");
+    assert_eq!(server.count("GET", ""), 1);
 }
 
 #[test]

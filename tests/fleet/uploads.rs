@@ -146,6 +146,37 @@ fn uploads_that_keep_failing_do_not_starve_the_rest() {
 }
 
 #[test]
+fn an_upload_that_succeeds_does_not_clear_an_earlier_failure_from_status() {
+    let (host, server) = begin();
+    let mut blobs = Vec::from_iter((0..10).map(|seed| Blob::seeded(seed, KIB)));
+    blobs.iter().for_each(|blob| host.put(blob));
+    // They go up in this order, eight at once. With seven held, one thread takes the last three in
+    // turn. The last is held too, so that no new round meets the failure again.
+    blobs.sort_by(|a, b| a.hex.cmp(&b.hex));
+    let (failing, succeeding, gate) = (&blobs[7], &blobs[8], Gate::default());
+    server.fail("PUT", &failing.hex, Fault::Status(403));
+    for held in blobs[..7].iter().chain(&blobs[9..]) {
+        server.fail("PUT", &held.hex, Fault::Hold(gate.clone()));
+    }
+    let (steered, seams) = host.steered();
+    let _mount = steered.mount(&[]);
+    gate.await_arrivals(8);
+    assert!(has(&server, succeeding));
+    // Between two visits to this point, the mount renews what it tells `status`.
+    for _ in 0..2 {
+        let pause = seams.pause("notes-expired");
+        pause.wait_until_reached();
+    }
+    let remote = &host.status()["remote"];
+    assert!(remote["error"].as_str().is_some_and(|error| error.contains("403")), "{remote}");
+    assert_eq!(server.count("PUT", &failing.hex), 1);
+
+    server.heal();
+    gate.open();
+    eventually("status shows the recovery", || host.status()["remote"]["error"].is_null());
+}
+
+#[test]
 fn what_waits_for_upload_is_evicted_last_and_then_fails_the_next_push() {
     let (host, server) = begin();
     let (waiting, fetched) = (Blob::seeded(1, MIB), offer(&server, 2, MIB));
