@@ -1,9 +1,13 @@
 //! The bridge from blocking callers to the async runtime, with their deadlines.
 
-use std::sync::OnceLock;
+use std::pin::pin;
+use std::sync::{Arc, OnceLock};
+use std::task::{Context, Poll, Wake, Waker};
+use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
-use tokio::runtime::{Builder, Runtime};
+use tokio::runtime::{Builder, Handle, Runtime};
+use tokio::task::coop::unconstrained;
 
 use super::backend::{Attempt, Failure};
 
@@ -12,18 +16,50 @@ pub(super) const STALL: Duration = Duration::from_secs(10);
 
 /// Runs `work` on the calling thread. The runtime's own threads only move bytes.
 pub(super) fn block_on<T>(work: impl Future<Output = Attempt<T>>) -> Attempt<T> {
+    let runtime = runtime()?;
+    match Handle::try_current() {
+        Err(_) => runtime.block_on(work),
+        Ok(_) => block_inside_another(runtime, work),
+    }
+}
+
+fn runtime() -> Attempt<&'static Runtime> {
     static RUNTIME: OnceLock<Runtime> = OnceLock::new();
-    let runtime = match RUNTIME.get() {
-        Some(runtime) => runtime,
-        None => {
-            let mut builder = Builder::new_multi_thread();
-            let built = builder.worker_threads(2).thread_name("remote").enable_all().build();
-            let built = built
-                .map_err(|cause| Failure::Local(format!("cannot start the client: {cause}")))?;
-            RUNTIME.get_or_init(|| built)
+    if let Some(runtime) = RUNTIME.get() {
+        return Ok(runtime);
+    }
+    let built =
+        Builder::new_multi_thread().worker_threads(2).thread_name("remote").enable_all().build();
+    let built =
+        built.map_err(|cause| Failure::Local(format!("cannot start the client: {cause}")))?;
+    if let Err(spare) = RUNTIME.set(built) {
+        // Another thread was faster. Dropping a runtime panics inside another one.
+        spare.shutdown_background();
+    }
+    Ok(RUNTIME.wait())
+}
+
+/// For a caller that is in a tokio runtime of its own, where [`Runtime::block_on`] would panic.
+fn block_inside_another<T>(runtime: &Runtime, work: impl Future<Output = T>) -> T {
+    struct Unpark(Thread);
+
+    impl Wake for Unpark {
+        fn wake(self: Arc<Self>) {
+            self.0.unpark();
         }
-    };
-    runtime.block_on(work)
+    }
+
+    // Timers, sockets and tasks must not go to the caller's runtime, which this thread may drive.
+    let _entered = runtime.enter();
+    // The caller's task cannot yield here, so its cooperative budget would never be refilled.
+    let mut work = pin!(unconstrained(work));
+    let waker = Waker::from(Arc::new(Unpark(thread::current())));
+    loop {
+        match work.as_mut().poll(&mut Context::from_waker(&waker)) {
+            Poll::Ready(output) => return output,
+            Poll::Pending => thread::park(),
+        }
+    }
 }
 
 /// Gives `work` up after `limit`.

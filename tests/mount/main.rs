@@ -12,7 +12,6 @@ mod helpers;
 mod holds;
 mod isolation;
 mod kills;
-mod library;
 mod listing;
 mod mounting;
 mod neighbours;

@@ -6,7 +6,7 @@ mod example;
 
 use digestfs::{Cache, Digest};
 
-use crate::helpers::evict_all;
+use crate::evict_all;
 use crate::support::{Blob, Sandbox};
 
 #[test]
