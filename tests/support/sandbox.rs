@@ -25,6 +25,8 @@ pub struct Sandbox {
     pub store: PathBuf,
     /// Added to the environment of every command.
     pub environment: Vec<(String, String)>,
+    /// The `digestfs` that commands and mounts run. Scripts always get the one under test.
+    pub binary: PathBuf,
     ground: Arc<Ground>,
 }
 
@@ -85,7 +87,10 @@ impl Sandbox {
         });
         let store = root.join("store");
         let ground = Arc::new(Ground { root, family, names: AtomicUsize::new(0), _running });
-        Test { sandbox: Self { store, environment: Vec::new(), ground }, _turn }
+        Test {
+            sandbox: Self { store, environment: Vec::new(), binary: BINARY.into(), ground },
+            _turn,
+        }
     }
 
     /// The same sandbox, with commands going to another store or to a mount.
@@ -132,7 +137,7 @@ impl Sandbox {
     }
 
     pub fn command(&self, arguments: &[&str]) -> Command {
-        let mut command = self.program(BINARY);
+        let mut command = self.program(&self.binary);
         command.args(arguments);
         command
     }
