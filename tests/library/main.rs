@@ -5,7 +5,7 @@ mod servers;
 #[path = "../support/mod.rs"]
 mod support;
 
-mod example;
+mod documented;
 mod names;
 mod objects;
 mod runtimes;
