@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use toml_edit::{Document, DocumentMut, Value};
 
+use crate::address::Address;
 use crate::error::{Result, err};
-use crate::remote::Address;
 use crate::units::{parse_size, parse_time};
 
 pub(crate) const KEYS: [&str; 8] = [

@@ -49,6 +49,7 @@ mod config;
 
 mod remote;
 
+mod address;
 mod clock;
 mod digest;
 mod error;

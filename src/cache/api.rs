@@ -16,7 +16,7 @@ use crate::gc::{GcOptions, GcReport};
 use crate::id::{Id, Name};
 use crate::progress::Progress;
 use crate::store::{self, IfAbsent, NameKey, Origin};
-use crate::transfer::{self, Intake, Source, Verified};
+use crate::transfer::{self, Sink, Source, Verified};
 use crate::tree::Directory;
 use crate::verify::{self, Mode, VerifyReport};
 
@@ -75,18 +75,18 @@ impl Cache {
     /// Publishes all that `content` has, and holds it. With `expected`, other bytes are an error of
     /// the kind [`Mismatch`](crate::ErrorKind::Mismatch), and publish nothing.
     pub fn put(&self, mut content: impl Read, expected: Option<Digest>) -> Result<Hold> {
-        let intake = self.intake(self.own_caller().uid, false)?;
-        let blob = intake.add(&mut content, None, Origin::File, expected)?;
-        intake.commit()?;
+        let import = self.import(self.own_caller().uid, false)?;
+        let blob = import.add(&mut content, None, Origin::File, expected)?;
+        import.commit()?;
         self.hold(blob.digest.into())
     }
 
     /// Publishes the file at `path`, or the directory as a tree, and holds it.
     pub fn put_path(&self, path: impl AsRef<Path>) -> Result<Hold> {
         let path = path.as_ref();
-        let intake = self.intake(self.own_caller().uid, path.is_dir())?;
-        let id = transfer::import_path(&intake, path, None, &())?;
-        intake.commit()?;
+        let import = self.import(self.own_caller().uid, path.is_dir())?;
+        let id = transfer::import_path(&import, path, None, &())?;
+        import.commit()?;
         self.hold(id)
     }
 

@@ -3,15 +3,15 @@
 use std::sync::Arc;
 
 use super::Cache;
-use super::memo::Memo;
 use super::reading::missing;
+use super::recent::Recent;
 use crate::digest::Digest;
 use crate::error::Result;
 use crate::id::Id;
 use crate::tree::{self, Directory, SMALL_MESSAGE};
 
 /// Weighed in bytes. The largest directory that a tree may have fits.
-pub(super) type Decoded = Memo<Arc<Directory>, { 128 << 20 }, 0>;
+pub(super) type Decoded = Recent<Arc<Directory>, { 128 << 20 }, 0>;
 
 /// What a directory costs in the table, apart from its own weight.
 const OVERHEAD: usize = 192;

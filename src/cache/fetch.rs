@@ -6,7 +6,7 @@ use crate::digest::Digest;
 use crate::error::{Error, ErrorKind, Result, err};
 use crate::remote::{Body, Key, Patience, Remote};
 use crate::seam;
-use crate::store::{Counter, Origin, Staged, Subject};
+use crate::store::{Counter, Origin, RemoteItem, Staged};
 
 /// Who asks the remote, which decides how long to wait and what an outage means.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -27,29 +27,28 @@ impl Asker {
 }
 
 impl Cache {
-    /// Whether the remote would be asked about `subject` now.
-    pub(crate) fn would_ask(&self, subject: Subject, asker: Asker) -> bool {
-        self.has_remote() && (asker == Asker::Command || !self.store.is_noted_absent(subject))
+    /// Whether the remote would be asked about `item` now.
+    pub(crate) fn would_ask(&self, item: RemoteItem, asker: Asker) -> bool {
+        self.has_remote() && (asker == Asker::Command || !self.store.is_noted_absent(item))
     }
 
     /// The object's size, here or on the remote.
     pub(crate) fn size(&self, digest: Digest, asker: Asker) -> Result<Option<u64>> {
-        let subject = Subject::Object(digest);
+        let item = RemoteItem::Object(digest);
         let local = self.store.size_of(digest)?;
-        let remote = self.remote().filter(|_| local.is_none() && self.would_ask(subject, asker));
+        let remote = self.remote().filter(|_| local.is_none() && self.would_ask(item, asker));
         let Some(remote) = remote else { return Ok(local) };
-        let size = self.asking(&remote, subject, asker, || {
-            remote.size(Key::Object(digest), asker.patience())
-        })?;
+        let size = self
+            .asking(&remote, item, asker, || remote.size(Key::Object(digest), asker.patience()))?;
         // The object may have been published or removed here in the meantime.
-        Ok(self.store.size_of(digest)?.or(size.filter(|_| self.would_ask(subject, asker))))
+        Ok(self.store.size_of(digest)?.or(size.filter(|_| self.would_ask(item, asker))))
     }
 
     /// Runs `request`, remembers a miss, and applies the rule on outages.
     pub(super) fn asking<T>(
         &self,
         remote: &Remote,
-        subject: Subject,
+        item: RemoteItem,
         asker: Asker,
         request: impl FnOnce() -> Result<Option<T>>,
     ) -> Result<Option<T>> {
@@ -61,7 +60,7 @@ impl Cache {
         );
         match answer {
             Ok(None) if asker != Asker::Command => {
-                self.store.note_absence(subject);
+                self.store.note_absence(item);
                 Ok(None)
             }
             Err(error) if is_remote_fault(&error) => {
@@ -86,15 +85,15 @@ impl Cache {
     /// As [`Self::fetch`], for a tree's message, which is no tree if it is longer than `limit`.
     pub(super) fn fetch_within(&self, digest: Digest, size: Option<u64>, limit: u64) -> Result<()> {
         let Some(remote) = self.remote() else { return Ok(()) };
-        let subject = Subject::Object(digest);
+        let item = RemoteItem::Object(digest);
         let is_here = || Ok(self.store.size_of(digest)?.is_some());
-        self.shared(Direction::Down, subject, None, is_here, || {
+        self.shared(Direction::Down, item, None, is_here, || {
             let receive = |body: &mut Body| match body.announced() {
                 Some(size) if size > limit => Err(err!(NotATree, "{digest} is too long to be a tree")),
-                _ => self.receive(body, subject, body.announced().or(size).unwrap_or(limit)),
+                _ => self.receive(body, item, body.announced().or(size).unwrap_or(limit)),
             };
             let get = || remote.get(Key::Object(digest), Patience::Full, receive);
-            let Some(mut staged) = self.asking(&remote, subject, Asker::Command, get)? else {
+            let Some(mut staged) = self.asking(&remote, item, Asker::Command, get)? else {
                 return Ok(());
             };
             seam::reach("object-fetched");
@@ -116,10 +115,10 @@ impl Cache {
     }
 
     /// Stages a download, and cuts it off beyond `size`.
-    fn receive(&self, body: &mut Body, subject: Subject, size: u64) -> Result<Staged> {
+    fn receive(&self, body: &mut Body, item: RemoteItem, size: u64) -> Result<Staged> {
         let mut staged = self.stage(body.announced())?;
         while let Some(chunk) = body.next_chunk()? {
-            self.store.pulse(subject);
+            self.store.heartbeat(item);
             let end = staged.size();
             if end + chunk.len() as u64 > size {
                 return Err(err!(

@@ -13,7 +13,7 @@ use crate::digest::Digest;
 use crate::error::{ErrorKind, Result, err};
 use crate::id::Id;
 use crate::remote::{Body, Key, Remote};
-use crate::store::{Hold, NameKey, Origin, Record, Subject};
+use crate::store::{Hold, NameKey, Origin, Record, RemoteItem};
 use crate::{clock, parallel, seam};
 
 const FRESH_FOR: Duration = Duration::from_secs(60);
@@ -36,7 +36,7 @@ impl Cache {
     /// stands in the way, or expiry would only bring the value back.
     pub(crate) fn would_load(&self, key: &NameKey) -> Result<bool> {
         Ok(key.upload().is_some()
-            && self.would_ask(Subject::Name(key.hash()), Asker::Reader)
+            && self.would_ask(RemoteItem::Name(key.hash()), Asker::Reader)
             && self.store.read_name(key)?.is_none_or(|record| is_due(&record)))
     }
 
@@ -61,11 +61,11 @@ impl Cache {
     /// Takes the remote's value for `key`, once for all who ask at the same time.
     pub(super) fn load(&self, key: &NameKey, asker: Asker) -> Result<()> {
         let Some(remote) = self.remote() else { return Ok(()) };
-        let subject = Subject::Name(key.hash());
+        let item = RemoteItem::Name(key.hash());
         let patience = (asker == Asker::Publisher).then_some(BRIEF);
         let loaded = self.shared(
             Direction::Down,
-            subject,
+            item,
             patience,
             || Ok(!self.would_load(key)?),
             || {
@@ -91,7 +91,7 @@ impl Cache {
 
     /// False if the answer was discarded, because the name changed while it was on its way.
     fn load_once(&self, remote: &Remote, key: &NameKey, asker: Asker) -> Result<bool> {
-        let subject = Subject::Name(key.hash());
+        let item = RemoteItem::Name(key.hash());
         let (version, old) = self.store.read_versioned(key)?;
         if !self.would_load(key)? {
             return Ok(true);
@@ -99,7 +99,7 @@ impl Cache {
         let limit = if matches!(key, NameKey::Action(_)) { MAX_RESULT } else { MAX_REF };
         let get =
             || remote.get(Key::Action(key.hash()), asker.patience(), |body| read_all(body, limit));
-        let Some(bytes) = self.asking(remote, subject, asker, get)? else { return Ok(true) };
+        let Some(bytes) = self.asking(remote, item, asker, get)? else { return Ok(true) };
         let (target, _hold) = match key {
             // A miss, but not one to remember: the ref of that key is there.
             NameKey::Action(_) if actions::resembles_ref(&bytes) => return Ok(true),

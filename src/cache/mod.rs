@@ -8,11 +8,11 @@ mod api;
 mod control;
 mod directories;
 mod fetch;
-mod intake;
+mod import;
 mod loading;
-mod memo;
 mod names;
 mod reading;
+mod recent;
 mod sharing;
 mod status;
 mod trees;
@@ -28,7 +28,7 @@ use parking_lot::Mutex;
 pub use api::{Hold, Object};
 pub(crate) use control::{Request, Response};
 pub(crate) use fetch::Asker;
-pub(crate) use intake::LocalIntake;
+pub(crate) use import::Import;
 pub(crate) use names::{Condition, NameWrite};
 pub(crate) use reading::missing;
 pub(crate) use status::Status;
@@ -38,7 +38,7 @@ pub(crate) use upkeep::Upkeep;
 use crate::error::Result;
 use crate::gc::Collector;
 use crate::remote::Remote;
-use crate::store::{Bin, Counter, IfAbsent, Store};
+use crate::store::{Area, Counter, IfAbsent, Store};
 
 /// A handle on a store, which it shares with any number of mounts and other processes.
 ///
@@ -115,7 +115,7 @@ impl Cache {
         let outage = self.remote()?.outage();
         let [down, up] = self.inner.remote_faults.lock().clone();
         // Another process may have sent what this one could not.
-        outage.or(down).or(up.filter(|_| self.store.entries(Bin::Uploads) > 0))
+        outage.or(down).or(up.filter(|_| self.store.entries(Area::Uploads) > 0))
     }
 
     /// Takes note of how a request to the remote has ended.

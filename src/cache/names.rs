@@ -15,7 +15,7 @@ use crate::error::{Error, ErrorKind, Result, err};
 use crate::id::Id;
 use crate::progress::Progress;
 use crate::remote::Key;
-use crate::store::{Hold, NameKey, NameVersion, Record, Subject};
+use crate::store::{Hold, NameKey, NameVersion, Record, RemoteItem};
 use crate::{clock, seam};
 
 /// On whose behalf a name is changed.
@@ -119,7 +119,7 @@ impl Cache {
         let found = match key {
             NameKey::Pin(_) => return Some(record),
             NameKey::Ref(_) if self.has_remote() => {
-                let is_gone = self.store.is_noted_absent(Subject::Object(target))
+                let is_gone = self.store.is_noted_absent(RemoteItem::Object(target))
                     && matches!(self.size_at_a_glance(target), Ok(None));
                 return (!is_gone).then_some(record);
             }
@@ -162,7 +162,7 @@ impl Cache {
         // `ls -l` looks up one ref after another, and must not sit through the retries for each.
         if asker == Asker::Reader
             && let Some(cause) = self.remote().and_then(|remote| remote.outage())
-            && self.would_ask(Subject::Object(target.digest()), asker)
+            && self.would_ask(RemoteItem::Object(target.digest()), asker)
             && self.store.size_of(target.digest())?.is_none()
         {
             return match target {
@@ -299,7 +299,9 @@ impl Cache {
                     !record.is_expired()
                         && self.is_available(record.target, Asker::Command).unwrap_or(true)
                 }
-                (None, Some(remote)) if !self.store.is_noted_absent(Subject::Name(key.hash())) => {
+                (None, Some(remote))
+                    if !self.store.is_noted_absent(RemoteItem::Name(key.hash())) =>
+                {
                     remote.size(Key::Action(key.hash()), Asker::Command.patience())?.is_some()
                 }
                 (None, _) => caller.is_privileged && self.store.is_damaged_pin(key)?,
@@ -319,7 +321,7 @@ impl Cache {
     fn remove_version(&self, key: &NameKey, version: NameVersion) -> Result<bool> {
         let note_removal = || {
             if self.has_remote() && key.upload().is_some() {
-                self.store.note_absence(Subject::Name(key.hash()));
+                self.store.note_absence(RemoteItem::Name(key.hash()));
             }
             true
         };

@@ -1,16 +1,16 @@
 //! Getting at an object's bytes, which are hashed before the first of them is served.
 
 use super::Cache;
-use super::memo::Memo;
+use super::recent::Recent;
 use crate::digest::Digest;
 use crate::error::{Error, Result, err};
 use crate::id::Id;
 use crate::seam;
-use crate::store::{Copy, CopyId, Counter, Health, Meta, Removal, Subject};
+use crate::store::{Counter, FileId, Health, Meta, RemoteItem, Removal, StoredFile};
 
 /// The copies that this process has hashed or written. A mark names the copy, not only the digest,
 /// so one that arrives after a removal cannot vouch for whatever lies there next.
-pub(super) type Checked = Memo<CopyId, 65_536>;
+pub(super) type Checked = Recent<FileId, 65_536>;
 
 pub(crate) fn missing(id: Id) -> Error {
     err!(Missing, "{id} is not in the cache")
@@ -23,17 +23,25 @@ impl Cache {
             || !self.store.config().verify_reads
     }
 
-    pub(super) fn trust(&self, digest: Digest, copy: CopyId) {
+    pub(super) fn trust(&self, digest: Digest, copy: FileId) {
         self.inner.checked.put(digest, copy, 1);
     }
 
     /// The local copy, if it is sound. With `always_hash`, `verify-reads = false` does not count.
-    pub(crate) fn local_copy(&self, digest: Digest, always_hash: bool) -> Result<Option<Copy>> {
+    pub(crate) fn local_copy(
+        &self,
+        digest: Digest,
+        always_hash: bool,
+    ) -> Result<Option<StoredFile>> {
         self.store.open_copy(digest)?.map_or(Ok(None), |copy| self.checked(copy, always_hash))
     }
 
     /// `copy`, unless it is damaged, in which case it is quarantined.
-    pub(crate) fn checked(&self, copy: Copy, always_hash: bool) -> Result<Option<Copy>> {
+    pub(crate) fn checked(
+        &self,
+        copy: StoredFile,
+        always_hash: bool,
+    ) -> Result<Option<StoredFile>> {
         let digest = copy.digest;
         let is_checked = || self.inner.checked.get(digest) == Some(copy.meta.checked_as());
         if is_checked() || !always_hash && copy.meta.size > 0 && !self.store.config().verify_reads {
@@ -51,7 +59,7 @@ impl Cache {
     }
 
     /// Hashes `copy` unless it is trusted, and leaves a damaged one where it is. It waits for nothing.
-    pub(crate) fn is_sound(&self, copy: &Copy) -> Result<bool> {
+    pub(crate) fn is_sound(&self, copy: &StoredFile) -> Result<bool> {
         if copy.meta.size > 0 && self.is_trusted(copy.digest, &copy.meta) {
             return Ok(true);
         }
@@ -69,7 +77,7 @@ impl Cache {
         digest: Digest,
         size: Option<u64>,
         always_hash: bool,
-    ) -> Result<Option<Copy>> {
+    ) -> Result<Option<StoredFile>> {
         if let Some(copy) = self.local_copy(digest, always_hash)? {
             return Ok(Some(copy));
         }
@@ -97,7 +105,7 @@ impl Cache {
         let removal = self.inner.collector.remove(digest)?;
         if self.has_remote() && !matches!(removal, Removal::Protected(_)) {
             // Or `tar`, which unlinks until the name is gone, would find it on the remote for ever.
-            self.store.note_absence(Subject::Object(digest));
+            self.store.note_absence(RemoteItem::Object(digest));
         }
         match removal {
             Removal::Removed => Ok(()),

@@ -11,7 +11,7 @@ use super::Cache;
 use crate::clock::Backoff;
 use crate::digest::Digest;
 use crate::error::{Error, ErrorKind, Result, err};
-use crate::store::{Domain, LockKey, Subject};
+use crate::store::{Domain, LockKey, RemoteItem};
 
 /// How long a transfer may show no sign of life before a waiter starts its own.
 const STALL: Duration = Duration::from_secs(10);
@@ -42,19 +42,19 @@ impl Cache {
     pub(super) fn shared(
         &self,
         direction: Direction,
-        subject: Subject,
+        item: RemoteItem,
         patience: Option<Duration>,
         is_done: impl Fn() -> Result<bool>,
         transfer: impl FnOnce() -> Result<()>,
     ) -> Result<()> {
         let key = |turn: u64| {
-            let words = [direction as u64, subject.hash(), turn].map(u64::to_le_bytes);
+            let words = [direction as u64, item.hash(), turn].map(u64::to_le_bytes);
             LockKey::of(Domain::Task, Digest::of(words.as_flattened()))
         };
         let (id, began) = (key(0).number(), Instant::now());
         let mut backoff = Backoff::new(patience.unwrap_or(Duration::from_secs(u32::MAX.into())));
         // A stopped process keeps its lock, so taking over means moving on to the next turn's.
-        let (mut turn, mut last_pulse) = (0, (self.store.last_pulse(subject), began));
+        let (mut turn, mut last_heartbeat) = (0, (self.store.last_heartbeat(item), began));
         let _lock = loop {
             let lock = self.store.lock_within(key(turn), Duration::ZERO)?;
             if is_done()? {
@@ -69,11 +69,11 @@ impl Cache {
             if let Some(lock) = lock {
                 break lock;
             }
-            let pulse = self.store.last_pulse(subject);
-            if pulse.is_some() && pulse != last_pulse.0 {
-                last_pulse = (pulse, Instant::now());
-            } else if last_pulse.1.elapsed() > STALL {
-                (turn, last_pulse.1) = (turn + 1, Instant::now());
+            let heartbeat = self.store.last_heartbeat(item);
+            if heartbeat.is_some() && heartbeat != last_heartbeat.0 {
+                last_heartbeat = (heartbeat, Instant::now());
+            } else if last_heartbeat.1.elapsed() > STALL {
+                (turn, last_heartbeat.1) = (turn + 1, Instant::now());
             }
             if !backoff.wait() {
                 return Err(err!(Unavailable, "the remote is slow to answer"));
@@ -81,7 +81,7 @@ impl Cache {
             // Hundreds may wait for one long download, and must leave it the processor.
             thread::sleep((began.elapsed() / 32).min(LONGEST_PAUSE));
         };
-        self.store.pulse(subject);
+        self.store.heartbeat(item);
         let result = transfer();
         let outcome = result.as_ref().copied().map_err(|error| (error.kind(), error.to_string()));
         // What is too long for a tree may still do for a waiter that wants it as a file.

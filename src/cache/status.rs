@@ -10,7 +10,7 @@ use crate::digest::Digest;
 use crate::error::Result;
 use crate::gc::Cover;
 use crate::id::Id;
-use crate::store::{Bin, Cause, Counter, Domain, LockKey, MountNote};
+use crate::store::{Area, Cause, Counter, Domain, LockKey, MountInfo};
 
 /// Sizes are bytes of disk.
 #[derive(Serialize)]
@@ -38,7 +38,7 @@ pub(crate) struct Status {
     pub uploaded: u64,
     pub quarantined: u64,
     pub removed: BTreeMap<&'static str, u64>,
-    pub mounts: Vec<MountNote>,
+    pub mounts: Vec<MountInfo>,
     pub holders: Vec<Holder>,
     pub pins: Vec<Pin>,
     /// A sentence for each pin that damage may keep from protecting all that it should.
@@ -92,7 +92,7 @@ impl Cache {
             pinned_bytes: self.disk_of(pins.iter().map(|(_, pin)| pin.target), &mut counted)?,
             held_bytes: self.disk_of(holders.iter().map(|holder| holder.id), &mut counted)?,
             staged_bytes: store.staged_bytes().saturating_sub(dead_writers),
-            quarantine_bytes: store.bin_bytes(Bin::Quarantine),
+            quarantine_bytes: store.area_bytes(Area::Quarantine),
             hits,
             misses,
             hit_rate: (hits > 0 || misses > 0).then(|| hits as f64 / (hits as f64 + misses as f64)),
@@ -114,7 +114,7 @@ impl Cache {
                 expires: pin.expires.map(clock::format),
             })),
             broken_pins: self.collector().broken_pins()?,
-            upload_queue: store.entries(Bin::Uploads),
+            upload_queue: store.entries(Area::Uploads),
             failed_uploads: store.failed_uploads(),
         })
     }
@@ -168,7 +168,7 @@ impl Cache {
 
     /// What the mounts say, since they may have credentials that this process lacks. Failing that,
     /// what a request shows.
-    fn remote_health(&self, mounts: &[MountNote]) -> Option<RemoteHealth> {
+    fn remote_health(&self, mounts: &[MountInfo]) -> Option<RemoteHealth> {
         let remote = self.remote()?;
         let error = match mounts {
             [] => remote.probe().err().map(|error| error.to_string()),

@@ -8,13 +8,13 @@ use parking_lot::Mutex;
 
 use super::Cache;
 use super::fetch::Asker;
-use super::memo::Memo;
 use super::reading::missing;
+use super::recent::Recent;
 use crate::digest::{Blob, Digest};
 use crate::error::{Error, ErrorKind, Result, err};
 use crate::id::Id;
 use crate::progress::Progress;
-use crate::store::{Bin, Domain, Hold, LockKey, RemovalCursor, Subject};
+use crate::store::{Area, Domain, Hold, LockKey, RemoteItem, RemovalCursor};
 use crate::{clock, parallel, seam, tree};
 
 /// How many requests a whole tree has under way at once.
@@ -23,7 +23,7 @@ const TRANSFERS: usize = 16;
 #[derive(Default)]
 pub(super) struct Known {
     /// Weighed by members.
-    surveys: Memo<Arc<Survey>, 500_000>,
+    surveys: Recent<Arc<Survey>, 500_000>,
     /// The change time of each shard and when that was read, since many surveys ask in a row.
     shards: Mutex<BTreeMap<u8, (u64, Instant)>>,
 }
@@ -111,7 +111,7 @@ impl Cache {
         if let Some((changed, _)) = known.filter(|&(_, at)| now - at < Duration::from_millis(100)) {
             return Ok(changed);
         }
-        let meta = self.store.root().stat(Bin::Objects(shard).path())?;
+        let meta = self.store.root().stat(Area::Objects(shard).path())?;
         let changed = meta.map_or(u64::MAX, |meta| meta.changed);
         shards.lock().insert(shard, (changed, now));
         Ok(changed)
@@ -194,10 +194,10 @@ impl Cache {
         }
         let mut survey = self.survey_with(root, || drop(turn.take()))?;
         drop(turn);
-        if survey.first_gap() == Some(root) && self.would_ask(Subject::Object(root), asker) {
+        if survey.first_gap() == Some(root) && self.would_ask(RemoteItem::Object(root), asker) {
             let _root = self.store.hold(root)?;
             if !self.fetch_message(root)? && asker != Asker::Command {
-                self.store.note_absence(Subject::Object(root));
+                self.store.note_absence(RemoteItem::Object(root));
             }
             survey = self.survey(root)?;
         }

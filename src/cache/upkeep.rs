@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use super::Cache;
 use crate::error::Result;
-use crate::store::Bin;
+use crate::store::Area;
 
 /// Work that comes round again: after its period, and never for more than a fiftieth of the time.
 #[derive(Default)]
@@ -36,7 +36,7 @@ pub(crate) struct Upkeep {
     recount: Chore,
     sweep: Chore,
     memory: Chore,
-    bins_recounted: usize,
+    areas_recounted: usize,
     /// Set while trimming or uploading fails, to pace the next try.
     retry_at: Option<Instant>,
     failures: u32,
@@ -61,10 +61,10 @@ impl Upkeep {
         });
         // Only this finds a file that has changed in place.
         self.recount.run_if_due(SECOND, "recounting", || {
-            self.bins_recounted += 1;
-            let used: Vec<Bin> = Bin::all().filter(|&bin| store.bin_bytes(bin) > 0).collect();
-            used.get(self.bins_recounted % used.len().max(1))
-                .map_or(Ok(()), |&bin| store.recount(bin))
+            self.areas_recounted += 1;
+            let used: Vec<Area> = Area::all().filter(|&area| store.area_bytes(area) > 0).collect();
+            used.get(self.areas_recounted % used.len().max(1))
+                .map_or(Ok(()), |&area| store.recount(area))
         });
         // A sweep for max-age looks at every object, so a large store gets fewer.
         let period = match store.config().max_age {
@@ -82,7 +82,7 @@ impl Upkeep {
         let store = &cache.store;
         let standing = || {
             let max_size = store.config().max_size.unwrap_or(u64::MAX);
-            [store.usage(), max_size, store.edits(Bin::Pins), store.edits(Bin::Uploads)]
+            [store.usage(), max_size, store.edits(Area::Pins), store.edits(Area::Uploads)]
         };
         // Only the end of a hold or a lease could help, and looking for one costs a scan.
         if self.stalled.is_some_and(|(stood, until)| Instant::now() < until && stood == standing())
@@ -107,7 +107,7 @@ impl Upkeep {
             if remote.outage().is_some() && remote.probe().is_err() {
                 return Ok(false);
             }
-            if may_upload && cache.store.config().upload && cache.store.entries(Bin::Uploads) > 0 {
+            if may_upload && cache.store.config().upload && cache.store.entries(Area::Uploads) > 0 {
                 cache.upload_round(&())?;
             }
             Ok(true)

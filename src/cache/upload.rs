@@ -14,14 +14,14 @@ use parking_lot::Mutex;
 use super::Cache;
 use super::actions::{self, MAX_REF, MAX_RESULT, REF_SIZES};
 use super::loading::read_all;
-use super::memo::Memo;
+use super::recent::Recent;
 use super::sharing::Direction;
 use crate::digest::Digest;
 use crate::error::{Error, ErrorKind, Result, err};
 use crate::id::Id;
 use crate::progress::Progress;
 use crate::remote::{Key, Patience, Remote, Source};
-use crate::store::{Bin, Happening, NameKey, Record, Subject, Upload};
+use crate::store::{Area, EventKind, NameKey, Record, RemoteItem, Upload};
 use crate::{clock, parallel, seam, tree};
 
 const TRANSFERS: usize = 8;
@@ -32,9 +32,9 @@ const DELIVERY_LASTS: Duration = Duration::from_secs(60);
 /// How many entries may fail before a round gives up on a remote that still answers.
 const MOST_SETBACKS: usize = 32;
 
-pub(super) type Delivered = Memo<Delivery, 32_768>;
+pub(super) type Delivered = Recent<Delivery, 32_768>;
 /// When entries last failed. They go to the back, so that they cannot starve the rest.
-pub(super) type Setbacks = Memo<Instant, 32_768>;
+pub(super) type Setbacks = Recent<Instant, 32_768>;
 
 /// An object was seen on a remote.
 #[derive(Clone)]
@@ -63,10 +63,10 @@ enum Members {
     Unsent,
 }
 
-fn subject_of(upload: Upload) -> Subject {
+fn item_of(upload: Upload) -> RemoteItem {
     match upload {
-        Upload::Object(digest) | Upload::Directory(digest) => Subject::Object(digest),
-        Upload::Ref(hash) | Upload::Action(hash) => Subject::Name(hash),
+        Upload::Object(digest) | Upload::Directory(digest) => RemoteItem::Object(digest),
+        Upload::Ref(hash) | Upload::Action(hash) => RemoteItem::Name(hash),
     }
 }
 
@@ -122,7 +122,10 @@ impl Round<'_> {
     /// What must go on during a long upload.
     fn tick(&self) {
         // Shows waiters in other processes that it has not stopped.
-        self.in_flight.lock().iter().for_each(|&upload| self.cache.store.pulse(subject_of(upload)));
+        self.in_flight
+            .lock()
+            .iter()
+            .for_each(|&upload| self.cache.store.heartbeat(item_of(upload)));
         // Lookups skip the remote until it answers, and the thread that would ask is busy here.
         if self.remote.outage().is_some() {
             let _ = self.remote.probe();
@@ -170,7 +173,7 @@ impl Round<'_> {
         is_done: impl Fn() -> Result<bool>,
         send: impl FnOnce() -> Result<()>,
     ) -> Result<()> {
-        self.cache.shared(Direction::Up, subject_of(upload), None, is_done, || {
+        self.cache.shared(Direction::Up, item_of(upload), None, is_done, || {
             self.in_flight.lock().insert(upload);
             let sent = send();
             self.in_flight.lock().remove(&upload);
@@ -287,13 +290,11 @@ impl Round<'_> {
             seam::reach("upload-checked");
             let open = || {
                 let copy = store.open_copy(digest).map_err(io::Error::other)?;
-                let copy = copy.filter(|copy| copy.meta.copy == checked.copy);
+                let copy = copy.filter(|copy| copy.meta.id == checked.id);
                 copy.map(|copy| copy.file).ok_or(io::ErrorKind::NotFound.into())
             };
             let sent = self.remote.put(Key::Object(digest), Source::File(&open, checked.size));
-            if sent.is_ok()
-                || store.stat_object(digest)?.is_some_and(|now| now.copy == checked.copy)
-            {
+            if sent.is_ok() || store.stat_object(digest)?.is_some_and(|now| now.id == checked.id) {
                 return sent.map(|()| checked.size);
             }
         }
@@ -302,18 +303,18 @@ impl Round<'_> {
 
     fn report(&self, upload: Upload) {
         let (digest, kind) = (upload.digest(), upload.kind().to_owned());
-        self.cache.store.record(Happening::Uploaded { digest, kind });
+        self.cache.store.record(EventKind::Uploaded { digest, kind });
     }
 
     fn send_ref(&self, upload: Upload) -> Result<()> {
         let (store, hash) = (&self.cache.store, upload.digest());
         let Some(name) = store.queued_name(upload)? else { return Ok(()) };
-        let named = NameKey::from_entry(Bin::Refs, OsStr::from_bytes(&name));
+        let named = NameKey::from_entry(Area::Refs, OsStr::from_bytes(&name));
         let key = match named.filter(|key| key.hash() == hash) {
             None => self.search_ref(hash)?,
             named => named,
         };
-        let exists = || Ok(store.name_keys(Bin::Refs)?.iter().any(|key| key.hash() == hash));
+        let exists = || Ok(store.name_keys(Area::Refs)?.iter().any(|key| key.hash() == hash));
         match key {
             Some(key) => self.send_name(upload, &key),
             None => store.dequeue_orphan(upload, exists),
@@ -324,7 +325,7 @@ impl Round<'_> {
     fn search_ref(&self, hash: Digest) -> Result<Option<NameKey>> {
         let mut refs = self.refs.lock();
         if refs.is_none() {
-            let keys = self.cache.store.name_keys(Bin::Refs)?;
+            let keys = self.cache.store.name_keys(Area::Refs)?;
             *refs = Some(keys.into_iter().map(|key| (key.hash(), key)).collect());
         }
         Ok(refs.as_ref().and_then(|refs| refs.get(&hash).cloned()))

@@ -6,7 +6,7 @@ use super::Cache;
 use crate::digest::{Blob, Digest};
 use crate::error::{ErrorKind, Result};
 use crate::seam;
-use crate::store::{BLOCK, Happening, LOCK_PATIENCE, Origin, Published, Staged};
+use crate::store::{BLOCK, EventKind, LOCK_PATIENCE, Origin, Published, Staged};
 
 impl Cache {
     /// Runs `write`, which needs about `bytes` of space, and evicts until it succeeds or nothing
@@ -100,6 +100,6 @@ impl Cache {
         let Blob { digest: actual, size } = offered;
         let writer = uid.map_or("the remote".to_owned(), |uid| format!("uid {uid}"));
         log::warn!("rejected {size} bytes from {writer}: expected {expected}, actual {actual}");
-        self.store.record(Happening::Rejected { expected, actual, size, uid });
+        self.store.record(EventKind::Rejected { expected, actual, size, uid });
     }
 }

@@ -5,15 +5,15 @@ use std::path::Path;
 
 use parking_lot::Mutex;
 
-use super::Setting;
+use super::Globals;
 use super::client::Client;
 use crate::cache::{Cache, Request, Response};
 use crate::daemon;
 use crate::error::{Result, err};
 use crate::id::Id;
 use crate::progress::Progress;
-use crate::store::{Bin, Hold, IfAbsent};
-use crate::transfer::{Intake, Source};
+use crate::store::{Area, Hold, IfAbsent};
+use crate::transfer::{Sink, Source};
 
 /// Whatever is held through it stays held until it is dropped.
 pub(super) enum Access {
@@ -22,8 +22,8 @@ pub(super) enum Access {
 }
 
 impl Access {
-    pub fn open(setting: &Setting, if_absent: IfAbsent) -> anyhow::Result<Self> {
-        let location = setting.location()?;
+    pub fn open(globals: &Globals, if_absent: IfAbsent) -> anyhow::Result<Self> {
+        let location = globals.location()?;
         Ok(match daemon::mount_at(&location)? {
             Some(mount) => Self::Mounted(Client::connect(mount)?),
             None => Self::to(Cache::at(&location, if_absent)?),
@@ -69,10 +69,10 @@ impl Access {
     }
 
     /// With `keep_all`, nothing that it takes is evicted while it and `self` exist.
-    pub fn intake(&self, keep_all: bool) -> Result<Box<dyn Intake>> {
+    pub fn import(&self, keep_all: bool) -> Result<Box<dyn Sink>> {
         Ok(match self {
-            Self::Direct(cache, _) => Box::new(cache.intake(cache.own_caller().uid, keep_all)?),
-            Self::Mounted(client) => Box::new(client.intake(keep_all)?),
+            Self::Direct(cache, _) => Box::new(cache.import(cache.own_caller().uid, keep_all)?),
+            Self::Mounted(client) => Box::new(client.import(keep_all)?),
         })
     }
 
@@ -87,7 +87,7 @@ impl Access {
     pub fn ref_names(&self) -> Result<Vec<OsString>> {
         let mut names = match self {
             Self::Direct(cache, _) => {
-                cache.store().names_in(Bin::Refs)?.collect::<Result<Vec<_>>>()?
+                cache.store().names_in(Area::Refs)?.collect::<Result<Vec<_>>>()?
             }
             Self::Mounted(client) => client.ref_names()?,
         };

@@ -7,7 +7,7 @@ use anyhow::Result;
 use serde_json::{Value, json};
 
 use super::output::{self, Bar};
-use super::{Setting, YES, complain};
+use super::{Globals, YES, complain};
 use crate::config::{self, Config};
 use crate::gc::GcOptions;
 use crate::store::{IfAbsent, Store};
@@ -17,8 +17,8 @@ use crate::verify::VerifyReport;
 const FSCK_REPAIRED: u8 = 1;
 const FSCK_DAMAGED: u8 = 4;
 
-pub(super) fn collect(setting: &Setting, options: &GcOptions) -> Result<u8> {
-    let (cache, bar) = (setting.cache()?, Bar::new("evicting"));
+pub(super) fn collect(globals: &Globals, options: &GcOptions) -> Result<u8> {
+    let (cache, bar) = (globals.cache()?, Bar::new("evicting"));
     let chosen = RefCell::new(Vec::new());
     let choose =
         |digest, disk| chosen.borrow_mut().extend(options.dry_run.then_some((digest, disk)));
@@ -26,7 +26,7 @@ pub(super) fn collect(setting: &Setting, options: &GcOptions) -> Result<u8> {
     drop(bar);
 
     let (mut out, chosen) = (output::stdout(), chosen.into_inner());
-    if setting.json {
+    if globals.json {
         let mut value = json!(report);
         value["dry_run"] = options.dry_run.into();
         if options.dry_run {
@@ -60,9 +60,9 @@ pub(super) fn collect(setting: &Setting, options: &GcOptions) -> Result<u8> {
     Ok(YES)
 }
 
-pub(super) fn verify(setting: &Setting, repair: bool) -> Result<u8> {
-    let report = setting.cache()?.check(repair, &Bar::new("verifying"))?;
-    let printed = if setting.json { output::print_json(&report) } else { print_findings(&report) };
+pub(super) fn verify(globals: &Globals, repair: bool) -> Result<u8> {
+    let report = globals.cache()?.check(repair, &Bar::new("verifying"))?;
+    let printed = if globals.json { output::print_json(&report) } else { print_findings(&report) };
     // The exit code is the verdict, even if nobody reads the report to its end.
     if let Err(error) = printed {
         complain(&error.into());
@@ -95,8 +95,8 @@ fn print_findings(report: &VerifyReport) -> io::Result<()> {
     out.flush()
 }
 
-pub(super) fn config(setting: &Setting, key: Option<&str>, value: Option<&str>) -> Result<u8> {
-    let path = setting.store_path()?;
+pub(super) fn config(globals: &Globals, key: Option<&str>, value: Option<&str>) -> Result<u8> {
+    let path = globals.store_path()?;
     if let (Some(key), Some(value)) = (key, value) {
         // A typo should not leave a new store behind.
         config::edit("", key, value)?;
@@ -121,9 +121,9 @@ pub(super) fn config(setting: &Setting, key: Option<&str>, value: Option<&str>) 
     };
     let mut out = output::stdout();
     match key {
-        Some(key) if setting.json => output::json_line(&mut out, &config.get(key)?)?,
+        Some(key) if globals.json => output::json_line(&mut out, &config.get(key)?)?,
         Some(key) => writeln!(out, "{}", show(key)?)?,
-        None if setting.json => {
+        None if globals.json => {
             let all = config::KEYS.into_iter().map(|key| Ok((key.to_owned(), config.get(key)?)));
             output::json_line(&mut out, &all.collect::<Result<serde_json::Map<_, _>>>()?)?;
         }
@@ -135,7 +135,7 @@ pub(super) fn config(setting: &Setting, key: Option<&str>, value: Option<&str>) 
     Ok(YES)
 }
 
-pub(super) fn push(setting: &Setting) -> Result<u8> {
-    setting.cache()?.push_all(&Bar::new("uploading"))?;
+pub(super) fn push(globals: &Globals) -> Result<u8> {
+    globals.cache()?.push_all(&Bar::new("uploading"))?;
     Ok(YES)
 }

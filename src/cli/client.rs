@@ -14,7 +14,7 @@ use crate::digest::{Blob, Digest};
 use crate::error::{Context, Error, Result, err};
 use crate::fs::{CONTROL_BUFFER, CONTROL_IOCTL, ControlReply, ControlRequest};
 use crate::store::Origin;
-use crate::transfer::{Intake, Source, Verified};
+use crate::transfer::{Sink, Source, Verified};
 use crate::tree::{Directory, MAX_MESSAGE};
 
 pub(super) struct Client {
@@ -64,9 +64,9 @@ impl Client {
         self.send(&ControlRequest::Cache(request))
     }
 
-    pub fn intake(&self, keep_all: bool) -> Result<Self> {
-        let intake = Self::connect(self.mount.clone())?;
-        intake.send(&ControlRequest::Begin { keep_all }).map(|_| intake)
+    pub fn import(&self, keep_all: bool) -> Result<Self> {
+        let import = Self::connect(self.mount.clone())?;
+        import.send(&ControlRequest::Begin { keep_all }).map(|_| import)
     }
 
     pub fn ref_names(&self) -> Result<Vec<OsString>> {
@@ -77,7 +77,7 @@ impl Client {
     }
 }
 
-impl Intake for Client {
+impl Sink for Client {
     fn reuse(&self, digest: Digest, origin: Origin) -> Result<bool> {
         Ok(matches!(self.send(&ControlRequest::Reuse { digest, origin })?, Response::Found(true)))
     }

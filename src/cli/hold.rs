@@ -13,7 +13,7 @@ use rustix::process::{Pid, Signal, kill_process};
 use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM};
 use signal_hook::iterator::Signals;
 
-use super::Setting;
+use super::Globals;
 use super::access::Access;
 use super::locator::Locator;
 use super::output::Bar;
@@ -26,9 +26,9 @@ use crate::store::IfAbsent;
 const CHECK_EVERY: Duration = Duration::from_millis(100);
 const LAST_CHECK: Duration = Duration::from_secs(1);
 
-pub(super) fn hold(setting: &Setting, ids: &[Locator], command: &[OsString]) -> Result<u8> {
+pub(super) fn hold(globals: &Globals, ids: &[Locator], command: &[OsString]) -> Result<u8> {
     let (program, arguments) = command.split_first().context("give a command after --")?;
-    let access = Access::open(setting, IfAbsent::Fail)?;
+    let access = Access::open(globals, IfAbsent::Fail)?;
     let bar = Bar::new("fetching");
     let (resolver, mut held) = (access.resolver(false), Vec::new());
     for id in ids {
@@ -42,9 +42,9 @@ pub(super) fn hold(setting: &Setting, ids: &[Locator], command: &[OsString]) -> 
     drop(bar);
 
     let ((running, ended), (keeping, kept)) = (bounded::<()>(0), bounded::<()>(0));
-    let setting = setting.clone();
+    let globals = globals.clone();
     thread::Builder::new().spawn(move || {
-        keep(&setting, access, &held, &ended);
+        keep(&globals, access, &held, &ended);
         drop(keeping);
     })?;
     let code = run(program, arguments);
@@ -54,7 +54,7 @@ pub(super) fn hold(setting: &Setting, ids: &[Locator], command: &[OsString]) -> 
 }
 
 /// Until `ended`, says when the holds are lost, and takes them again once the mount is back.
-fn keep(setting: &Setting, mut access: Access, ids: &[Id], ended: &Receiver<()>) {
+fn keep(globals: &Globals, mut access: Access, ids: &[Id], ended: &Receiver<()>) {
     let goes_on = || ended.recv_timeout(CHECK_EVERY) == Err(RecvTimeoutError::Timeout);
     loop {
         let is_last = !goes_on();
@@ -66,7 +66,7 @@ fn keep(setting: &Setting, mut access: Access, ids: &[Id], ended: &Receiver<()>)
             }
             drop(access);
             access = loop {
-                match Access::open(setting, IfAbsent::Fail) {
+                match Access::open(globals, IfAbsent::Fail) {
                     Ok(access @ Access::Mounted(_)) if access.check_holds().is_ok() => {
                         break access;
                     }

@@ -96,12 +96,12 @@ fn complain(error: &anyhow::Error) -> u8 {
 
 /// What every command needs to know.
 #[derive(Clone)]
-struct Setting {
+struct Globals {
     store: Option<PathBuf>,
     json: bool,
 }
 
-impl Setting {
+impl Globals {
     /// The store or mount that was named, or else the default.
     fn location(&self) -> Result<PathBuf> {
         let absolute =
@@ -133,29 +133,29 @@ impl Setting {
 }
 
 fn run(Cli { store, json, command }: Cli) -> Result<u8> {
-    let setting =
-        &Setting { store: store.filter(|store| !store.is_empty()).map(PathBuf::from), json };
+    let globals =
+        &Globals { store: store.filter(|store| !store.is_empty()).map(PathBuf::from), json };
     match command {
-        Command::Mount(arguments) => mount::mount(setting, arguments),
+        Command::Mount(arguments) => mount::mount(globals, arguments),
         Command::Unmount { mount_point } => Ok(daemon::unmount(&mount_point).map(|()| YES)?),
-        Command::Put(arguments) => put::put(setting, &arguments),
-        Command::Get { id, destination } => objects::get(setting, &id, destination),
-        Command::Has { local, ids } => objects::has(setting, &ids.read()?, local),
-        Command::Ls => objects::list(setting),
-        Command::Rm(ids) => objects::remove(setting, &ids.read()?),
-        Command::Fetch(ids) => objects::fetch(setting, &ids.read()?),
-        Command::Hold { ids, command } => hold::hold(setting, &ids.read()?, &command),
-        Command::Pin { name, id, ttl } => names::pin(setting, name.name, &id, ttl.ttl),
-        Command::Unpin(name) => names::unpin(setting, name.name),
-        Command::Ref(command) => names::reference(setting, command),
+        Command::Put(arguments) => put::put(globals, &arguments),
+        Command::Get { id, destination } => objects::get(globals, &id, destination),
+        Command::Has { local, ids } => objects::has(globals, &ids.read()?, local),
+        Command::Ls => objects::list(globals),
+        Command::Rm(ids) => objects::remove(globals, &ids.read()?),
+        Command::Fetch(ids) => objects::fetch(globals, &ids.read()?),
+        Command::Hold { ids, command } => hold::hold(globals, &ids.read()?, &command),
+        Command::Pin { name, id, ttl } => names::pin(globals, name.name, &id, ttl.ttl),
+        Command::Unpin(name) => names::unpin(globals, name.name),
+        Command::Ref(command) => names::reference(globals, command),
         Command::Gc { max_size, max_age, dry_run } => {
-            admin::collect(setting, &crate::GcOptions { max_size, max_age, dry_run })
+            admin::collect(globals, &crate::GcOptions { max_size, max_age, dry_run })
         }
-        Command::Verify { repair } => admin::verify(setting, repair),
-        Command::Status => status::status(setting),
-        Command::Events { follow } => status::events(setting, follow),
-        Command::Config { key, value } => admin::config(setting, key.as_deref(), value.as_deref()),
-        Command::Push => admin::push(setting),
+        Command::Verify { repair } => admin::verify(globals, repair),
+        Command::Status => status::status(globals),
+        Command::Events { follow } => status::events(globals, follow),
+        Command::Config { key, value } => admin::config(globals, key.as_deref(), value.as_deref()),
+        Command::Push => admin::push(globals),
         Command::Generate { directory } => generate::generate(&directory),
     }
 }

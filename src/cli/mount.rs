@@ -6,11 +6,11 @@ use anyhow::{Result, bail};
 
 use super::access::Access;
 use super::args::Mount;
-use super::{Setting, YES, helper};
+use super::{Globals, YES, helper};
 use crate::daemon::{self, MountOptions};
 use crate::fs;
 
-pub(super) fn mount(setting: &Setting, arguments: Mount) -> Result<u8> {
+pub(super) fn mount(globals: &Globals, arguments: Mount) -> Result<u8> {
     if arguments.fake {
         return Ok(YES);
     }
@@ -26,7 +26,7 @@ pub(super) fn mount(setting: &Setting, arguments: Mount) -> Result<u8> {
     } else if !arguments.foreground {
         return Ok(daemon::spawn_detached()?);
     }
-    let resolve = |id| anyhow::Ok(Access::to(setting.cache()?).resolve(id)?.digest());
+    let resolve = |id| anyhow::Ok(Access::to(globals.cache()?).resolve(id)?.digest());
     let tree = arguments.tree.as_ref().map(resolve).transpose()?;
     // Like mount(8), drop the labels where the kernel would refuse them.
     let has_selinux = Path::new("/sys/fs/selinux/enforce").exists();
@@ -43,6 +43,6 @@ pub(super) fn mount(setting: &Setting, arguments: Mount) -> Result<u8> {
         passthrough: !arguments.no_passthrough,
         metrics_address: arguments.metrics_listen,
     };
-    daemon::serve(&setting.store_path()?, options)?;
+    daemon::serve(&globals.store_path()?, options)?;
     Ok(YES)
 }

@@ -10,7 +10,7 @@ use super::access::Access;
 use super::args::Ref;
 use super::locator::Locator;
 use super::output::{self, Bar};
-use super::{Setting, YES};
+use super::{Globals, YES};
 use crate::cache::{Condition, NameWrite, Request, Response};
 use crate::clock;
 use crate::error::err;
@@ -18,24 +18,24 @@ use crate::id::Name;
 use crate::store::{IfAbsent, NameKey, Record};
 
 pub(super) fn pin(
-    setting: &Setting,
+    globals: &Globals,
     name: Name,
     id: &Locator,
     ttl: Option<Duration>,
 ) -> Result<u8> {
-    change(setting, |access| {
+    change(globals, |access| {
         let (key, target) = (NameKey::Pin(name), access.resolve(id)?);
         Ok(Request::WriteName(NameWrite { key, target, ttl, condition: Condition::None }))
     })
 }
 
-pub(super) fn unpin(setting: &Setting, name: Name) -> Result<u8> {
-    change(setting, |_| Ok(Request::RemoveName(NameKey::Pin(name))))
+pub(super) fn unpin(globals: &Globals, name: Name) -> Result<u8> {
+    change(globals, |_| Ok(Request::RemoveName(NameKey::Pin(name))))
 }
 
-pub(super) fn reference(setting: &Setting, command: Ref) -> Result<u8> {
+pub(super) fn reference(globals: &Globals, command: Ref) -> Result<u8> {
     match command {
-        Ref::Set { name, id, ttl, if_absent, if_current } => change(setting, |access| {
+        Ref::Set { name, id, ttl, if_absent, if_current } => change(globals, |access| {
             let condition = match if_current {
                 Some(current) => Condition::Is(access.resolve(&current)?),
                 None if if_absent => Condition::Absent,
@@ -44,14 +44,14 @@ pub(super) fn reference(setting: &Setting, command: Ref) -> Result<u8> {
             let (key, target) = (NameKey::Ref(name.name), access.resolve(&id)?);
             Ok(Request::WriteName(NameWrite { key, target, ttl: ttl.ttl, condition }))
         }),
-        Ref::Rm(name) => change(setting, |_| Ok(Request::RemoveName(NameKey::Ref(name.name)))),
-        Ref::Get(name) => get(setting, &name.name),
-        Ref::Ls => list(setting),
+        Ref::Rm(name) => change(globals, |_| Ok(Request::RemoveName(NameKey::Ref(name.name)))),
+        Ref::Get(name) => get(globals, &name.name),
+        Ref::Ls => list(globals),
     }
 }
 
-fn change(setting: &Setting, request: impl FnOnce(&Access) -> Result<Request>) -> Result<u8> {
-    let access = Access::open(setting, IfAbsent::Fail)?;
+fn change(globals: &Globals, request: impl FnOnce(&Access) -> Result<Request>) -> Result<u8> {
+    let access = Access::open(globals, IfAbsent::Fail)?;
     access.request(request(&access)?, &Bar::new("fetching"))?;
     access.settle();
     Ok(YES)
@@ -69,11 +69,11 @@ fn describe(name: &Name, record: &Record) -> serde_json::Value {
     json!({ "name": name, "id": record.target, "uid": record.owner, "expires": expires })
 }
 
-fn get(setting: &Setting, name: &Name) -> Result<u8> {
-    let access = Access::open(setting, IfAbsent::Fail)?;
+fn get(globals: &Globals, name: &Name) -> Result<u8> {
+    let access = Access::open(globals, IfAbsent::Fail)?;
     let record =
         read(&access, name, false)?.ok_or_else(|| err!(Missing, "there is no ref \"{name}\""))?;
-    if setting.json {
+    if globals.json {
         output::print_json(&describe(name, &record))?;
     } else {
         writeln!(std::io::stdout(), "{}", record.target)?;
@@ -82,15 +82,15 @@ fn get(setting: &Setting, name: &Name) -> Result<u8> {
     Ok(YES)
 }
 
-fn list(setting: &Setting) -> Result<u8> {
-    let access = Access::open(setting, IfAbsent::Fail)?;
+fn list(globals: &Globals) -> Result<u8> {
+    let access = Access::open(globals, IfAbsent::Fail)?;
     let mut refs = Vec::new();
     for name in access.ref_names()? {
         let name = Name::new(name)?;
         refs.extend(read(&access, &name, true)?.map(|record| (name, record)));
     }
     let mut out = output::stdout();
-    if setting.json {
+    if globals.json {
         output::json_line(
             &mut out,
             &Vec::from_iter(refs.iter().map(|(name, record)| describe(name, record))),

@@ -12,7 +12,7 @@ use serde_json::json;
 use super::access::Access;
 use super::locator::Locator;
 use super::output::{self, Bar};
-use super::{NO, Setting, YES, complain};
+use super::{Globals, NO, YES, complain};
 use crate::cache::Request;
 use crate::digest::Digest;
 use crate::error::ErrorKind;
@@ -24,11 +24,11 @@ use crate::{clock, parallel, transfer};
 /// How many requests to the remote a list of IDs has under way at once.
 const REQUESTS: usize = 16;
 
-pub(super) fn get(setting: &Setting, id: &Locator, destination: Option<PathBuf>) -> Result<u8> {
+pub(super) fn get(globals: &Globals, id: &Locator, destination: Option<PathBuf>) -> Result<u8> {
     let destination = destination.filter(|path| path.as_os_str() != "-");
     // First, while no descriptor is one of the store's.
     let stream = destination.as_deref().map(transfer::open_descriptor).transpose()?.flatten();
-    let access = Access::open(setting, IfAbsent::Fail)?;
+    let access = Access::open(globals, IfAbsent::Fail)?;
     let id = access.resolve(id)?;
     match (id, destination) {
         (Id::Tree(_), None) => {
@@ -55,8 +55,8 @@ pub(super) fn get(setting: &Setting, id: &Locator, destination: Option<PathBuf>)
     Ok(YES)
 }
 
-pub(super) fn has(setting: &Setting, ids: &[Locator], local: bool) -> Result<u8> {
-    let access = Access::open(setting, IfAbsent::Fail)?;
+pub(super) fn has(globals: &Globals, ids: &[Locator], local: bool) -> Result<u8> {
+    let access = Access::open(globals, IfAbsent::Fail)?;
     let found: Vec<AtomicBool> = ids.iter().map(|_| AtomicBool::new(false)).collect();
     let resolver = access.resolver(local);
     parallel::for_each(REQUESTS, ids.iter().zip(&found), |(id, found)| {
@@ -70,7 +70,7 @@ pub(super) fn has(setting: &Setting, ids: &[Locator], local: bool) -> Result<u8>
         .filter_map(|(id, found)| (!found.into_inner()).then(|| id.to_string()))
         .collect();
     let print = || {
-        if setting.json {
+        if globals.json {
             return output::print_json(&json!({ "missing": missing }));
         }
         let mut out = output::stdout();
@@ -82,8 +82,8 @@ pub(super) fn has(setting: &Setting, ids: &[Locator], local: bool) -> Result<u8>
     Ok(printing.max(if missing.is_empty() { YES } else { NO }))
 }
 
-pub(super) fn list(setting: &Setting) -> Result<u8> {
-    let cache = setting.cache()?;
+pub(super) fn list(globals: &Globals) -> Result<u8> {
+    let cache = globals.cache()?;
     let mut out = output::stdout();
     for shard in 0..=u8::MAX {
         for digest in cache.store().shard_digests(shard)? {
@@ -92,7 +92,7 @@ pub(super) fn list(setting: &Setting) -> Result<u8> {
                 continue;
             };
             let (size, last_used) = (meta.size, clock::format(meta.used.min(clock::now())));
-            if setting.json {
+            if globals.json {
                 output::json_line(
                     &mut out,
                     &json!({ "digest": digest, "size": size, "last_used": last_used }),
@@ -106,8 +106,8 @@ pub(super) fn list(setting: &Setting) -> Result<u8> {
     Ok(YES)
 }
 
-pub(super) fn remove(setting: &Setting, ids: &[Locator]) -> Result<u8> {
-    let cache = setting.cache()?;
+pub(super) fn remove(globals: &Globals, ids: &[Locator]) -> Result<u8> {
+    let cache = globals.cache()?;
     let access = Access::to(cache.clone());
     let resolver = access.resolver(true);
     // All first, since one removal may take away the way to the next.
@@ -121,8 +121,8 @@ pub(super) fn remove(setting: &Setting, ids: &[Locator]) -> Result<u8> {
     Ok(codes.max().unwrap_or(YES))
 }
 
-pub(super) fn fetch(setting: &Setting, ids: &[Locator]) -> Result<u8> {
-    let cache = setting.cache()?;
+pub(super) fn fetch(globals: &Globals, ids: &[Locator]) -> Result<u8> {
+    let cache = globals.cache()?;
     let (bar, code) = (Bar::new("fetching"), AtomicU8::new(YES));
     bar.expect(ids.len() as u64);
     let access = Access::to(cache.clone());

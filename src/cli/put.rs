@@ -12,7 +12,7 @@ use serde_json::json;
 use super::access::Access;
 use super::args::Put;
 use super::output::{self, Bar};
-use super::{Setting, YES, complain};
+use super::{Globals, YES, complain};
 use crate::cache::{Condition, NameWrite, Request};
 use crate::digest::Digest;
 use crate::error::Context;
@@ -20,12 +20,12 @@ use crate::id::Id;
 use crate::parallel;
 use crate::progress::Progress;
 use crate::store::{IfAbsent, NameKey};
-use crate::transfer::{self, Intake};
+use crate::transfer::{self, Sink};
 
 /// Fewer files than this are published in the order given.
 const MANY: usize = 64;
 
-pub(super) fn put(setting: &Setting, arguments: &Put) -> Result<u8> {
+pub(super) fn put(globals: &Globals, arguments: &Put) -> Result<u8> {
     let Put { expect, pin, reference, ttl, paths } = arguments;
     let names: Vec<_> = (pin.clone().map(NameKey::Pin).into_iter())
         .chain(reference.clone().map(NameKey::Ref))
@@ -39,10 +39,10 @@ pub(super) fn put(setting: &Setting, arguments: &Put) -> Result<u8> {
     if ttl.ttl.is_some() && names.is_empty() {
         bail!("--ttl says when a name expires; give --pin or --ref with it");
     }
-    let access = Access::open(setting, IfAbsent::Create)?;
+    let access = Access::open(globals, IfAbsent::Create)?;
     let expect = expect.as_ref().map(|id| access.resolve(id)).transpose()?;
     let (expected, bar) = (expect.map(|id| id.digest()), Bar::new("storing"));
-    // The intake still holds what it took, so nothing can come between publishing and naming.
+    // The import still holds what it took, so nothing can come between publishing and naming.
     let name = |target: Id| {
         names.iter().try_for_each(|key| {
             let write =
@@ -56,24 +56,24 @@ pub(super) fn put(setting: &Setting, arguments: &Put) -> Result<u8> {
     let (directories, files): (Vec<_>, Vec<_>) =
         paths.iter().zip(&outcomes).partition(|(path, _)| path.as_os_str() != "-" && path.is_dir());
     if !files.is_empty() {
-        let intake = access.intake(false)?;
+        let import = access.import(false)?;
         let threads = if files.len() < MANY { 1 } else { 2 * parallel::cores() };
         bar.expect(files.len() as u64);
         parallel::for_each(threads, &files, |(path, outcome)| {
-            outcome.get_or_init(|| put_file(&*intake, path, expected));
+            outcome.get_or_init(|| put_file(&*import, path, expected));
             bar.advance();
             Ok(())
         })?;
-        intake.commit()?;
+        import.commit()?;
         if let Some(&Ok(id)) = files[0].1.get() {
             name(id)?;
         }
     }
     for (path, outcome) in directories {
         outcome.get_or_init(|| {
-            let intake = access.intake(true)?;
-            let id = transfer::import_path(&*intake, path, expected, &bar)?;
-            intake.commit().and_then(|()| name(id)).map(|()| id)
+            let import = access.import(true)?;
+            let id = transfer::import_path(&*import, path, expected, &bar)?;
+            import.commit().and_then(|()| name(id)).map(|()| id)
         });
     }
     drop(bar);
@@ -88,7 +88,7 @@ pub(super) fn put(setting: &Setting, arguments: &Put) -> Result<u8> {
     }
     access.settle();
     let mut out = output::stdout();
-    if setting.json {
+    if globals.json {
         let describe = |(id, path): &(Id, &std::path::PathBuf)| json!({ "id": id, "digest": id.digest(), "path": path.to_string_lossy() });
         output::json_line(&mut out, &Vec::from_iter(stored.iter().map(describe)))?;
     } else {
@@ -100,13 +100,13 @@ pub(super) fn put(setting: &Setting, arguments: &Put) -> Result<u8> {
     Ok(code)
 }
 
-fn put_file(intake: &dyn Intake, path: &Path, expected: Option<Digest>) -> crate::Result<Id> {
+fn put_file(import: &dyn Sink, path: &Path, expected: Option<Digest>) -> crate::Result<Id> {
     if path.as_os_str() != "-" {
-        return transfer::import_path(intake, path, expected, &());
+        return transfer::import_path(import, path, expected, &());
     }
     let input =
         File::from(io::stdin().as_fd().try_clone_to_owned().cannot(|| "read standard input")?);
-    let blob = transfer::import_file(intake, &input, expected)
+    let blob = transfer::import_file(import, &input, expected)
         .map_err(|error| error.about("standard input"))?;
     Ok(blob.digest.into())
 }

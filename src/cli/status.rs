@@ -6,14 +6,14 @@ use std::time::Duration;
 use anyhow::Result;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
-use super::{Setting, YES, output};
+use super::{Globals, YES, output};
 use crate::cache::Status;
-use crate::store::{Event, EventReader, Happening};
+use crate::store::{Event, EventKind, EventReader};
 use crate::units::size;
 
-pub(super) fn status(setting: &Setting) -> Result<u8> {
-    let status = setting.cache()?.status()?;
-    if setting.json { output::print_json(&status) } else { print_status(&status) }?;
+pub(super) fn status(globals: &Globals) -> Result<u8> {
+    let status = globals.cache()?.status()?;
+    if globals.json { output::print_json(&status) } else { print_status(&status) }?;
     Ok(YES)
 }
 
@@ -94,12 +94,12 @@ fn print_status(status: &Status) -> io::Result<()> {
     out.flush()
 }
 
-pub(super) fn events(setting: &Setting, follow: bool) -> Result<u8> {
-    let mut reader = EventReader::new(setting.cache()?.store().clone());
+pub(super) fn events(globals: &Globals, follow: bool) -> Result<u8> {
+    let mut reader = EventReader::new(globals.cache()?.store().clone());
     let mut out = output::stdout();
     loop {
         for event in reader.read()? {
-            if setting.json {
+            if globals.json {
                 output::json_line(&mut out, &event)
             } else {
                 print_event(&mut out, &event)
@@ -118,18 +118,18 @@ pub(super) fn events(setting: &Setting, follow: bool) -> Result<u8> {
 
 fn print_event(out: &mut impl Write, Event { time, pid, what }: &Event) -> io::Result<()> {
     let text = match what {
-        Happening::Published { digest, size } => format!("published {digest} {size} bytes"),
-        Happening::Fetched { digest, size } => format!("fetched {digest} {size} bytes"),
-        Happening::Rejected { expected, actual, size, uid } => {
+        EventKind::Published { digest, size } => format!("published {digest} {size} bytes"),
+        EventKind::Fetched { digest, size } => format!("fetched {digest} {size} bytes"),
+        EventKind::Rejected { expected, actual, size, uid } => {
             let writer = uid.map_or("the remote".to_owned(), |uid| format!("uid {uid}"));
             format!("rejected {expected} {size} bytes from {writer} hash to {actual}")
         }
-        Happening::Uploaded { digest, kind } => format!("uploaded {digest} {kind}"),
-        Happening::UploadFailed { digest, kind, reason } => {
+        EventKind::Uploaded { digest, kind } => format!("uploaded {digest} {kind}"),
+        EventKind::UploadFailed { digest, kind, reason } => {
             format!("upload-failed {digest} {kind}: {reason:?}")
         }
-        Happening::Quarantined { digest, size, .. } => format!("quarantined {digest} {size} bytes"),
-        Happening::Removed { digest, size, cause } => {
+        EventKind::Quarantined { digest, size, .. } => format!("quarantined {digest} {size} bytes"),
+        EventKind::Removed { digest, size, cause } => {
             format!("removed {digest} {size} bytes, {}", cause.name())
         }
     };

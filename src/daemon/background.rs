@@ -12,13 +12,13 @@ use crate::cache::{Cache, Upkeep};
 use crate::error::{Context, Error, Result};
 use crate::fs::Fs;
 use crate::seam;
-use crate::store::MountNote;
+use crate::store::MountInfo;
 
-/// `note` is what `status` has been told about this mount. `lost` hears if the store is removed.
+/// `info` is what `status` has been told about this mount. `lost` hears if the store is removed.
 pub(super) fn start(
     cache: &Cache,
     fs: Arc<Fs>,
-    mut note: MountNote,
+    mut info: MountInfo,
     lost: Sender<Error>,
 ) -> Result<()> {
     let every = |name, milliseconds, work| repeat(name, milliseconds, cache, lost.clone(), work);
@@ -32,12 +32,12 @@ pub(super) fn start(
         500,
         Box::new(move |_, cache| {
             fs.tidy();
-            if note.log.is_some() {
+            if info.log.is_some() {
                 detach::reopen_log(cache.store());
             }
-            let current = MountNote { remote_outage: cache.remote_trouble(), ..note.clone() };
-            if current != note && cache.store().describe_mount(&current).is_ok() {
-                note = current;
+            let current = MountInfo { remote_outage: cache.remote_trouble(), ..info.clone() };
+            if current != info && cache.store().describe_mount(&current).is_ok() {
+                info = current;
             }
         }),
     )

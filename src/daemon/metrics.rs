@@ -19,7 +19,7 @@ use crate::cache::Cache;
 use crate::error::{Context, Result, err};
 use crate::fs::Fs;
 use crate::fuse::Observer;
-use crate::store::{Bin, Cause, Counter, Domain};
+use crate::store::{Area, Cause, Counter, Domain};
 
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
@@ -139,8 +139,8 @@ impl Collector for Readings {
                 "Holds on objects and trees",
                 Some(holds(Domain::Object)? + holds(Domain::Tree)?),
             ),
-            ("pins", "Pins and leases", Some(store.entries(Bin::Pins))),
-            ("upload_queue_depth", "Uploads that wait", Some(store.entries(Bin::Uploads))),
+            ("pins", "Pins and leases", Some(store.entries(Area::Pins))),
+            ("upload_queue_depth", "Uploads that wait", Some(store.entries(Area::Uploads))),
             ("remote_up", "Whether this mount's requests to the remote succeed", remote_up),
             (
                 "inodes",

@@ -16,7 +16,7 @@ use crate::fs::{self, Fs};
 use crate::fuse::{Mounted, Settings};
 use crate::id::Id;
 use crate::seam;
-use crate::store::{IfAbsent, MountNote};
+use crate::store::{IfAbsent, MountInfo};
 
 /// After a signal: how long open files get to be closed, and then how long clearing up may take.
 const GRACE: Duration = Duration::from_secs(2);
@@ -72,7 +72,7 @@ pub(crate) fn serve(store: &Path, options: MountOptions) -> Result<()> {
     let (tell_lost, lost) = bounded(1);
     let announce = || {
         let log = is_detached.then(|| store.open_log().ok()).flatten();
-        let note = MountNote {
+        let info = MountInfo {
             path: path.to_string_lossy().into_owned(),
             pid: std::process::id(),
             read_only: options.fs.read_only,
@@ -80,10 +80,10 @@ pub(crate) fn serve(store: &Path, options: MountOptions) -> Result<()> {
             log: log.map(|(_, path)| path.to_string_lossy().into_owned()),
             remote_outage: None,
         };
-        if let Err(error) = store.describe_mount(&note) {
+        if let Err(error) = store.describe_mount(&info) {
             log::warn!("`digestfs status` will not show this mount: {error}");
         }
-        background::start(&cache, fs.clone(), note, tell_lost.clone())?;
+        background::start(&cache, fs.clone(), info, tell_lost.clone())?;
         metrics.map_or(Ok(()), |metrics| metrics.serve(cache.clone(), fs.clone()))?;
         // The working directory would keep its filesystem busy.
         let _ = std::env::set_current_dir("/");

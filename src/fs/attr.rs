@@ -4,8 +4,8 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use super::Fs;
 use super::inodes::FOREVER;
+use super::layout::MountDir;
 use super::node::{Node, View};
-use super::place::Place;
 use crate::digest::Digest;
 
 /// The first of January 2000. Some tools take 0 for "no time", and zip has none before 1980.
@@ -58,13 +58,13 @@ impl Fs {
             Attr { ino, kind, size: 0, mode: 0o555, uid, gid, time, io_size: 4096, ttl: FOREVER };
         let file = Attr { kind: FileKind::File, mode: 0o444, ..directory };
         match node {
-            Node::Place(place) if place.is_writable() => Attr { mode: 0o777, ..directory },
-            Node::Place(_) => directory,
+            Node::MountDir(dir) if dir.is_writable() => Attr { mode: 0o777, ..directory },
+            Node::MountDir(_) => directory,
             Node::TreeDir(dir) => Attr { time: date_of(dir.root), ..directory },
             Node::Object(object) => {
                 let executable = matches!(
                     object.view,
-                    View::Named(Place::Exec) | View::Member { executable: true, .. }
+                    View::Named(MountDir::Exec) | View::Member { executable: true, .. }
                 );
                 Attr {
                     size: object.blob.size,
@@ -77,14 +77,14 @@ impl Fs {
                 }
             }
             Node::Draft(draft) => {
-                let face = draft.face();
+                let state = draft.state();
                 // Each write is a round trip, so they should be large.
                 let (io_size, ttl) = (1 << 20, Duration::ZERO);
                 Attr {
-                    size: face.size,
-                    mode: face.mode,
+                    size: state.size,
+                    mode: state.mode,
                     uid: draft.uid,
-                    time: face.modified,
+                    time: state.modified,
                     io_size,
                     ttl,
                     ..file

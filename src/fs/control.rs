@@ -11,13 +11,13 @@ use serde::{Deserialize, Serialize};
 
 use super::draft::Content;
 use super::handles::{Handle, OpenDirectory};
-use super::place::Place;
+use super::layout::MountDir;
 use super::{Answer, Fs, Op, Pace};
-use crate::cache::{LocalIntake, NameWrite, Request, Response};
+use crate::cache::{Import, NameWrite, Request, Response};
 use crate::digest::Digest;
 use crate::error::{ErrorKind, Result, err};
 use crate::store::{NameKey, Origin};
-use crate::transfer::Intake;
+use crate::transfer::Sink;
 
 /// The ioctl's buffer: JSON and then NULs, both ways.
 /// An opcode has 14 bits for its size, but only 13 on these architectures.
@@ -39,7 +39,7 @@ pub(crate) const CONTROL_IOCTL: rustix::ioctl::Opcode =
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum ControlRequest {
     Cache(Request),
-    /// The rest are the methods of an [`Intake`].
+    /// The rest are the methods of a [`Sink`].
     Begin {
         keep_all: bool,
     },
@@ -88,11 +88,11 @@ impl Fs {
         {
             return Err(err!(Invalid, "the mount is read-only; use one that is not"));
         }
-        let intake = || -> Result<Arc<LocalIntake>> {
-            open.intake
+        let import = || -> Result<Arc<Import>> {
+            open.import
                 .lock()
                 .as_ref()
-                .map(|(intake, _)| intake.clone())
+                .map(|(import, _)| import.clone())
                 .ok_or_else(|| err!(Invalid, "no put has begun"))
         };
         match request {
@@ -108,24 +108,24 @@ impl Fs {
                 let share = self.quotas.open_staged_file(op.uid).map_err(|_| {
                     err!(Full, "uid {} has 1,024 files open for writing; close some", op.uid)
                 })?;
-                let intake = Arc::new(self.cache.intake(op.uid, keep_all)?);
-                *open.intake.lock() = Some((intake, share));
+                let import = Arc::new(self.cache.import(op.uid, keep_all)?);
+                *open.import.lock() = Some((import, share));
             }
             &Control::Reuse { digest, origin } => {
-                return intake()?.reuse(digest, origin).map(Response::Found);
+                return import()?.reuse(digest, origin).map(Response::Found);
             }
             Control::Adopt { name, origin, expected } => {
-                let intake = intake()?;
-                let draft = self.scratch.take(op.uid, Place::Staging, name);
+                let import = import()?;
+                let draft = self.scratch.take(op.uid, MountDir::Staging, name);
                 let content = draft.map(|(draft, _)| {
                     draft.wait_for_content(|content| std::mem::replace(content, Content::Discarded))
                 });
                 let Some(Content::Staged(staged)) = content else {
                     return Err(err!(Invalid, "there is no scratch file {name:?}"));
                 };
-                return intake.adopt(*staged, *origin, *expected).map(Response::Stored);
+                return import.adopt(*staged, *origin, *expected).map(Response::Stored);
             }
-            Control::Commit => intake()?.commit()?,
+            Control::Commit => import()?.commit()?,
         }
         Ok(Response::Done)
     }

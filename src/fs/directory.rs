@@ -6,9 +6,9 @@ use rustix::fs::RenameFlags;
 use rustix::io::Errno;
 
 use super::inodes::Found;
+use super::layout::{Meaning, MountDir};
 use super::links::name_key;
 use super::node::Node;
-use super::place::{Meaning, Place};
 use super::{Answer, Fail, Fs, Op, Pace};
 use crate::cache::Condition;
 use crate::error::ErrorKind;
@@ -23,11 +23,11 @@ impl Fs {
         }
         let found = match &*self.inodes.get(parent)? {
             Node::TreeDir(dir) => self.lookup_member(op, parent, dir, name),
-            &Node::Place(place) => self.lookup_in(op, place, name, false).map(Some),
+            &Node::MountDir(dir) => self.lookup_in(op, dir, name, false).map(Some),
             _ => Err(Errno::NOTDIR.into()),
         };
         if let Err(Fail::Errno(_) | Fail::Cache(_)) | Ok(None) = found {
-            self.notes.end_walk(op.thread);
+            self.last_answers.end_walk(op.thread);
         }
         found
     }
@@ -35,56 +35,54 @@ impl Fs {
     pub(super) fn lookup_in(
         &self,
         op: &Op,
-        place: Place,
+        dir: MountDir,
         name: &OsStr,
         is_listing: bool,
     ) -> Answer<Found> {
-        if let Meaning::Object(digest) = place.meaning(name) {
-            return self.lookup_object(op, place, digest);
+        if let Meaning::Object(digest) = dir.meaning(name) {
+            return self.lookup_object(op, dir, digest);
         }
-        if let Some(key) = name_key(place, name) {
+        if let Some(key) = name_key(dir, name) {
             return self.lookup_name(op, &key, is_listing);
         }
-        if place == Place::Trees {
+        if dir == MountDir::Trees {
             return self.lookup_tree(op, name);
         }
-        match place.child(name, self.options.bazel) {
-            Some(child) => self.prepare_rename(op).map(|()| self.found_place(child)),
-            None => {
-                Ok(self.found_draft(self.scratch.get(op.uid, place, name).ok_or(Errno::NOENT)?))
-            }
+        match dir.child(name, self.options.bazel) {
+            Some(child) => self.prepare_rename(op).map(|()| self.found_dir(child)),
+            None => Ok(self.found_draft(self.scratch.get(op.uid, dir, name).ok_or(Errno::NOENT)?)),
         }
     }
 
-    pub(super) fn found_place(&self, place: Place) -> Found {
-        self.inodes.found(place, Node::Place(place), super::inodes::FOREVER)
+    pub(super) fn found_dir(&self, dir: MountDir) -> Found {
+        self.inodes.found(dir, Node::MountDir(dir), super::inodes::FOREVER)
     }
 
-    pub(super) fn writable_place(&self, ino: u64) -> Answer<Place> {
+    pub(super) fn writable_dir(&self, ino: u64) -> Answer<MountDir> {
         match *self.inodes.get(ino)? {
-            Node::Place(place) if place.is_writable() && !self.options.read_only => Ok(place),
-            Node::Place(Place::Root) => Err(Errno::PERM.into()),
+            Node::MountDir(dir) if dir.is_writable() && !self.options.read_only => Ok(dir),
+            Node::MountDir(MountDir::Root) => Err(Errno::PERM.into()),
             _ => Err(Errno::ROFS.into()),
         }
     }
 
     /// The answer to `mkdir`, `mknod` and `rmdir`, which work nowhere.
     pub fn refuse_change(&self, parent: u64) -> Answer<()> {
-        match self.writable_place(parent)? {
-            Place::ByDigest => Err(Errno::INVAL.into()),
+        match self.writable_dir(parent)? {
+            MountDir::ByDigest => Err(Errno::INVAL.into()),
             _ => Err(Errno::PERM.into()),
         }
     }
 
     pub fn unlink(&self, op: &Op, parent: u64, name: &OsStr) -> Answer<()> {
-        let (place, caller) = (self.writable_place(parent)?, self.cache.caller(op.uid));
-        if !matches!(place.meaning(name), Meaning::Scratch) {
+        let (dir, caller) = (self.writable_dir(parent)?, self.cache.caller(op.uid));
+        if !matches!(dir.meaning(name), Meaning::Scratch) {
             op.needs(Pace::Disk)?;
         }
-        if let Some(key) = name_key(place, name) {
+        if let Some(key) = name_key(dir, name) {
             return Ok(self.cache.remove_name(&key, caller)?);
         }
-        match place.meaning(name) {
+        match dir.meaning(name) {
             Meaning::Object(_) if !caller.is_privileged => Err(Errno::PERM.into()),
             Meaning::Object(digest) => match self.cache.remove_object(digest) {
                 // The lookup found it on the remote, and for a moment it will not.
@@ -94,7 +92,7 @@ impl Fs {
                 removed => Ok(removed?),
             },
             _ => {
-                self.scratch.take(op.uid, place, name).ok_or(Errno::NOENT)?.0.unname();
+                self.scratch.take(op.uid, dir, name).ok_or(Errno::NOENT)?.0.unname();
                 Ok(())
             }
         }
@@ -107,8 +105,8 @@ impl Fs {
         to: (u64, &OsStr),
         flags: u32,
     ) -> Answer<()> {
-        let from = (self.writable_place(from.0)?, from.1);
-        let to = (self.writable_place(to.0)?, to.1);
+        let from = (self.writable_dir(from.0)?, from.1);
+        let to = (self.writable_dir(to.0)?, to.1);
         // The kernel has looked at the target for `NOREPLACE`. Only names can change in between.
         let condition = match RenameFlags::from_bits_retain(flags) {
             RenameFlags::NOREPLACE => Condition::Absent,
@@ -116,7 +114,7 @@ impl Fs {
             _ => return Err(Errno::INVAL.into()),
         };
         let link =
-            |(place, name)| name_key(place, name).filter(|key| !matches!(key, NameKey::Action(_)));
+            |(dir, name)| name_key(dir, name).filter(|key| !matches!(key, NameKey::Action(_)));
         match (link(from), link(to), from.0.meaning(from.1)) {
             (Some(from), Some(to), _) => self.rename_name(op, &from, to, condition),
             (None, None, Meaning::Scratch) => self.rename_scratch(op, from, to),

@@ -6,7 +6,7 @@ use std::time::SystemTime;
 
 use parking_lot::Mutex;
 
-use super::place::Place;
+use super::layout::MountDir;
 use super::quota::Share;
 use super::{Answer, Line, Op};
 use crate::clock;
@@ -19,14 +19,14 @@ pub(super) struct Draft {
     pub serial: u64,
     pub uid: u32,
     /// Its directory, and the digest that closing compares it with. A scratch file has none.
-    pub name: Option<(Place, Digest)>,
+    pub name: Option<(MountDir, Digest)>,
     /// Why a write has failed, if one has since the file was last emptied.
     pub failure: Mutex<Option<Error>>,
     /// Without this, the staged file is closed between requests.
     pub descriptor: Mutex<Option<Share>>,
-    /// Locked through hashing and syncing. Take it before `face`.
+    /// Locked through hashing and syncing. Take it before `state`.
     content: Mutex<Content>,
-    face: Mutex<Face>,
+    state: Mutex<DraftState>,
 }
 
 pub(super) enum Content {
@@ -45,7 +45,7 @@ pub(super) enum Content {
 
 /// What can be asked about a draft while it is busy.
 #[derive(Clone, Copy)]
-pub(super) struct Face {
+pub(super) struct DraftState {
     pub size: u64,
     pub mode: u16,
     pub modified: SystemTime,
@@ -61,7 +61,12 @@ pub(super) struct Face {
 
 impl Draft {
     /// With `name`, a draft of that object; without, a scratch file.
-    pub fn new(uid: u32, mode: u32, name: Option<(Place, Digest)>, content: Content) -> Arc<Self> {
+    pub fn new(
+        uid: u32,
+        mode: u32,
+        name: Option<(MountDir, Digest)>,
+        content: Content,
+    ) -> Arc<Self> {
         static SERIALS: AtomicU64 = AtomicU64::new(0);
         let (now, mode, is_scratch) = (clock::now(), (mode & 0o777) as u16, name.is_none());
         Arc::new(Self {
@@ -71,7 +76,7 @@ impl Draft {
             failure: Mutex::default(),
             descriptor: Mutex::default(),
             content: Mutex::new(content),
-            face: Mutex::new(Face {
+            state: Mutex::new(DraftState {
                 size: 0,
                 mode,
                 modified: now,
@@ -115,7 +120,7 @@ impl Draft {
     /// another thread is at the content, that thread does so when it is done.
     fn give_back(&self) {
         while let Some(mut content) = self.content.try_lock() {
-            let is_abandoned = self.face().is_abandoned;
+            let is_abandoned = self.state().is_abandoned;
             match &mut *content {
                 Content::Sealed(_, hold) if is_abandoned => *hold = None,
                 _ if is_abandoned => *content = Content::Discarded,
@@ -123,28 +128,28 @@ impl Draft {
                 _ => {}
             }
             drop(content);
-            if self.face().is_abandoned == is_abandoned {
+            if self.state().is_abandoned == is_abandoned {
                 return;
             }
         }
     }
 
-    pub fn face(&self) -> Face {
-        *self.face.lock()
+    pub fn state(&self) -> DraftState {
+        *self.state.lock()
     }
 
-    /// Changes the face, and returns it as it is then.
-    pub fn touch(&self, change: impl FnOnce(&mut Face)) -> Face {
-        let mut face = self.face.lock();
-        face.touched = clock::now();
-        change(&mut face);
-        *face
+    /// Changes the state, and returns it as it is then.
+    pub fn touch(&self, change: impl FnOnce(&mut DraftState)) -> DraftState {
+        let mut state = self.state.lock();
+        state.touched = clock::now();
+        change(&mut state);
+        *state
     }
 
     /// Takes note that a scratch file has lost its name. Its bytes go with its last handle. This
     /// never waits, since the caller has the directory locked.
     pub fn unname(&self) {
-        self.touch(|face| (face.is_scratch, face.is_abandoned) = (false, face.handles == 0));
+        self.touch(|state| (state.is_scratch, state.is_abandoned) = (false, state.handles == 0));
         self.give_back();
     }
 

@@ -13,10 +13,10 @@ use rustix::io::Errno;
 use super::draft::Draft;
 use super::quota::Share;
 use super::{Answer, Fs};
-use crate::cache::LocalIntake;
+use crate::cache::Import;
 use crate::digest::{Blob, Digest};
 use crate::id::Id;
-use crate::store::{Copy, CopyId, Hold};
+use crate::store::{FileId, Hold, StoredFile};
 
 const STRIPES: usize = 16;
 
@@ -38,9 +38,9 @@ pub(super) enum Handle {
 /// An object that has handles, which is what holds it.
 pub(crate) struct OpenObject {
     pub(super) blob: Blob,
-    pub(super) copy_id: Option<CopyId>,
+    pub(super) copy_id: Option<FileId>,
     /// Only a large object keeps a descriptor. A small one is mostly in the page cache already.
-    pub(super) copy: Option<(Copy, Share)>,
+    pub(super) copy: Option<(StoredFile, Share)>,
     /// Whatever the kernel needs to read the file itself.
     pub backing: OnceLock<Box<dyn Any + Send + Sync>>,
     /// Last, so that a remover who gets past it finds the file closed.
@@ -59,7 +59,7 @@ pub(super) struct OpenDirectory {
     /// The tree that it is in, and whatever a command has asked to hold.
     pub holds: Mutex<HashMap<Id, Hold>>,
     /// It counts as an open staged file.
-    pub intake: Mutex<Option<(Arc<LocalIntake>, Share)>>,
+    pub import: Mutex<Option<(Arc<Import>, Share)>>,
 }
 
 /// What a listing has read ahead: never more than one shard of the objects.

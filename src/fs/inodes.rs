@@ -15,8 +15,8 @@ use parking_lot::Mutex;
 use rustix::io::Errno;
 
 use super::attr::Attr;
+use super::layout::{FIRST_FREE_INO, MountDir};
 use super::node::{Node, TreeDir};
-use super::place::{FIRST_FREE_INO, Place};
 use super::{Answer, Fs};
 use crate::digest::Digest;
 
@@ -80,7 +80,7 @@ impl Inodes {
             Arc::new(Node::TreeDir(TreeDir {
                 root,
                 digest: root,
-                parent: Place::Root.ino(),
+                parent: MountDir::Root.ino(),
                 depth: 0,
             }))
         };
@@ -122,8 +122,8 @@ impl Inodes {
     }
 
     fn visit(&self, ino: u64, change: impl FnOnce(&mut Slot)) -> Answer<Arc<Node>> {
-        if let Some(place) = Place::from_ino(ino) {
-            return Ok(self.mounted_tree.clone().unwrap_or_else(|| Arc::new(Node::Place(place))));
+        if let Some(dir) = MountDir::from_ino(ino) {
+            return Ok(self.mounted_tree.clone().unwrap_or_else(|| Arc::new(Node::MountDir(dir))));
         }
         let mut stripe = self.stripe(ino).lock();
         let slot = stripe.slots.get_mut(&ino).ok_or(Errno::STALE)?;
@@ -132,8 +132,8 @@ impl Inodes {
     }
 
     fn remember(&self, Found { node, identity, .. }: Found) -> (u64, Arc<Node>) {
-        if let Node::Place(place) = node {
-            return (place.ino(), Arc::new(node));
+        if let Node::MountDir(dir) = node {
+            return (dir.ino(), Arc::new(node));
         }
         let index = identity[0] as usize % STRIPES;
         let stripe = &mut *self.stripes[index].lock();

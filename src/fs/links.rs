@@ -9,19 +9,19 @@ use std::time::Duration;
 use rustix::io::Errno;
 
 use super::inodes::Found;
+use super::layout::{Meaning, MountDir};
 use super::node::{Node, View};
-use super::place::{Meaning, Place};
 use super::{Answer, Fs, Op, Pace};
 use crate::cache::{Asker, Condition, NameWrite};
 use crate::digest::Blob;
 use crate::id::{Id, Name};
 use crate::store::{NameKey, Record};
 
-/// The name that `name` is in `place`, if that holds names.
-pub(super) fn name_key(place: Place, name: &OsStr) -> Option<NameKey> {
-    match (place, place.meaning(name)) {
-        (Place::Refs, _) => Name::new(name).ok().map(NameKey::Ref),
-        (Place::Pins, _) => Name::new(name).ok().map(NameKey::Pin),
+/// The name that `name` is in `dir`, if that holds names.
+pub(super) fn name_key(dir: MountDir, name: &OsStr) -> Option<NameKey> {
+    match (dir, dir.meaning(name)) {
+        (MountDir::Refs, _) => Name::new(name).ok().map(NameKey::Ref),
+        (MountDir::Pins, _) => Name::new(name).ok().map(NameKey::Pin),
         (_, Meaning::Action(key)) => Some(NameKey::Action(key)),
         _ => None,
     }
@@ -74,8 +74,8 @@ impl Fs {
     }
 
     pub fn symlink(&self, op: &Op, parent: u64, name: &OsStr, target: &Path) -> Answer<Found> {
-        let place = self.writable_place(parent)?;
-        let key = name_key(place, name)
+        let dir = self.writable_dir(parent)?;
+        let key = name_key(dir, name)
             .filter(|key| !matches!(key, NameKey::Action(_)))
             .ok_or(Errno::PERM)?;
         let target: Id =

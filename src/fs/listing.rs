@@ -8,12 +8,12 @@ use rustix::io::Errno;
 use super::attr::Attr;
 use super::handles::{Caching, Cursor, Handle, OpenDirectory, Opened};
 use super::inodes::Found;
+use super::layout::MountDir;
 use super::node::{Node, TreeDir};
-use super::place::Place;
 use super::{Answer, Fail, Fs, Op, Pace};
 use crate::digest::{Blob, Digest};
 use crate::id::Id;
-use crate::store::Bin;
+use crate::store::Area;
 
 /// `.` and `..` have the offsets 1 and 2.
 const DOTS: u64 = 2;
@@ -32,11 +32,11 @@ pub(crate) struct Listed {
 /// Of digests that agree in their top bits, the later get the next free offsets.
 fn with_offsets(sorted: Vec<Digest>) -> Vec<(u64, Digest)> {
     let mut last = 0;
-    let place = |digest: Digest| {
+    let dir = |digest: Digest| {
         last = (FIRST_OBJECT | digest.prefix() >> (56 - BITS_IN_SHARD)).max(last + 1);
         (last, digest)
     };
-    sorted.into_iter().map(place).collect()
+    sorted.into_iter().map(dir).collect()
 }
 
 impl Fs {
@@ -53,7 +53,7 @@ impl Fs {
     pub fn dots(&self, ino: u64, offset: u64) -> Answer<Vec<(&'static str, u64, Attr)>> {
         let node = self.inodes.get(ino)?;
         let parent = match &*node {
-            Node::Place(place) => place.parent().ino(),
+            Node::MountDir(dir) => dir.parent().ino(),
             Node::TreeDir(dir) => dir.parent,
             _ => return Err(Errno::NOTDIR.into()),
         };
@@ -70,9 +70,9 @@ impl Fs {
         offset: u64,
         most: usize,
     ) -> Answer<Vec<Listed>> {
-        let place = match &*self.inodes.get(ino)? {
+        let dir = match &*self.inodes.get(ino)? {
             Node::TreeDir(dir) => return self.list_tree(op, ino, dir, offset, most),
-            &Node::Place(place) => place,
+            &Node::MountDir(dir) => dir,
             _ => return Err(Errno::NOTDIR.into()),
         };
         op.needs(Pace::Disk)?;
@@ -82,17 +82,17 @@ impl Fs {
         if offset == 0 || cursor.share.is_none() {
             *cursor = Cursor { share: self.quotas.listing(op.uid), ..Cursor::default() };
         }
-        let page = self.list_place(op, place, &mut cursor, offset, most);
+        let page = self.list_dir(op, dir, &mut cursor, offset, most);
         if cursor.share.is_none() {
             *cursor = Cursor::default();
         }
         page
     }
 
-    fn list_place(
+    fn list_dir(
         &self,
         op: &Op,
-        place: Place,
+        dir: MountDir,
         cursor: &mut Cursor,
         offset: u64,
         most: usize,
@@ -101,12 +101,12 @@ impl Fs {
         if offset < FIRST_OBJECT {
             let names = match &mut cursor.names {
                 Some(names) => names,
-                none => none.insert(self.names_in(op, place)?),
+                none => none.insert(self.names_in(op, dir)?),
             };
             for (name, offset) in
                 names.iter().zip(DOTS + 1..).skip(offset.saturating_sub(DOTS) as usize)
             {
-                match self.lookup_in(op, place, name, true) {
+                match self.lookup_in(op, dir, name, true) {
                     Err(Fail::Errno(Errno::NOENT)) => {}
                     found => page.push(Listed { name: name.clone(), offset, found: found? }),
                 }
@@ -115,33 +115,33 @@ impl Fs {
                 }
             }
         }
-        match place {
-            Place::ByDigest => self.list_objects(place, 0..=u8::MAX, cursor, offset, most, page),
-            Place::CasShard(shard) => {
-                self.list_objects(place, shard..=shard, cursor, offset, most, page)
+        match dir {
+            MountDir::ByDigest => self.list_objects(dir, 0..=u8::MAX, cursor, offset, most, page),
+            MountDir::CasShard(shard) => {
+                self.list_objects(dir, shard..=shard, cursor, offset, most, page)
             }
             _ => Ok(page),
         }
     }
 
-    /// All that is in `place` apart from objects.
-    fn names_in(&self, op: &Op, place: Place) -> Answer<Vec<OsString>> {
-        let bin = match place {
-            Place::Refs => Bin::Refs,
-            Place::Pins => Bin::Pins,
-            Place::AcShard(shard) => Bin::Actions(shard),
+    /// All that is in `dir` apart from objects.
+    fn names_in(&self, op: &Op, dir: MountDir) -> Answer<Vec<OsString>> {
+        let area = match dir {
+            MountDir::Refs => Area::Refs,
+            MountDir::Pins => Area::Pins,
+            MountDir::AcShard(shard) => Area::Actions(shard),
             _ => {
                 let children =
-                    place.children(self.options.bazel).into_iter().map(|(name, _)| name.into());
-                return Ok(children.chain(self.scratch.names(op.uid, place)).collect());
+                    dir.children(self.options.bazel).into_iter().map(|(name, _)| name.into());
+                return Ok(children.chain(self.scratch.names(op.uid, dir)).collect());
             }
         };
-        Ok(self.cache.store().name_keys(bin)?.iter().map(|key| key.place().1).collect())
+        Ok(self.cache.store().name_keys(area)?.iter().map(|key| key.place().1).collect())
     }
 
     fn list_objects(
         &self,
-        place: Place,
+        dir: MountDir,
         shards: RangeInclusive<u8>,
         cursor: &mut Cursor,
         after: u64,
@@ -159,7 +159,7 @@ impl Fs {
             {
                 // The size is read now, since the kernel keeps it as it would a lookup's.
                 if let Some(size) = store.size_of(digest)? {
-                    let found = self.found_object(place, Blob { digest, size });
+                    let found = self.found_object(dir, Blob { digest, size });
                     page.push(Listed { name: digest.to_string().into(), offset, found });
                 }
                 if page.len() == most {

@@ -5,12 +5,12 @@ use std::ffi::OsStr;
 use rustix::io::Errno;
 
 use super::attr::{Attr, AttrChange};
+use super::layout::MountDir;
 use super::node::{Node, View};
-use super::place::Place;
 use super::{Answer, Fs, Line, Op};
 use crate::cache::Asker;
 use crate::digest::Digest;
-use crate::store::{NameKey, Subject};
+use crate::store::{NameKey, RemoteItem};
 
 /// The numbers behind `df`, in bytes and objects.
 pub(crate) struct Capacity {
@@ -34,7 +34,7 @@ impl Fs {
                 return Err(Errno::PERM.into());
             }
             Node::Object(object) if change.sets_times => {
-                if let View::Named(Place::CasShard(_)) = object.view {
+                if let View::Named(MountDir::CasShard(_)) = object.view {
                     self.require_sound(op, object.blob.digest)?;
                 }
                 store.record_use(object.blob.digest);
@@ -44,9 +44,9 @@ impl Fs {
             }
             Node::Draft(draft) => {
                 change.size.map_or(Ok(()), |size| self.truncate(op, draft, size))?;
-                draft.touch(|face| {
-                    face.mode = change.mode.map_or(face.mode, |mode| (mode & 0o777) as u16);
-                    face.modified = change.modified.unwrap_or(face.modified);
+                draft.touch(|state| {
+                    state.mode = change.mode.map_or(state.mode, |mode| (mode & 0o777) as u16);
+                    state.modified = change.modified.unwrap_or(state.modified);
                 });
                 // `touch` opens for writing, so it gets a draft.
                 draft
@@ -72,7 +72,7 @@ impl Fs {
             // With a remote, the lookup has just found it there.
             None => {
                 digest == Digest::EMPTY
-                    || self.cache.would_ask(Subject::Object(digest), Asker::Publisher)
+                    || self.cache.would_ask(RemoteItem::Object(digest), Asker::Publisher)
             }
         };
         if exists { Ok(()) } else { Err(Errno::NOENT.into()) }
@@ -83,9 +83,9 @@ impl Fs {
     pub fn access(&self, ino: u64, wants_write: bool, wants_execute: bool) -> Answer<()> {
         let node = self.inodes.get(ino)?;
         let is_writable = match &*node {
-            Node::Place(place) => place.is_writable(),
+            Node::MountDir(dir) => dir.is_writable(),
             Node::Object(object) => {
-                matches!(object.view, View::Named(place) if place.is_writable())
+                matches!(object.view, View::Named(dir) if dir.is_writable())
             }
             Node::Draft(_) | Node::Symlink { .. } => true,
             Node::TreeDir(_) => false,

@@ -10,14 +10,14 @@ mod directory;
 mod draft;
 mod handles;
 mod inodes;
+mod last_answers;
+mod layout;
 mod links;
 mod listing;
 mod metadata;
 mod node;
-mod notes;
 mod objects;
 mod pace;
-mod place;
 mod quota;
 mod scratch;
 mod trees;
@@ -73,7 +73,7 @@ pub(crate) struct Fs {
     options: Options,
     inodes: inodes::Inodes,
     handles: handles::Handles,
-    notes: notes::Notes,
+    last_answers: last_answers::LastAnswers,
     scratch: scratch::ScratchFiles,
     quotas: quota::Quotas,
     _mounted_tree: Option<Hold>,
@@ -88,7 +88,7 @@ impl Fs {
             cache,
             options,
             handles: Default::default(),
-            notes: Default::default(),
+            last_answers: Default::default(),
             scratch: Default::default(),
             quotas: quota::Quotas::new(),
             _mounted_tree: mounted_tree,
@@ -106,7 +106,7 @@ impl Fs {
 
     /// Drops what has run out of time. Call it about once a second.
     pub fn tidy(&self) {
-        self.notes.expire();
+        self.last_answers.expire();
         seam::reach("notes-expired");
         self.scratch.expire();
     }

@@ -8,12 +8,12 @@ use parking_lot::Mutex;
 use super::attr::date_of;
 use super::draft::Draft;
 use super::handles::OpenObject;
-use super::place::Place;
+use super::layout::MountDir;
 use crate::digest::{Blob, Digest};
-use crate::store::CopyId;
+use crate::store::FileId;
 
 pub(super) enum Node {
-    Place(Place),
+    MountDir(MountDir),
     /// Read-only bytes. A writer never gets one of these, so readers never see what it does.
     Object(ObjectNode),
     Draft(Arc<Draft>),
@@ -35,7 +35,7 @@ pub(super) struct ObjectNode {
 #[derive(Clone, Copy)]
 pub(super) enum View {
     /// Under its digest, in this directory.
-    Named(Place),
+    Named(MountDir),
     /// As the result of the action with this key.
     Action(Digest),
     /// In the tree with this root.
@@ -47,7 +47,7 @@ pub(super) struct Serving {
     /// Shared by all handles of the inode, since the kernel wants one backing file for them all.
     pub open: Weak<OpenObject>,
     /// The copy that the kernel's page cache was filled from.
-    pub cached: Option<CopyId>,
+    pub cached: Option<FileId>,
 }
 
 pub(super) struct TreeDir {

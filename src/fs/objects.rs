@@ -9,50 +9,50 @@ use super::attr::date_of;
 use super::draft::{Content, Draft};
 use super::handles::{Caching, Handle, OpenObject, Opened};
 use super::inodes::Found;
+use super::last_answers::{Offered, Told};
+use super::layout::MountDir;
 use super::node::{Node, ObjectNode, View};
-use super::notes::{Note, Offered};
-use super::place::Place;
 use super::quota::Share;
 use super::{Answer, Fail, Fs, Line, Op, Pace};
 use crate::cache::Asker;
 use crate::digest::{Blob, Digest};
 use crate::error::err;
-use crate::store::{Copy, CopyId, Domain, Hold, LockKey, MAPPABLE_SIZE, NameKey, Subject};
+use crate::store::{Domain, FileId, Hold, LockKey, MAPPABLE_SIZE, NameKey, RemoteItem, StoredFile};
 
 /// How long `stat` may trail a removal, with room to spare within the second that is promised.
 pub(super) const NAME_TTL: Duration = Duration::from_millis(900);
 
 impl Fs {
     /// The size is part of the identity: the kernel trusts it, and would cut reads short by it.
-    pub(super) fn found_object(&self, place: Place, blob: Blob) -> Found {
-        self.inodes.found((place, blob), Node::object(blob, View::Named(place)), NAME_TTL)
+    pub(super) fn found_object(&self, dir: MountDir, blob: Blob) -> Found {
+        self.inodes.found((dir, blob), Node::object(blob, View::Named(dir)), NAME_TTL)
     }
 
-    pub(super) fn lookup_object(&self, op: &Op, place: Place, digest: Digest) -> Answer<Found> {
-        match self.notes.get(op.thread, digest) {
-            Some(Note::Writing { draft, reads, .. })
-                if draft.0.uid == op.uid && draft.0.name == Some((place, digest)) =>
+    pub(super) fn lookup_object(&self, op: &Op, dir: MountDir, digest: Digest) -> Answer<Found> {
+        match self.last_answers.get(op.thread, digest) {
+            Some(Told::Writing { draft, reads, .. })
+                if draft.0.uid == op.uid && draft.0.name == Some((dir, digest)) =>
             {
                 if reads {
-                    self.start_from_object(op, &draft, place, digest)?;
+                    self.start_from_object(op, &draft, dir, digest)?;
                 }
                 Ok(self.found_draft(draft.0.clone()))
             }
-            Some(Note::Missed { by_copier: true, .. }) if place == Place::ByDigest => {
+            Some(Told::Missed { by_copier: true, .. }) if dir == MountDir::ByDigest => {
                 Err(Errno::NOENT.into())
             }
-            _ => match self.blob_in(op, place, digest)? {
-                Some(blob) => Ok(self.found_object(place, blob)),
-                None => Err(self.miss(op, digest, place == Place::ByDigest)),
+            _ => match self.blob_in(op, dir, digest)? {
+                Some(blob) => Ok(self.found_object(dir, blob)),
+                None => Err(self.miss(op, digest, dir == MountDir::ByDigest)),
             },
         }
     }
 
     /// The object with its size, here or on the remote.
-    fn blob_in(&self, op: &Op, place: Place, digest: Digest) -> Answer<Option<Blob>> {
-        let asker = if place == Place::Exec { Asker::Reader } else { Asker::Publisher };
+    fn blob_in(&self, op: &Op, dir: MountDir, digest: Digest) -> Answer<Option<Blob>> {
+        let asker = if dir == MountDir::Exec { Asker::Reader } else { Asker::Publisher };
         let mut size = self.cache.store().size_of(digest)?;
-        if size.is_none() && self.cache.would_ask(Subject::Object(digest), asker) {
+        if size.is_none() && self.cache.would_ask(RemoteItem::Object(digest), asker) {
             op.needs(Pace::Remote)?;
             size = self.cache.size(digest, asker)?;
         }
@@ -66,20 +66,20 @@ impl Fs {
         &self,
         op: &Op,
         offered: &Arc<Offered>,
-        place: Place,
+        dir: MountDir,
         digest: Digest,
     ) -> Answer<()> {
         let hold = self.hold(op, digest)?;
-        let Some(blob) = self.blob_in(op, place, digest)? else {
-            let note = Note::Writing { draft: offered.clone(), reads: true, has_missed: true };
-            self.notes.put(op.thread, Some(digest), note);
+        let Some(blob) = self.blob_in(op, dir, digest)? else {
+            let told = Told::Writing { draft: offered.clone(), reads: true, has_missed: true };
+            self.last_answers.put(op.thread, Some(digest), told);
             return Err(Errno::NOENT.into());
         };
         let draft = &offered.0;
         draft.with_content(op, |content| {
             if blob.size > 0 {
                 *content = Content::Stored { blob, _hold: hold };
-                draft.touch(|face| (face.size, face.modified) = (blob.size, date_of(digest)));
+                draft.touch(|state| (state.size, state.modified) = (blob.size, date_of(digest)));
             }
             Ok(())
         })
@@ -87,20 +87,20 @@ impl Fs {
 
     /// Counts one miss, however often a tool asks before it gives up.
     pub(super) fn miss(&self, op: &Op, digest: Digest, may_create: bool) -> Fail {
-        let note = self.notes.get(op.thread, digest);
-        if !matches!(note, Some(Note::Missed { .. })) {
+        let told = self.last_answers.get(op.thread, digest);
+        if !matches!(told, Some(Told::Missed { .. })) {
             self.cache.count_miss();
         }
-        let after_stale = match note {
+        let after_stale = match told {
             // The rename has its own way back.
-            Some(Note::Renaming(_)) => return Errno::NOENT.into(),
-            Some(Note::Stale) => true,
-            Some(Note::Missed { after_stale, .. }) => after_stale,
+            Some(Told::Renaming(_)) => return Errno::NOENT.into(),
+            Some(Told::Stale) => true,
+            Some(Told::Missed { after_stale, .. }) => after_stale,
             _ => false,
         };
         let by_copier = may_create && is_copier(op.thread);
-        if by_copier || !matches!(note, Some(Note::Missed { .. })) {
-            self.notes.put(op.thread, Some(digest), Note::Missed { after_stale, by_copier });
+        if by_copier || !matches!(told, Some(Told::Missed { .. })) {
+            self.last_answers.put(op.thread, Some(digest), Told::Missed { after_stale, by_copier });
         }
         Errno::NOENT.into()
     }
@@ -115,28 +115,28 @@ impl Fs {
             Node::Object(node) => self.open_object(op, ino, node),
             _ => Err(Errno::ISDIR.into()),
         };
-        opened.inspect(|_| self.notes.end_walk(op.thread))
+        opened.inspect(|_| self.last_answers.end_walk(op.thread))
     }
 
     /// A writer must not share an inode with readers: truncation, readahead and mappings would all
     /// reach them. `ESTALE` makes the kernel look the name up again, and that finds a draft.
     fn divert_writer(&self, op: &Op, node: &ObjectNode, reads: bool) -> Fail {
         let digest = node.blob.digest;
-        let errno = match (node.view, self.notes.get(op.thread, digest)) {
-            (View::Named(Place::Exec) | View::Member { .. }, _) => Errno::ROFS,
+        let errno = match (node.view, self.last_answers.get(op.thread, digest)) {
+            (View::Named(MountDir::Exec) | View::Member { .. }, _) => Errno::ROFS,
             (View::Action(_), _) => Errno::PERM,
             // Without its id, the thread cannot be told from others when it comes back.
             _ if op.thread == 0 => Errno::PERM,
             // It came back without a lookup, so by way of /proc.
-            (_, Some(Note::Writing { has_missed: false, .. })) => {
-                self.notes.clear(op.thread);
+            (_, Some(Told::Writing { has_missed: false, .. })) => {
+                self.last_answers.clear(op.thread);
                 Errno::PERM
             }
-            (View::Named(place), _) => {
-                let draft = Draft::new(op.uid, 0o644, Some((place, digest)), Content::Untouched);
-                let note =
-                    Note::Writing { draft: Arc::new(Offered(draft)), reads, has_missed: false };
-                self.notes.put(op.thread, Some(digest), note);
+            (View::Named(dir), _) => {
+                let draft = Draft::new(op.uid, 0o644, Some((dir, digest)), Content::Untouched);
+                let told =
+                    Told::Writing { draft: Arc::new(Offered(draft)), reads, has_missed: false };
+                self.last_answers.put(op.thread, Some(digest), told);
                 Errno::STALE
             }
         };
@@ -146,18 +146,20 @@ impl Fs {
     /// `ESTALE`, which makes the kernel drop its entry and try again. A second one would reach the
     /// caller, who gets `otherwise` instead, whatever the second walk has led to.
     pub(super) fn stale(&self, op: &Op, otherwise: Errno) -> Fail {
-        if op.thread != 0 && matches!(self.notes.latest(op.thread), Some(Note::Stale)) {
-            self.notes.clear(op.thread);
+        if op.thread != 0 && matches!(self.last_answers.latest(op.thread), Some(Told::Stale)) {
+            self.last_answers.clear(op.thread);
             return otherwise.into();
         }
-        self.notes.put(op.thread, None, Note::Stale);
+        self.last_answers.put(op.thread, None, Told::Stale);
         Errno::STALE.into()
     }
 
     /// The answer to an open of what is gone.
     pub(super) fn gone(&self, op: &Op, digest: Digest) -> Fail {
-        if let Some(Note::Missed { after_stale: true, .. }) = self.notes.get(op.thread, digest) {
-            self.notes.put(op.thread, None, Note::Stale);
+        if let Some(Told::Missed { after_stale: true, .. }) =
+            self.last_answers.get(op.thread, digest)
+        {
+            self.last_answers.put(op.thread, None, Told::Stale);
         }
         self.stale(op, Errno::NOENT)
     }
@@ -187,12 +189,12 @@ impl Fs {
         let (copy_id, copy) = match checked {
             _ if digest == Digest::EMPTY => (None, None),
             Some(meta) if meta.size == size && self.cache.is_trusted(digest, &meta) => {
-                (Some(meta.copy), None)
+                (Some(meta.id), None)
             }
             _ => {
                 let copy = self.copy_to_open(op, ino, node)?;
                 let share = (size >= MAPPABLE_SIZE).then(|| self.quotas.descriptor()).flatten();
-                (Some(copy.meta.copy), share.map(|share| (copy, share)))
+                (Some(copy.meta.id), share.map(|share| (copy, share)))
             }
         };
         let (object, caching) = self.share(op, ino, node, copy_id, copy, hold)?;
@@ -204,7 +206,7 @@ impl Fs {
         Ok(Opened { handle: Handle::Object { object, since: Instant::now(), _tree }, caching })
     }
 
-    fn copy_to_open(&self, op: &Op, ino: u64, node: &ObjectNode) -> Answer<Copy> {
+    fn copy_to_open(&self, op: &Op, ino: u64, node: &ObjectNode) -> Answer<StoredFile> {
         let digest = node.blob.digest;
         let may_fetch = match node.view {
             View::Member { root, .. } => {
@@ -214,7 +216,7 @@ impl Fs {
                     }
                 });
             }
-            View::Named(_) => self.cache.would_ask(Subject::Object(digest), Asker::Reader),
+            View::Named(_) => self.cache.would_ask(RemoteItem::Object(digest), Asker::Reader),
             View::Action(_) => false,
         };
         match self.sound_copy(op, node.blob, may_fetch)? {
@@ -234,7 +236,7 @@ impl Fs {
         op: &Op,
         Blob { digest, size }: Blob,
         may_fetch: bool,
-    ) -> Answer<Option<Copy>> {
+    ) -> Answer<Option<StoredFile>> {
         if let Some(copy) = self.cache.store().open_copy(digest)? {
             let is_quick =
                 copy.meta.size < MAPPABLE_SIZE || self.cache.is_trusted(digest, &copy.meta);
@@ -259,7 +261,7 @@ impl Fs {
 
     /// A copy of something that has to exist. A miss would be a wrong answer here: a compiler would
     /// go on to the next directory of its search path.
-    pub(super) fn required_copy(&self, op: &Op, blob: Blob) -> Answer<Copy> {
+    pub(super) fn required_copy(&self, op: &Op, blob: Blob) -> Answer<StoredFile> {
         let copy = self.sound_copy(op, blob, self.cache.has_remote())?;
         copy.filter(|copy| copy.blob() == blob).ok_or_else(|| {
             err!(
@@ -278,8 +280,8 @@ impl Fs {
         op: &Op,
         ino: u64,
         node: &ObjectNode,
-        copy_id: Option<CopyId>,
-        copy: Option<(Copy, Share)>,
+        copy_id: Option<FileId>,
+        copy: Option<(StoredFile, Share)>,
         _hold: Hold,
     ) -> Answer<(Arc<OpenObject>, Caching)> {
         let mut serving = node.serving.lock();

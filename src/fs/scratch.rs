@@ -10,9 +10,9 @@ use rustix::io::Errno;
 
 use super::draft::{Content, Draft};
 use super::inodes::Found;
+use super::last_answers::Told;
+use super::layout::{Meaning, MountDir};
 use super::node::Node;
-use super::notes::Note;
-use super::place::{Meaning, Place};
 use super::quota::Share;
 use super::{Answer, Fs, Op, Pace};
 use crate::cache::{Condition, NameWrite};
@@ -25,25 +25,25 @@ const IDLE_LIMIT: Duration = Duration::from_secs(3600);
 /// A rename that would have to hash more than this first lets go of its directories.
 const MOST_UNDER_LOCK: u64 = 16 << 20;
 
-type Key = (u32, Place, OsString);
+type Key = (u32, MountDir, OsString);
 type Counted = (Arc<Draft>, Share);
 
 #[derive(Default)]
 pub(super) struct ScratchFiles(Mutex<BTreeMap<Key, Counted>>);
 
 impl ScratchFiles {
-    pub fn get(&self, uid: u32, place: Place, name: &OsStr) -> Option<Arc<Draft>> {
-        self.0.lock().get(&(uid, place, name.to_owned())).map(|(draft, _)| draft.clone())
+    pub fn get(&self, uid: u32, dir: MountDir, name: &OsStr) -> Option<Arc<Draft>> {
+        self.0.lock().get(&(uid, dir, name.to_owned())).map(|(draft, _)| draft.clone())
     }
 
-    pub fn take(&self, uid: u32, place: Place, name: &OsStr) -> Option<Counted> {
-        self.0.lock().remove(&(uid, place, name.to_owned()))
+    pub fn take(&self, uid: u32, dir: MountDir, name: &OsStr) -> Option<Counted> {
+        self.0.lock().remove(&(uid, dir, name.to_owned()))
     }
 
     /// Removes `draft`, but no later file of that name: the caller of a slow rename may have been
     /// killed, and its job run again.
-    fn remove(&self, place: Place, name: &OsStr, draft: &Arc<Draft>) {
-        let (mut files, key) = (self.0.lock(), (draft.uid, place, name.to_owned()));
+    fn remove(&self, dir: MountDir, name: &OsStr, draft: &Arc<Draft>) {
+        let (mut files, key) = (self.0.lock(), (draft.uid, dir, name.to_owned()));
         if files.get(&key).is_some_and(|(named, _)| Arc::ptr_eq(named, draft)) {
             files.remove(&key);
             drop(files);
@@ -52,23 +52,23 @@ impl ScratchFiles {
     }
 
     /// Names `file`, in place of any other.
-    pub fn put(&self, place: Place, name: &OsStr, file: Counted) {
-        let replaced = self.0.lock().insert((file.0.uid, place, name.to_owned()), file);
+    pub fn put(&self, dir: MountDir, name: &OsStr, file: Counted) {
+        let replaced = self.0.lock().insert((file.0.uid, dir, name.to_owned()), file);
         replaced.inspect(|(replaced, _)| replaced.unname());
     }
 
-    pub fn names(&self, uid: u32, place: Place) -> Vec<OsString> {
+    pub fn names(&self, uid: u32, dir: MountDir) -> Vec<OsString> {
         let files = self.0.lock();
-        let keys = files.range((uid, place, OsString::new())..).map(|(key, _)| key);
-        keys.take_while(|key| (key.0, key.1) == (uid, place)).map(|key| key.2.clone()).collect()
+        let keys = files.range((uid, dir, OsString::new())..).map(|(key, _)| key);
+        keys.take_while(|key| (key.0, key.1) == (uid, dir)).map(|key| key.2.clone()).collect()
     }
 
     pub fn expire(&self) {
         let now = clock::now();
         self.remove_if(|draft| {
-            let face = draft.face();
-            face.handles == 0
-                && now.duration_since(face.touched).is_ok_and(|idle| idle >= IDLE_LIMIT)
+            let state = draft.state();
+            state.handles == 0
+                && now.duration_since(state.touched).is_ok_and(|idle| idle >= IDLE_LIMIT)
         });
     }
 
@@ -87,8 +87,8 @@ impl Fs {
     pub(super) fn rename_scratch(
         &self,
         op: &Op,
-        from: (Place, &OsStr),
-        to: (Place, &OsStr),
+        from: (MountDir, &OsStr),
+        to: (MountDir, &OsStr),
     ) -> Answer<()> {
         let draft = self.scratch.get(op.uid, from.0, from.1).ok_or(Errno::NOENT)?;
         if let Meaning::Scratch = to.0.meaning(to.1) {
@@ -107,18 +107,18 @@ impl Fs {
     pub fn link(&self, op: &Op, ino: u64, parent: u64, name: &OsStr) -> Answer<Found> {
         // Tools that try a hard link first copy instead when they get `EPERM`.
         let Node::Draft(draft) = &*self.inodes.get(ino)? else { return Err(Errno::PERM.into()) };
-        let place = self.writable_place(parent)?;
-        let is_own = draft.uid == op.uid && draft.face().is_scratch;
-        match place.meaning(name) {
+        let dir = self.writable_dir(parent)?;
+        let is_own = draft.uid == op.uid && draft.state().is_scratch;
+        match dir.meaning(name) {
             Meaning::Object(_) if is_own => {
-                Ok(self.found_object(place, self.publish_scratch(op, draft, (place, name))?))
+                Ok(self.found_object(dir, self.publish_scratch(op, draft, (dir, name))?))
             }
-            Meaning::Nothing if is_own && place == Place::ByDigest => Err(Errno::INVAL.into()),
+            Meaning::Nothing if is_own && dir == MountDir::ByDigest => Err(Errno::INVAL.into()),
             _ => Err(Errno::PERM.into()),
         }
     }
 
-    fn publish_scratch(&self, op: &Op, draft: &Arc<Draft>, to: (Place, &OsStr)) -> Answer<Blob> {
+    fn publish_scratch(&self, op: &Op, draft: &Arc<Draft>, to: (MountDir, &OsStr)) -> Answer<Blob> {
         let (digest, action) = match to.0.meaning(to.1) {
             Meaning::Object(digest) => (Some(digest), None),
             Meaning::Action(key) => (None, Some(NameKey::Action(key))),
@@ -144,27 +144,29 @@ impl Fs {
     /// A rename or link has its directories locked, for all users. `ESTALE` makes the kernel let go
     /// and walk the paths once more, and the lookups on the way can wait for the hash.
     fn hash_outside_the_lock(&self, op: &Op, draft: &Arc<Draft>) -> Answer<()> {
-        let is_long = draft.face().size > MOST_UNDER_LOCK
+        let is_long = draft.state().size > MOST_UNDER_LOCK
             && draft
                 .with_content(op, |content| Ok(unhashed(content) > MOST_UNDER_LOCK))
                 .unwrap_or(true);
-        if self.notes.take_rename(op.thread).is_some() || !is_long || op.thread == 0 {
+        if self.last_answers.take_rename(op.thread).is_some() || !is_long || op.thread == 0 {
             return Ok(());
         }
-        self.notes.put(op.thread, None, Note::Renaming(Some(draft.clone())));
+        self.last_answers.put(op.thread, None, Told::Renaming(Some(draft.clone())));
         Err(Errno::STALE.into())
     }
 
     /// Does the slow part of the rename that this thread is on its way back to, if it is.
     pub(super) fn prepare_rename(&self, op: &Op) -> Answer<()> {
-        let Some(Note::Renaming(Some(draft))) = self.notes.latest(op.thread) else { return Ok(()) };
+        let Some(Told::Renaming(Some(draft))) = self.last_answers.latest(op.thread) else {
+            return Ok(());
+        };
         op.needs_turn(draft.line())?;
         draft.with_content(op, |content| {
             if let Content::Staged(staged) = content {
                 // The rename meets any error again, and reports it.
                 let _ = staged.verify().and_then(|mut file| self.cache.store().prepare(&mut file));
             }
-            self.notes.put(op.thread, None, Note::Renaming(None));
+            self.last_answers.put(op.thread, None, Told::Renaming(None));
             Ok(())
         })
     }

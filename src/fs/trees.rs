@@ -6,9 +6,9 @@ use std::sync::Arc;
 use rustix::io::Errno;
 
 use super::inodes::{FOREVER, Found};
+use super::layout::MountDir;
 use super::node::{Node, TreeDir, View};
 use super::objects::NAME_TTL;
-use super::place::Place;
 use super::{Answer, Fail, Fs, Line, Op, Pace};
 use crate::cache::{Asker, Cache, is_present};
 use crate::digest::Digest;
@@ -48,8 +48,8 @@ impl Fs {
             return Err(self.miss(op, root, false));
         }
         let node =
-            Node::TreeDir(TreeDir { root, digest: root, parent: Place::Trees.ino(), depth: 0 });
-        Ok(self.inodes.found((Place::Trees, root), node, NAME_TTL))
+            Node::TreeDir(TreeDir { root, digest: root, parent: MountDir::Trees.ino(), depth: 0 });
+        Ok(self.inodes.found((MountDir::Trees, root), node, NAME_TTL))
     }
 
     /// Holds the whole tree, for a handle of something in it.

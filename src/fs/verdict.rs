@@ -14,7 +14,7 @@ use super::{Answer, Fail, Fs, Op, Pace, Wait};
 use crate::cache::Asker;
 use crate::digest::{Blob, Digest};
 use crate::error::Result;
-use crate::store::{Origin, Subject};
+use crate::store::{Origin, RemoteItem};
 
 impl Fs {
     /// What the draft's bytes hash to at this moment.
@@ -54,7 +54,7 @@ impl Fs {
             Content::Stored { .. } | Content::Sealed(..) => {}
             Content::Discarded => return Err(Errno::NOENT.into()),
         }
-        draft.touch(|face| face.is_sealed = true);
+        draft.touch(|state| state.is_sealed = true);
         Ok(blob)
     }
 
@@ -65,7 +65,7 @@ impl Fs {
             | (Content::Untouched, None) => Ok(()),
             // A rename has its directory locked, so the slow part of publishing is done now.
             (Content::Staged(staged), None) => {
-                if draft.face().is_scratch && staged.is_worth_hashing() {
+                if draft.state().is_scratch && staged.is_worth_hashing() {
                     slow()?;
                     self.cache.store().prepare(&mut staged.verify()?)?;
                 }
@@ -91,7 +91,7 @@ impl Fs {
         if self.cache.store().size_of(digest)?.is_some() {
             return Ok(true);
         }
-        if self.cache.would_ask(Subject::Object(digest), Asker::Publisher) {
+        if self.cache.would_ask(RemoteItem::Object(digest), Asker::Publisher) {
             op.needs(Pace::Disk)?;
         }
         Ok(self.cache.size(digest, Asker::Publisher)?.is_some())
@@ -145,16 +145,16 @@ impl Fs {
     }
 
     fn close_draft(&self, draft: &Draft, content: &mut Content) {
-        let face = draft.touch(|face| {
-            face.handles -= 1;
-            face.is_abandoned = face.handles == 0 && !face.is_scratch;
+        let state = draft.touch(|state| {
+            state.handles -= 1;
+            state.is_abandoned = state.handles == 0 && !state.is_scratch;
         });
-        if face.handles == 0 {
+        if state.handles == 0 {
             *draft.descriptor.lock() = None;
         }
         // Writes through a mapping may have come after the last close.
         let op = Op::new(draft.uid, 0).allowed(Wait { pace: Pace::Disk, line: None });
-        if face.is_abandoned
+        if state.is_abandoned
             && let Err(Fail::Cache(error)) = self.verdict(&op, draft, content, true)
         {
             log::error!("a file from uid {} is discarded: {error}", draft.uid);

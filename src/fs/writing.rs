@@ -10,9 +10,9 @@ use rustix::io::Errno;
 use super::draft::{Content, Draft};
 use super::handles::{Caching, Handle, Opened};
 use super::inodes::Found;
+use super::last_answers::Told;
+use super::layout::Meaning;
 use super::node::Node;
-use super::notes::Note;
-use super::place::Meaning;
 use super::quota::Share;
 use super::{Answer, Fail, Fs, Op, Pace};
 use crate::clock;
@@ -34,25 +34,25 @@ impl Fs {
         mode: u32,
         flags: i32,
     ) -> Answer<(Found, Opened)> {
-        let place = self.writable_place(parent)?;
+        let dir = self.writable_dir(parent)?;
         let share = self.quotas.open_staged_file(op.uid)?;
-        let draft = match place.meaning(name) {
+        let draft = match dir.meaning(name) {
             Meaning::Object(digest) => {
-                let note = self.notes.get(op.thread, digest);
-                self.notes.clear(op.thread);
-                let is_copier = matches!(note, Some(Note::Missed { by_copier: true, .. }));
+                let told = self.last_answers.get(op.thread, digest);
+                self.last_answers.clear(op.thread);
+                let is_copier = matches!(told, Some(Told::Missed { by_copier: true, .. }));
                 if flags & libc::O_EXCL != 0
                     && !is_copier
                     && self.cache.store().size_of(digest)?.is_some()
                 {
                     return Err(Errno::EXIST.into());
                 }
-                Draft::new(op.uid, mode, Some((place, digest)), Content::Untouched)
+                Draft::new(op.uid, mode, Some((dir, digest)), Content::Untouched)
             }
             Meaning::Scratch => {
                 let share = self.quotas.scratch_file(op.uid)?;
                 let draft = Draft::new(op.uid, mode, None, Content::Staged(self.new_staged(op)?));
-                self.scratch.put(place, name, (draft.clone(), share));
+                self.scratch.put(dir, name, (draft.clone(), share));
                 draft
             }
             // No digest says when a result is complete, so it can only arrive by rename.
@@ -76,25 +76,25 @@ impl Fs {
         if op.uid != draft.uid {
             return Err(Errno::ACCESS.into());
         }
-        let (face, is_write) = (draft.face(), flags & libc::O_ACCMODE != libc::O_RDONLY);
-        let is_first = draft.expected().is_some() && face.handles == 0;
+        let (state, is_write) = (draft.state(), flags & libc::O_ACCMODE != libc::O_RDONLY);
+        let is_first = draft.expected().is_some() && state.handles == 0;
         // It was meant for an open for writing that never came. A reader must get the object.
         if is_first && !is_write {
             draft.unname();
         }
-        if face.is_sealed && is_write && !face.is_abandoned {
+        if state.is_sealed && is_write && !state.is_abandoned {
             return Err(Errno::PERM.into());
         }
         let share = self.quotas.open_staged_file(op.uid);
         let opened = share.and_then(|share| self.opened(op, draft, flags, share));
-        if is_first && !draft.face().is_abandoned {
-            self.notes.clear(op.thread);
+        if is_first && !draft.state().is_abandoned {
+            self.last_answers.clear(op.thread);
         }
         opened
     }
 
     fn opened(&self, op: &Op, draft: &Arc<Draft>, flags: i32, _share: Share) -> Answer<Opened> {
-        if draft.touch(|face| face.handles += usize::from(!face.is_abandoned)).is_abandoned {
+        if draft.touch(|state| state.handles += usize::from(!state.is_abandoned)).is_abandoned {
             return Err(self.stale(op, Errno::NOENT));
         }
         let mut descriptor = draft.descriptor.lock();
@@ -125,7 +125,7 @@ impl Fs {
                 Pace::Now => without_evicting(op, change(staged))?,
                 _ => self.cache.growing(staged, size, change)?,
             }
-            draft.touch(|face| (face.size, face.modified) = (staged.size(), clock::now()));
+            draft.touch(|state| (state.size, state.modified) = (staged.size(), clock::now()));
             Ok(())
         });
         if let Err(Fail::Cache(error)) = &changed {
@@ -163,13 +163,13 @@ impl Fs {
             draft.with_content(op, |content| {
                 if let Content::Stored { .. } = content {
                     *content = Content::Untouched;
-                    draft.touch(|face| face.size = 0);
+                    draft.touch(|state| state.size = 0);
                 }
                 Ok(())
             })?;
             *draft.failure.lock() = None;
         }
-        if size == draft.face().size {
+        if size == draft.state().size {
             return Ok(());
         }
         self.change(op, draft, size, |staged| staged.set_size(size))

@@ -9,7 +9,7 @@ use super::protection::Protections;
 use super::view::Keeper;
 use crate::digest::Digest;
 use crate::error::Result;
-use crate::store::{Bin, Meta, NameKey, Protector, Store, Upload};
+use crate::store::{Area, Meta, NameKey, Protector, Store, Upload};
 
 /// Candidates sort in the order of their eviction.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -37,16 +37,16 @@ pub(super) enum Victim {
 }
 
 impl Victim {
-    pub fn bin(&self) -> Bin {
+    pub fn area(&self) -> Area {
         match self {
-            Self::Object(digest) => Bin::Objects(digest.shard()),
+            Self::Object(digest) => Area::Objects(digest.shard()),
             Self::Name(key) => key.place().0,
-            Self::Quarantined(_) => Bin::Quarantine,
+            Self::Quarantined(_) => Area::Quarantine,
         }
     }
 }
 
-/// Goes through bins, and keeps the first so many candidates.
+/// Goes through areas, and keeps the first so many candidates.
 pub(super) struct Scan<'a> {
     store: &'a Store,
     protections: &'a Protections,
@@ -61,14 +61,14 @@ pub(super) struct Scan<'a> {
     pub ready: usize,
     pub pinned_bytes: u64,
     pub held_bytes: u64,
-    /// What would be left of the bins if all candidates went.
+    /// What would be left of the areas if all candidates went.
     pub kept_bytes: u64,
 }
 
 impl<'a> Scan<'a> {
     pub fn new(store: &'a Store, protections: &'a Protections, capacity: usize) -> Result<Self> {
         let mut results = HashSet::new();
-        if (0..=u8::MAX).any(|shard| store.entries(Bin::Actions(shard)) > 0) {
+        if (0..=u8::MAX).any(|shard| store.entries(Area::Actions(shard)) > 0) {
             for upload in store.queued_uploads()? {
                 if let Upload::Action(key) = upload? {
                     let record = store.read_name(&NameKey::Action(key))?;
@@ -102,23 +102,23 @@ impl<'a> Scan<'a> {
         }
     }
 
-    pub fn add(&mut self, bin: Bin) -> Result<()> {
+    pub fn add(&mut self, area: Area) -> Result<()> {
         let mut entries = Vec::new();
-        if bin != Bin::Uploads {
-            self.store.scan(bin, |name, meta| {
-                let victim = match bin {
-                    Bin::Quarantine => Some(Victim::Quarantined(name)),
-                    Bin::Objects(shard) => Digest::in_shard(shard, &name)
+        if area != Area::Uploads {
+            self.store.scan(area, |name, meta| {
+                let victim = match area {
+                    Area::Quarantine => Some(Victim::Quarantined(name)),
+                    Area::Objects(shard) => Digest::in_shard(shard, &name)
                         .filter(|_| meta.is_file())
                         .map(Victim::Object),
-                    _ => NameKey::from_entry(bin, &name).map(Victim::Name),
+                    _ => NameKey::from_entry(area, &name).map(Victim::Name),
                 };
                 entries.extend(victim.map(|victim| (victim, meta)));
                 Ok(())
             })?;
         }
-        let (mut kept, mut kept_bytes) = (entries.len(), self.store.bin_bytes(bin));
-        if matches!(bin, Bin::Objects(_)) && !entries.is_empty() {
+        let (mut kept, mut kept_bytes) = (entries.len(), self.store.area_bytes(area));
+        if matches!(area, Area::Objects(_)) && !entries.is_empty() {
             self.drop_protected(&mut entries)?;
         }
         for (victim, Meta { used, disk, .. }) in entries {
@@ -178,7 +178,7 @@ impl<'a> Scan<'a> {
                     Standing::Dead => return Ok(Some(Class::Dead)),
                     Standing::Dispensable => {}
                 }
-                let upload = key.upload().filter(|_| self.store.entries(Bin::Uploads) > 0);
+                let upload = key.upload().filter(|_| self.store.entries(Area::Uploads) > 0);
                 upload.map_or(Ok(false), |upload| self.store.is_queued(upload))?
             }
         };

@@ -11,7 +11,7 @@ use super::queue::{Next, Queue};
 use crate::clock::Backoff;
 use crate::digest::Digest;
 use crate::error::Result;
-use crate::store::{Bin, Cause, Domain, LockKey, Removal, Space, Store};
+use crate::store::{Area, Cause, Domain, LockKey, Removal, Space, Store};
 
 /// How long a remover waits for a hold to end. The kernel reports a close a little after it returns.
 pub(super) const HOLD_PATIENCE: Duration = Duration::from_millis(100);
@@ -100,27 +100,27 @@ impl Collector {
         self.evict_until(Goal::Room(wanted), 2 * HOLD_PATIENCE)
     }
 
-    /// Looks at as many bins as it takes to find enough that can be evicted.
+    /// Looks at as many areas as it takes to find enough that can be evicted.
     fn could_make_room(&self, wanted: u64) -> Result<bool> {
         let store = &*self.store;
         store.show_freed()?;
         let mut owed = store.space()?.shortfall(wanted);
         let mut scan = Scan::without_uploads(store, &self.protections, usize::MAX);
-        for bin in Bin::all().filter(|&bin| store.entries(bin) > 0) {
+        for area in Area::all().filter(|&area| store.entries(area) > 0) {
             if owed == 0 {
                 break;
             }
-            scan.add(bin)?;
+            scan.add(area)?;
             let (candidates, mut going) = (scan.take(), 0);
-            let mut rest = store.bin_bytes(bin);
+            let mut rest = store.area_bytes(area);
             for Candidate { victim, disk, .. } in candidates {
                 if owed > 0 && !self.is_in_use(&victim)? {
                     (owed, rest) = (owed.saturating_sub(disk), rest.saturating_sub(disk));
                     going += 1;
                 }
             }
-            // A bin's directory goes with its last entry.
-            if going == store.entries(bin) {
+            // An area's directory goes with its last entry.
+            if going == store.entries(area) {
                 owed = owed.saturating_sub(rest);
             }
         }

@@ -10,7 +10,7 @@ use crate::clock;
 use crate::digest::Digest;
 use crate::error::{ErrorKind, Result};
 use crate::id::Id;
-use crate::store::{Bin, CopyId, Record, Store};
+use crate::store::{Area, FileId, Record, Store};
 use crate::tree;
 
 const HEX: usize = 64;
@@ -23,7 +23,7 @@ pub(crate) struct Cover {
     pub members: Vec<Digest>,
     pub directories: Vec<Digest>,
     /// Directories that are absent, or whose copy here is damaged.
-    pub unread: Vec<(Digest, Option<CopyId>)>,
+    pub unread: Vec<(Digest, Option<FileId>)>,
 }
 
 impl Cover {
@@ -35,7 +35,7 @@ impl Cover {
             let walked = tree::walk(root, |digest| {
                 let mut damaged = None;
                 let loaded = tree::load_with(store, digest, |copy| {
-                    damaged = Some(copy.meta.copy);
+                    damaged = Some(copy.meta.id);
                     Ok(())
                 })?;
                 unread.extend(loaded.is_none().then_some((digest, damaged)));
@@ -102,11 +102,11 @@ fn salvage_message(store: &Store, digest: Digest) -> Result<Vec<Digest>> {
         Some(bytes) => salvage(store, &bytes),
         None => Ok(Vec::new()),
     };
-    let mut named = named_in(Bin::Objects(digest.shard()).path().join(digest.to_string()))?;
-    for name in store.names_in(Bin::Quarantine)? {
+    let mut named = named_in(Area::Objects(digest.shard()).path().join(digest.to_string()))?;
+    for name in store.names_in(Area::Quarantine)? {
         let name = name?;
         if quarantined_digest(&name) == Some(digest) {
-            named.extend(named_in(Bin::Quarantine.path().join(name))?);
+            named.extend(named_in(Area::Quarantine.path().join(name))?);
         }
     }
     Ok(named)

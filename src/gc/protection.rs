@@ -13,7 +13,7 @@ use super::view::{Lack, View};
 use crate::digest::Digest;
 use crate::error::Result;
 use crate::seam;
-use crate::store::{Bin, Cause, Look, PinReader, Protector, Removal, Store};
+use crate::store::{Area, Cause, Look, PinReader, Protector, Removal, Store};
 
 /// How long a last look waits for the view.
 const GLANCE: Duration = Duration::from_millis(10);
@@ -33,7 +33,7 @@ impl Protections {
     pub fn current(&self, store: &Store) -> Result<MutexGuard<'_, View>> {
         loop {
             // Each thread waits for a stopped editor by itself, so that the waits do not add up.
-            store.audit(Bin::Pins)?;
+            store.audit(Area::Pins)?;
             let mut reader = self.reader.lock();
             let mut view = self.view.lock();
             let Some(lack) = view.refresh(store)? else { return Ok(view) };

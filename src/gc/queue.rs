@@ -9,7 +9,7 @@ use parking_lot::{Mutex, MutexGuard};
 use super::candidates::{Candidate, Class, Scan};
 use super::protection::Protections;
 use crate::error::{Error, ErrorKind, Result};
-use crate::store::{Bin, Counter, Store};
+use crate::store::{Area, Counter, Store};
 
 /// Up to this many objects, every one is looked at, and the order of eviction is exact.
 const EXACT_UP_TO: u64 = 50_000;
@@ -138,9 +138,9 @@ impl State {
         let next = self.candidates.last().map(|next| next.class);
         self.scanned.is_some_and(|scanned| {
             let something_may_come_first =
-                scanned.pin_edits != store.edits(Bin::Pins) || next == Some(Class::AwaitingUpload);
-            let newly_quarantined = store.entries(Bin::Quarantine) > 0
-                && scanned.quarantine_edits != store.edits(Bin::Quarantine)
+                scanned.pin_edits != store.edits(Area::Pins) || next == Some(Class::AwaitingUpload);
+            let newly_quarantined = store.entries(Area::Quarantine) > 0
+                && scanned.quarantine_edits != store.edits(Area::Quarantine)
                 && next.is_none_or(|next| next > Class::Quarantined);
             !(newly_quarantined
                 || scanned.is_older_than(Duration::from_secs(1), 100)
@@ -156,7 +156,8 @@ impl State {
         store.fit_log();
         store.sweep_leftovers(false)?;
         store.audit_all()?;
-        let (pin_edits, quarantine_edits) = (store.edits(Bin::Pins), store.edits(Bin::Quarantine));
+        let (pin_edits, quarantine_edits) =
+            (store.edits(Area::Pins), store.edits(Area::Quarantine));
         let (candidates, kept_bytes) = search(store, protections)?;
         self.candidates = candidates;
         self.candidates.reverse();
@@ -174,7 +175,7 @@ impl State {
 /// The next candidates in their order, and about how many bytes no eviction can free.
 fn search(store: &Store, protections: &Protections) -> Result<(Vec<Candidate>, u64)> {
     let started = Instant::now();
-    let has_many_uploads = store.entries(Bin::Uploads) > SAMPLE_OF_UPLOADS as u64;
+    let has_many_uploads = store.entries(Area::Uploads) > SAMPLE_OF_UPLOADS as u64;
     let has_only_uploads = has_many_uploads && store.has_only_uploads();
     let is_large = store.object_count() > EXACT_UP_TO;
     let mut scan = match has_only_uploads {
@@ -184,7 +185,7 @@ fn search(store: &Store, protections: &Protections) -> Result<(Vec<Candidate>, u
     let is_enough = |scan: &Scan<'_>| {
         has_only_uploads && scan.found >= SAMPLE_OF_UPLOADS || is_large && scan.ready >= SAMPLE
     };
-    scan.add(Bin::Quarantine)?;
+    scan.add(Area::Quarantine)?;
     // Each sample starts where the last one ended, in whatever process. Otherwise short-lived
     // commands would all evict from the same few shards.
     let (first, mut shards) = (store.counted(Counter::SampledShards) as u8, 0);
@@ -207,10 +208,11 @@ fn search(store: &Store, protections: &Protections) -> Result<(Vec<Candidate>, u
 
 /// Pins and refs have no shards, and go with the first.
 fn add_shard(store: &Store, scan: &mut Scan<'_>, shard: u8) -> Result<()> {
-    let names = if shard == 0 { &[Bin::Pins, Bin::Refs][..] } else { &[] };
-    let bins = [Bin::Objects(shard), Bin::Actions(shard)];
-    bins.iter()
+    let names = if shard == 0 { &[Area::Pins, Area::Refs][..] } else { &[] };
+    let areas = [Area::Objects(shard), Area::Actions(shard)];
+    areas
+        .iter()
         .chain(names)
-        .filter(|&&bin| store.entries(bin) > 0)
-        .try_for_each(|&bin| scan.add(bin))
+        .filter(|&&area| store.entries(area) > 0)
+        .try_for_each(|&area| scan.add(area))
 }

@@ -10,7 +10,7 @@ use crate::clock;
 use crate::digest::Digest;
 use crate::error::Result;
 use crate::progress::Progress;
-use crate::store::{Bin, Cause, Space};
+use crate::store::{Area, Cause, Space};
 
 /// How many candidates one pass over the store keeps in memory.
 const PASS: usize = 100_000;
@@ -56,8 +56,8 @@ struct Run<'a> {
     options: GcOptions,
     on_object: &'a dyn Fn(Digest, u64),
     report: GcReport,
-    /// In a dry run, the entries and bytes that each bin would have lost.
-    pretended: BTreeMap<Bin, (u64, u64)>,
+    /// In a dry run, the entries and bytes that each area would have lost.
+    pretended: BTreeMap<Area, (u64, u64)>,
     pretended_bytes: u64,
     /// One wait serves for all holds: any that was ending when it began has ended by then.
     holds_end_by: Option<Instant>,
@@ -73,7 +73,7 @@ impl Collector {
     ) -> Result<GcReport> {
         let store = &self.store;
         let (removed_other, freed_bytes) = store.sweep_leftovers(options.dry_run)?;
-        Bin::all().try_for_each(|bin| store.recount(bin))?;
+        Area::all().try_for_each(|area| store.recount(area))?;
         if !options.dry_run {
             store.fit_log();
         }
@@ -81,11 +81,11 @@ impl Collector {
         run.report = GcReport { removed_other, freed_bytes, ..GcReport::default() };
         let dead_writers = store.reserved_by_the_dead()?;
         run.pretended_bytes = dead_writers;
-        run.passes(Bin::all(), progress)?;
+        run.passes(Area::all(), progress)?;
         if !options.dry_run {
             // Refs whose targets have just gone.
             let kept = (run.report.pinned_bytes, run.report.held_bytes);
-            run.passes([Bin::Refs].into_iter(), &())?;
+            run.passes([Area::Refs].into_iter(), &())?;
             (run.report.pinned_bytes, run.report.held_bytes) = kept;
         }
         let space = run.space()?;
@@ -101,14 +101,15 @@ impl Collector {
     /// Clears dead names, and evicts what is past `max-age`.
     pub fn sweep(&self) -> Result<()> {
         let has_max_age = self.store.config().max_age.is_some();
-        let bins = Bin::all().filter(|bin| has_max_age || matches!(bin, Bin::Pins | Bin::Refs));
+        let areas =
+            Area::all().filter(|area| has_max_age || matches!(area, Area::Pins | Area::Refs));
         let mut run = Run::new(
             self,
             &GcOptions { max_size: Some(u64::MAX), ..Default::default() },
             &|_, _| {},
         );
         run.holds_end_by = Some(Instant::now());
-        run.passes(bins, &())
+        run.passes(areas, &())
     }
 }
 
@@ -146,7 +147,7 @@ impl<'a> Run<'a> {
 
     fn passes(
         &mut self,
-        bins: impl Iterator<Item = Bin> + Clone,
+        areas: impl Iterator<Item = Area> + Clone,
         progress: &dyn Progress,
     ) -> Result<()> {
         let Collector { store, protections, .. } = self.collector;
@@ -155,7 +156,7 @@ impl<'a> Run<'a> {
         loop {
             let mut scan = Scan::new(store, protections, PASS)?;
             scan.after = after;
-            bins.clone().try_for_each(|bin| scan.add(bin))?;
+            areas.clone().try_for_each(|area| scan.add(area))?;
             self.report.pinned_bytes = scan.pinned_bytes;
             self.report.held_bytes = scan.held_bytes + found_held;
             let candidates = scan.finish();
@@ -211,13 +212,13 @@ impl<'a> Run<'a> {
         if self.collector.is_in_use(&candidate.victim)? {
             return Ok(Outcome::Protected);
         }
-        let bin = candidate.victim.bin();
-        let (entries, bytes) = self.pretended.entry(bin).or_default();
+        let area = candidate.victim.area();
+        let (entries, bytes) = self.pretended.entry(area).or_default();
         *entries += 1;
-        // A bin's directory goes with its last entry.
-        let is_last = *entries == store.entries(bin);
+        // An area's directory goes with its last entry.
+        let is_last = *entries == store.entries(area);
         let freed =
-            if is_last { store.bin_bytes(bin).saturating_sub(*bytes) } else { candidate.disk };
+            if is_last { store.area_bytes(area).saturating_sub(*bytes) } else { candidate.disk };
         *bytes += freed;
         self.pretended_bytes += freed;
         Ok(Outcome::Evicted)

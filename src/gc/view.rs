@@ -7,7 +7,9 @@ use super::cover::{Cover, Pin, is_here};
 use crate::digest::Digest;
 use crate::error::Result;
 use crate::id::{Id, Name};
-use crate::store::{Bin, ClaimReader, CopyId, Domain, HoldCursor, LockKey, Look, Protector, Store};
+use crate::store::{
+    Area, ClaimReader, Domain, FileId, HoldCursor, LockKey, Look, Protector, Store,
+};
 
 /// How long a tree's members are remembered after it was last protected.
 const LINGER: Duration = Duration::from_secs(60);
@@ -44,7 +46,7 @@ struct Tree {
 
 struct Gap {
     digest: Digest,
-    damaged_copy: Option<CopyId>,
+    damaged_copy: Option<FileId>,
     /// Its shard's count of edits at the last look.
     edits: Option<u64>,
 }
@@ -68,7 +70,7 @@ impl View {
         // miss it in between.
         self.claims.refresh(store)?;
         self.refresh_holds(store)?;
-        if store.is_stale(Bin::Pins)? || self.pins_version != Some(store.edits(Bin::Pins)) {
+        if store.is_stale(Area::Pins)? || self.pins_version != Some(store.edits(Area::Pins)) {
             return Ok(Some(Lack::Pins));
         }
         for (&root, gaps) in &mut self.gaps {
@@ -218,7 +220,7 @@ impl View {
             self.rootless.entry(key.number()).or_insert((key, None));
         }
         for (key, seen) in Vec::from_iter(self.rootless.values().copied()) {
-            let edits = store.settled_edits(Bin::Objects(key.shard()));
+            let edits = store.settled_edits(Area::Objects(key.shard()));
             if edits.is_some() && edits == seen {
                 continue;
             }
@@ -259,11 +261,11 @@ impl View {
 impl Gap {
     /// Whether a copy has arrived, which may name further members.
     fn is_filled(&mut self, store: &Store) -> Result<bool> {
-        let edits = store.settled_edits(Bin::Objects(self.digest.shard()));
+        let edits = store.settled_edits(Area::Objects(self.digest.shard()));
         if edits.is_some() && edits == self.edits {
             return Ok(false);
         }
-        let copy = store.stat_object(self.digest)?.map(|meta| meta.copy);
+        let copy = store.stat_object(self.digest)?.map(|meta| meta.id);
         self.edits = edits;
         Ok(copy.is_some() && copy != self.damaged_copy)
     }

@@ -7,10 +7,10 @@ use reqwest::header::{AUTHORIZATION, CONTENT_LENGTH, HeaderValue, LOCATION};
 use reqwest::{Method, Request, Response, StatusCode};
 use url::Url;
 
-use super::address::Login;
 use super::backend::{Attempt, Backend, Download, Environment, Failure, Key};
 use super::upload::Source;
 use super::wire::{self, Wire};
+use crate::address::Login;
 
 /// The variable that holds a bearer token.
 pub(super) const TOKEN: &str = "DIGESTFS_TOKEN";

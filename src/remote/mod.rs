@@ -3,7 +3,6 @@
 //! Every call blocks, so none may be made from an async task. Backends make single attempts;
 //! this file adds the retries and keeps track of outages. No bytes are verified here.
 
-mod address;
 mod backend;
 mod body;
 mod directory;
@@ -22,8 +21,6 @@ use std::sync::OnceLock;
 
 use parking_lot::Mutex;
 
-pub use self::address::Address;
-use self::address::Place;
 pub use self::backend::Key;
 use self::backend::{Attempt, Backend, Environment, Failure};
 pub use self::body::Body;
@@ -31,6 +28,7 @@ use self::owner::OtherOwner;
 use self::retry::Budget;
 pub use self::retry::Patience;
 pub use self::upload::Source;
+use crate::address::{Address, Location};
 use crate::digest::Digest;
 use crate::error::{Error, ErrorKind, Result, err};
 
@@ -190,12 +188,14 @@ impl Remote {
 
     fn open(&self) -> Attempt<Box<dyn Backend>> {
         let login = self.address.login.as_ref();
-        Ok(match &self.address.place {
-            Place::Directory(root) => Box::new(directory::Directory::new(root, self.other_owner)),
-            Place::Http(base) => {
+        Ok(match &self.address.location {
+            Location::Directory(root) => {
+                Box::new(directory::Directory::new(root, self.other_owner))
+            }
+            Location::Http(base) => {
                 Box::new(http_cache::HttpCache::new(base, login, &self.environment)?)
             }
-            Place::S3 { bucket, prefix } => {
+            Location::S3 { bucket, prefix } => {
                 if let (Some(owner), None) = (self.other_owner, login) {
                     return Err(Failure::Unusable(owner.explain("no credentials for S3")));
                 }

@@ -3,8 +3,8 @@
 use object_store::aws::{AmazonS3Builder, AmazonS3ConfigKey as Setting};
 use url::Url;
 
-use super::address::Login;
 use super::backend::{Attempt, Environment, Failure};
+use crate::address::Login;
 
 /// Checks the settings as well, because the client panics on one that does not fit in a request,
 /// and asks the metadata service whenever it finds no credentials.

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::Store;
-use super::bins::Bin;
+use super::areas::Area;
 use super::events::Counter;
 use crate::clock;
 
@@ -28,17 +28,17 @@ impl Store {
 
     /// By how many the objects, refs and actions outnumber the queued uploads.
     fn unqueued(&self) -> i64 {
-        let bins =
-            Bin::all().filter(|bin| !matches!(bin, Bin::Pins | Bin::Quarantine | Bin::Uploads));
-        let entries = bins.fold(0, |sum, bin| self.entries(bin).wrapping_add(sum));
-        entries.wrapping_sub(self.entries(Bin::Uploads)) as i64
+        let areas = Area::all()
+            .filter(|area| !matches!(area, Area::Pins | Area::Quarantine | Area::Uploads));
+        let entries = areas.fold(0, |sum, area| self.entries(area).wrapping_add(sum));
+        entries.wrapping_sub(self.entries(Area::Uploads)) as i64
     }
 
     /// Moves with an upload, a fetch or an unpinning, but not as queued objects come and go.
     fn upload_state(&self) -> u64 {
         let counts = [self.counted(Counter::Uploaded), self.counted(Counter::Fetched)];
         let counts =
-            counts.into_iter().chain([self.entries(Bin::Pins), self.config().upload.into()]);
+            counts.into_iter().chain([self.entries(Area::Pins), self.config().upload.into()]);
         counts.fold(0, |state: u64, count| state.rotate_left(16) ^ count)
     }
 }

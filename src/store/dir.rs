@@ -20,7 +20,7 @@ use crate::seam;
 
 /// Tells one copy of an object from a later one. Inode numbers alone are reused at once.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct CopyId {
+pub(crate) struct FileId {
     inode: u64,
     /// The birth time, or else a hash of the file handle, which has the inode's generation in it.
     /// 0 if the filesystem has neither.
@@ -38,7 +38,7 @@ pub(crate) struct Meta {
     pub used: SystemTime,
     /// The change time, in nanoseconds.
     pub changed: u64,
-    pub copy: CopyId,
+    pub id: FileId,
 }
 
 impl Meta {
@@ -48,8 +48,8 @@ impl Meta {
 
     /// What a check of the bytes applies to. Where nothing tells this copy from a later one, any
     /// change to the inode ends the check, even that of recording a use.
-    pub fn checked_as(&self) -> CopyId {
-        if self.copy.birth == 0 { CopyId { birth: self.changed, ..self.copy } } else { self.copy }
+    pub fn checked_as(&self) -> FileId {
+        if self.id.birth == 0 { FileId { birth: self.changed, ..self.id } } else { self.id }
     }
 
     pub fn of(fd: impl AsFd) -> io::Result<Self> {
@@ -73,7 +73,7 @@ impl Meta {
             disk: stat.stx_blocks * 512,
             used: UNIX_EPOCH + Duration::from_nanos(nanos(stat.stx_mtime)),
             changed: nanos(stat.stx_ctime),
-            copy: CopyId { inode: stat.stx_ino, birth, size: stat.stx_size },
+            id: FileId { inode: stat.stx_ino, birth, size: stat.stx_size },
         })
     }
 }

@@ -55,7 +55,7 @@ impl Cause {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(tag = "event", rename_all = "kebab-case")]
-pub(crate) enum Happening {
+pub(crate) enum EventKind {
     Published {
         digest: Digest,
         size: u64,
@@ -97,7 +97,7 @@ pub(crate) struct Event {
     pub time: String,
     pub pid: u32,
     #[serde(flatten)]
-    pub what: Happening,
+    pub what: EventKind,
 }
 
 /// Totals over all processes, since the store was made.
@@ -189,19 +189,19 @@ impl Store {
     }
 
     /// Counts and logs `what`. A log that cannot be written fails nothing else.
-    pub fn record(&self, what: Happening) {
+    pub fn record(&self, what: EventKind) {
         let (counter, bytes) = match what {
-            Happening::Published { size, .. } => {
+            EventKind::Published { size, .. } => {
                 (Counter::Published, Some((Counter::PublishedBytes, size)))
             }
-            Happening::Fetched { size, .. } => {
+            EventKind::Fetched { size, .. } => {
                 (Counter::Fetched, Some((Counter::FetchedBytes, size)))
             }
-            Happening::Rejected { .. } => (Counter::Rejected, None),
-            Happening::Uploaded { .. } => (Counter::Uploaded, None),
-            Happening::UploadFailed { .. } => (Counter::UploadsFailed, None),
-            Happening::Quarantined { .. } => (Counter::Quarantined, None),
-            Happening::Removed { cause, .. } => (Counter::Removed(cause), None),
+            EventKind::Rejected { .. } => (Counter::Rejected, None),
+            EventKind::Uploaded { .. } => (Counter::Uploaded, None),
+            EventKind::UploadFailed { .. } => (Counter::UploadsFailed, None),
+            EventKind::Quarantined { .. } => (Counter::Quarantined, None),
+            EventKind::Removed { cause, .. } => (Counter::Removed(cause), None),
         };
         self.count(counter, 1);
         bytes.inspect(|&(counter, size)| self.count(counter, size));

@@ -34,7 +34,7 @@ pub(crate) enum Domain {
     Claim,
     /// Work that one process at a time should do: a fetch, an upload, a change of settings.
     Task,
-    Bin,
+    Area,
     Session,
 }
 

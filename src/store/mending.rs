@@ -27,9 +27,9 @@ impl Store {
         log::warn!("run/state in the store held garbage, so its counters start again from zero");
         let shared = &self.shared;
         shared.counters.iter().chain([&shared.failed_uploads]).for_each(|count| count.set(0));
-        for tally in &shared.tallies {
+        for count in &shared.counts {
             // Without a stamp, the next audit recounts it.
-            [&tally.bytes, &tally.entries, &tally.stamp].iter().for_each(|word| word.set(0));
+            [&count.bytes, &count.entries, &count.stamp].iter().for_each(|word| word.set(0));
         }
         for (index, slot) in shared.slots.iter().enumerate() {
             let is_live = live.iter().any(|(_, process)| process.slot == index);

@@ -3,8 +3,8 @@
 //! Each file here adds one concern to [`Store`]. `publish` is the only way in and `remove` the only
 //! way out. docs/design.md has the invariants and the lock order, docs/format.md the files.
 
+mod areas;
 mod backlog;
-mod bins;
 mod claims;
 mod dir;
 mod events;
@@ -12,7 +12,6 @@ mod file_handle;
 mod format;
 mod freeing;
 mod held_trees;
-mod hints;
 mod locks;
 mod mending;
 mod names;
@@ -20,6 +19,7 @@ mod objects;
 mod pins;
 mod presence;
 mod publish;
+mod remote_state;
 mod remove;
 mod sessions;
 mod settings;
@@ -34,19 +34,19 @@ mod waiting;
 use std::path::Path;
 use std::sync::Arc;
 
-pub(crate) use bins::Bin;
+pub(crate) use areas::Area;
 pub(crate) use claims::{Claim, ClaimReader};
-pub(crate) use dir::{CopyId, Dir, Meta};
-pub(crate) use events::{Cause, Counter, Event, EventReader, Happening};
+pub(crate) use dir::{Dir, FileId, Meta};
+pub(crate) use events::{Cause, Counter, Event, EventKind, EventReader};
 pub(crate) use held_trees::HoldCursor;
-pub(crate) use hints::Subject;
 pub(crate) use locks::{Domain, Hold, LockKey};
 pub(crate) use names::{NameKey, NameVersion, Record};
-pub(crate) use objects::{Copy, Health, MAPPABLE_SIZE};
+pub(crate) use objects::{Health, MAPPABLE_SIZE, StoredFile};
 pub(crate) use pins::PinReader;
 pub(crate) use publish::{Batch, Origin, Published};
+pub(crate) use remote_state::RemoteItem;
 pub(crate) use remove::{Look, Protector, Removal, RemovalCursor};
-pub(crate) use sessions::MountNote;
+pub(crate) use sessions::MountInfo;
 pub(crate) use space::{BLOCK, Space};
 pub(crate) use staged::Staged;
 pub(crate) use uploads::Upload;

@@ -10,7 +10,7 @@ use std::time::SystemTime;
 use serde::{Deserialize, Serialize};
 
 use super::Store;
-use super::bins::Bin;
+use super::areas::Area;
 use super::shared::{Word, word_for};
 use super::staged::Staged;
 use super::uploads::Upload;
@@ -28,27 +28,27 @@ pub(crate) enum NameKey {
 }
 
 impl NameKey {
-    /// The name that the file `name` in `bin` stands for.
-    pub fn from_entry(bin: Bin, name: &OsStr) -> Option<Self> {
-        match bin {
-            Bin::Pins => Name::new(name).ok().map(Self::Pin),
-            Bin::Refs => Name::new(name).ok().map(Self::Ref),
-            Bin::Actions(shard) => Digest::in_shard(shard, name).map(Self::Action),
-            Bin::Objects(_) | Bin::Quarantine | Bin::Uploads => None,
+    /// The name that the file `name` in `area` stands for.
+    pub fn from_entry(area: Area, name: &OsStr) -> Option<Self> {
+        match area {
+            Area::Pins => Name::new(name).ok().map(Self::Pin),
+            Area::Refs => Name::new(name).ok().map(Self::Ref),
+            Area::Actions(shard) => Digest::in_shard(shard, name).map(Self::Action),
+            Area::Objects(_) | Area::Quarantine | Area::Uploads => None,
         }
     }
 
-    pub fn place(&self) -> (Bin, OsString) {
+    pub fn place(&self) -> (Area, OsString) {
         match self {
-            Self::Pin(name) => (Bin::Pins, name.as_os_str().to_owned()),
-            Self::Ref(name) => (Bin::Refs, name.as_os_str().to_owned()),
-            Self::Action(key) => (Bin::Actions(key.shard()), key.to_string().into()),
+            Self::Pin(name) => (Area::Pins, name.as_os_str().to_owned()),
+            Self::Ref(name) => (Area::Refs, name.as_os_str().to_owned()),
+            Self::Action(key) => (Area::Actions(key.shard()), key.to_string().into()),
         }
     }
 
     fn path(&self) -> PathBuf {
-        let (bin, name) = self.place();
-        bin.path().join(name)
+        let (area, name) = self.place();
+        area.path().join(name)
     }
 
     /// One digest for each name. For refs and actions it is their key on a remote.
@@ -136,10 +136,10 @@ impl Store {
         Ok(self.root.stat(key.path())?.map(|meta| meta.used))
     }
 
-    /// The names in `bin`, in order.
-    pub fn name_keys(&self, bin: Bin) -> Result<Vec<NameKey>> {
-        let names = self.names_in(bin)?.collect::<Result<BTreeSet<_>>>()?;
-        Ok(names.iter().filter_map(|name| NameKey::from_entry(bin, name)).collect())
+    /// The names in `area`, in order.
+    pub fn name_keys(&self, area: Area) -> Result<Vec<NameKey>> {
+        let names = self.names_in(area)?.collect::<Result<BTreeSet<_>>>()?;
+        Ok(names.iter().filter_map(|name| NameKey::from_entry(area, name)).collect())
     }
 
     pub fn prepare_name(self: &Arc<Self>, record: &Record) -> Result<Prepared> {
@@ -160,8 +160,8 @@ impl Store {
         new: Option<&mut Prepared>,
         still_wanted: impl FnOnce() -> bool,
     ) -> Result<bool> {
-        let (bin, name) = key.place();
-        let mut edit = self.edit(bin)?;
+        let (area, name) = key.place();
+        let mut edit = self.edit(area)?;
         if self.name_version(key) != version || !still_wanted() {
             return Ok(false);
         }
@@ -201,7 +201,7 @@ impl Store {
 
     /// Makes a swap of `key` survive power loss.
     pub fn sync_name(&self, key: &NameKey) -> Result<()> {
-        let queue = key.upload().filter(|_| self.config().uploads()).map(|_| Bin::Uploads);
-        self.sync_bins(&queue.into_iter().chain([key.place().0]).collect())
+        let queue = key.upload().filter(|_| self.config().uploads()).map(|_| Area::Uploads);
+        self.sync_areas(&queue.into_iter().chain([key.place().0]).collect())
     }
 }

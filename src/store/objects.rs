@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use super::Store;
-use super::bins::Bin;
+use super::areas::Area;
 use super::dir::{Meta, attempt};
 use super::locks::LockKey;
 use crate::digest::{Blob, Digest, Hasher};
@@ -20,7 +20,7 @@ pub(crate) const MAPPABLE_SIZE: u64 = 256 << 10;
 const GLANCE: Duration = Duration::from_millis(2);
 
 /// An open file that lay under `digest`. Whether its bytes are right is another matter.
-pub(crate) struct Copy {
+pub(crate) struct StoredFile {
     pub digest: Digest,
     pub file: File,
     pub meta: Meta,
@@ -42,7 +42,7 @@ fn with_second_try<T>(read: impl Fn() -> Result<T>) -> Result<T> {
     read().or_else(|_| read())
 }
 
-impl Copy {
+impl StoredFile {
     pub fn blob(&self) -> Blob {
         Blob { digest: self.digest, size: self.meta.size }
     }
@@ -79,9 +79,9 @@ impl Store {
         Ok(self.root.stat(object_path(digest))?.filter(Meta::is_file))
     }
 
-    pub fn open_copy(&self, digest: Digest) -> Result<Option<Copy>> {
+    pub fn open_copy(&self, digest: Digest) -> Result<Option<StoredFile>> {
         let opened = with_second_try(|| self.root.open(object_path(digest)))?;
-        Ok(opened.map(|(file, meta)| Copy { digest, file, meta }))
+        Ok(opened.map(|(file, meta)| StoredFile { digest, file, meta }))
     }
 
     /// The object, if its size does not give it away as damaged. Power loss leaves empty files.
@@ -89,7 +89,7 @@ impl Store {
         match self.stat_object(digest)? {
             Some(meta) if meta.size == 0 && digest != Digest::EMPTY => {
                 // It is a miss in any case, so it is not worth a wait. The next look tries again.
-                if let Ok(Some(shard)) = self.edit_within(Bin::Objects(digest.shard()), GLANCE)
+                if let Ok(Some(shard)) = self.edit_within(Area::Objects(digest.shard()), GLANCE)
                     && let Err(error) =
                         self.quarantine_in(shard, digest, &meta, Some(Digest::EMPTY))
                 {
@@ -110,7 +110,7 @@ impl Store {
     }
 
     /// Hashes `copy`, and quarantines it if it is damaged. True if it is sound.
-    pub fn vet(&self, copy: &Copy) -> Result<bool> {
+    pub fn vet(&self, copy: &StoredFile) -> Result<bool> {
         match copy.check()? {
             Health::Sound => Ok(true),
             Health::Damaged(actual) => {
@@ -123,7 +123,7 @@ impl Store {
     /// The digests that name files in one shard, in order.
     pub fn shard_digests(&self, shard: u8) -> Result<Vec<Digest>> {
         let mut digests = Vec::new();
-        for name in self.names_in(Bin::Objects(shard))? {
+        for name in self.names_in(Area::Objects(shard))? {
             digests.extend(Digest::in_shard(shard, &name?));
         }
         digests.sort_unstable();

@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 use std::time::{Duration, Instant};
 
 use super::Store;
-use super::bins::Bin;
+use super::areas::Area;
 use super::names::{NameKey, Record};
 use super::shared::Word;
 use crate::error::Result;
@@ -29,8 +29,8 @@ pub(crate) struct PinReader {
 impl PinReader {
     /// The pins that may have changed since the last call, and [`Store::edits`] of this instant.
     pub fn changes(&mut self, store: &Store) -> Result<(u64, PinChanges)> {
-        let _frozen = store.edit(Bin::Pins)?;
-        let edits = store.edits(Bin::Pins);
+        let _frozen = store.edit(Area::Pins)?;
+        let edits = store.edits(Area::Pins);
         let versions: Vec<u64> = store.shared.name_versions.iter().map(Word::get).collect();
         // A write moves its version by two. Any other edit is a recount, after who knows what.
         let moves = versions.iter().zip(&self.versions).map(|(now, then)| now.wrapping_sub(*then));
@@ -45,8 +45,8 @@ impl PinReader {
             }
         }
         let gone = changes.iter().filter(|(_, bytes)| bytes.is_none()).count();
-        if is_whole || (self.places.len() - gone) as u64 != store.entries(Bin::Pins) {
-            let names = store.names_in(Bin::Pins)?.collect::<Result<HashSet<_>>>()?;
+        if is_whole || (self.places.len() - gone) as u64 != store.entries(Area::Pins) {
+            let names = store.names_in(Area::Pins)?.collect::<Result<HashSet<_>>>()?;
             let names = names.iter().filter_map(|name| Name::new(name).ok());
             for name in names.filter(|name| !self.places.contains_key(name)) {
                 let bytes = store.pin_bytes(&name)?;
@@ -76,7 +76,7 @@ impl PinReader {
 impl Store {
     /// The pin's record as it is stored, whether or not it can be parsed.
     pub fn pin_bytes(&self, name: &Name) -> Result<Option<Vec<u8>>> {
-        self.root.read(Bin::Pins.path().join(name.as_os_str()), 4096)
+        self.root.read(Area::Pins.path().join(name.as_os_str()), 4096)
     }
 
     /// Whether `key` is a pin whose record cannot be parsed.

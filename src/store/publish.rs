@@ -4,11 +4,11 @@ use std::collections::BTreeSet;
 use std::ffi::OsString;
 
 use super::Store;
-use super::bins::Bin;
-use super::dir::CopyId;
-use super::events::Happening;
+use super::areas::Area;
+use super::dir::FileId;
+use super::events::EventKind;
 use super::locks::Hold;
-use super::objects::{Copy, Health, object_path};
+use super::objects::{Health, StoredFile, object_path};
 use super::space::reservation_for;
 use super::staged::{Staged, Verified};
 use super::uploads::Upload;
@@ -31,7 +31,7 @@ pub(crate) enum Origin {
 /// An object that is in the store, and stays there while this exists.
 pub(crate) struct Published {
     /// The copy that is known to be sound. The empty object has none.
-    pub copy: Option<CopyId>,
+    pub copy: Option<FileId>,
     pub hold: Hold,
 }
 
@@ -44,7 +44,7 @@ impl Store {
             return Ok(Published { copy: None, hold });
         }
         let copy = self.link(&mut file, origin)?;
-        self.sync_bins(&self.bins_changed_by(blob.digest, origin).collect())
+        self.sync_areas(&self.areas_changed_by(blob.digest, origin).collect())
             .inspect_err(|_| file.staged.spoil())?;
         Ok(Published { copy: Some(copy), hold })
     }
@@ -57,7 +57,7 @@ impl Store {
             twin.iter()
                 .try_for_each(|twin| self.sync_copy(twin))
                 .inspect_err(|_| file.staged.spoil())?;
-            file.staged.twin = twin.map(|twin| twin.meta.copy);
+            file.staged.twin = twin.map(|twin| twin.meta.id);
         }
         match file.staged.twin {
             Some(_) => Ok(()),
@@ -66,10 +66,10 @@ impl Store {
     }
 
     /// The stored copy, if it is sound. Anything else in its place is quarantined.
-    fn sound_copy(&self, digest: Digest) -> Result<Option<Copy>> {
+    fn sound_copy(&self, digest: Digest) -> Result<Option<StoredFile>> {
         let Some(meta) = self.root.stat(object_path(digest))? else { return Ok(None) };
         let copy = self.open_copy(digest)?;
-        let actual = match copy.as_ref().map(Copy::check) {
+        let actual = match copy.as_ref().map(StoredFile::check) {
             Some(Ok(Health::Sound)) => return Ok(copy),
             Some(Ok(Health::Damaged(actual))) => Some(actual),
             // Unreadable, or no regular file. The caller has the right bytes at hand.
@@ -80,35 +80,35 @@ impl Store {
     }
 
     /// A copy that is already there may have come by hand, or with `sync = false`.
-    fn sync_copy(&self, copy: &Copy) -> Result<()> {
+    fn sync_copy(&self, copy: &StoredFile) -> Result<()> {
         if self.config().sync { copy.attempt("sync", std::fs::File::sync_all) } else { Ok(()) }
     }
 
     /// Puts `file` under its digest, unless a sound copy is there. The caller holds the digest.
-    fn link(&self, file: &mut Verified<'_>, origin: Origin) -> Result<CopyId> {
+    fn link(&self, file: &mut Verified<'_>, origin: Origin) -> Result<FileId> {
         let Blob { digest, size } = file.blob;
         let name = OsString::from(digest.to_string());
         // A turn is lost only to another process that puts or quarantines this very object.
         for _ in 0..8 {
             self.prepare(file)?;
             seam::reach("publish-prepared");
-            let mut shard = self.edit(Bin::Objects(digest.shard()))?;
+            let mut shard = self.edit(Area::Objects(digest.shard()))?;
             match shard.stat(&name)? {
-                Some(stored) if Some(stored.copy) == file.staged.twin => {
+                Some(stored) if Some(stored.id) == file.staged.twin => {
                     self.republish(digest, origin)?;
-                    return Ok(stored.copy);
+                    return Ok(stored.id);
                 }
                 None if file.staged.is_ready_to_install() => {
                     // Queued first, so that no crash leaves an object that is never uploaded.
                     self.queue_object(digest, origin)?;
                     // The point of no return: every process can now see the object.
                     let meta = file.staged.install(&mut shard, &name)?;
-                    file.staged.twin = Some(meta.copy);
+                    file.staged.twin = Some(meta.id);
                     self.record(match origin {
-                        Origin::Remote => Happening::Fetched { digest, size },
-                        _ => Happening::Published { digest, size },
+                        Origin::Remote => EventKind::Fetched { digest, size },
+                        _ => EventKind::Published { digest, size },
                     });
-                    return Ok(meta.copy);
+                    return Ok(meta.id);
                 }
                 _ => file.staged.twin = None,
             }
@@ -135,10 +135,10 @@ impl Store {
         self.upload_for(digest, origin).map_or(Ok(()), |upload| self.enqueue(upload))
     }
 
-    fn bins_changed_by(&self, digest: Digest, origin: Origin) -> impl Iterator<Item = Bin> {
-        let queue = self.upload_for(digest, origin).map(|_| Bin::Uploads);
+    fn areas_changed_by(&self, digest: Digest, origin: Origin) -> impl Iterator<Item = Area> {
+        let queue = self.upload_for(digest, origin).map(|_| Area::Uploads);
         // Nobody was told that a fetched object is stored, so power loss may take its name.
-        let shard = (origin != Origin::Remote).then_some(Bin::Objects(digest.shard()));
+        let shard = (origin != Origin::Remote).then_some(Area::Objects(digest.shard()));
         shard.into_iter().chain(queue)
     }
 
@@ -148,11 +148,11 @@ impl Store {
             Id::Object(digest) => digest.shard()..=digest.shard(),
             Id::Tree(_) => 0..=u8::MAX,
         };
-        self.sync_bins(&shards.map(Bin::Objects).filter(|&bin| self.entries(bin) > 0).collect())
+        self.sync_areas(&shards.map(Area::Objects).filter(|&area| self.entries(area) > 0).collect())
     }
 
-    pub(super) fn sync_bins(&self, bins: &BTreeSet<Bin>) -> Result<()> {
-        bins.iter().filter(|_| self.config().sync).try_for_each(|&bin| self.sync_bin(bin))
+    pub(super) fn sync_areas(&self, areas: &BTreeSet<Area>) -> Result<()> {
+        areas.iter().filter(|_| self.config().sync).try_for_each(|&area| self.sync_area(area))
     }
 }
 
@@ -254,11 +254,11 @@ impl Batch {
                     store.republish(*digest, *origin)?;
                 }
             }
-            changed.extend(store.bins_changed_by(*digest, *origin));
+            changed.extend(store.areas_changed_by(*digest, *origin));
         }
         match sync_at_once {
             true if !changed.is_empty() => store.root.sync_filesystem(),
-            _ => store.sync_bins(&changed),
+            _ => store.sync_areas(&changed),
         }
     }
 }

@@ -7,9 +7,9 @@ use std::time::{Duration, SystemTime};
 use std::{fmt, io};
 
 use super::Store;
-use super::bins::{Bin, Edit};
+use super::areas::{Area, Edit};
 use super::dir::{Dir, Meta};
-use super::events::{Cause, Happening};
+use super::events::{Cause, EventKind};
 use super::locks::{Domain, LockKey, Process};
 use super::objects::MAPPABLE_SIZE;
 use super::shared::word_for;
@@ -107,15 +107,15 @@ impl Store {
             Look::Unsure => return Ok(None),
         }
 
-        let bin = Bin::Objects(digest.shard());
-        let Some(mut shard) = self.try_edit(bin, SHARD_PATIENCE)? else {
+        let area = Area::Objects(digest.shard());
+        let Some(mut shard) = self.try_edit(area, SHARD_PATIENCE)? else {
             drop(lock);
-            return self.edit(bin).map(|_| None);
+            return self.edit(area).map(|_| None);
         };
         let Some(meta) = shard.remove(digest.to_string().as_ref())? else {
             return Ok(Some(Removal::Absent));
         };
-        self.record(Happening::Removed { digest, size: meta.size, cause });
+        self.record(EventKind::Removed { digest, size: meta.size, cause });
         self.abandon_uploads_of(digest, cause != Cause::Request, "it was removed before its turn");
         Ok(Some(Removal::Removed))
     }
@@ -141,7 +141,7 @@ impl Store {
     /// Moves whatever `seen` describes out of `digest`'s place, unless it has been replaced since.
     pub fn quarantine(&self, digest: Digest, seen: &Meta, actual: Option<Digest>) -> Result<()> {
         seam::reach("damage-found");
-        self.quarantine_in(self.edit(Bin::Objects(digest.shard()))?, digest, seen, actual)
+        self.quarantine_in(self.edit(Area::Objects(digest.shard()))?, digest, seen, actual)
     }
 
     pub(super) fn quarantine_in(
@@ -152,13 +152,13 @@ impl Store {
         actual: Option<Digest>,
     ) -> Result<()> {
         let name = OsString::from(digest.to_string());
-        let Some(meta) = shard.stat(&name)?.filter(|meta| meta.copy == seen.copy) else {
+        let Some(meta) = shard.stat(&name)?.filter(|meta| meta.id == seen.id) else {
             return Ok(());
         };
         shard.extract(&meta, |dir| self.set_aside(dir, &name, &meta))?;
         self.announce_removal(digest);
         log::warn!("quarantined a damaged copy of {digest}");
-        self.record(Happening::Quarantined { digest, size: meta.size, actual });
+        self.record(EventKind::Quarantined { digest, size: meta.size, actual });
         self.abandon_uploads_of(digest, true, "its only copy was damaged");
         Ok(())
     }
@@ -174,13 +174,13 @@ impl Store {
     pub fn set_aside(&self, dir: &Dir, name: &OsStr, meta: &Meta) -> Result<()> {
         let stem: String = name.to_string_lossy().chars().filter(char::is_ascii).take(64).collect();
         let new_name = OsString::from(format!("{stem}.{:08x}", fastrand::u32(..)));
-        let mut quarantine = self.edit(Bin::Quarantine)?;
+        let mut quarantine = self.edit(Area::Quarantine)?;
         quarantine.insert(&new_name, |to| dir.rename(name, to, &new_name).map(|()| *meta))
     }
 
     /// Deletes a file in `quarantine/`, and says what it was.
     pub fn discard_quarantined(&self, name: &OsStr) -> Result<Option<Meta>> {
-        self.edit(Bin::Quarantine)?.remove(name)
+        self.edit(Area::Quarantine)?.remove(name)
     }
 
     fn announce_removal(&self, digest: Digest) {

@@ -34,7 +34,7 @@ pub(super) struct Session {
 
 /// What a mount tells `status` about itself.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct MountNote {
+pub(crate) struct MountInfo {
     pub path: String,
     pub pid: u32,
     pub read_only: bool,
@@ -212,18 +212,18 @@ impl Store {
         }
     }
 
-    pub fn describe_mount(&self, note: &MountNote) -> Result<()> {
-        let text = serde_json::to_vec(note).cannot(|| "describe the mount")?;
+    pub fn describe_mount(&self, info: &MountInfo) -> Result<()> {
+        let text = serde_json::to_vec(info).cannot(|| "describe the mount")?;
         let (staging, name) = (self.staging()?, self.session_file(self.locks.slot, "mount"));
         staging.write_to(&self.new_staging_name(), &text, &staging, &name)
     }
 
-    pub fn mounts(&self) -> Result<Vec<MountNote>> {
+    pub fn mounts(&self) -> Result<Vec<MountInfo>> {
         let mut mounts = Vec::new();
         for (_, Process { slot, .. }) in self.holders(Domain::Session)? {
             let path = format!("{STAGING}/{}", self.session_file(slot, "mount"));
             let text = self.root.read(path, 1 << 16)?.unwrap_or_default();
-            mounts.extend(serde_json::from_slice::<MountNote>(&text));
+            mounts.extend(serde_json::from_slice::<MountInfo>(&text));
         }
         mounts.sort_by(|a, b| a.path.cmp(&b.path));
         Ok(mounts)

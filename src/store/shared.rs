@@ -15,7 +15,7 @@ use crate::error::{Context, Result};
 
 /// How many processes can have one store open at once.
 pub(super) const SLOTS: usize = 2048;
-pub(super) const BINS: usize = 2 * 256 + 4;
+pub(super) const AREAS: usize = 2 * 256 + 4;
 
 /// One shared number. Several protocols store one word and then load another, so every access is
 /// sequentially consistent.
@@ -53,9 +53,9 @@ impl Word {
     }
 }
 
-/// What one bin's directory holds. Written only under that bin's lock.
+/// What one area's directory holds. Written only under that area's lock.
 #[repr(C)]
-pub(super) struct Tally {
+pub(super) struct Count {
     pub bytes: Word,
     pub entries: Word,
     /// The directory's change time when the two numbers above were last right; 0 during an edit.
@@ -93,14 +93,14 @@ pub(super) struct State {
     pub failed_uploads: Word,
     pub slots_used: Word,
     pub removal_count: Word,
-    pub tallies: [Tally; BINS],
+    pub counts: [Count; AREAS],
     pub slots: [Slot; SLOTS],
     /// The latest removals, as a ring.
     pub removals: [Word; 4096],
     /// The rest are tables indexed by a hash of the digest or name.
     pub name_versions: [Word; 1024],
     pub absences: [Word; 1024],
-    pub fetch_pulses: [Word; 256],
+    pub heartbeats: [Word; 256],
     pub bad_remote_copies: [Word; 256],
     /// The first release knows nothing from here on.
     pub freed: Freed,

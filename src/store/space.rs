@@ -1,7 +1,7 @@
 //! Usage, and reserving space within the limits.
 
 use super::Store;
-use super::bins::Bin;
+use super::areas::Area;
 use crate::config::Config;
 use crate::error::{Result, err};
 use crate::units::size;
@@ -82,19 +82,19 @@ impl Store {
         self.slots().iter().fold(0, |sum, slot| sum.saturating_add(slot.staged.get()))
     }
 
-    pub fn bin_bytes(&self, bin: Bin) -> u64 {
-        self.tally(bin).bytes.get()
+    pub fn area_bytes(&self, area: Area) -> u64 {
+        self.count_of(area).bytes.get()
     }
 
     pub fn object_count(&self) -> u64 {
-        (0..=255).fold(0, |sum, shard| self.entries(Bin::Objects(shard)).saturating_add(sum))
+        (0..=255).fold(0, |sum, shard| self.entries(Area::Objects(shard)).saturating_add(sum))
     }
 
-    /// Disk used by all processes together. A file that is being published counts in its bin
+    /// Disk used by all processes together. A file that is being published counts in its area
     /// before it stops counting as staged, so reading in this order never misses it.
     pub fn usage(&self) -> u64 {
         let staged = self.staged_bytes();
-        self.shared.tallies.iter().fold(staged, |sum, tally| sum.saturating_add(tally.bytes.get()))
+        self.shared.counts.iter().fold(staged, |sum, count| sum.saturating_add(count.bytes.get()))
     }
 
     pub fn space(&self) -> Result<Space> {

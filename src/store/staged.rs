@@ -8,8 +8,8 @@ use std::{io, thread};
 
 use rustix::fs::OFlags;
 
-use super::bins::Edit;
-use super::dir::{CopyId, Meta, attempt};
+use super::areas::Edit;
+use super::dir::{FileId, Meta, attempt};
 use super::space::reservation_for;
 use super::trailing::TrailingHasher;
 use super::{STAGING, Store};
@@ -37,7 +37,7 @@ pub(crate) struct Staged {
     written_since_hash: Option<u64>,
     state: State,
     /// A stored copy that was found to have these very bytes.
-    pub(super) twin: Option<CopyId>,
+    pub(super) twin: Option<FileId>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -287,8 +287,8 @@ impl Staged {
         self.state == State::Synced || self.state == State::Dirty && !self.store.config().sync
     }
 
-    /// Renames the file to `name` in a bin, as just used. From here on it counts there.
-    pub(super) fn install(&mut self, bin: &mut Edit<'_>, name: &OsStr) -> Result<Meta> {
+    /// Renames the file to `name` in an area, as just used. From here on it counts there.
+    pub(super) fn install(&mut self, area: &mut Edit<'_>, name: &OsStr) -> Result<Meta> {
         let size = self.size;
         let meta = self.attempt("finish", |file| {
             if size > LARGE {
@@ -299,7 +299,7 @@ impl Staged {
             Meta::of(file)
         })?;
         let staging = self.store.staging()?;
-        bin.insert(name, |dir| staging.rename(self.name.as_ref(), dir, name).map(|()| meta))?;
+        area.insert(name, |dir| staging.rename(self.name.as_ref(), dir, name).map(|()| meta))?;
         self.state = State::Installed;
         self.file = None;
         self.store.unreserve(std::mem::take(&mut self.reserved));

@@ -6,9 +6,9 @@ use std::os::unix::fs::FileExt;
 use rustix::fs::OFlags;
 
 use super::Store;
-use super::bins::Bin;
+use super::areas::Area;
 use super::dir::{Meta, attempt};
-use super::events::Happening;
+use super::events::EventKind;
 use crate::digest::Digest;
 use crate::error::Result;
 
@@ -61,7 +61,7 @@ impl Store {
     /// A ref's entry holds its `name`, which spares the uploader a search for it by its hash.
     pub(super) fn enqueue_named(&self, upload: Upload, name: &[u8]) -> Result<()> {
         let entry = upload.file_name();
-        self.edit(Bin::Uploads)?.insert(&entry, |dir| {
+        self.edit(Area::Uploads)?.insert(&entry, |dir| {
             let (file, path) =
                 (dir.open_writable(&entry, OFlags::CREATE)?, || dir.path().join(&entry));
             if !name.is_empty() {
@@ -73,34 +73,34 @@ impl Store {
 
     /// The name that was queued with `upload`, if that is on the queue. It may be empty or damaged.
     pub fn queued_name(&self, upload: Upload) -> Result<Option<Vec<u8>>> {
-        let name = self.root.read(Bin::Uploads.path().join(upload.file_name()), 4096)?;
+        let name = self.root.read(Area::Uploads.path().join(upload.file_name()), 4096)?;
         Ok(if name.is_none() && self.is_queued(upload)? { Some(Vec::new()) } else { name })
     }
 
     /// Takes `upload` off the queue. False if it was not on it.
     pub fn dequeue(&self, upload: Upload) -> Result<bool> {
         Ok(self.is_queued(upload)?
-            && self.edit(Bin::Uploads)?.remove(&upload.file_name())?.is_some())
+            && self.edit(Area::Uploads)?.remove(&upload.file_name())?.is_some())
     }
 
     pub fn is_queued(&self, upload: Upload) -> Result<bool> {
-        Ok(self.root.stat(Bin::Uploads.path().join(upload.file_name()))?.is_some())
+        Ok(self.root.stat(Area::Uploads.path().join(upload.file_name()))?.is_some())
     }
 
     /// Whether the object `digest` waits for upload, as a file or as a tree's message.
     pub fn awaits_upload(&self, digest: Digest) -> Result<bool> {
-        Ok(self.entries(Bin::Uploads) > 0
+        Ok(self.entries(Area::Uploads) > 0
             && (self.is_queued(Upload::Object(digest))?
                 || self.is_queued(Upload::Directory(digest))?))
     }
 
     /// The queue, in no order.
     pub fn queued_uploads(&self) -> Result<impl Iterator<Item = Result<Upload>> + use<>> {
-        let names = self.names_in(Bin::Uploads)?;
+        let names = self.names_in(Area::Uploads)?;
         Ok(names.filter_map(|name| name.map(|name| Upload::from_file_name(&name)).transpose()))
     }
 
-    /// Takes off the queue what a writer queued and then failed to publish. The bin's lock keeps
+    /// Takes off the queue what a writer queued and then failed to publish. The area's lock keeps
     /// out a writer that is between the two steps.
     pub fn dequeue_orphan(
         &self,
@@ -108,9 +108,9 @@ impl Store {
         exists: impl FnOnce() -> Result<bool>,
     ) -> Result<()> {
         let _edit = self.edit(match upload {
-            Upload::Object(digest) | Upload::Directory(digest) => Bin::Objects(digest.shard()),
-            Upload::Ref(_) => Bin::Refs,
-            Upload::Action(key) => Bin::Actions(key.shard()),
+            Upload::Object(digest) | Upload::Directory(digest) => Area::Objects(digest.shard()),
+            Upload::Ref(_) => Area::Refs,
+            Upload::Action(key) => Area::Actions(key.shard()),
         })?;
         if !exists()? {
             self.dequeue(upload)?;
@@ -125,14 +125,14 @@ impl Store {
             log::warn!("the {kind} {digest} will not be uploaded: {reason}");
             self.shared.failed_uploads.add(1);
         }
-        self.record(Happening::UploadFailed { digest, kind: kind.into(), reason: reason.into() });
+        self.record(EventKind::UploadFailed { digest, kind: kind.into(), reason: reason.into() });
     }
 
     /// Takes `upload` off the queue for good, if it is on it. The report comes first, or a `push`
     /// could find the queue empty and nothing failed.
     pub fn abandon_upload(&self, upload: Upload, is_failure: bool, reason: &str) -> Result<()> {
         if self.is_queued(upload)? {
-            let (mut queue, name) = (self.edit(Bin::Uploads)?, upload.file_name());
+            let (mut queue, name) = (self.edit(Area::Uploads)?, upload.file_name());
             if queue.stat(&name)?.is_some() {
                 self.report_lost_upload(upload, is_failure, reason);
                 queue.remove(&name)?;
@@ -143,7 +143,7 @@ impl Store {
 
     pub(super) fn abandon_uploads_of(&self, digest: Digest, is_failure: bool, reason: &str) {
         for upload in [Upload::Object(digest), Upload::Directory(digest)] {
-            if self.entries(Bin::Uploads) > 0
+            if self.entries(Area::Uploads) > 0
                 && let Err(error) = self.abandon_upload(upload, is_failure, reason)
             {
                 // The entry is dropped when its turn comes.

@@ -7,7 +7,7 @@ use std::time::{Duration, SystemTime};
 use parking_lot::Mutex;
 
 use super::Store;
-use super::bins::Bin;
+use super::areas::Area;
 use super::dir::{Dir, Meta};
 use super::names::NameKey;
 use crate::clock;
@@ -19,9 +19,9 @@ const STRIPES: usize = 8;
 const MOST_PER_STRIPE: usize = 4096;
 
 #[derive(Default)]
-pub(super) struct RecentUses([Mutex<HashMap<Digest, Recent>>; STRIPES]);
+pub(super) struct RecentUses([Mutex<HashMap<Digest, Use>>; STRIPES]);
 
-struct Recent {
+struct Use {
     written: SystemTime,
     latest: SystemTime,
 }
@@ -45,9 +45,9 @@ impl Store {
             Some(recent) if (recent.written..recent.written + WINDOW).contains(&now) => {
                 return recent.latest = now;
             }
-            Some(recent) => *recent = Recent { written: now, latest: now },
+            Some(recent) => *recent = Use { written: now, latest: now },
             None if has_room => {
-                stripe.insert(digest, Recent { written: now, latest: now });
+                stripe.insert(digest, Use { written: now, latest: now });
             }
             None => {}
         }
@@ -59,7 +59,7 @@ impl Store {
     pub fn flush_uses(&self) {
         for stripe in &self.uses.0 {
             let recent = std::mem::take(&mut *stripe.lock());
-            for (digest, Recent { written, latest }) in recent {
+            for (digest, Use { written, latest }) in recent {
                 // Another process may have written a later time.
                 let is_news = || {
                     let stored = self.stat_object(digest).ok().flatten();
@@ -73,20 +73,20 @@ impl Store {
     }
 
     pub fn write_use(&self, digest: Digest, time: SystemTime) {
-        self.set_used(Bin::Objects(digest.shard()), digest.to_string().as_ref(), time);
+        self.set_used(Area::Objects(digest.shard()), digest.to_string().as_ref(), time);
     }
 
     pub fn record_name_use(&self, key: &NameKey) {
         let is_recent = |used| clock::now().duration_since(used).is_ok_and(|age| age <= WINDOW);
         if matches!(self.name_used(key), Ok(Some(used)) if !is_recent(used)) {
-            let (bin, name) = key.place();
-            self.set_used(bin, &name, clock::now());
+            let (area, name) = key.place();
+            self.set_used(area, &name, clock::now());
         }
     }
 
-    fn set_used(&self, bin: Bin, name: &OsStr, time: SystemTime) {
+    fn set_used(&self, area: Area, name: &OsStr, time: SystemTime) {
         // A lost use only makes eviction less exact, and must not fail a read.
-        if let Ok(Some(dir)) = self.bin_dir(bin) {
+        if let Ok(Some(dir)) = self.area_dir(area) {
             let _ = dir.set_used(name, time);
         }
     }

@@ -6,7 +6,7 @@ use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::Path;
 use std::sync::OnceLock;
 
-use super::Intake;
+use super::Sink;
 use super::scan::Shape;
 use crate::digest::{Blob, Digest, Hasher};
 use crate::error::{Context, Result, err};
@@ -21,33 +21,29 @@ const SMALL: u64 = 1 << 20;
 
 /// Stores the file at `path`, or the directory as a tree.
 pub(crate) fn import_path(
-    intake: &dyn Intake,
+    sink: &dyn Sink,
     path: &Path,
     expected: Option<Digest>,
     progress: &dyn Progress,
 ) -> Result<Id> {
     if path.is_dir() {
-        return import_directory(intake, path, expected, progress).map(Id::Tree);
+        return import_directory(sink, path, expected, progress).map(Id::Tree);
     }
     let file = File::open(path).cannot(|| format!("open {path:?}"))?;
-    let blob = import_file(intake, &file, expected)
+    let blob = import_file(sink, &file, expected)
         .map_err(|error| error.about(format_args!("{path:?}")))?;
     Ok(Id::Object(blob.digest))
 }
 
 /// Stores the rest of `file`, which may be a pipe.
-pub(crate) fn import_file(
-    intake: &dyn Intake,
-    file: &File,
-    expected: Option<Digest>,
-) -> Result<Blob> {
+pub(crate) fn import_file(sink: &dyn Sink, file: &File, expected: Option<Digest>) -> Result<Blob> {
     let before = file.metadata().cannot(|| "stat it")?;
     // Hashing first reads a large file twice, and pays if that saves an eviction.
-    import(intake, file, &before, expected, |size| !intake.has_room(size))
+    import(sink, file, &before, expected, |size| !sink.has_room(size))
 }
 
 fn import(
-    intake: &dyn Intake,
+    sink: &dyn Sink,
     mut file: &File,
     before: &Metadata,
     expected: Option<Digest>,
@@ -56,25 +52,25 @@ fn import(
     // Files in /proc claim to be empty, and standard input may have been read from already.
     let size = before.len();
     if !before.is_file() || size == 0 || file.stream_position().cannot(|| "read it")? != 0 {
-        return intake.add(&mut file, None, Origin::File, expected);
+        return sink.add(&mut file, None, Origin::File, expected);
     }
     let blob = if size <= SMALL {
         let mut bytes = Vec::with_capacity(size as usize + 1);
         file.take(2 * SMALL).read_to_end(&mut bytes).cannot(|| "read it")?;
         check_unchanged(file, before)?;
-        return import_bytes(intake, &bytes, Origin::File, expected);
+        return import_bytes(sink, &bytes, Origin::File, expected);
     } else if hash_first(size)
-        && let Some(blob) = reuse_large(intake, file, size, expected)?
+        && let Some(blob) = reuse_large(sink, file, size, expected)?
     {
         blob
     } else {
-        intake.add(&mut file, Some(size), Origin::File, expected)?
+        sink.add(&mut file, Some(size), Origin::File, expected)?
     };
     check_unchanged(file, before).map(|()| blob)
 }
 
 fn reuse_large(
-    intake: &dyn Intake,
+    sink: &dyn Sink,
     file: &File,
     size: u64,
     expected: Option<Digest>,
@@ -84,20 +80,20 @@ fn reuse_large(
     let blob = hasher.blob();
     seam::reach("file-hashed");
     let as_expected = expected.is_none_or(|digest| digest == blob.digest);
-    Ok((as_expected && intake.reuse(blob.digest, Origin::File)?).then_some(blob))
+    Ok((as_expected && sink.reuse(blob.digest, Origin::File)?).then_some(blob))
 }
 
 fn import_bytes(
-    intake: &dyn Intake,
+    sink: &dyn Sink,
     mut bytes: &[u8],
     origin: Origin,
     expected: Option<Digest>,
 ) -> Result<Blob> {
     let blob = Blob::of(bytes);
-    if expected.is_none_or(|digest| digest == blob.digest) && intake.reuse(blob.digest, origin)? {
+    if expected.is_none_or(|digest| digest == blob.digest) && sink.reuse(blob.digest, origin)? {
         return Ok(blob);
     }
-    intake.add(&mut bytes, Some(blob.size), origin, expected)
+    sink.add(&mut bytes, Some(blob.size), origin, expected)
 }
 
 /// The digest is of the bytes that were read in any case, but they may be a mix of two versions.
@@ -112,7 +108,7 @@ fn check_unchanged(file: &File, before: &Metadata) -> Result<()> {
 
 /// Stores the directory at `root` as a tree: first the files, then the messages, the root's last.
 fn import_directory(
-    intake: &dyn Intake,
+    sink: &dyn Sink,
     root: &Path,
     expected: Option<Digest>,
     progress: &dyn Progress,
@@ -124,7 +120,7 @@ fn import_directory(
     parallel::for_each(2 * parallel::cores(), work, |((directory, name), stored)| {
         let path = shape.directories[*directory].path.join(&**name);
         let kind =
-            import_member(intake, &path).map_err(|error| error.about(format_args!("{path:?}")))?;
+            import_member(sink, &path).map_err(|error| error.about(format_args!("{path:?}")))?;
         stored.get_or_init(|| kind);
         progress.advance();
         Ok(())
@@ -149,17 +145,12 @@ fn import_directory(
         let bytes = Directory::encode(files.chain(below).chain(links).collect())
             .map_err(|error| error.about(format_args!("{:?} cannot be a tree", listing.path)))?;
         let is_root = messages.len() + 1 == shape.directories.len();
-        messages.push(import_bytes(
-            intake,
-            &bytes,
-            Origin::Directory,
-            expected.filter(|_| is_root),
-        )?);
+        messages.push(import_bytes(sink, &bytes, Origin::Directory, expected.filter(|_| is_root))?);
     }
     Ok(messages.last().map_or(Digest::EMPTY, |root| root.digest))
 }
 
-fn import_member(intake: &dyn Intake, path: &Path) -> Result<Kind> {
+fn import_member(sink: &dyn Sink, path: &Path) -> Result<Kind> {
     // It was a regular file when listed. These flags and the check are for if it is one no longer.
     let flags = libc::O_NOFOLLOW | libc::O_NONBLOCK;
     let file = File::options().read(true).custom_flags(flags).open(path).cannot(|| "open it")?;
@@ -168,6 +159,6 @@ fn import_member(intake: &dyn Intake, path: &Path) -> Result<Kind> {
         return Err(err!(Io, "it was replaced while the directory was read; try again"));
     }
     seam::reach("member-opened");
-    let blob = import(intake, &file, &meta, None, |_| true)?;
+    let blob = import(sink, &file, &meta, None, |_| true)?;
     Ok(Kind::File { blob, executable: meta.mode() & 0o100 != 0 })
 }

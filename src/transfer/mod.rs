@@ -20,8 +20,8 @@ use crate::error::Result;
 use crate::store::{Hold, Origin};
 use crate::tree::Directory;
 
-/// Takes objects in, in batches. None is sure to be published before [`Intake::commit`].
-pub(crate) trait Intake: Sync {
+/// Takes objects in, in batches. None is sure to be published before [`Sink::commit`].
+pub(crate) trait Sink: Sync {
     /// Takes the stored copy of `digest` instead of new bytes, if there is a sound one.
     fn reuse(&self, digest: Digest, origin: Origin) -> Result<bool>;
 
@@ -37,7 +37,7 @@ pub(crate) trait Intake: Sync {
     /// Whether `size` more bytes fit without evicting anything.
     fn has_room(&self, size: u64) -> bool;
 
-    /// Publishes all that was taken. The last object stays held until the intake is dropped.
+    /// Publishes all that was taken. The last object stays held until the sink is dropped.
     fn commit(&self) -> Result<()>;
 }
 

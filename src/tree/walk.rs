@@ -7,7 +7,7 @@ use super::message::{Directory, Kind, check_size};
 use super::{MAX_DEPTH, MAX_ENTRIES};
 use crate::digest::{Blob, Digest};
 use crate::error::{Error, Result, err};
-use crate::store::{Copy, Store};
+use crate::store::{Store, StoredFile};
 
 /// The distinct objects of a tree, as far as its messages could be read.
 #[derive(Default)]
@@ -37,7 +37,7 @@ pub(crate) fn load(store: &Store, digest: Digest) -> Result<Option<(Directory, u
 pub(crate) fn load_with(
     store: &Store,
     digest: Digest,
-    on_damage: impl FnOnce(&Copy) -> Result<()>,
+    on_damage: impl FnOnce(&StoredFile) -> Result<()>,
 ) -> Result<Option<(Directory, u64)>> {
     if digest == Digest::EMPTY {
         return Ok(Some((Directory::default(), 0)));

@@ -15,7 +15,7 @@ use crate::error::Result;
 use crate::id::Id;
 use crate::parallel;
 use crate::progress::Progress;
-use crate::store::{Bin, Health, Store};
+use crate::store::{Area, Health, Store};
 
 pub(crate) enum Mode<'a> {
     Check,
@@ -50,9 +50,9 @@ pub(crate) fn verify(
     names::check(store, mode, &findings)?;
     if let Mode::Repair(_) = mode {
         store.sweep_leftovers(false)?;
-        Bin::all().try_for_each(|bin| store.recount(bin))?;
+        Area::all().try_for_each(|area| store.recount(area))?;
     }
-    let quarantined = store.names_in(Bin::Quarantine)?;
+    let quarantined = store.names_in(Area::Quarantine)?;
     Ok(VerifyReport {
         objects: objects.into_inner(),
         bytes: bytes.into_inner(),
@@ -81,7 +81,7 @@ fn check_object(store: &Store, digest: Digest, findings: &Findings<'_>) -> Resul
         Ok(Health::Damaged(actual)) => (Fault::Damaged { actual, size: meta.size }, Some(actual)),
         Err(error) => (Fault::Unreadable(error), None),
     };
-    let path = Bin::Objects(digest.shard()).path().join(digest.to_string());
+    let path = Area::Objects(digest.shard()).path().join(digest.to_string());
     findings.add(&path, &fault, || store.quarantine(digest, &meta, actual));
     Ok(Some(meta.size))
 }

@@ -6,20 +6,22 @@ use crate::digest::Digest;
 use crate::error::{ErrorKind, Result, err};
 use crate::gc::Pin;
 use crate::id::Id;
-use crate::store::{Bin, NameKey, Store};
+use crate::store::{Area, NameKey, Store};
 use crate::tree;
 
 pub(super) fn check(store: &Store, mode: &Mode<'_>, findings: &Findings<'_>) -> Result<()> {
-    for bin in Bin::all().filter(|bin| matches!(bin, Bin::Pins | Bin::Refs | Bin::Actions(_))) {
-        for key in store.name_keys(bin)? {
+    for area in
+        Area::all().filter(|area| matches!(area, Area::Pins | Area::Refs | Area::Actions(_)))
+    {
+        for key in store.name_keys(area)? {
             let (version, record) = store.read_versioned(&key)?;
             let (_, name) = key.place();
-            let path = bin.path().join(&name);
+            let path = area.path().join(&name);
             // A name that changes while it is checked says nothing about the store.
             let is_unchanged = || store.name_version(&key) == version;
             match record {
                 None => {
-                    if let Some(dir) = store.bin_dir(bin)?
+                    if let Some(dir) = store.area_dir(area)?
                         && let Some(meta) = dir.stat(&name)?.filter(|meta| meta.is_file())
                         && store.read_name(&key)?.is_none()
                         && is_unchanged()

@@ -6,7 +6,7 @@ use std::path::Path;
 use super::finding::{Fault, Findings};
 use crate::digest::Digest;
 use crate::error::Result;
-use crate::store::{Bin, Dir, FIXED_DIRS, Meta, NameKey, Store, Upload};
+use crate::store::{Area, Dir, FIXED_DIRS, Meta, NameKey, Store, Upload};
 
 pub(super) fn check(store: &Store, findings: &Findings<'_>) -> Result<()> {
     let root = store.root();
@@ -15,11 +15,11 @@ pub(super) fn check(store: &Store, findings: &Findings<'_>) -> Result<()> {
     };
 
     // Quarantine first, since the other repairs need it.
-    let bins = [Bin::Quarantine, Bin::Pins, Bin::Refs, Bin::Uploads].map(Bin::path);
-    for name in bins.iter().map(|path| path.as_path()).chain(FIXED_DIRS.map(Path::new)) {
+    let areas = [Area::Quarantine, Area::Pins, Area::Refs, Area::Uploads].map(Area::path);
+    for name in areas.iter().map(|path| path.as_path()).chain(FIXED_DIRS.map(Path::new)) {
         match root.stat(name)? {
             Some(meta) if meta.kind.is_dir() => {}
-            Some(_) if name == Bin::Quarantine.path() => {
+            Some(_) if name == Area::Quarantine.path() => {
                 findings.add(name, &Fault::NotADirectory, || root.remove(name));
             }
             Some(meta) => report(root, name.as_os_str(), &meta, Fault::NotADirectory),
@@ -40,13 +40,13 @@ pub(super) fn check(store: &Store, findings: &Findings<'_>) -> Result<()> {
         })?;
     }
 
-    for bin in Bin::all().filter(|&bin| bin != Bin::Quarantine) {
-        let Some(dir) = store.bin_dir(bin)? else { continue };
+    for area in Area::all().filter(|&area| area != Area::Quarantine) {
+        let Some(dir) = store.area_dir(area)? else { continue };
         dir.scan(|name, meta| {
-            let belongs = match bin {
-                Bin::Objects(shard) => Digest::in_shard(shard, &name).is_some(),
-                Bin::Uploads => Upload::from_file_name(&name).is_some(),
-                _ => NameKey::from_entry(bin, &name).is_some(),
+            let belongs = match area {
+                Area::Objects(shard) => Digest::in_shard(shard, &name).is_some(),
+                Area::Uploads => Upload::from_file_name(&name).is_some(),
+                _ => NameKey::from_entry(area, &name).is_some(),
             };
             if !belongs {
                 report(&dir, &name, &meta, Fault::Stray);

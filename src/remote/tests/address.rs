@@ -1,6 +1,6 @@
 use super::assert_fails;
 use crate::ErrorKind;
-use crate::remote::Address;
+use crate::address::Address;
 
 #[test]
 fn shows_neither_credentials_nor_query() {

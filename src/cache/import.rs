@@ -8,12 +8,12 @@ use super::Cache;
 use crate::digest::{Blob, CHUNK, Digest};
 use crate::error::{Context, Error, ErrorKind, Result};
 use crate::store::{Batch, Claim, Origin, Staged};
-use crate::transfer::Intake;
+use crate::transfer::Sink;
 
 const MOST_OBJECTS: usize = 1024;
 const MOST_BYTES: u64 = 64 << 20;
 
-pub(crate) struct LocalIntake {
+pub(crate) struct Import {
     cache: Cache,
     uid: u32,
     pending: Mutex<Batch>,
@@ -27,8 +27,8 @@ pub(crate) struct LocalIntake {
 }
 
 impl Cache {
-    /// An intake for `uid`. With `keep_all`, nothing that it takes is evicted before it is dropped.
-    pub(crate) fn intake(&self, uid: u32, keep_all: bool) -> Result<LocalIntake> {
+    /// An import for `uid`. With `keep_all`, nothing that it takes is evicted before it is dropped.
+    pub(crate) fn import(&self, uid: u32, keep_all: bool) -> Result<Import> {
         // Staged files cannot be evicted, so a batch takes only a small part of a small cache.
         let space = self.store.space()?;
         let most_bytes = MOST_BYTES.min(space.capacity() / 32);
@@ -39,7 +39,7 @@ impl Cache {
         };
         let claim = keep_all.then(|| self.with_room(0, || self.store.claim())).transpose()?;
         let (pending, committed) = (Mutex::default(), Mutex::new(Ok(Batch::default())));
-        Ok(LocalIntake {
+        Ok(Import {
             cache: self.clone(),
             uid,
             pending,
@@ -51,7 +51,7 @@ impl Cache {
     }
 }
 
-impl LocalIntake {
+impl Import {
     /// Takes a file that is staged already.
     pub fn adopt(
         &self,
@@ -95,7 +95,7 @@ impl LocalIntake {
         outcome
     }
 
-    /// Frees what this intake itself takes up, if `stage` finds no room.
+    /// Frees what this import itself takes up, if `stage` finds no room.
     fn staging<T>(&self, mut stage: impl FnMut() -> Result<T>) -> Result<T> {
         match stage() {
             Err(error) if error.kind() == ErrorKind::Full && self.claim.is_none() => {
@@ -108,7 +108,7 @@ impl LocalIntake {
     }
 }
 
-impl Intake for LocalIntake {
+impl Sink for Import {
     fn reuse(&self, digest: Digest, origin: Origin) -> Result<bool> {
         let stored = Batch::of_stored(&self.cache.store, digest, origin)?;
         stored.map_or(Ok(false), |one| self.push(one).map(|()| true))

@@ -16,12 +16,12 @@ use crate::digest::Digest;
 
 const LASTS: Duration = Duration::from_secs(5);
 /// A writer's way back takes the directory's lock, behind any number of renames and remote lookups.
-/// Without its note, its open would fail.
+/// If this were forgotten, its open would fail.
 const LASTS_FOR_WRITER: Duration = Duration::from_secs(600);
 const STRIPES: usize = 16;
 
 #[derive(Clone)]
-pub(super) enum Note {
+pub(super) enum Told {
     /// It tried to open the object for writing. Its lookups get this draft instead. If it also
     /// `reads`, they miss when the object does, and the kernel may then not come back.
     Writing { draft: Arc<Offered>, reads: bool, has_missed: bool },
@@ -43,7 +43,7 @@ impl Drop for Offered {
     }
 }
 
-impl Note {
+impl Told {
     fn is_fresh(&self, made: SystemTime) -> bool {
         let is_expected =
             matches!(self, Self::Writing { has_missed: false, .. } | Self::Renaming(Some(_)));
@@ -51,48 +51,48 @@ impl Note {
     }
 }
 
-/// The object that a note is about, the note, and when it was made.
-type Noted = (Option<Digest>, Note, SystemTime);
+/// The object that the answer was about, the answer, and when it was given.
+type Entry = (Option<Digest>, Told, SystemTime);
 
 #[derive(Default)]
-pub(super) struct Notes([Mutex<HashMap<u32, Noted>>; STRIPES]);
+pub(super) struct LastAnswers([Mutex<HashMap<u32, Entry>>; STRIPES]);
 
-impl Notes {
-    fn stripe(&self, thread: u32) -> MutexGuard<'_, HashMap<u32, Noted>> {
+impl LastAnswers {
+    fn stripe(&self, thread: u32) -> MutexGuard<'_, HashMap<u32, Entry>> {
         self.0[thread as usize % STRIPES].lock()
     }
 
-    pub fn put(&self, thread: u32, about: Option<Digest>, note: Note) {
-        self.stripe(thread).insert(thread, (about, note, clock::now()));
+    pub fn put(&self, thread: u32, about: Option<Digest>, told: Told) {
+        self.stripe(thread).insert(thread, (about, told, clock::now()));
     }
 
-    /// The thread's note, unless it is about another object.
-    pub fn get(&self, thread: u32, about: Digest) -> Option<Note> {
-        self.find(thread, |noted| noted.is_none_or(|noted| noted == about))
+    /// What the thread was told, unless it was about another object.
+    pub fn get(&self, thread: u32, about: Digest) -> Option<Told> {
+        self.find(thread, |entry| entry.is_none_or(|entry| entry == about))
     }
 
-    pub fn latest(&self, thread: u32) -> Option<Note> {
+    pub fn latest(&self, thread: u32) -> Option<Told> {
         self.find(thread, |_| true)
     }
 
-    fn find(&self, thread: u32, applies: impl Fn(Option<Digest>) -> bool) -> Option<Note> {
+    fn find(&self, thread: u32, applies: impl Fn(Option<Digest>) -> bool) -> Option<Told> {
         let stripe = self.stripe(thread);
-        let (about, note, at) = stripe.get(&thread)?;
-        (applies(*about) && note.is_fresh(*at)).then(|| note.clone())
+        let (about, told, at) = stripe.get(&thread)?;
+        (applies(*about) && told.is_fresh(*at)).then(|| told.clone())
     }
 
-    fn take_if(&self, thread: u32, is_it: impl Fn(&Note) -> bool) -> Option<Note> {
+    fn take_if(&self, thread: u32, is_it: impl Fn(&Told) -> bool) -> Option<Told> {
         let mut stripe = self.stripe(thread);
-        is_it(&stripe.get(&thread)?.1).then(|| stripe.remove(&thread))?.map(|noted| noted.1)
+        is_it(&stripe.get(&thread)?.1).then(|| stripe.remove(&thread))?.map(|entry| entry.1)
     }
 
-    pub fn take_rename(&self, thread: u32) -> Option<Note> {
-        self.take_if(thread, |note| matches!(note, Note::Renaming(_)))
+    pub fn take_rename(&self, thread: u32) -> Option<Told> {
+        self.take_if(thread, |told| matches!(told, Told::Renaming(_)))
     }
 
     /// The thread's walk has come to its end, so its next is a first one again.
     pub fn end_walk(&self, thread: u32) {
-        self.take_if(thread, |note| matches!(note, Note::Stale));
+        self.take_if(thread, |told| matches!(told, Told::Stale));
     }
 
     pub fn clear(&self, thread: u32) {
@@ -103,7 +103,7 @@ impl Notes {
     pub fn expire(&self) {
         for stripe in &self.0 {
             let mut stripe = stripe.lock();
-            stripe.retain(|&thread, (_, note, at)| note.is_fresh(*at) && !has_ended(thread));
+            stripe.retain(|&thread, (_, told, at)| told.is_fresh(*at) && !has_ended(thread));
             stripe.shrink_to_fit();
         }
     }
@@ -120,21 +120,22 @@ mod tests {
     use crate::fs::draft::Content;
 
     #[test]
-    fn a_writers_note_ends_with_its_thread() {
+    fn what_a_writer_was_told_ends_with_its_thread() {
         let mut child = std::process::Command::new("true").spawn().unwrap();
         child.wait().unwrap();
         let (ended, living) = (child.id(), rustix::thread::gettid().as_raw_pid() as u32);
-        let (notes, draft) = (Notes::default(), Draft::new(0, 0, None, Content::Untouched));
+        let (last_answers, draft) =
+            (LastAnswers::default(), Draft::new(0, 0, None, Content::Untouched));
         for thread in [ended, living] {
-            let note = Note::Writing {
+            let told = Told::Writing {
                 draft: Arc::new(Offered(draft.clone())),
                 reads: false,
                 has_missed: false,
             };
-            notes.put(thread, Some(Digest::EMPTY), note);
+            last_answers.put(thread, Some(Digest::EMPTY), told);
         }
-        notes.expire();
-        assert!(notes.get(ended, Digest::EMPTY).is_none());
-        assert!(notes.get(living, Digest::EMPTY).is_some());
+        last_answers.expire();
+        assert!(last_answers.get(ended, Digest::EMPTY).is_none());
+        assert!(last_answers.get(living, Digest::EMPTY).is_some());
     }
 }

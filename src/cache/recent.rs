@@ -13,21 +13,21 @@ type Weighed<V> = LruCache<Digest, (V, usize)>;
 ///
 /// `ALWAYS_KEPT` of them stay whatever they weigh. Otherwise two large trees that are read at the
 /// same time would evict each other, and be worked out anew for every file.
-pub(super) struct Memo<V, const BUDGET: usize, const ALWAYS_KEPT: usize = 8> {
+pub(super) struct Recent<V, const BUDGET: usize, const ALWAYS_KEPT: usize = 8> {
     /// With their total weight.
     values: Mutex<(Weighed<V>, usize)>,
     in_progress: Mutex<HashSet<Digest>>,
     finished: Condvar,
 }
 
-impl<V, const BUDGET: usize, const ALWAYS_KEPT: usize> Default for Memo<V, BUDGET, ALWAYS_KEPT> {
+impl<V, const BUDGET: usize, const ALWAYS_KEPT: usize> Default for Recent<V, BUDGET, ALWAYS_KEPT> {
     fn default() -> Self {
         let values = Mutex::new((LruCache::unbounded(), 0));
         Self { values, in_progress: Mutex::default(), finished: Condvar::new() }
     }
 }
 
-impl<V: Clone, const BUDGET: usize, const ALWAYS_KEPT: usize> Memo<V, BUDGET, ALWAYS_KEPT> {
+impl<V: Clone, const BUDGET: usize, const ALWAYS_KEPT: usize> Recent<V, BUDGET, ALWAYS_KEPT> {
     pub fn get(&self, digest: Digest) -> Option<V> {
         self.values.lock().0.get(&digest).map(|(value, _)| value.clone())
     }
@@ -79,18 +79,18 @@ mod tests {
 
     #[test]
     fn heavy_values_that_are_used_in_turn_do_not_evict_each_other() {
-        let memo = Memo::<(), 100>::default();
-        (0..3).for_each(|number| memo.put(key(number), (), 1000));
-        assert!((0..3).all(|number| memo.get(key(number)).is_some()));
+        let recent = Recent::<(), 100>::default();
+        (0..3).for_each(|number| recent.put(key(number), (), 1000));
+        assert!((0..3).all(|number| recent.get(key(number)).is_some()));
     }
 
     #[test]
     fn the_least_recently_used_go_once_the_budget_is_spent() {
-        let memo = Memo::<(), 100>::default();
-        (0..20).for_each(|number| memo.put(key(number), (), 5));
-        memo.get(key(0));
-        memo.put(key(20), (), 10);
-        let gone = (0..=20).filter(|&number| memo.get(key(number)).is_none());
+        let recent = Recent::<(), 100>::default();
+        (0..20).for_each(|number| recent.put(key(number), (), 5));
+        recent.get(key(0));
+        recent.put(key(20), (), 10);
+        let gone = (0..=20).filter(|&number| recent.get(key(number)).is_none());
         assert_eq!(Vec::from_iter(gone), [1, 2]);
     }
 }

@@ -14,13 +14,13 @@ const TIME_MASK: u64 = (1 << 36) - 1;
 
 /// Something that a remote may have.
 #[derive(Clone, Copy)]
-pub(crate) enum Subject {
+pub(crate) enum RemoteItem {
     Object(Digest),
     /// By the hash of the name.
     Name(Digest),
 }
 
-impl Subject {
+impl RemoteItem {
     pub fn hash(self) -> u64 {
         match self {
             Self::Object(digest) => digest.prefix(),
@@ -46,32 +46,32 @@ fn time_in(stamp: u64, hash: u64) -> Option<u64> {
 impl Store {
     /// For each shard, a change time that its directory has had, or a number that none has.
     pub fn shard_stamps(&self) -> Vec<u64> {
-        (0..=u8::MAX).map(|shard| self.tally(super::Bin::Objects(shard)).stamp.get()).collect()
+        (0..=u8::MAX).map(|shard| self.count_of(super::Area::Objects(shard)).stamp.get()).collect()
     }
 
-    /// Notes that the remote lacks `subject`, or that it was just removed here.
-    pub fn note_absence(&self, subject: Subject) {
-        let hash = subject.hash();
+    /// Notes that the remote lacks `item`, or that it was just removed here.
+    pub fn note_absence(&self, item: RemoteItem) {
+        let hash = item.hash();
         word_for(&self.shared.absences, hash).set(stamp(hash));
     }
 
-    pub fn is_noted_absent(&self, subject: Subject) -> bool {
-        let hash = subject.hash();
+    pub fn is_noted_absent(&self, item: RemoteItem) -> bool {
+        let hash = item.hash();
         time_in(word_for(&self.shared.absences, hash).get(), hash).is_some_and(|time| {
             Duration::from_millis(now_millis().wrapping_sub(time) & TIME_MASK) < ABSENCE_LASTS
         })
     }
 
     /// Tells those who wait for a transfer that it is getting on.
-    pub fn pulse(&self, subject: Subject) {
-        let hash = subject.hash();
-        word_for(&self.shared.fetch_pulses, hash).set(stamp(hash));
+    pub fn heartbeat(&self, item: RemoteItem) {
+        let hash = item.hash();
+        word_for(&self.shared.heartbeats, hash).set(stamp(hash));
     }
 
-    /// A number that changes with the pulses of `subject`, unless another's has pushed it out.
-    pub fn last_pulse(&self, subject: Subject) -> Option<u64> {
-        let hash = subject.hash();
-        time_in(word_for(&self.shared.fetch_pulses, hash).get(), hash)
+    /// A number that changes with the heartbeats of `item`, unless another's has pushed it out.
+    pub fn last_heartbeat(&self, item: RemoteItem) -> Option<u64> {
+        let hash = item.hash();
+        time_in(word_for(&self.shared.heartbeats, hash).get(), hash)
     }
 
     /// Notes that the remote has wrong bytes under `digest`, so that an upload replaces them.

@@ -5,7 +5,7 @@ use std::ffi::OsStr;
 use crate::digest::Digest;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(super) enum Place {
+pub(super) enum MountDir {
     Root,
     ByDigest,
     Exec,
@@ -31,32 +31,32 @@ pub(super) enum Meaning {
 }
 
 /// Each with its parent and its name. The index is the inode number less one.
-const NAMED: [(Place, Place, &str); 12] = [
-    (Place::Root, Place::Root, ""),
-    (Place::ByDigest, Place::Root, "by-digest"),
-    (Place::Exec, Place::Root, "exec"),
-    (Place::Trees, Place::Root, "trees"),
-    (Place::Staging, Place::Root, "staging"),
-    (Place::Refs, Place::Root, "refs"),
-    (Place::Pins, Place::Root, "pins"),
-    (Place::Bazel, Place::Root, "bazel"),
-    (Place::BazelCas, Place::Bazel, "cas"),
-    (Place::BazelAc, Place::Bazel, "ac"),
-    (Place::BazelTmp, Place::Bazel, "tmp"),
-    (Place::BazelGc, Place::Bazel, "gc"),
+const NAMED: [(MountDir, MountDir, &str); 12] = [
+    (MountDir::Root, MountDir::Root, ""),
+    (MountDir::ByDigest, MountDir::Root, "by-digest"),
+    (MountDir::Exec, MountDir::Root, "exec"),
+    (MountDir::Trees, MountDir::Root, "trees"),
+    (MountDir::Staging, MountDir::Root, "staging"),
+    (MountDir::Refs, MountDir::Root, "refs"),
+    (MountDir::Pins, MountDir::Root, "pins"),
+    (MountDir::Bazel, MountDir::Root, "bazel"),
+    (MountDir::BazelCas, MountDir::Bazel, "cas"),
+    (MountDir::BazelAc, MountDir::Bazel, "ac"),
+    (MountDir::BazelTmp, MountDir::Bazel, "tmp"),
+    (MountDir::BazelGc, MountDir::Bazel, "gc"),
 ];
 const CAS_SHARDS: u64 = 0x100;
 const AC_SHARDS: u64 = 0x200;
-/// Inode numbers from here on are not those of places.
+/// Inode numbers from here on are not those of these directories.
 pub(super) const FIRST_FREE_INO: u64 = 0x300;
 
-impl Place {
+impl MountDir {
     pub fn from_ino(ino: u64) -> Option<Self> {
         match ino {
             FIRST_FREE_INO.. | 0 => None,
             AC_SHARDS.. => Some(Self::AcShard(ino as u8)),
             CAS_SHARDS.. => Some(Self::CasShard(ino as u8)),
-            _ => NAMED.get(ino as usize - 1).map(|&(place, ..)| place),
+            _ => NAMED.get(ino as usize - 1).map(|&(dir, ..)| dir),
         }
     }
 
@@ -64,7 +64,7 @@ impl Place {
         match self {
             Self::CasShard(shard) => CAS_SHARDS + u64::from(shard),
             Self::AcShard(shard) => AC_SHARDS + u64::from(shard),
-            _ => 1 + NAMED.iter().take_while(|&&(place, ..)| place != self).count() as u64,
+            _ => 1 + NAMED.iter().take_while(|&&(dir, ..)| dir != self).count() as u64,
         }
     }
 
@@ -85,8 +85,8 @@ impl Place {
             Self::BazelAc => shards(Self::AcShard),
             _ => NAMED[1..]
                 .iter()
-                .filter(|&&(place, parent, _)| parent == self && (bazel || place != Self::Bazel))
-                .map(|&(place, _, name)| (name.to_owned(), place))
+                .filter(|&&(dir, parent, _)| parent == self && (bazel || dir != Self::Bazel))
+                .map(|&(dir, _, name)| (name.to_owned(), dir))
                 .collect(),
         }
     }
@@ -95,7 +95,7 @@ impl Place {
         self.children(bazel)
             .into_iter()
             .find(|(child, _)| name == child.as_str())
-            .map(|(_, place)| place)
+            .map(|(_, dir)| dir)
     }
 
     pub fn meaning(self, name: &OsStr) -> Meaning {

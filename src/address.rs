@@ -13,14 +13,14 @@ use crate::error::{Error, Result, err};
 ///
 /// `Display` and `Debug` leave out the credentials and the query.
 #[derive(Clone, PartialEq, Eq)]
-pub struct Address {
+pub(crate) struct Address {
     shown: String,
-    pub(super) place: Place,
-    pub(super) login: Option<Login>,
+    pub location: Location,
+    pub login: Option<Login>,
 }
 
 #[derive(Clone, PartialEq, Eq)]
-pub(super) enum Place {
+pub(crate) enum Location {
     S3 { bucket: String, prefix: String },
     Http(Url),
     Directory(PathBuf),
@@ -28,7 +28,7 @@ pub(super) enum Place {
 
 /// The credentials of a URL, decoded.
 #[derive(Clone, PartialEq, Eq)]
-pub(super) struct Login {
+pub(crate) struct Login {
     pub user: String,
     pub password: String,
 }
@@ -49,18 +49,18 @@ impl FromStr for Address {
             return Err(invalid("it has a fragment (write # as %23)"));
         }
         let login = take_login(&mut url)?;
-        let place = match url.scheme() {
-            "http" | "https" => Place::Http(url.clone()),
+        let location = match url.scheme() {
+            "http" | "https" => Location::Http(url.clone()),
             "s3" | "file" if url.query().is_some() => {
                 return Err(invalid("only an HTTP remote takes a query"));
             }
-            "s3" => s3_place(&url)?,
-            "file" => Place::Directory(
+            "s3" => s3_location(&url)?,
+            "file" => Location::Directory(
                 url.to_file_path().map_err(|()| invalid("the directory is not absolute"))?,
             ),
             _ => return Err(invalid("the scheme is unknown")),
         };
-        Ok(Self { shown: url[..Position::AfterPath].to_owned(), place, login })
+        Ok(Self { shown: url[..Position::AfterPath].to_owned(), location, login })
     }
 }
 
@@ -76,7 +76,7 @@ fn take_login(url: &mut Url) -> Result<Option<Login>> {
     Ok(Some(Login { user, password }))
 }
 
-fn s3_place(url: &Url) -> Result<Place> {
+fn s3_location(url: &Url) -> Result<Location> {
     let bucket = url.host_str().unwrap_or_default().to_owned();
     if url.port().is_some() {
         return Err(invalid("a bucket has no port (name the server in AWS_ENDPOINT_URL)"));
@@ -91,7 +91,7 @@ fn s3_place(url: &Url) -> Result<Place> {
     if !prefix.is_empty() && prefix.split('/').any(malformed) {
         return Err(invalid("the prefix has an empty or malformed part"));
     }
-    Ok(Place::S3 { bucket, prefix })
+    Ok(Location::S3 { bucket, prefix })
 }
 
 fn decode(text: &str) -> Result<String> {
