@@ -101,6 +101,29 @@ impl Blob {
     }
 }
 
+/// A blob as the Remote Execution API spells it.
+#[derive(Clone, PartialEq, prost::Message)]
+pub(crate) struct WireDigest {
+    #[prost(string, tag = "1")]
+    hash: String,
+    #[prost(int64, tag = "2")]
+    size_bytes: i64,
+}
+
+impl WireDigest {
+    pub fn blob(&self) -> Option<Blob> {
+        let (digest, size) = (Digest::from_hex(&self.hash)?, self.size_bytes.try_into().ok()?);
+        // The kernel reads nothing of a file of size 0, so that claim could never be checked.
+        ((size == 0) == (digest == Digest::EMPTY)).then_some(Blob { digest, size })
+    }
+}
+
+impl From<Blob> for WireDigest {
+    fn from(blob: Blob) -> Self {
+        Self { hash: blob.digest.to_string(), size_bytes: blob.size as i64 }
+    }
+}
+
 /// How much is read at a time: large enough to hide the system call, small enough for the L2 cache.
 pub(crate) const CHUNK: usize = 256 << 10;
 

@@ -54,6 +54,7 @@ mod clock;
 mod digest;
 mod error;
 mod id;
+mod namespace;
 mod parallel;
 mod progress;
 mod seam;

@@ -14,8 +14,9 @@ use crate::digest::Digest;
 use crate::error::Result;
 use crate::gc::{GcOptions, GcReport};
 use crate::id::{Id, Name};
+use crate::namespace::{NameKey, Namespace};
 use crate::progress::Progress;
-use crate::store::{self, IfAbsent, NameKey, Origin};
+use crate::store::{self, IfAbsent, Origin};
 use crate::transfer::{self, Sink, Source, Verified};
 use crate::tree::Directory;
 use crate::verify::{self, Mode, VerifyReport};
@@ -136,17 +137,17 @@ impl Cache {
 
     /// Protects `id` under `name`: for good, or with `ttl` as a lease.
     pub fn pin(&self, name: &Name, id: Id, ttl: Option<Duration>) -> Result<()> {
-        self.set(NameKey::Pin(name.clone()), id, ttl, Condition::None)
+        self.set(NameKey::new(Namespace::PINS, name.clone()), id, ttl, Condition::None)
     }
 
     /// Removes a pin.
     pub fn unpin(&self, name: &Name) -> Result<()> {
-        self.remove_name(&NameKey::Pin(name.clone()), self.own_caller())
+        self.remove_name(&NameKey::new(Namespace::PINS, name.clone()), self.own_caller())
     }
 
     /// Points the ref `name` at `id`, which it does not protect.
     pub fn set_ref(&self, name: &Name, id: Id, ttl: Option<Duration>) -> Result<()> {
-        self.set(NameKey::Ref(name.clone()), id, ttl, Condition::None)
+        self.set(NameKey::new(Namespace::REFS, name.clone()), id, ttl, Condition::None)
     }
 
     /// As [`Self::set_ref`], if the ref is `current` now, or with `None` if it is absent. Otherwise
@@ -159,7 +160,7 @@ impl Cache {
         ttl: Option<Duration>,
     ) -> Result<()> {
         self.set(
-            NameKey::Ref(name.clone()),
+            NameKey::new(Namespace::REFS, name.clone()),
             id,
             ttl,
             current.map_or(Condition::Absent, Condition::Is),
@@ -179,14 +180,14 @@ impl Cache {
     /// What the ref `name` points at. With a remote, a value from over a minute ago is refreshed
     /// for the next call.
     pub fn get_ref(&self, name: &Name) -> Result<Option<Id>> {
-        let record = self.resolve(&NameKey::Ref(name.clone()), Asker::Command)?;
+        let record = self.resolve(&NameKey::new(Namespace::REFS, name.clone()), Asker::Command)?;
         self.refresh_names();
         Ok(record.map(|record| record.target))
     }
 
     /// Removes a ref from this host.
     pub fn remove_ref(&self, name: &Name) -> Result<()> {
-        self.remove_name(&NameKey::Ref(name.clone()), self.own_caller())
+        self.remove_name(&NameKey::new(Namespace::REFS, name.clone()), self.own_caller())
     }
 
     /// Uploads until the queue is empty.

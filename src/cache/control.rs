@@ -7,8 +7,9 @@ use super::fetch::Asker;
 use super::names::{Caller, NameWrite};
 use crate::error::Result;
 use crate::id::Id;
+use crate::namespace::NameKey;
 use crate::progress::Progress;
-use crate::store::{Hold, NameKey, Record};
+use crate::store::{Hold, Record};
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Request {

@@ -6,14 +6,15 @@ use std::time::Duration;
 use parking_lot::Mutex;
 
 use super::Cache;
-use super::actions::{self, MAX_REF, MAX_RESULT};
 use super::fetch::Asker;
 use super::sharing::Direction;
 use crate::digest::Digest;
 use crate::error::{ErrorKind, Result, err};
 use crate::id::Id;
+use crate::namespace::NameKey;
+use crate::namespace::action_result::{self, MAX_REF};
 use crate::remote::{Body, Key, Remote};
-use crate::store::{Hold, NameKey, Origin, Record, RemoteItem};
+use crate::store::{Hold, Origin, Record, RemoteItem};
 use crate::{clock, parallel, seam};
 
 const FRESH_FOR: Duration = Duration::from_secs(60);
@@ -35,7 +36,7 @@ impl Cache {
     /// Whether a name that does not exist here would be looked for on the remote. An expired record
     /// stands in the way, or expiry would only bring the value back.
     pub(crate) fn would_load(&self, key: &NameKey) -> Result<bool> {
-        Ok(key.upload().is_some()
+        Ok(key.namespace.travels
             && self.would_ask(RemoteItem::Name(key.hash()), Asker::Reader)
             && self.store.read_name(key)?.is_none_or(|record| is_due(&record)))
     }
@@ -96,16 +97,16 @@ impl Cache {
         if !self.would_load(key)? {
             return Ok(true);
         }
-        let limit = if matches!(key, NameKey::Action(_)) { MAX_RESULT } else { MAX_REF };
+        let limit = key.namespace.content.as_ref().map_or(MAX_REF, |format| format.longest);
         let get =
-            || remote.get(Key::Action(key.hash()), asker.patience(), |body| read_all(body, limit));
+            || remote.get(Key::Name(key.hash()), asker.patience(), |body| read_all(body, limit));
         let Some(bytes) = self.asking(remote, item, asker, get)? else { return Ok(true) };
-        let (target, _hold) = match key {
+        let (target, _hold) = match key.namespace.content {
             // A miss, but not one to remember: the ref of that key is there.
-            NameKey::Action(_) if actions::resembles_ref(&bytes) => return Ok(true),
-            NameKey::Action(_) => self.store_result(&bytes).map(|(id, hold)| (id, Some(hold)))?,
+            Some(_) if action_result::resembles_ref(&bytes) => return Ok(true),
+            Some(_) => self.store_content(&bytes).map(|(id, hold)| (id, Some(hold)))?,
             _ => {
-                let target = actions::decode_ref(&bytes);
+                let target = action_result::decode_ref(&bytes);
                 (
                     target.ok_or_else(|| {
                         err!(
@@ -124,7 +125,7 @@ impl Cache {
         self.store.swap_name(key, version, Some(&mut prepared), || !record.is_expired())
     }
 
-    fn store_result(&self, bytes: &[u8]) -> Result<(Id, Hold)> {
+    fn store_content(&self, bytes: &[u8]) -> Result<(Id, Hold)> {
         let digest = Digest::of(bytes);
         let mut staged = self.stage(Some(bytes.len() as u64))?;
         self.write_at(&mut staged, 0, bytes)?;

@@ -3,7 +3,6 @@
 //! `api` is the library's face. The other files each add one concern to [`Cache`], for the mount and
 //! the commands.
 
-mod actions;
 mod api;
 mod control;
 mod directories;

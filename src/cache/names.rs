@@ -1,4 +1,4 @@
-//! What pins, refs and action entries mean: when one exists, who may change it, and on what
+//! What names mean: when one exists, who may change it, and on what
 //! condition.
 
 use std::time::Duration;
@@ -6,16 +6,16 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::Cache;
-use super::actions::{self, MAX_RESULT};
 use super::fetch::Asker;
 use super::reading::missing;
 use super::trees::is_present;
 use crate::digest::Digest;
 use crate::error::{Error, ErrorKind, Result, err};
 use crate::id::Id;
+use crate::namespace::{Format, NameKey, action_result};
 use crate::progress::Progress;
 use crate::remote::Key;
-use crate::store::{Hold, NameKey, NameVersion, Record, RemoteItem};
+use crate::store::{Hold, NameVersion, Record, RemoteItem};
 use crate::{clock, seam};
 
 /// On whose behalf a name is changed.
@@ -44,12 +44,7 @@ pub(crate) struct NameWrite {
 impl Caller {
     fn check_may_change(self, key: &NameKey, current: Option<&Record>) -> Result<()> {
         match current.and_then(|record| record.owner) {
-            // Users of `bazel/` trust each other's results, and overwrite them.
-            Some(owner)
-                if owner != self.uid
-                    && !self.is_privileged
-                    && !matches!(key, NameKey::Action(_)) =>
-            {
+            Some(owner) if key.namespace.is_owned && owner != self.uid && !self.is_privileged => {
                 Err(err!(Denied, "the {key} belongs to uid {owner}; choose another name"))
             }
             _ => Ok(()),
@@ -91,10 +86,10 @@ impl Cache {
         let Some(record) = self.store.read_name(key)?.filter(|record| !record.is_expired()) else {
             return Ok(None);
         };
-        let is_live = match (key, record.target) {
-            (NameKey::Pin(_), _) => true,
-            (_, Id::Object(digest)) => self.size_at_a_glance(digest)?.is_some(),
-            (_, Id::Tree(root)) => self.is_tree_known(root),
+        let is_live = match record.target {
+            _ if key.namespace.protects => true,
+            Id::Object(digest) => self.size_at_a_glance(digest)?.is_some(),
+            Id::Tree(root) => self.is_tree_known(root),
         };
         self.refresh_if_due(key, &record);
         Ok(is_live.then_some(record))
@@ -117,8 +112,8 @@ impl Cache {
         self.refresh_if_due(key, &record);
         let target = record.target.digest();
         let found = match key {
-            NameKey::Pin(_) => return Some(record),
-            NameKey::Ref(_) if self.has_remote() => {
+            _ if key.namespace.protects => return Some(record),
+            _ if self.may_lead_to_remote(key) => {
                 let is_gone = self.store.is_noted_absent(RemoteItem::Object(target))
                     && matches!(self.size_at_a_glance(target), Ok(None));
                 return (!is_gone).then_some(record);
@@ -140,15 +135,15 @@ impl Cache {
             let Some(record) = record.filter(|record| !record.is_expired()) else {
                 return Ok((version, None));
             };
-            let is_live = match key {
-                NameKey::Pin(_) => true,
-                NameKey::Ref(_) => self.is_available(record.target, asker)?,
-                NameKey::Action(_) => self.store.size_of(record.target.digest())?.is_some(),
+            let is_live = match key.namespace.content {
+                _ if key.namespace.protects => true,
+                None => self.is_available(record.target, asker)?,
+                Some(_) => self.store.size_of(record.target.digest())?.is_some(),
             };
             if is_live {
                 return Ok((version, Some(record)));
             }
-            if !matches!(key, NameKey::Ref(_)) || !self.has_remote() {
+            if !self.may_lead_to_remote(key) {
                 // Seen absent, it must not come back with its target.
                 self.store.discard_name(key, version, "its target was gone before its turn")?;
             } else if self.store.read_name(key)?.is_none_or(|now| now.target == record.target) {
@@ -156,6 +151,10 @@ impl Cache {
                 return Ok((version, None));
             }
         }
+    }
+
+    fn may_lead_to_remote(&self, key: &NameKey) -> bool {
+        key.namespace.content.is_none() && self.has_remote()
     }
 
     fn is_available(&self, target: Id, asker: Asker) -> Result<bool> {
@@ -223,15 +222,16 @@ impl Cache {
     ) -> Result<()> {
         let NameWrite { key, target, ttl, condition } = write;
         // From before the check that the target is here until the pin has taken over.
-        let _hold = match key {
-            NameKey::Pin(_) => self.obtain(*target, progress)?,
-            _ => self.hold_available(*target)?,
+        let _hold = match key.namespace.protects {
+            true => self.obtain(*target, progress)?,
+            false => self.hold_available(*target)?,
         };
         seam::reach("target-held");
-        match key {
-            NameKey::Pin(_) => self.store.sync_places_of(*target)?,
-            NameKey::Action(_) => self.check_result(target.digest()).map_err(|e| e.about(key))?,
-            NameKey::Ref(_) => {}
+        if key.namespace.protects {
+            self.store.sync_places_of(*target)?;
+        }
+        if let Some(format) = &key.namespace.content {
+            self.check_content(target.digest(), format).map_err(|error| error.about(key))?;
         }
         let expires = ttl.map(|ttl| {
             clock::now().checked_add(ttl).ok_or_else(|| err!(Invalid, "the time is too long"))
@@ -276,17 +276,18 @@ impl Cache {
     }
 
     /// The uploader checks too, but the one that drains the queue may be of an older release.
-    fn check_result(&self, digest: Digest) -> Result<()> {
-        let Some(copy) = self.store.open_copy(digest)?.filter(|copy| copy.meta.size <= MAX_RESULT)
+    fn check_content(&self, digest: Digest, format: &Format) -> Result<()> {
+        let Some(copy) =
+            self.store.open_copy(digest)?.filter(|copy| copy.meta.size <= format.longest)
         else {
             return Ok(());
         };
-        actions::check_is_no_ref(&copy.read(0, usize::MAX)?, ErrorKind::Denied)
+        action_result::check_is_no_ref(&copy.read(0, usize::MAX)?, ErrorKind::Denied)
     }
 
     /// Removes the name from this host. A remote keeps its copy.
     pub(crate) fn remove_name(&self, key: &NameKey, caller: Caller) -> Result<()> {
-        let remote = self.remote().filter(|_| key.upload().is_some());
+        let remote = self.remote().filter(|_| key.namespace.travels);
         loop {
             let (version, current) = match &remote {
                 Some(_) => self.store.read_versioned(key)?,
@@ -302,7 +303,7 @@ impl Cache {
                 (None, Some(remote))
                     if !self.store.is_noted_absent(RemoteItem::Name(key.hash())) =>
                 {
-                    remote.size(Key::Action(key.hash()), Asker::Command.patience())?.is_some()
+                    remote.size(Key::Name(key.hash()), Asker::Command.patience())?.is_some()
                 }
                 (None, _) => caller.is_privileged && self.store.is_damaged_pin(key)?,
             };
@@ -320,7 +321,7 @@ impl Cache {
     /// False if the name has changed since `version`.
     fn remove_version(&self, key: &NameKey, version: NameVersion) -> Result<bool> {
         let note_removal = || {
-            if self.has_remote() && key.upload().is_some() {
+            if self.has_remote() && key.namespace.travels {
                 self.store.note_absence(RemoteItem::Name(key.hash()));
             }
             true

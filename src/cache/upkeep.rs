@@ -82,7 +82,7 @@ impl Upkeep {
         let store = &cache.store;
         let standing = || {
             let max_size = store.config().max_size.unwrap_or(u64::MAX);
-            [store.usage(), max_size, store.edits(Area::Pins), store.edits(Area::Uploads)]
+            [store.usage(), max_size, store.edits(Area::PINS), store.edits(Area::Uploads)]
         };
         // Only the end of a hold or a lease could help, and looking for one costs a scan.
         if self.stalled.is_some_and(|(stood, until)| Instant::now() < until && stood == standing())

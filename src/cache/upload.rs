@@ -1,9 +1,8 @@
 //! Draining the upload queue. Nothing goes up before what it points to.
 
 use std::cell::Cell;
-use std::collections::{HashMap, HashSet};
-use std::ffi::OsStr;
-use std::os::unix::ffi::OsStrExt;
+use std::collections::btree_map::Entry;
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 use std::{io, thread};
@@ -12,16 +11,18 @@ use crossbeam_channel::{RecvTimeoutError, bounded};
 use parking_lot::Mutex;
 
 use super::Cache;
-use super::actions::{self, MAX_REF, MAX_RESULT, REF_SIZES};
 use super::loading::read_all;
 use super::recent::Recent;
 use super::sharing::Direction;
 use crate::digest::Digest;
 use crate::error::{Error, ErrorKind, Result, err};
 use crate::id::Id;
+use crate::namespace::action_result::{self, MAX_REF, REF_SIZES};
+use crate::namespace::{Format, NameKey};
 use crate::progress::Progress;
 use crate::remote::{Key, Patience, Remote, Source};
-use crate::store::{Area, EventKind, NameKey, Record, RemoteItem, Upload};
+use crate::store::{Area, EventKind, Record, RemoteItem, Upload};
+use crate::units::size;
 use crate::{clock, parallel, seam, tree};
 
 const TRANSFERS: usize = 8;
@@ -49,8 +50,8 @@ pub(super) struct Delivery {
 struct Round<'a> {
     cache: &'a Cache,
     remote: Arc<Remote>,
-    /// All refs by their hashes, once an entry of the queue has lacked its name.
-    refs: Mutex<Option<HashMap<Digest, NameKey>>>,
+    /// Names by their hashes, once an entry of the queue has lacked its name.
+    listed: Mutex<BTreeMap<Area, HashMap<Digest, NameKey>>>,
     in_flight: Mutex<HashSet<Upload>>,
     /// Why entries stay in the queue.
     setbacks: Mutex<Vec<Error>>,
@@ -66,7 +67,7 @@ enum Members {
 fn item_of(upload: Upload) -> RemoteItem {
     match upload {
         Upload::Object(digest) | Upload::Directory(digest) => RemoteItem::Object(digest),
-        Upload::Ref(hash) | Upload::Action(hash) => RemoteItem::Name(hash),
+        Upload::Name(_, hash) => RemoteItem::Name(hash),
     }
 }
 
@@ -82,8 +83,8 @@ impl Cache {
         })?;
         queue.sort_by_cached_key(|&upload| (self.inner.setbacks.get(upload.digest()), upload));
         progress.expect(queue.len() as u64);
-        let (refs, in_flight, setbacks) = Default::default();
-        let round = Round { cache: self, remote, refs, in_flight, setbacks };
+        let (listed, in_flight, setbacks) = Default::default();
+        let round = Round { cache: self, remote, listed, in_flight, setbacks };
 
         let (running, ended) = bounded::<()>(0);
         thread::scope(|scope| {
@@ -155,8 +156,9 @@ impl Round<'_> {
                 Upload::Object(_) | Upload::Directory(_) => {
                     self.send_blob(upload, Members::Unsent).map(drop)
                 }
-                Upload::Ref(_) => self.send_ref(upload),
-                Upload::Action(key) => self.send_name(upload, &NameKey::Action(key)),
+                Upload::Name(namespace, hash) => {
+                    self.send_queued(upload, Area::of_name(namespace, hash))
+                }
             },
         );
         let fault = taken.as_ref().err().filter(|error| error.kind() == ErrorKind::Unavailable);
@@ -306,29 +308,26 @@ impl Round<'_> {
         self.cache.store.record(EventKind::Uploaded { digest, kind });
     }
 
-    fn send_ref(&self, upload: Upload) -> Result<()> {
+    fn send_queued(&self, upload: Upload, area: Area) -> Result<()> {
         let (store, hash) = (&self.cache.store, upload.digest());
-        let Some(name) = store.queued_name(upload)? else { return Ok(()) };
-        let named = NameKey::from_entry(Area::Refs, OsStr::from_bytes(&name));
-        let key = match named.filter(|key| key.hash() == hash) {
-            None => self.search_ref(hash)?,
-            named => named,
-        };
-        let exists = || Ok(store.name_keys(Area::Refs)?.iter().any(|key| key.hash() == hash));
-        match key {
+        let exists = || Ok(store.name_keys(area)?.iter().any(|key| key.hash() == hash));
+        match store
+            .queued_key(upload)?
+            .map_or_else(|| self.search(area, hash), |key| Ok(Some(key)))?
+        {
             Some(key) => self.send_name(upload, &key),
             None => store.dequeue_orphan(upload, exists),
         }
     }
 
     /// For an entry that an older release has queued, or that power loss has emptied.
-    fn search_ref(&self, hash: Digest) -> Result<Option<NameKey>> {
-        let mut refs = self.refs.lock();
-        if refs.is_none() {
-            let keys = self.cache.store.name_keys(Area::Refs)?;
-            *refs = Some(keys.into_iter().map(|key| (key.hash(), key)).collect());
+    fn search(&self, area: Area, hash: Digest) -> Result<Option<NameKey>> {
+        let mut listed = self.listed.lock();
+        if let Entry::Vacant(unlisted) = listed.entry(area) {
+            let keys = self.cache.store.name_keys(area)?.into_iter();
+            unlisted.insert(keys.map(|key| (key.hash(), key)).collect());
         }
-        Ok(refs.as_ref().and_then(|refs| refs.get(&hash).cloned()))
+        Ok(listed.get(&area).and_then(|keys| keys.get(&hash).cloned()))
     }
 
     fn send_name(&self, upload: Upload, key: &NameKey) -> Result<()> {
@@ -340,12 +339,11 @@ impl Round<'_> {
         else {
             return give_up();
         };
-        let value = match key {
-            &NameKey::Action(key) => self.result_of(key, record.target.digest()),
-            _ => self.ref_to(record.target),
+        let value = match &key.namespace.content {
+            Some(format) => self.content_of(key, record.target.digest(), format),
+            None => self.ref_to(record.target),
         };
-        match value
-            .and_then(|value| self.remote.put(Key::Action(key.hash()), Source::Bytes(&value)))
+        match value.and_then(|value| self.remote.put(Key::Name(key.hash()), Source::Bytes(&value)))
         {
             Ok(()) => self.report(upload),
             Err(error) if is_final(error.kind()) => {
@@ -371,25 +369,26 @@ impl Round<'_> {
             Id::Tree(digest) => Upload::Directory(digest),
         };
         let size = self.ensure(upload, Members::Unsent)?;
-        Ok(actions::encode_ref(target, size))
+        Ok(action_result::encode_ref(target, size))
     }
 
-    /// The bytes of an action's result, once all that they name is on the remote.
-    fn result_of(&self, key: Digest, digest: Digest) -> Result<Vec<u8>> {
-        let result =
-            self.read_message(digest)?.ok_or_else(|| err!(Missing, "its result is gone"))?;
-        actions::check_is_no_ref(&result, ErrorKind::Refused)?;
-        let (blobs, trees) = actions::outputs(&result);
-        self.ensure_objects(blobs)?;
-        for &tree in &trees {
-            let files = self.read_message(tree)?.map(|tree| actions::files_of_inline_tree(&tree));
-            self.ensure_objects(files.unwrap_or_default())?;
+    /// The bytes of a name's content, once all that they mention is on the remote.
+    fn content_of(&self, key: &NameKey, digest: Digest, format: &Format) -> Result<Vec<u8>> {
+        let content =
+            self.read(digest, format)?.ok_or_else(|| err!(Missing, "its result is gone"))?;
+        action_result::check_is_no_ref(&content, ErrorKind::Refused)?;
+        let (objects, lists) = (format.mentions)(&content);
+        self.ensure_objects(objects)?;
+        for &list in &lists {
+            self.ensure_objects(
+                self.read(list, format)?.iter().flat_map(|it| (format.listed)(it)),
+            )?;
         }
-        self.ensure_objects(trees)?;
-        if self.has_ref_at(Key::Action(key))? {
+        self.ensure_objects(lists)?;
+        if self.has_ref_at(Key::Name(key.hash()))? {
             return Err(err!(Refused, "the remote has a ref under that key, which stays"));
         }
-        Ok(result)
+        Ok(content)
     }
 
     fn has_ref_at(&self, key: Key) -> Result<bool> {
@@ -397,14 +396,16 @@ impl Round<'_> {
             return Ok(false);
         }
         let value = self.remote.get(key, Patience::Full, |body| read_all(body, MAX_REF))?;
-        Ok(value.is_some_and(|value| actions::decode_ref(&value).is_some()))
+        Ok(value.is_some_and(|value| action_result::decode_ref(&value).is_some()))
     }
 
-    fn read_message(&self, digest: Digest) -> Result<Option<Vec<u8>>> {
+    fn read(&self, digest: Digest, format: &Format) -> Result<Option<Vec<u8>>> {
         match self.cache.local_copy(digest, true)? {
-            Some(copy) if copy.meta.size > MAX_RESULT => {
-                Err(err!(Refused, "{digest} is over the limit of 64 MiB for a result"))
-            }
+            Some(copy) if copy.meta.size > format.longest => Err(err!(
+                Refused,
+                "{digest} is over the limit of {} for a result",
+                size(format.longest)
+            )),
             Some(copy) => copy.read(0, usize::MAX).map(Some),
             None => Ok((digest == Digest::EMPTY).then(Vec::new)),
         }

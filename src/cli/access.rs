@@ -11,6 +11,7 @@ use crate::cache::{Cache, Request, Response};
 use crate::daemon;
 use crate::error::{Result, err};
 use crate::id::Id;
+use crate::namespace::Namespace;
 use crate::progress::Progress;
 use crate::store::{Area, Hold, IfAbsent};
 use crate::transfer::{Sink, Source};
@@ -86,9 +87,10 @@ impl Access {
     /// The names that may be refs on this host, in order.
     pub fn ref_names(&self) -> Result<Vec<OsString>> {
         let mut names = match self {
-            Self::Direct(cache, _) => {
-                cache.store().names_in(Area::Refs)?.collect::<Result<Vec<_>>>()?
-            }
+            Self::Direct(cache, _) => cache
+                .store()
+                .names_in(Area::Names(Namespace::REFS, 0))?
+                .collect::<Result<Vec<_>>>()?,
             Self::Mounted(client) => client.ref_names()?,
         };
         names.sort();

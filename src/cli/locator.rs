@@ -7,8 +7,8 @@ use std::path::{Path, PathBuf};
 use crate::daemon::{self, TableEntry};
 use crate::digest::Digest;
 use crate::error::Result;
-use crate::id::{Id, Name};
-use crate::store::NameKey;
+use crate::id::Id;
+use crate::namespace::{NameKey, Namespace};
 
 #[derive(Clone)]
 pub(super) enum Locator {
@@ -68,8 +68,8 @@ const TOP: [&str; 5] = ["by-digest", "exec", "trees", "pins", "refs"];
 fn start_of(parts: &[&OsStr]) -> Option<Start> {
     let [directory, name, ..] = parts else { return None };
     Some(match directory.to_str()? {
-        "pins" => Start::Name(NameKey::Pin(Name::new(name).ok()?)),
-        "refs" => Start::Name(NameKey::Ref(Name::new(name).ok()?)),
+        "pins" => Start::Name(Namespace::PINS.key(name)?),
+        "refs" => Start::Name(Namespace::REFS.key(name)?),
         "trees" => Start::Tree(Digest::from_hex(name.to_str()?.to_ascii_lowercase())?),
         _ => return None,
     })

@@ -15,7 +15,8 @@ use crate::cache::{Condition, NameWrite, Request, Response};
 use crate::clock;
 use crate::error::err;
 use crate::id::Name;
-use crate::store::{IfAbsent, NameKey, Record};
+use crate::namespace::{NameKey, Namespace};
+use crate::store::{IfAbsent, Record};
 
 pub(super) fn pin(
     globals: &Globals,
@@ -24,13 +25,13 @@ pub(super) fn pin(
     ttl: Option<Duration>,
 ) -> Result<u8> {
     change(globals, |access| {
-        let (key, target) = (NameKey::Pin(name), access.resolve(id)?);
+        let (key, target) = (NameKey::new(Namespace::PINS, name), access.resolve(id)?);
         Ok(Request::WriteName(NameWrite { key, target, ttl, condition: Condition::None }))
     })
 }
 
 pub(super) fn unpin(globals: &Globals, name: Name) -> Result<u8> {
-    change(globals, |_| Ok(Request::RemoveName(NameKey::Pin(name))))
+    change(globals, |_| Ok(Request::RemoveName(NameKey::new(Namespace::PINS, name))))
 }
 
 pub(super) fn reference(globals: &Globals, command: Ref) -> Result<u8> {
@@ -41,10 +42,12 @@ pub(super) fn reference(globals: &Globals, command: Ref) -> Result<u8> {
                 None if if_absent => Condition::Absent,
                 None => Condition::None,
             };
-            let (key, target) = (NameKey::Ref(name.name), access.resolve(&id)?);
+            let (key, target) = (NameKey::new(Namespace::REFS, name.name), access.resolve(&id)?);
             Ok(Request::WriteName(NameWrite { key, target, ttl: ttl.ttl, condition }))
         }),
-        Ref::Rm(name) => change(globals, |_| Ok(Request::RemoveName(NameKey::Ref(name.name)))),
+        Ref::Rm(name) => {
+            change(globals, |_| Ok(Request::RemoveName(NameKey::new(Namespace::REFS, name.name))))
+        }
         Ref::Get(name) => get(globals, &name.name),
         Ref::Ls => list(globals),
     }
@@ -58,7 +61,10 @@ fn change(globals: &Globals, request: impl FnOnce(&Access) -> Result<Request>) -
 }
 
 fn read(access: &Access, name: &Name, local: bool) -> Result<Option<Record>> {
-    match access.request(Request::ReadName { key: NameKey::Ref(name.clone()), local }, &())? {
+    match access.request(
+        Request::ReadName { key: NameKey::new(Namespace::REFS, name.clone()), local },
+        &(),
+    )? {
         Response::Name(record) => Ok(record),
         _ => Ok(None),
     }

@@ -17,9 +17,10 @@ use crate::cache::{Condition, NameWrite, Request};
 use crate::digest::Digest;
 use crate::error::Context;
 use crate::id::Id;
+use crate::namespace::{NameKey, Namespace};
 use crate::parallel;
 use crate::progress::Progress;
-use crate::store::{IfAbsent, NameKey};
+use crate::store::IfAbsent;
 use crate::transfer::{self, Sink};
 
 /// Fewer files than this are published in the order given.
@@ -27,8 +28,8 @@ const MANY: usize = 64;
 
 pub(super) fn put(globals: &Globals, arguments: &Put) -> Result<u8> {
     let Put { expect, pin, reference, ttl, paths } = arguments;
-    let names: Vec<_> = (pin.clone().map(NameKey::Pin).into_iter())
-        .chain(reference.clone().map(NameKey::Ref))
+    let names: Vec<_> = (pin.clone().map(|name| NameKey::new(Namespace::PINS, name)).into_iter())
+        .chain(reference.clone().map(|name| NameKey::new(Namespace::REFS, name)))
         .collect();
     if paths.len() > 1 && (expect.is_some() || !names.is_empty()) {
         bail!(

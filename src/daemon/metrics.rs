@@ -139,7 +139,7 @@ impl Collector for Readings {
                 "Holds on objects and trees",
                 Some(holds(Domain::Object)? + holds(Domain::Tree)?),
             ),
-            ("pins", "Pins and leases", Some(store.entries(Area::Pins))),
+            ("pins", "Pins and leases", Some(store.entries(Area::PINS))),
             ("upload_queue_depth", "Uploads that wait", Some(store.entries(Area::Uploads))),
             ("remote_up", "Whether this mount's requests to the remote succeed", remote_up),
             (

@@ -16,7 +16,7 @@ use super::{Answer, Fs, Op, Pace};
 use crate::cache::{Import, NameWrite, Request, Response};
 use crate::digest::Digest;
 use crate::error::{ErrorKind, Result, err};
-use crate::store::{NameKey, Origin};
+use crate::store::Origin;
 use crate::transfer::Sink;
 
 /// The ioctl's buffer: JSON and then NULs, both ways.
@@ -96,8 +96,9 @@ impl Fs {
                 .ok_or_else(|| err!(Invalid, "no put has begun"))
         };
         match request {
-            Control::Cache(WriteName(NameWrite { key: NameKey::Action(_), .. }))
-            | Control::Cache(RemoveName(NameKey::Action(_))) => {
+            Control::Cache(WriteName(NameWrite { key, .. }) | RemoveName(key))
+                if key.namespace.content.is_some() =>
+            {
                 return Err(err!(Denied, "action entries change only in bazel/"));
             }
             Control::Cache(request) => {

@@ -7,13 +7,11 @@ use rustix::io::Errno;
 
 use super::inodes::Found;
 use super::layout::{Meaning, MountDir};
-use super::links::name_key;
 use super::node::Node;
 use super::{Answer, Fail, Fs, Op, Pace};
 use crate::cache::Condition;
 use crate::error::ErrorKind;
 use crate::id::NAME_MAX;
-use crate::store::NameKey;
 
 impl Fs {
     /// `None` is a miss that the kernel may remember for ever. No other miss is ever cached.
@@ -42,7 +40,7 @@ impl Fs {
         if let Meaning::Object(digest) = dir.meaning(name) {
             return self.lookup_object(op, dir, digest);
         }
-        if let Some(key) = name_key(dir, name) {
+        if let Meaning::Link(key) | Meaning::Content(key) = dir.meaning(name) {
             return self.lookup_name(op, &key, is_listing);
         }
         if dir == MountDir::Trees {
@@ -79,7 +77,7 @@ impl Fs {
         if !matches!(dir.meaning(name), Meaning::Scratch) {
             op.needs(Pace::Disk)?;
         }
-        if let Some(key) = name_key(dir, name) {
+        if let Meaning::Link(key) | Meaning::Content(key) = dir.meaning(name) {
             return Ok(self.cache.remove_name(&key, caller)?);
         }
         match dir.meaning(name) {
@@ -113,11 +111,10 @@ impl Fs {
             flags if flags.is_empty() => Condition::None,
             _ => return Err(Errno::INVAL.into()),
         };
-        let link =
-            |(dir, name)| name_key(dir, name).filter(|key| !matches!(key, NameKey::Action(_)));
-        match (link(from), link(to), from.0.meaning(from.1)) {
-            (Some(from), Some(to), _) => self.rename_name(op, &from, to, condition),
-            (None, None, Meaning::Scratch) => self.rename_scratch(op, from, to),
+        match (from.0.meaning(from.1), to.0.meaning(to.1)) {
+            (Meaning::Link(from), Meaning::Link(to)) => self.rename_name(op, &from, to, condition),
+            (_, Meaning::Link(_)) => Err(Errno::PERM.into()),
+            (Meaning::Scratch, _) => self.rename_scratch(op, from, to),
             _ => Err(Errno::PERM.into()),
         }
     }

@@ -3,6 +3,7 @@
 use std::ffi::OsStr;
 
 use crate::digest::Digest;
+use crate::namespace::{NameKey, Namespace};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(super) enum MountDir {
@@ -25,7 +26,10 @@ pub(super) enum MountDir {
 /// What a name means in a directory that holds files.
 pub(super) enum Meaning {
     Object(Digest),
-    Action(Digest),
+    /// A name that shows as a symlink.
+    Link(NameKey),
+    /// A name that shows as a file with its content.
+    Content(NameKey),
     Scratch,
     Nothing,
 }
@@ -98,14 +102,31 @@ impl MountDir {
             .map(|(_, dir)| dir)
     }
 
+    /// The namespace and the shard that it shows, if any.
+    pub fn names(self) -> Option<(Namespace, u8)> {
+        match self {
+            Self::Refs => Some((Namespace::REFS, 0)),
+            Self::Pins => Some((Namespace::PINS, 0)),
+            Self::AcShard(shard) => Some((Namespace::ACTIONS, shard)),
+            _ => None,
+        }
+    }
+
     pub fn meaning(self, name: &OsStr) -> Meaning {
+        if let Some((namespace, shard)) = self.names() {
+            let key = namespace
+                .key(name)
+                .filter(|key| !namespace.is_sharded || key.hash().shard() == shard);
+            let meaning =
+                if namespace.content.is_some() { Meaning::Content } else { Meaning::Link };
+            return key.map_or(Meaning::Nothing, meaning);
+        }
         let name = name.as_encoded_bytes();
         match (self, Digest::from_hex(name)) {
             (Self::ByDigest | Self::Exec, Some(digest)) => Meaning::Object(digest),
             (Self::CasShard(shard), Some(digest)) if digest.shard() == shard => {
                 Meaning::Object(digest)
             }
-            (Self::AcShard(shard), Some(key)) if key.shard() == shard => Meaning::Action(key),
             // rsync writes beside its target, under a name with a dot.
             (Self::ByDigest, None) if name.starts_with(b".") => Meaning::Scratch,
             // Older Bazels write in the root of their cache, and any may lock `gc/lock`.

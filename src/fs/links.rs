@@ -9,30 +9,18 @@ use std::time::Duration;
 use rustix::io::Errno;
 
 use super::inodes::Found;
-use super::layout::{Meaning, MountDir};
+use super::layout::Meaning;
 use super::node::{Node, View};
 use super::{Answer, Fs, Op, Pace};
 use crate::cache::{Asker, Condition, NameWrite};
 use crate::digest::Blob;
-use crate::id::{Id, Name};
-use crate::store::{NameKey, Record};
-
-/// The name that `name` is in `dir`, if that holds names.
-pub(super) fn name_key(dir: MountDir, name: &OsStr) -> Option<NameKey> {
-    match (dir, dir.meaning(name)) {
-        (MountDir::Refs, _) => Name::new(name).ok().map(NameKey::Ref),
-        (MountDir::Pins, _) => Name::new(name).ok().map(NameKey::Pin),
-        (_, Meaning::Action(key)) => Some(NameKey::Action(key)),
-        _ => None,
-    }
-}
+use crate::id::Id;
+use crate::namespace::NameKey;
+use crate::store::Record;
 
 impl Fs {
     fn pace_of(&self, key: &NameKey) -> Pace {
-        match key {
-            NameKey::Pin(_) => Pace::Now,
-            _ => self.slowest_pace(),
-        }
+        if key.namespace.protects { Pace::Now } else { self.slowest_pace() }
     }
 
     /// With `is_listing`, only what is on this host counts.
@@ -42,8 +30,7 @@ impl Fs {
             let record = self.cache.resolve_listed(key).ok_or(Errno::NOENT)?;
             return self.found_name(key, &record).map_err(|_| Errno::NOENT.into());
         }
-        let asker =
-            if matches!(key, NameKey::Action(_)) { Asker::Publisher } else { Asker::Reader };
+        let asker = if key.namespace.content.is_some() { Asker::Publisher } else { Asker::Reader };
         let record = match self.cache.resolve_quickly(key)? {
             Some(record) => Some(record),
             None => {
@@ -51,33 +38,29 @@ impl Fs {
                 self.cache.resolve(key, asker)?
             }
         };
-        match (record, key) {
-            (Some(record), _) => self.found_name(key, &record),
-            (None, &NameKey::Action(key)) => Err(self.miss(op, key, false)),
-            (None, _) => Err(Errno::NOENT.into()),
+        match record {
+            Some(record) => self.found_name(key, &record),
+            None if key.namespace.content.is_some() => Err(self.miss(op, key.hash(), false)),
+            None => Err(Errno::NOENT.into()),
         }
     }
 
     fn found_name(&self, key: &NameKey, record: &Record) -> Answer<Found> {
         let (mut size, digest) = (0, record.target.digest());
-        let node = match (key, record.target) {
-            (&NameKey::Action(key), _) => {
+        let node = match record.target {
+            _ if key.namespace.content.is_some() => {
                 size = self.cache.size_at_a_glance(digest)?.ok_or(Errno::NOENT)?;
-                Node::object(Blob { digest, size }, View::Action(key))
+                Node::object(Blob { digest, size }, View::Content(key.namespace, key.hash()))
             }
-            (_, Id::Object(_)) => {
-                Node::symlink(format!("../by-digest/{digest}"), record.owner, digest)
-            }
-            (_, Id::Tree(_)) => Node::symlink(format!("../trees/{digest}"), record.owner, digest),
+            Id::Object(_) => Node::symlink(format!("../by-digest/{digest}"), record.owner, digest),
+            Id::Tree(_) => Node::symlink(format!("../trees/{digest}"), record.owner, digest),
         };
         Ok(self.inodes.found((key, record.target, record.owner, size), node, Duration::ZERO))
     }
 
     pub fn symlink(&self, op: &Op, parent: u64, name: &OsStr, target: &Path) -> Answer<Found> {
         let dir = self.writable_dir(parent)?;
-        let key = name_key(dir, name)
-            .filter(|key| !matches!(key, NameKey::Action(_)))
-            .ok_or(Errno::PERM)?;
+        let Meaning::Link(key) = dir.meaning(name) else { return Err(Errno::PERM.into()) };
         let target: Id =
             target.to_str().and_then(|target| target.parse().ok()).ok_or(Errno::INVAL)?;
         op.needs(self.slowest_pace())?;

@@ -126,17 +126,13 @@ impl Fs {
 
     /// All that is in `dir` apart from objects.
     fn names_in(&self, op: &Op, dir: MountDir) -> Answer<Vec<OsString>> {
-        let area = match dir {
-            MountDir::Refs => Area::Refs,
-            MountDir::Pins => Area::Pins,
-            MountDir::AcShard(shard) => Area::Actions(shard),
-            _ => {
-                let children =
-                    dir.children(self.options.bazel).into_iter().map(|(name, _)| name.into());
-                return Ok(children.chain(self.scratch.names(op.uid, dir)).collect());
-            }
+        let Some((namespace, shard)) = dir.names() else {
+            let children =
+                dir.children(self.options.bazel).into_iter().map(|(name, _)| name.into());
+            return Ok(children.chain(self.scratch.names(op.uid, dir)).collect());
         };
-        Ok(self.cache.store().name_keys(area)?.iter().map(|key| key.place().1).collect())
+        let keys = self.cache.store().name_keys(Area::Names(namespace, shard))?;
+        Ok(keys.iter().map(|key| key.name.as_os_str().to_owned()).collect())
     }
 
     fn list_objects(

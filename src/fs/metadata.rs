@@ -10,7 +10,7 @@ use super::node::{Node, View};
 use super::{Answer, Fs, Line, Op};
 use crate::cache::Asker;
 use crate::digest::Digest;
-use crate::store::{NameKey, RemoteItem};
+use crate::store::RemoteItem;
 
 /// The numbers behind `df`, in bytes and objects.
 pub(crate) struct Capacity {
@@ -38,8 +38,8 @@ impl Fs {
                     self.require_sound(op, object.blob.digest)?;
                 }
                 store.record_use(object.blob.digest);
-                if let View::Action(key) = object.view {
-                    store.record_name_use(&NameKey::Action(key));
+                if let View::Content(namespace, hash) = object.view {
+                    namespace.key(hash.to_string()).inspect(|key| store.record_name_use(key));
                 }
             }
             Node::Draft(draft) => {

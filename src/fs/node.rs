@@ -10,6 +10,7 @@ use super::draft::Draft;
 use super::handles::OpenObject;
 use super::layout::MountDir;
 use crate::digest::{Blob, Digest};
+use crate::namespace::Namespace;
 use crate::store::FileId;
 
 pub(super) enum Node {
@@ -36,8 +37,8 @@ pub(super) struct ObjectNode {
 pub(super) enum View {
     /// Under its digest, in this directory.
     Named(MountDir),
-    /// As the result of the action with this key.
-    Action(Digest),
+    /// As the content of the name with this hash.
+    Content(Namespace, Digest),
     /// In the tree with this root.
     Member { root: Digest, executable: bool },
 }

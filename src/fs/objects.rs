@@ -17,7 +17,7 @@ use super::{Answer, Fail, Fs, Line, Op, Pace};
 use crate::cache::Asker;
 use crate::digest::{Blob, Digest};
 use crate::error::err;
-use crate::store::{Domain, FileId, Hold, LockKey, MAPPABLE_SIZE, NameKey, RemoteItem, StoredFile};
+use crate::store::{Domain, FileId, Hold, LockKey, MAPPABLE_SIZE, RemoteItem, StoredFile};
 
 /// How long `stat` may trail a removal, with room to spare within the second that is promised.
 pub(super) const NAME_TTL: Duration = Duration::from_millis(900);
@@ -124,7 +124,7 @@ impl Fs {
         let digest = node.blob.digest;
         let errno = match (node.view, self.last_answers.get(op.thread, digest)) {
             (View::Named(MountDir::Exec) | View::Member { .. }, _) => Errno::ROFS,
-            (View::Action(_), _) => Errno::PERM,
+            (View::Content(..), _) => Errno::PERM,
             // Without its id, the thread cannot be told from others when it comes back.
             _ if op.thread == 0 => Errno::PERM,
             // It came back without a lookup, so by way of /proc.
@@ -200,8 +200,8 @@ impl Fs {
         let (object, caching) = self.share(op, ino, node, copy_id, copy, hold)?;
         self.cache.store().record_use(digest);
         self.cache.count_hit(size);
-        if let View::Action(key) = node.view {
-            self.cache.store().record_name_use(&NameKey::Action(key));
+        if let View::Content(namespace, hash) = node.view {
+            namespace.key(hash.to_string()).inspect(|key| self.cache.store().record_name_use(key));
         }
         Ok(Opened { handle: Handle::Object { object, since: Instant::now(), _tree }, caching })
     }
@@ -217,7 +217,7 @@ impl Fs {
                 });
             }
             View::Named(_) => self.cache.would_ask(RemoteItem::Object(digest), Asker::Reader),
-            View::Action(_) => false,
+            View::Content(..) => false,
         };
         match self.sound_copy(op, node.blob, may_fetch)? {
             Some(copy) if copy.blob() == node.blob => Ok(copy),

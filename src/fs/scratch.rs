@@ -18,7 +18,7 @@ use super::{Answer, Fs, Op, Pace};
 use crate::cache::{Condition, NameWrite};
 use crate::clock;
 use crate::digest::Blob;
-use crate::store::{NameKey, Origin};
+use crate::store::Origin;
 
 const IDLE_LIMIT: Duration = Duration::from_secs(3600);
 
@@ -119,10 +119,10 @@ impl Fs {
     }
 
     fn publish_scratch(&self, op: &Op, draft: &Arc<Draft>, to: (MountDir, &OsStr)) -> Answer<Blob> {
-        let (digest, action) = match to.0.meaning(to.1) {
+        let (digest, key) = match to.0.meaning(to.1) {
             Meaning::Object(digest) => (Some(digest), None),
-            Meaning::Action(key) => (None, Some(NameKey::Action(key))),
-            Meaning::Scratch | Meaning::Nothing => return Err(Errno::INVAL.into()),
+            Meaning::Content(key) => (None, Some(key)),
+            _ => return Err(Errno::INVAL.into()),
         };
         // So that it does not expire in the middle of this.
         draft.touch(|_| {});
@@ -130,10 +130,10 @@ impl Fs {
             self.hash_outside_the_lock(op, draft)?;
         }
         op.needs_turn(draft.line())?;
-        let origin = if digest.is_some() { Origin::File } else { Origin::ActionResult };
+        let origin = if digest.is_some() { Origin::File } else { Origin::Name };
         let blob =
             draft.with_content(op, |content| self.seal(draft, content, digest, origin, true))?;
-        if let Some(key) = action {
+        if let Some(key) = key {
             let (target, condition) = (blob.digest.into(), Condition::None);
             let write = NameWrite { key, target, ttl: None, condition };
             self.cache.write_name(&write, self.cache.caller(op.uid), &())?;

@@ -56,8 +56,8 @@ impl Fs {
                 draft
             }
             // No digest says when a result is complete, so it can only arrive by rename.
-            Meaning::Action(_) => return Err(Errno::PERM.into()),
-            Meaning::Nothing => return Err(Errno::INVAL.into()),
+            Meaning::Content(_) => return Err(Errno::PERM.into()),
+            Meaning::Link(_) | Meaning::Nothing => return Err(Errno::INVAL.into()),
         };
         let opened = self.opened(op, &draft, flags, share)?;
         Ok((self.found_draft(draft), opened))

@@ -9,7 +9,8 @@ use super::protection::Protections;
 use super::view::Keeper;
 use crate::digest::Digest;
 use crate::error::Result;
-use crate::store::{Area, Meta, NameKey, Protector, Store, Upload};
+use crate::namespace::NameKey;
+use crate::store::{Area, Meta, Protector, Store, Upload};
 
 /// Candidates sort in the order of their eviction.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -40,7 +41,7 @@ impl Victim {
     pub fn area(&self) -> Area {
         match self {
             Self::Object(digest) => Area::Objects(digest.shard()),
-            Self::Name(key) => key.place().0,
+            Self::Name(key) => key.into(),
             Self::Quarantined(_) => Area::Quarantine,
         }
     }
@@ -54,8 +55,8 @@ pub(super) struct Scan<'a> {
     /// Only candidates that sort after this one count.
     pub after: Option<Candidate>,
     first: BinaryHeap<Candidate>,
-    /// The objects behind action entries that wait for upload. `None` if all is taken to wait.
-    queued_results: Option<HashSet<Digest>>,
+    /// The contents of names that wait for upload. `None` if all is taken to wait.
+    queued_contents: Option<HashSet<Digest>>,
     /// How many candidates there were, and how many of them did not wait for upload.
     pub found: usize,
     pub ready: usize,
@@ -67,17 +68,20 @@ pub(super) struct Scan<'a> {
 
 impl<'a> Scan<'a> {
     pub fn new(store: &'a Store, protections: &'a Protections, capacity: usize) -> Result<Self> {
-        let mut results = HashSet::new();
-        if (0..=u8::MAX).any(|shard| store.entries(Area::Actions(shard)) > 0) {
+        let mut contents = HashSet::new();
+        let has_content = |area: Area| area.namespace().is_some_and(|it| it.content.is_some());
+        if Area::all().any(|area| has_content(area) && store.entries(area) > 0) {
             for upload in store.queued_uploads()? {
-                if let Upload::Action(key) = upload? {
-                    let record = store.read_name(&NameKey::Action(key))?;
-                    results.extend(record.map(|record| record.target.digest()));
+                if let upload @ Upload::Name(namespace, _) = upload?
+                    && namespace.content.is_some()
+                    && let Some(key) = store.queued_key(upload)?
+                {
+                    contents.extend(store.read_name(&key)?.map(|record| record.target.digest()));
                 }
             }
         }
         let scan = Self::without_uploads(store, protections, capacity);
-        Ok(Self { queued_results: Some(results), ..scan })
+        Ok(Self { queued_contents: Some(contents), ..scan })
     }
 
     /// A scan that does not look at the upload queue, and takes every object to be on it.
@@ -93,7 +97,7 @@ impl<'a> Scan<'a> {
             capacity,
             after: None,
             first: BinaryHeap::new(),
-            queued_results: None,
+            queued_contents: None,
             found: 0,
             ready: 0,
             pinned_bytes: 0,
@@ -111,7 +115,7 @@ impl<'a> Scan<'a> {
                     Area::Objects(shard) => Digest::in_shard(shard, &name)
                         .filter(|_| meta.is_file())
                         .map(Victim::Object),
-                    _ => NameKey::from_entry(area, &name).map(Victim::Name),
+                    _ => area.key(&name).map(Victim::Name),
                 };
                 entries.extend(victim.map(|victim| (victim, meta)));
                 Ok(())
@@ -169,7 +173,7 @@ impl<'a> Scan<'a> {
                 return Ok((!is_needed).then_some(Class::Quarantined));
             }
             Victim::Object(digest) => {
-                self.queued_results.as_ref().is_none_or(|results| results.contains(digest))
+                self.queued_contents.as_ref().is_none_or(|contents| contents.contains(digest))
                     || self.store.awaits_upload(*digest)?
             }
             Victim::Name(key) => {
@@ -178,7 +182,7 @@ impl<'a> Scan<'a> {
                     Standing::Dead => return Ok(Some(Class::Dead)),
                     Standing::Dispensable => {}
                 }
-                let upload = key.upload().filter(|_| self.store.entries(Area::Uploads) > 0);
+                let upload = Upload::of(key).filter(|_| self.store.entries(Area::Uploads) > 0);
                 upload.map_or(Ok(false), |upload| self.store.is_queued(upload))?
             }
         };
@@ -203,22 +207,23 @@ pub(super) enum Standing {
     Dead,
 }
 
-/// Whether a name may be evicted. A ref stays as long as its target does, and a pin until it expires.
+/// Whether a name may be evicted. A link stays as long as its target does, or until it expires if
+/// it protects.
 pub(super) fn standing(store: &Store, key: &NameKey) -> Result<Standing> {
-    if let NameKey::Action(_) = key {
+    if key.namespace.content.is_some() {
         return Ok(Standing::Dispensable);
     }
     // A record that cannot be read is left for `verify` to report.
     let Some(record) = store.read_name(key)? else { return Ok(Standing::Needed) };
     let target = record.target.digest();
-    let is_pin = matches!(key, NameKey::Pin(_));
+    let protects = key.namespace.protects;
     if !record.is_expired()
-        && (is_pin || target == Digest::EMPTY || store.stat_object(target)?.is_some())
+        && (protects || target == Digest::EMPTY || store.stat_object(target)?.is_some())
     {
         return Ok(Standing::Needed);
     }
     // With a remote, the target may be there; and an expired ref keeps its value from coming back.
-    Ok(if is_pin || store.config().remote.is_none() {
+    Ok(if protects || store.config().remote.is_none() {
         Standing::Dead
     } else {
         Standing::Dispensable

@@ -5,8 +5,9 @@ use std::time::Duration;
 use super::candidates::{Candidate, Standing, Victim, standing};
 use super::protection::Protections;
 use crate::error::Result;
+use crate::namespace::NameKey;
 use crate::seam;
-use crate::store::{Cause, NameKey, Removal, Store};
+use crate::store::{Cause, Removal, Store};
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Outcome {

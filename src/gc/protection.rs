@@ -33,7 +33,7 @@ impl Protections {
     pub fn current(&self, store: &Store) -> Result<MutexGuard<'_, View>> {
         loop {
             // Each thread waits for a stopped editor by itself, so that the waits do not add up.
-            store.audit(Area::Pins)?;
+            store.audit(Area::PINS)?;
             let mut reader = self.reader.lock();
             let mut view = self.view.lock();
             let Some(lack) = view.refresh(store)? else { return Ok(view) };

@@ -138,7 +138,7 @@ impl State {
         let next = self.candidates.last().map(|next| next.class);
         self.scanned.is_some_and(|scanned| {
             let something_may_come_first =
-                scanned.pin_edits != store.edits(Area::Pins) || next == Some(Class::AwaitingUpload);
+                scanned.pin_edits != store.edits(Area::PINS) || next == Some(Class::AwaitingUpload);
             let newly_quarantined = store.entries(Area::Quarantine) > 0
                 && scanned.quarantine_edits != store.edits(Area::Quarantine)
                 && next.is_none_or(|next| next > Class::Quarantined);
@@ -157,7 +157,7 @@ impl State {
         store.sweep_leftovers(false)?;
         store.audit_all()?;
         let (pin_edits, quarantine_edits) =
-            (store.edits(Area::Pins), store.edits(Area::Quarantine));
+            (store.edits(Area::PINS), store.edits(Area::Quarantine));
         let (candidates, kept_bytes) = search(store, protections)?;
         self.candidates = candidates;
         self.candidates.reverse();
@@ -190,7 +190,8 @@ fn search(store: &Store, protections: &Protections) -> Result<(Vec<Candidate>, u
     // commands would all evict from the same few shards.
     let (first, mut shards) = (store.counted(Counter::SampledShards) as u8, 0);
     while shards == 0 || shards < 256 && !is_enough(&scan) {
-        add_shard(store, &mut scan, first.wrapping_add(shards as u8))?;
+        let areas = Area::in_shard(first.wrapping_add(shards as u8));
+        areas.filter(|&area| store.entries(area) > 0).try_for_each(|area| scan.add(area))?;
         shards += 1;
     }
     store.count(Counter::SampledShards, shards);
@@ -204,15 +205,4 @@ fn search(store: &Store, protections: &Protections) -> Result<(Vec<Candidate>, u
         candidates.shrink_to_fit();
     }
     Ok((candidates, kept_bytes))
-}
-
-/// Pins and refs have no shards, and go with the first.
-fn add_shard(store: &Store, scan: &mut Scan<'_>, shard: u8) -> Result<()> {
-    let names = if shard == 0 { &[Area::Pins, Area::Refs][..] } else { &[] };
-    let areas = [Area::Objects(shard), Area::Actions(shard)];
-    areas
-        .iter()
-        .chain(names)
-        .filter(|&&area| store.entries(area) > 0)
-        .try_for_each(|&area| scan.add(area))
 }

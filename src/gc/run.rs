@@ -83,9 +83,9 @@ impl Collector {
         run.pretended_bytes = dead_writers;
         run.passes(Area::all(), progress)?;
         if !options.dry_run {
-            // Refs whose targets have just gone.
+            // Links whose targets have just gone.
             let kept = (run.report.pinned_bytes, run.report.held_bytes);
-            run.passes([Area::Refs].into_iter(), &())?;
+            run.passes(Area::all().filter(|&area| has_links(area) && area != Area::PINS), &())?;
             (run.report.pinned_bytes, run.report.held_bytes) = kept;
         }
         let space = run.space()?;
@@ -101,8 +101,7 @@ impl Collector {
     /// Clears dead names, and evicts what is past `max-age`.
     pub fn sweep(&self) -> Result<()> {
         let has_max_age = self.store.config().max_age.is_some();
-        let areas =
-            Area::all().filter(|area| has_max_age || matches!(area, Area::Pins | Area::Refs));
+        let areas = Area::all().filter(|&area| has_max_age || has_links(area));
         let mut run = Run::new(
             self,
             &GcOptions { max_size: Some(u64::MAX), ..Default::default() },
@@ -111,6 +110,10 @@ impl Collector {
         run.holds_end_by = Some(Instant::now());
         run.passes(areas, &())
     }
+}
+
+fn has_links(area: Area) -> bool {
+    area.namespace().is_some_and(|namespace| namespace.content.is_none())
 }
 
 impl<'a> Run<'a> {

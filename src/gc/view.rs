@@ -70,7 +70,7 @@ impl View {
         // miss it in between.
         self.claims.refresh(store)?;
         self.refresh_holds(store)?;
-        if store.is_stale(Area::Pins)? || self.pins_version != Some(store.edits(Area::Pins)) {
+        if store.is_stale(Area::PINS)? || self.pins_version != Some(store.edits(Area::PINS)) {
             return Ok(Some(Lack::Pins));
         }
         for (&root, gaps) in &mut self.gaps {

@@ -15,15 +15,15 @@ use crate::digest::Digest;
 pub enum Key {
     /// An object, under `cas/`.
     Object(Digest),
-    /// An action result, under `ac/`. Its digest is not the hash of its bytes.
-    Action(Digest),
+    /// A name's value, under `ac/`. Its digest is not the hash of its bytes.
+    Name(Digest),
 }
 
 impl Key {
     pub(super) fn parts(self) -> (&'static str, Digest) {
         match self {
             Self::Object(digest) => ("cas", digest),
-            Self::Action(digest) => ("ac", digest),
+            Self::Name(digest) => ("ac", digest),
         }
     }
 

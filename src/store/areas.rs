@@ -13,38 +13,61 @@ use super::dir::{Dir, Meta};
 use super::locks::{Domain, Lock, LockKey};
 use super::shared::Count;
 use super::uses::use_by_now;
+use crate::digest::Digest;
 use crate::error::Result;
+use crate::namespace::{NameKey, Namespace};
 use crate::{clock, seam};
 
 /// The stamp of an area that has no directory. An empty area has none, and so takes no space.
 const NO_DIRECTORY: u64 = 1;
 
-/// In the order in which their locks are taken.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Area {
-    Pins,
-    Refs,
+    /// A namespace without shards has only shard 0.
+    Names(Namespace, u8),
     Objects(u8),
-    Actions(u8),
     Quarantine,
     Uploads,
 }
 
 impl Area {
+    /// The names that protect their targets.
+    pub const PINS: Self = Self::Names(Namespace::PINS, 0);
+
     pub fn all() -> impl Iterator<Item = Self> + Clone {
-        let shards = (0..=255).flat_map(|shard| [Self::Objects(shard), Self::Actions(shard)]);
-        [Self::Pins, Self::Refs, Self::Quarantine, Self::Uploads].into_iter().chain(shards)
+        [Self::Quarantine, Self::Uploads].into_iter().chain((0..=255).flat_map(Self::in_shard))
+    }
+
+    /// The names and objects of one shard. Names without shards go with the first.
+    pub fn in_shard(shard: u8) -> impl Iterator<Item = Self> + Clone {
+        let namespaces = Namespace::all().filter(move |it| it.is_sharded || shard == 0);
+        namespaces.map(move |it| Self::Names(it, shard)).chain([Self::Objects(shard)])
+    }
+
+    /// Where the name with this hash lies.
+    pub fn of_name(namespace: Namespace, hash: Digest) -> Self {
+        Self::Names(namespace, if namespace.is_sharded { hash.shard() } else { 0 })
+    }
+
+    pub fn namespace(self) -> Option<Namespace> {
+        if let Self::Names(namespace, _) = self { Some(namespace) } else { None }
+    }
+
+    /// The name that the file `name` stands for, if one belongs here.
+    pub fn key(self, name: &OsStr) -> Option<NameKey> {
+        self.namespace()?.key(name).filter(|key| Self::from(key) == self)
     }
 
     /// The directory, from the store's root.
     pub fn path(self) -> PathBuf {
         match self {
-            Self::Pins => "pins".into(),
-            Self::Refs => "refs".into(),
+            Self::Names(it, shard) if it.is_sharded => {
+                format!("{}/{shard:02x}", it.directory).into()
+            }
+            Self::Names(namespace, _) => namespace.directory.into(),
+            Self::Objects(shard) => format!("cas/{shard:02x}").into(),
             Self::Quarantine => "quarantine".into(),
             Self::Uploads => "uploads".into(),
-            Self::Objects(shard) => format!("cas/{shard:02x}").into(),
-            Self::Actions(shard) => format!("ac/{shard:02x}").into(),
         }
     }
 
@@ -54,13 +77,18 @@ impl Area {
 
     fn index(self) -> usize {
         match self {
+            Self::Names(namespace, shard) => namespace.first_count + usize::from(shard),
             Self::Objects(shard) => shard.into(),
-            Self::Actions(shard) => 256 + usize::from(shard),
-            Self::Pins => 512,
-            Self::Refs => 513,
             Self::Quarantine => 514,
             Self::Uploads => 515,
         }
+    }
+}
+
+impl From<&NameKey> for Area {
+    fn from(key: &NameKey) -> Self {
+        let is_sharded = key.namespace.is_sharded;
+        Self::Names(key.namespace, if is_sharded { key.hash().shard() } else { 0 })
     }
 }
 

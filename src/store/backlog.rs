@@ -26,10 +26,11 @@ impl Store {
         state.set(self.upload_state());
     }
 
-    /// By how many the objects, refs and actions outnumber the queued uploads.
+    /// By how many the objects and the names that travel outnumber the queued uploads.
     fn unqueued(&self) -> i64 {
-        let areas = Area::all()
-            .filter(|area| !matches!(area, Area::Pins | Area::Quarantine | Area::Uploads));
+        let areas = Area::all().filter(|area| {
+            area.namespace().map_or(matches!(area, Area::Objects(_)), |it| it.travels)
+        });
         let entries = areas.fold(0, |sum, area| self.entries(area).wrapping_add(sum));
         entries.wrapping_sub(self.entries(Area::Uploads)) as i64
     }
@@ -38,7 +39,7 @@ impl Store {
     fn upload_state(&self) -> u64 {
         let counts = [self.counted(Counter::Uploaded), self.counted(Counter::Fetched)];
         let counts =
-            counts.into_iter().chain([self.entries(Area::Pins), self.config().upload.into()]);
+            counts.into_iter().chain([self.entries(Area::PINS), self.config().upload.into()]);
         counts.fold(0, |state: u64, count| state.rotate_left(16) ^ count)
     }
 }

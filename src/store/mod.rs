@@ -40,7 +40,7 @@ pub(crate) use dir::{Dir, FileId, Meta};
 pub(crate) use events::{Cause, Counter, Event, EventKind, EventReader};
 pub(crate) use held_trees::HoldCursor;
 pub(crate) use locks::{Domain, Hold, LockKey};
-pub(crate) use names::{NameKey, NameVersion, Record};
+pub(crate) use names::{NameVersion, Record};
 pub(crate) use objects::{Health, MAPPABLE_SIZE, StoredFile};
 pub(crate) use pins::PinReader;
 pub(crate) use publish::{Batch, Origin, Published};
@@ -53,9 +53,17 @@ pub(crate) use uploads::Upload;
 pub(crate) use waiting::LOCK_PATIENCE;
 
 use crate::error::{Result, err};
+use crate::namespace::Namespace;
 
 /// The directories that every store has. The rest come and go with their entries.
-pub(crate) const FIXED_DIRS: [&str; 5] = ["cas", "ac", STAGING, EVENTS, RUN];
+pub(crate) fn fixed_dirs() -> impl Iterator<Item = &'static str> {
+    sharded_dirs().chain([STAGING, EVENTS, RUN])
+}
+
+pub(crate) fn sharded_dirs() -> impl Iterator<Item = &'static str> {
+    ["cas"].into_iter().chain(Namespace::all().filter(|it| it.is_sharded).map(|it| it.directory))
+}
+
 pub(crate) const STAGING: &str = "staging";
 const EVENTS: &str = "events";
 const RUN: &str = "run";
@@ -91,7 +99,7 @@ impl Store {
     /// Opens the store without reading its settings, so that faulty ones can be mended.
     pub fn open_unconfigured(path: &Path, if_absent: IfAbsent) -> Result<Arc<Self>> {
         let root = format::open_root(path, if_absent)?;
-        for name in FIXED_DIRS {
+        for name in fixed_dirs() {
             // A full or read-only disk must not stop reading; a writer meets the error again.
             let _ = root.make_dir(name);
         }

@@ -1,8 +1,6 @@
-//! The records behind pins, refs and action entries, and swapping them atomically.
+//! The records behind names, and swapping them atomically.
 
 use std::collections::BTreeSet;
-use std::ffi::{OsStr, OsString};
-use std::fmt;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::SystemTime;
@@ -15,72 +13,12 @@ use super::shared::{Word, word_for};
 use super::staged::Staged;
 use super::uploads::Upload;
 use crate::clock;
-use crate::digest::Digest;
 use crate::error::{Context, Result};
-use crate::id::{Id, Name};
+use crate::id::Id;
+use crate::namespace::NameKey;
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub(crate) enum NameKey {
-    Pin(Name),
-    Ref(Name),
-    /// A ref to the object that holds an action's result, by the action's key.
-    Action(Digest),
-}
-
-impl NameKey {
-    /// The name that the file `name` in `area` stands for.
-    pub fn from_entry(area: Area, name: &OsStr) -> Option<Self> {
-        match area {
-            Area::Pins => Name::new(name).ok().map(Self::Pin),
-            Area::Refs => Name::new(name).ok().map(Self::Ref),
-            Area::Actions(shard) => Digest::in_shard(shard, name).map(Self::Action),
-            Area::Objects(_) | Area::Quarantine | Area::Uploads => None,
-        }
-    }
-
-    pub fn place(&self) -> (Area, OsString) {
-        match self {
-            Self::Pin(name) => (Area::Pins, name.as_os_str().to_owned()),
-            Self::Ref(name) => (Area::Refs, name.as_os_str().to_owned()),
-            Self::Action(key) => (Area::Actions(key.shard()), key.to_string().into()),
-        }
-    }
-
-    fn path(&self) -> PathBuf {
-        let (area, name) = self.place();
-        area.path().join(name)
-    }
-
-    /// One digest for each name. For refs and actions it is their key on a remote.
-    pub fn hash(&self) -> Digest {
-        let derive = |kind: &[u8], name: &Name| {
-            Digest::of([kind, name.as_os_str().as_encoded_bytes()].concat())
-        };
-        match self {
-            Self::Pin(name) => derive(b"digestfs pin\0", name),
-            Self::Ref(name) => derive(b"digestfs ref\0", name),
-            Self::Action(key) => *key,
-        }
-    }
-
-    /// How the name goes to a remote. Pins do not.
-    pub fn upload(&self) -> Option<Upload> {
-        match self {
-            Self::Pin(_) => None,
-            Self::Ref(_) => Some(Upload::Ref(self.hash())),
-            Self::Action(key) => Some(Upload::Action(*key)),
-        }
-    }
-}
-
-impl fmt::Display for NameKey {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Pin(name) => write!(f, "pin \"{name}\""),
-            Self::Ref(name) => write!(f, "ref \"{name}\""),
-            Self::Action(key) => write!(f, "action {key}"),
-        }
-    }
+fn path_of(key: &NameKey) -> PathBuf {
+    Area::from(key).path().join(key.name.as_os_str())
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -122,7 +60,7 @@ impl Store {
 
     /// The record as it is stored, expired or not. One that cannot be parsed is absent.
     pub fn read_name(&self, key: &NameKey) -> Result<Option<Record>> {
-        let bytes = self.root.read(key.path(), 4096)?;
+        let bytes = self.root.read(path_of(key), 4096)?;
         Ok(bytes.and_then(|bytes| serde_json::from_slice(&bytes).ok()))
     }
 
@@ -133,13 +71,13 @@ impl Store {
 
     /// When the name was last written or used.
     pub fn name_used(&self, key: &NameKey) -> Result<Option<SystemTime>> {
-        Ok(self.root.stat(key.path())?.map(|meta| meta.used))
+        Ok(self.root.stat(path_of(key))?.map(|meta| meta.used))
     }
 
     /// The names in `area`, in order.
     pub fn name_keys(&self, area: Area) -> Result<Vec<NameKey>> {
         let names = self.names_in(area)?.collect::<Result<BTreeSet<_>>>()?;
-        Ok(names.iter().filter_map(|name| NameKey::from_entry(area, name)).collect())
+        Ok(names.iter().filter_map(|name| area.key(name)).collect())
     }
 
     pub fn prepare_name(self: &Arc<Self>, record: &Record) -> Result<Prepared> {
@@ -160,15 +98,17 @@ impl Store {
         new: Option<&mut Prepared>,
         still_wanted: impl FnOnce() -> bool,
     ) -> Result<bool> {
-        let (area, name) = key.place();
+        let (area, name) = (Area::from(key), key.name.as_os_str());
         let mut edit = self.edit(area)?;
         if self.name_version(key) != version || !still_wanted() {
             return Ok(false);
         }
-        let upload = key.upload().filter(|_| self.config().uploads());
+        let upload = Upload::of(key).filter(|_| self.config().uploads());
         let queued = upload.filter(|_| new.as_ref().is_some_and(|new| new.is_local_write));
         match queued {
-            Some(upload @ Upload::Ref(_)) => self.enqueue_named(upload, name.as_encoded_bytes())?,
+            Some(upload) if !key.namespace.is_sharded => {
+                self.enqueue_named(upload, name.as_encoded_bytes())?
+            }
             Some(upload) => self.enqueue(upload)?,
             None => {}
         }
@@ -176,13 +116,13 @@ impl Store {
         // Before, in case this process dies; and after, for whoever read the old record meanwhile.
         self.version_word(key).add(1);
         let swapped = match new {
-            Some(new) => new.staged.install(&mut edit, &name).map(drop),
-            None => edit.remove(&name).map(drop),
+            Some(new) => new.staged.install(&mut edit, name).map(drop),
+            None => edit.remove(name).map(drop),
         };
         self.version_word(key).add(1);
         swapped?;
         if queued.is_none() {
-            key.upload().map_or(Ok(false), |upload| self.dequeue(upload))?;
+            Upload::of(key).map_or(Ok(false), |upload| self.dequeue(upload))?;
         }
         Ok(true)
     }
@@ -192,7 +132,7 @@ impl Store {
     pub fn discard_name(&self, key: &NameKey, version: NameVersion, reason: &str) -> Result<bool> {
         let mut lost = None;
         let is_removed = self.swap_name(key, version, None, || {
-            lost = key.upload().filter(|&upload| self.is_queued(upload).unwrap_or(false));
+            lost = Upload::of(key).filter(|&upload| self.is_queued(upload).unwrap_or(false));
             true
         })?;
         lost.inspect(|&upload| self.report_lost_upload(upload, true, reason));
@@ -201,7 +141,7 @@ impl Store {
 
     /// Makes a swap of `key` survive power loss.
     pub fn sync_name(&self, key: &NameKey) -> Result<()> {
-        let queue = key.upload().filter(|_| self.config().uploads()).map(|_| Area::Uploads);
-        self.sync_areas(&queue.into_iter().chain([key.place().0]).collect())
+        let queue = Upload::of(key).filter(|_| self.config().uploads()).map(|_| Area::Uploads);
+        self.sync_areas(&queue.into_iter().chain([key.into()]).collect())
     }
 }

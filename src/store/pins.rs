@@ -5,10 +5,11 @@ use std::time::{Duration, Instant};
 
 use super::Store;
 use super::areas::Area;
-use super::names::{NameKey, Record};
+use super::names::Record;
 use super::shared::Word;
 use crate::error::Result;
 use crate::id::Name;
+use crate::namespace::{NameKey, Namespace};
 
 /// A record that is replaced by hand moves no version, and other names' versions can hide that.
 const REREAD_ALL_AFTER: Duration = Duration::from_secs(10);
@@ -29,8 +30,8 @@ pub(crate) struct PinReader {
 impl PinReader {
     /// The pins that may have changed since the last call, and [`Store::edits`] of this instant.
     pub fn changes(&mut self, store: &Store) -> Result<(u64, PinChanges)> {
-        let _frozen = store.edit(Area::Pins)?;
-        let edits = store.edits(Area::Pins);
+        let _frozen = store.edit(Area::PINS)?;
+        let edits = store.edits(Area::PINS);
         let versions: Vec<u64> = store.shared.name_versions.iter().map(Word::get).collect();
         // A write moves its version by two. Any other edit is a recount, after who knows what.
         let moves = versions.iter().zip(&self.versions).map(|(now, then)| now.wrapping_sub(*then));
@@ -45,8 +46,8 @@ impl PinReader {
             }
         }
         let gone = changes.iter().filter(|(_, bytes)| bytes.is_none()).count();
-        if is_whole || (self.places.len() - gone) as u64 != store.entries(Area::Pins) {
-            let names = store.names_in(Area::Pins)?.collect::<Result<HashSet<_>>>()?;
+        if is_whole || (self.places.len() - gone) as u64 != store.entries(Area::PINS) {
+            let names = store.names_in(Area::PINS)?.collect::<Result<HashSet<_>>>()?;
             let names = names.iter().filter_map(|name| Name::new(name).ok());
             for name in names.filter(|name| !self.places.contains_key(name)) {
                 let bytes = store.pin_bytes(&name)?;
@@ -55,7 +56,7 @@ impl PinReader {
         }
 
         for (name, bytes) in &changes {
-            let hash = NameKey::Pin(name.clone()).hash().prefix();
+            let hash = NameKey::new(Namespace::PINS, name.clone()).hash().prefix();
             match bytes {
                 Some(_) => self.places.insert(name.clone(), hash as usize % versions.len()),
                 None => self.places.remove(name),
@@ -76,13 +77,13 @@ impl PinReader {
 impl Store {
     /// The pin's record as it is stored, whether or not it can be parsed.
     pub fn pin_bytes(&self, name: &Name) -> Result<Option<Vec<u8>>> {
-        self.root.read(Area::Pins.path().join(name.as_os_str()), 4096)
+        self.root.read(Area::PINS.path().join(name.as_os_str()), 4096)
     }
 
     /// Whether `key` is a pin whose record cannot be parsed.
     pub fn is_damaged_pin(&self, key: &NameKey) -> Result<bool> {
-        let NameKey::Pin(name) = key else { return Ok(false) };
-        Ok(self.pin_bytes(name)?.is_some_and(|b| serde_json::from_slice::<Record>(&b).is_err()))
+        let bytes = if key.namespace.protects { self.pin_bytes(&key.name)? } else { None };
+        Ok(bytes.is_some_and(|bytes| serde_json::from_slice::<Record>(&bytes).is_err()))
     }
 
     /// All pins that can be parsed, in order, as they were at one instant.

@@ -23,8 +23,8 @@ pub(crate) enum Origin {
     File,
     /// A tree's message, which goes up after what it names.
     Directory,
-    /// An action's result, which goes up under the action's key instead.
-    ActionResult,
+    /// A name's content, which goes up under that name instead.
+    Name,
     Remote,
 }
 
@@ -126,7 +126,7 @@ impl Store {
         let upload = match origin {
             Origin::File => Upload::Object(digest),
             Origin::Directory => Upload::Directory(digest),
-            Origin::ActionResult | Origin::Remote => return None,
+            Origin::Name | Origin::Remote => return None,
         };
         self.config().uploads().then_some(upload)
     }

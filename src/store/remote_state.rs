@@ -24,7 +24,7 @@ impl RemoteItem {
     pub fn hash(self) -> u64 {
         match self {
             Self::Object(digest) => digest.prefix(),
-            // Bazel stores an action's own message as an object, under the action's key.
+            // A name's hash may be an object's digest too.
             Self::Name(hash) => !hash.prefix(),
         }
     }

@@ -1,6 +1,7 @@
 //! The upload queue: one file in `uploads/` for each thing that the remote should get.
 
 use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileExt;
 
 use rustix::fs::OFlags;
@@ -11,33 +12,33 @@ use super::dir::{Meta, attempt};
 use super::events::EventKind;
 use crate::digest::Digest;
 use crate::error::Result;
+use crate::namespace::{NameKey, Namespace};
 
 /// In the order in which they go up.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) enum Upload {
     Object(Digest),
     Directory(Digest),
-    /// By the hash of its name.
-    Ref(Digest),
-    Action(Digest),
+    /// By its hash.
+    Name(Namespace, Digest),
 }
 
 impl Upload {
+    /// How the name goes to a remote, if it does.
+    pub fn of(key: &NameKey) -> Option<Self> {
+        key.namespace.travels.then(|| Self::Name(key.namespace, key.hash()))
+    }
+
     pub fn digest(self) -> Digest {
-        match self {
-            Self::Object(digest)
-            | Self::Directory(digest)
-            | Self::Ref(digest)
-            | Self::Action(digest) => digest,
-        }
+        let (Self::Object(digest) | Self::Directory(digest) | Self::Name(_, digest)) = self;
+        digest
     }
 
     pub fn kind(self) -> &'static str {
         match self {
             Self::Object(_) => "object",
             Self::Directory(_) => "tree",
-            Self::Ref(_) => "ref",
-            Self::Action(_) => "action",
+            Self::Name(namespace, _) => namespace.noun,
         }
     }
 
@@ -48,8 +49,8 @@ impl Upload {
     pub fn from_file_name(name: &OsStr) -> Option<Self> {
         let (kind, hex) = name.to_str()?.split_once('-')?;
         let digest = Digest::from_hex(hex)?;
-        let kinds = [Self::Object, Self::Directory, Self::Ref, Self::Action];
-        kinds.into_iter().map(|make| make(digest)).find(|upload| upload.kind() == kind)
+        let names = Namespace::all().filter(|it| it.travels).map(|it| Self::Name(it, digest));
+        names.chain([Self::Object(digest), Self::Directory(digest)]).find(|it| it.kind() == kind)
     }
 }
 
@@ -71,10 +72,16 @@ impl Store {
         })
     }
 
-    /// The name that was queued with `upload`, if that is on the queue. It may be empty or damaged.
-    pub fn queued_name(&self, upload: Upload) -> Result<Option<Vec<u8>>> {
+    /// The name that `upload` stands for, unless its entry has gone, is damaged, or is from the first
+    /// release, which left entries empty.
+    pub fn queued_key(&self, upload: Upload) -> Result<Option<NameKey>> {
+        let Upload::Name(namespace, hash) = upload else { return Ok(None) };
+        if namespace.is_sharded {
+            return Ok(namespace.key(hash.to_string()));
+        }
         let name = self.root.read(Area::Uploads.path().join(upload.file_name()), 4096)?;
-        Ok(if name.is_none() && self.is_queued(upload)? { Some(Vec::new()) } else { name })
+        let key = name.and_then(|name| namespace.key(OsStr::from_bytes(&name)));
+        Ok(key.filter(|key| key.hash() == hash))
     }
 
     /// Takes `upload` off the queue. False if it was not on it.
@@ -109,8 +116,7 @@ impl Store {
     ) -> Result<()> {
         let _edit = self.edit(match upload {
             Upload::Object(digest) | Upload::Directory(digest) => Area::Objects(digest.shard()),
-            Upload::Ref(_) => Area::Refs,
-            Upload::Action(key) => Area::Actions(key.shard()),
+            Upload::Name(namespace, hash) => Area::of_name(namespace, hash),
         })?;
         if !exists()? {
             self.dequeue(upload)?;

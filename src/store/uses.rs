@@ -9,9 +9,9 @@ use parking_lot::Mutex;
 use super::Store;
 use super::areas::Area;
 use super::dir::{Dir, Meta};
-use super::names::NameKey;
 use crate::clock;
 use crate::digest::Digest;
+use crate::namespace::NameKey;
 
 /// An object's first use is written at once. Further ones within this time are written as one.
 const WINDOW: Duration = Duration::from_secs(1);
@@ -79,8 +79,7 @@ impl Store {
     pub fn record_name_use(&self, key: &NameKey) {
         let is_recent = |used| clock::now().duration_since(used).is_ok_and(|age| age <= WINDOW);
         if matches!(self.name_used(key), Ok(Some(used)) if !is_recent(used)) {
-            let (area, name) = key.place();
-            self.set_used(area, &name, clock::now());
+            self.set_used(key.into(), key.name.as_os_str(), clock::now());
         }
     }
 

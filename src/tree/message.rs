@@ -2,7 +2,7 @@
 
 use prost::Message;
 
-use crate::digest::{Blob, Digest};
+use crate::digest::{Blob, WireDigest};
 use crate::error::{Error, Result, err};
 use crate::id::component_fault;
 
@@ -38,14 +38,6 @@ pub(crate) enum Kind {
     Symlink(Box<str>),
 }
 
-#[derive(Clone, PartialEq, Message)]
-pub(crate) struct WireDigest {
-    #[prost(string, tag = "1")]
-    hash: String,
-    #[prost(int64, tag = "2")]
-    size_bytes: i64,
-}
-
 /// A `FileNode`, and without its last field a `DirectoryNode`.
 #[derive(Clone, PartialEq, Message)]
 struct WireNode {
@@ -63,20 +55,6 @@ struct WireSymlink {
     name: String,
     #[prost(string, tag = "2")]
     target: String,
-}
-
-impl WireDigest {
-    pub fn blob(&self) -> Option<Blob> {
-        let (digest, size) = (Digest::from_hex(&self.hash)?, self.size_bytes.try_into().ok()?);
-        // The kernel reads nothing of a file of size 0, so that claim could never be checked.
-        ((size == 0) == (digest == Digest::EMPTY)).then_some(Blob { digest, size })
-    }
-}
-
-impl From<Blob> for WireDigest {
-    fn from(blob: Blob) -> Self {
-        Self { hash: blob.digest.to_string(), size_bytes: blob.size as i64 }
-    }
 }
 
 impl Entry {

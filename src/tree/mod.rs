@@ -5,7 +5,7 @@ mod message;
 mod walk;
 
 pub(crate) use decoding::SMALL_MESSAGE;
-pub(crate) use message::{Directory, Entry, Kind, MAX_MESSAGE, WireDigest};
+pub(crate) use message::{Directory, Entry, Kind, MAX_MESSAGE};
 pub(crate) use walk::{load, load_with, walk};
 
 /// How many directories may lie below a tree's root, one inside the other.

@@ -6,23 +6,22 @@ use crate::digest::Digest;
 use crate::error::{ErrorKind, Result, err};
 use crate::gc::Pin;
 use crate::id::Id;
-use crate::store::{Area, NameKey, Store};
+use crate::namespace::NameKey;
+use crate::store::{Area, Store};
 use crate::tree;
 
 pub(super) fn check(store: &Store, mode: &Mode<'_>, findings: &Findings<'_>) -> Result<()> {
-    for area in
-        Area::all().filter(|area| matches!(area, Area::Pins | Area::Refs | Area::Actions(_)))
-    {
+    for area in Area::all().filter(|area| area.namespace().is_some()) {
         for key in store.name_keys(area)? {
             let (version, record) = store.read_versioned(&key)?;
-            let (_, name) = key.place();
-            let path = area.path().join(&name);
+            let name = key.name.as_os_str();
+            let path = area.path().join(name);
             // A name that changes while it is checked says nothing about the store.
             let is_unchanged = || store.name_version(&key) == version;
             match record {
                 None => {
                     if let Some(dir) = store.area_dir(area)?
-                        && let Some(meta) = dir.stat(&name)?.filter(|meta| meta.is_file())
+                        && let Some(meta) = dir.stat(name)?.filter(|meta| meta.is_file())
                         && store.read_name(&key)?.is_none()
                         && is_unchanged()
                     {
@@ -31,12 +30,12 @@ pub(super) fn check(store: &Store, mode: &Mode<'_>, findings: &Findings<'_>) -> 
                                 || Err(err!(Invalid, "that would end what it still protects"));
                             findings.add(&path, &Fault::BadPin, keep);
                         } else {
-                            let set_aside = || store.set_aside(&dir, &name, &meta);
+                            let set_aside = || store.set_aside(&dir, name, &meta);
                             findings.add(&path, &Fault::BadRecord, set_aside);
                         }
                     }
                 }
-                Some(pin) if matches!(key, NameKey::Pin(_)) => {
+                Some(pin) if key.namespace.protects => {
                     if let Some(cause) = gap_in(store, pin.target)?
                         && !pin.is_expired()
                         && is_unchanged()
@@ -58,9 +57,8 @@ pub(super) fn check(store: &Store, mode: &Mode<'_>, findings: &Findings<'_>) -> 
 
 /// Whether `key` is a pin whose damaged record still names something.
 fn still_protects(store: &Store, key: &NameKey) -> Result<bool> {
-    let NameKey::Pin(name) = key else { return Ok(false) };
-    let bytes = store.pin_bytes(name)?.unwrap_or_default();
-    Ok(!Pin::from_record(store, &bytes)?.covers.is_empty())
+    let bytes = store.pin_bytes(&key.name)?.unwrap_or_default();
+    Ok(key.namespace.protects && !Pin::from_record(store, &bytes)?.covers.is_empty())
 }
 
 /// What keeps `id` from being whole, if anything does.

@@ -1,12 +1,11 @@
 //! Checking that each entry of the store has a name and a kind that belong where it is.
 
 use std::ffi::OsStr;
-use std::path::Path;
 
 use super::finding::{Fault, Findings};
 use crate::digest::Digest;
 use crate::error::Result;
-use crate::store::{Area, Dir, FIXED_DIRS, Meta, NameKey, Store, Upload};
+use crate::store::{Area, Dir, Meta, Store, Upload, fixed_dirs, sharded_dirs};
 
 pub(super) fn check(store: &Store, findings: &Findings<'_>) -> Result<()> {
     let root = store.root();
@@ -15,8 +14,9 @@ pub(super) fn check(store: &Store, findings: &Findings<'_>) -> Result<()> {
     };
 
     // Quarantine first, since the other repairs need it.
-    let areas = [Area::Quarantine, Area::Pins, Area::Refs, Area::Uploads].map(Area::path);
-    for name in areas.iter().map(|path| path.as_path()).chain(FIXED_DIRS.map(Path::new)) {
+    let areas = Area::all().map(Area::path).filter(|path| path.components().count() == 1);
+    for name in areas.chain(fixed_dirs().map(Into::into)) {
+        let name = name.as_path();
         match root.stat(name)? {
             Some(meta) if meta.kind.is_dir() => {}
             Some(_) if name == Area::Quarantine.path() => {
@@ -27,7 +27,7 @@ pub(super) fn check(store: &Store, findings: &Findings<'_>) -> Result<()> {
         }
     }
 
-    for sharded in ["cas", "ac"] {
+    for sharded in sharded_dirs() {
         let Some(dir) = root.dir(sharded)? else { continue };
         dir.scan(|name, meta| {
             let is_digit = |byte: &u8| matches!(byte, b'0'..=b'9' | b'a'..=b'f');
@@ -46,7 +46,7 @@ pub(super) fn check(store: &Store, findings: &Findings<'_>) -> Result<()> {
             let belongs = match area {
                 Area::Objects(shard) => Digest::in_shard(shard, &name).is_some(),
                 Area::Uploads => Upload::from_file_name(&name).is_some(),
-                _ => NameKey::from_entry(area, &name).is_some(),
+                _ => area.key(&name).is_some(),
             };
             if !belongs {
                 report(&dir, &name, &meta, Fault::Stray);

@@ -40,8 +40,8 @@ fn stores_and_serves(remote: &Remote, size: u64) {
 fn replaces_actions(remote: &Remote) {
     let name = Digest::of("name");
     for value in [&b"the first value"[..], b"second"] {
-        remote.put(Key::Action(name), Source::Bytes(value)).unwrap();
-        assert_eq!(fetch(remote, Key::Action(name)).unwrap().unwrap(), value);
+        remote.put(Key::Name(name), Source::Bytes(value)).unwrap();
+        assert_eq!(fetch(remote, Key::Name(name)).unwrap().unwrap(), value);
     }
     assert_eq!(fetch(remote, Key::Object(name)).unwrap(), None);
 }

@@ -20,7 +20,7 @@ fn the_layout_is_bazels_and_open_to_others() {
     let root = tempfile::tempdir().unwrap();
     fs::set_permissions(&root, Permissions::from_mode(0o770)).unwrap();
     let hex = Digest::of(BYTES).to_string();
-    for (key, space) in [(key(), "cas"), (Key::Action(Digest::of(BYTES)), "ac")] {
+    for (key, space) in [(key(), "cas"), (Key::Name(Digest::of(BYTES)), "ac")] {
         at(root.path()).put(key, Source::Bytes(BYTES)).unwrap();
         let file = root.path().join(space).join(&hex[..2]).join(&hex);
         assert_eq!(fs::read(&file).unwrap(), BYTES);

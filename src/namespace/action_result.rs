@@ -1,4 +1,5 @@
-//! The `ActionResult` message: what one points to, and how it carries a ref.
+//! The `ActionResult` message, which is what remotes keep under a name: what one points to, and how
+//! it carries a link.
 
 use std::collections::BTreeSet;
 use std::ops::RangeInclusive;
@@ -6,18 +7,18 @@ use std::ops::RangeInclusive;
 use prost::Message;
 use prost::encoding::{DecodeContext, WireType, decode_key, decode_varint, skip_field};
 
-use crate::digest::{Blob, Digest};
+use super::Format;
+use crate::digest::{Blob, Digest, WireDigest};
 use crate::error::{Error, ErrorKind, Result};
 use crate::id::Id;
-use crate::tree::WireDigest;
 
-/// The longest result that is read into memory.
-pub(super) const MAX_RESULT: u64 = 64 << 20;
+pub(super) const FORMAT: Format =
+    Format { longest: 64 << 20, mentions: outputs, listed: files_of_inline_tree };
 
 /// A ref is about a hundred bytes, to which a server may add its own fields.
-pub(super) const MAX_REF: u64 = 64 << 10;
+pub(crate) const MAX_REF: u64 = 64 << 10;
 /// It has at least a path and the 64 digits of a digest.
-pub(super) const REF_SIZES: RangeInclusive<u64> = TREE_PATH.len() as u64 + 64..=MAX_REF;
+pub(crate) const REF_SIZES: RangeInclusive<u64> = TREE_PATH.len() as u64 + 64..=MAX_REF;
 
 /// The path of a ref's one output file says what kind of target it has.
 const OBJECT_PATH: &str = "digestfs-object";
@@ -73,26 +74,26 @@ fn distinct<'a>(digests: impl Iterator<Item = &'a [u8]>) -> BTreeSet<Digest> {
 }
 
 /// The plain blobs and the inline trees that a result names. Other bytes name none.
-pub(super) fn outputs(result: &[u8]) -> (BTreeSet<Digest>, BTreeSet<Digest>) {
+fn outputs(result: &[u8]) -> (BTreeSet<Digest>, BTreeSet<Digest>) {
     let files = fields(result, OUTPUT_FILES).flat_map(|file| fields(file, DIGEST));
     let trees = fields(result, OUTPUT_DIRECTORIES).flat_map(|output| fields(output, TREE_DIGEST));
     (distinct(files.chain(fields(result, STDOUT_AND_STDERR))), distinct(trees))
 }
 
-pub(super) fn files_of_inline_tree(tree: &[u8]) -> BTreeSet<Digest> {
+fn files_of_inline_tree(tree: &[u8]) -> BTreeSet<Digest> {
     let files = fields(tree, ROOT_AND_CHILDREN).flat_map(|directory| fields(directory, FILES));
     distinct(files.flat_map(|file| fields(file, DIGEST)))
 }
 
 /// Whether some host could take `result` for a ref. That is more than [`decode_ref`] accepts, since
 /// a server may rewrite a result and drop what it does not know.
-pub(super) fn resembles_ref(result: &[u8]) -> bool {
+pub(crate) fn resembles_ref(result: &[u8]) -> bool {
     let mut paths = fields(result, OUTPUT_FILES).flat_map(|file| fields(file, PATH));
     paths.any(|path| path == OBJECT_PATH.as_bytes() || path == TREE_PATH.as_bytes())
 }
 
 /// Refs and actions share their keys on a remote, so only the value tells them apart.
-pub(super) fn check_is_no_ref(result: &[u8], kind: ErrorKind) -> Result<()> {
+pub(crate) fn check_is_no_ref(result: &[u8], kind: ErrorKind) -> Result<()> {
     if resembles_ref(result) {
         let why = format!("an output named {OBJECT_PATH} or {TREE_PATH} marks a ref; rename it");
         return Err(Error::new(kind, why));
@@ -101,7 +102,7 @@ pub(super) fn check_is_no_ref(result: &[u8], kind: ErrorKind) -> Result<()> {
 }
 
 /// `size` is that of the object, or of the tree's root message.
-pub(super) fn encode_ref(target: Id, size: u64) -> Vec<u8> {
+pub(crate) fn encode_ref(target: Id, size: u64) -> Vec<u8> {
     let path = match target {
         Id::Object(_) => OBJECT_PATH,
         Id::Tree(_) => TREE_PATH,
@@ -111,7 +112,7 @@ pub(super) fn encode_ref(target: Id, size: u64) -> Vec<u8> {
     ActionResult { output_files }.encode_to_vec()
 }
 
-pub(super) fn decode_ref(result: &[u8]) -> Option<Id> {
+pub(crate) fn decode_ref(result: &[u8]) -> Option<Id> {
     let [file] = &ActionResult::decode(result).ok()?.output_files[..] else { return None };
     let digest = file.digest.as_ref()?.blob()?.digest;
     match file.path.as_str() {
