@@ -59,6 +59,7 @@ mod parallel;
 mod progress;
 mod seam;
 mod units;
+mod wire;
 
 pub use cache::{Cache, Hold, Object};
 pub use digest::Digest;

@@ -93,7 +93,7 @@ impl Cache {
 
     /// Opens an object for reading, from the remote if it is not here.
     pub fn read(&self, digest: Digest) -> Result<Object> {
-        let _hold = self.store.hold(digest)?;
+        let _hold = self.store.locks.hold_object(digest)?;
         if digest == Digest::EMPTY {
             return Ok(Object { file: None, size: 0, _hold });
         }
@@ -101,7 +101,7 @@ impl Cache {
             self.count_miss();
             return Err(missing(digest.into()));
         };
-        self.store.record_use(digest);
+        self.store.uses.record(digest);
         self.count_hit(copy.meta.size);
         Ok(Object { size: copy.meta.size, file: Some(copy.file), _hold })
     }

@@ -39,7 +39,7 @@ impl Cache {
     pub(crate) fn has_id(&self, id: Id, local: bool) -> Result<bool> {
         match id {
             Id::Tree(root) => self.has_tree(root, local),
-            Id::Object(digest) if local => Ok(self.store.size_of(digest)?.is_some()),
+            Id::Object(digest) if local => Ok(self.store.objects.size(digest)?.is_some()),
             Id::Object(digest) => Ok(self.size(digest, Asker::Command)?.is_some()),
         }
     }
@@ -58,7 +58,7 @@ impl Cache {
             }
             Request::ReadName { key, .. } => {
                 let record = self.resolve(key, Asker::Command)?;
-                self.store.record_name_use(key);
+                self.store.names.record_use(key);
                 return Ok(Response::Name(record));
             }
             &Request::Hold(id) => keep(id, self.obtain(id, progress)?),

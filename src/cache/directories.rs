@@ -22,7 +22,7 @@ impl Cache {
         if let Some(directory) = self.inner.directories.get(digest) {
             return Ok(Some(directory));
         }
-        if self.store.size_of(digest)?.is_none_or(|size| size > SMALL_MESSAGE) {
+        if self.store.objects.size(digest)?.is_none_or(|size| size > SMALL_MESSAGE) {
             return Ok(None);
         }
         let loaded = tree::load_with(&self.store, digest, |_| Ok(()))?;
@@ -30,15 +30,17 @@ impl Cache {
     }
 
     pub(crate) fn directory(&self, digest: Digest) -> Result<Arc<Directory>> {
-        let _hold = self.store.hold(digest)?;
-        if self.store.size_of(digest)?.is_none() && self.inner.directories.get(digest).is_none() {
+        let _hold = self.store.locks.hold_object(digest)?;
+        if self.store.objects.size(digest)?.is_none()
+            && self.inner.directories.get(digest).is_none()
+        {
             self.fetch_message(digest)?;
         }
         let _turn = self.inner.directories.turn(digest);
         if let Some(directory) = self.inner.directories.get(digest) {
             return Ok(directory);
         }
-        let was_here = self.store.size_of(digest)?.is_some();
+        let was_here = self.store.objects.size(digest)?.is_some();
         let mut loaded = tree::load(&self.store, digest)?;
         if loaded.is_none() && was_here && self.fetch_message(digest)? {
             loaded = tree::load(&self.store, digest)?;

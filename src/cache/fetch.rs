@@ -29,19 +29,20 @@ impl Asker {
 impl Cache {
     /// Whether the remote would be asked about `item` now.
     pub(crate) fn would_ask(&self, item: RemoteItem, asker: Asker) -> bool {
-        self.has_remote() && (asker == Asker::Command || !self.store.is_noted_absent(item))
+        self.has_remote()
+            && (asker == Asker::Command || !self.store.remote_state.is_noted_absent(item))
     }
 
     /// The object's size, here or on the remote.
     pub(crate) fn size(&self, digest: Digest, asker: Asker) -> Result<Option<u64>> {
         let item = RemoteItem::Object(digest);
-        let local = self.store.size_of(digest)?;
+        let local = self.store.objects.size(digest)?;
         let remote = self.remote().filter(|_| local.is_none() && self.would_ask(item, asker));
         let Some(remote) = remote else { return Ok(local) };
         let size = self
             .asking(&remote, item, asker, || remote.size(Key::Object(digest), asker.patience()))?;
         // The object may have been published or removed here in the meantime.
-        Ok(self.store.size_of(digest)?.or(size.filter(|_| self.would_ask(item, asker))))
+        Ok(self.store.objects.size(digest)?.or(size.filter(|_| self.would_ask(item, asker))))
     }
 
     /// Runs `request`, remembers a miss, and applies the rule on outages.
@@ -60,7 +61,7 @@ impl Cache {
         );
         match answer {
             Ok(None) if asker != Asker::Command => {
-                self.store.note_absence(item);
+                self.store.remote_state.note_absence(item);
                 Ok(None)
             }
             Err(error) if is_remote_fault(&error) => {
@@ -86,7 +87,7 @@ impl Cache {
     pub(super) fn fetch_within(&self, digest: Digest, size: Option<u64>, limit: u64) -> Result<()> {
         let Some(remote) = self.remote() else { return Ok(()) };
         let item = RemoteItem::Object(digest);
-        let is_here = || Ok(self.store.size_of(digest)?.is_some());
+        let is_here = || Ok(self.store.objects.size(digest)?.is_some());
         self.shared(Direction::Down, item, None, is_here, || {
             let receive = |body: &mut Body| match body.announced() {
                 Some(size) if size > limit => Err(err!(NotATree, "{digest} is too long to be a tree")),
@@ -100,8 +101,8 @@ impl Cache {
             let offered = staged.verify()?.blob();
             if offered.digest != digest {
                 self.reject(digest, offered, None);
-                self.store.note_bad_remote_copy(digest);
-                self.store.count(Counter::RemoteErrors, 1);
+                self.store.remote_state.note_bad_copy(digest);
+                self.store.counters.add(Counter::RemoteErrors, 1);
                 return Err(err!(
                     Unavailable,
                     "the remote {} has wrong bytes for {digest}: they hash to {}; publish the right \
@@ -118,7 +119,7 @@ impl Cache {
     fn receive(&self, body: &mut Body, item: RemoteItem, size: u64) -> Result<Staged> {
         let mut staged = self.stage(body.announced())?;
         while let Some(chunk) = body.next_chunk()? {
-            self.store.heartbeat(item);
+            self.store.remote_state.heartbeat(item);
             let end = staged.size();
             if end + chunk.len() as u64 > size {
                 return Err(err!(

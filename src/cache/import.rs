@@ -30,14 +30,15 @@ impl Cache {
     /// An import for `uid`. With `keep_all`, nothing that it takes is evicted before it is dropped.
     pub(crate) fn import(&self, uid: u32, keep_all: bool) -> Result<Import> {
         // Staged files cannot be evicted, so a batch takes only a small part of a small cache.
-        let space = self.store.space()?;
+        let space = self.store.limits.space()?;
         let most_bytes = MOST_BYTES.min(space.capacity() / 32);
         let most_objects = match space.inodes {
             // The filesystem makes inodes as it goes.
             0 => MOST_OBJECTS,
             inodes => MOST_OBJECTS.min((inodes / 32) as usize),
         };
-        let claim = keep_all.then(|| self.with_room(0, || self.store.claim())).transpose()?;
+        let claim =
+            keep_all.then(|| self.with_room(0, || self.store.claims.begin())).transpose()?;
         let (pending, committed) = (Mutex::default(), Mutex::new(Ok(Batch::default())));
         Ok(Import {
             cache: self.clone(),
@@ -65,7 +66,7 @@ impl Import {
                 .verify_as(expected)
                 .inspect_err(|_| self.cache.reject(expected, offered, Some(self.uid)))?;
         }
-        self.push(Batch::of_staged(&self.cache.store, staged, origin)?)?;
+        self.push(Batch::of_staged(&self.cache.store.publisher, staged, origin)?)?;
         Ok(offered)
     }
 
@@ -84,7 +85,7 @@ impl Import {
         let cache = &self.cache;
         let outcome = cache.with_room(0, || {
             self.claim.iter().try_for_each(|claim| claim.lock().extend(batch.digests()))?;
-            batch.commit(&cache.store)
+            batch.commit(&cache.store.publisher)
         });
         let mut committed = self.committed.lock();
         match &outcome {
@@ -110,7 +111,7 @@ impl Import {
 
 impl Sink for Import {
     fn reuse(&self, digest: Digest, origin: Origin) -> Result<bool> {
-        let stored = Batch::of_stored(&self.cache.store, digest, origin)?;
+        let stored = Batch::of_stored(&self.cache.store.publisher, digest, origin)?;
         stored.map_or(Ok(false), |one| self.push(one).map(|()| true))
     }
 
@@ -137,6 +138,7 @@ impl Sink for Import {
         // What can never fit is refused sooner by trying to stage it.
         self.cache
             .store
+            .limits
             .space()
             .is_ok_and(|space| space.shortfall(size) == 0 || size > space.capacity())
     }

@@ -38,7 +38,7 @@ impl Cache {
     pub(crate) fn would_load(&self, key: &NameKey) -> Result<bool> {
         Ok(key.namespace.travels
             && self.would_ask(RemoteItem::Name(key.hash()), Asker::Reader)
-            && self.store.read_name(key)?.is_none_or(|record| is_due(&record)))
+            && self.store.names.read(key)?.is_none_or(|record| is_due(&record)))
     }
 
     pub(super) fn refresh_if_due(&self, key: &NameKey, record: &Record) {
@@ -93,7 +93,7 @@ impl Cache {
     /// False if the answer was discarded, because the name changed while it was on its way.
     fn load_once(&self, remote: &Remote, key: &NameKey, asker: Asker) -> Result<bool> {
         let item = RemoteItem::Name(key.hash());
-        let (version, old) = self.store.read_versioned(key)?;
+        let (version, old) = self.store.names.read_versioned(key)?;
         if !self.would_load(key)? {
             return Ok(true);
         }
@@ -120,9 +120,9 @@ impl Cache {
         };
         let (owner, expires) = old.as_ref().map_or((None, None), |old| (old.owner, old.expires));
         let record = Record { target, owner, expires, synced: Some(clock::now()) };
-        let mut prepared = self.with_room(0, || self.store.prepare_name(&record))?;
+        let mut prepared = self.with_room(0, || self.store.names.prepare(&record))?;
         seam::reach("name-loaded");
-        self.store.swap_name(key, version, Some(&mut prepared), || !record.is_expired())
+        self.store.names.swap(key, version, Some(&mut prepared), || !record.is_expired())
     }
 
     fn store_content(&self, bytes: &[u8]) -> Result<(Id, Hold)> {

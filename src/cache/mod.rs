@@ -65,7 +65,8 @@ struct Inner {
 
 impl Cache {
     pub(crate) fn at(path: &Path, if_absent: IfAbsent) -> Result<Self> {
-        let store = Store::open(path, if_absent)?;
+        let store = Arc::new(Store::open(path, if_absent)?);
+        store.settings.load()?;
         let inner = Inner {
             collector: Collector::new(store.clone()),
             checked: Default::default(),
@@ -90,12 +91,12 @@ impl Cache {
     }
 
     pub(crate) fn has_remote(&self) -> bool {
-        self.store.config().remote.is_some()
+        self.store.settings.get().remote.is_some()
     }
 
     /// The remote that the settings name at this moment.
     pub(crate) fn remote(&self) -> Option<Arc<Remote>> {
-        let config = self.store.config();
+        let config = self.store.settings.get();
         let (address, instance) = (config.remote.as_ref()?, config.instance_credentials);
         let mut current = self.inner.remote.lock();
         let replaced = current
@@ -103,7 +104,7 @@ impl Cache {
         if replaced.is_some() {
             *self.inner.remote_faults.lock() = Default::default();
         }
-        let owner = self.store.root().owner().0;
+        let owner = self.store.root.owner().0;
         let make = || (Arc::new(Remote::new(address.clone(), instance, owner)), instance);
         Some(current.get_or_insert_with(make).0.clone())
     }
@@ -114,12 +115,12 @@ impl Cache {
         let outage = self.remote()?.outage();
         let [down, up] = self.inner.remote_faults.lock().clone();
         // Another process may have sent what this one could not.
-        outage.or(down).or(up.filter(|_| self.store.entries(Area::Uploads) > 0))
+        outage.or(down).or(up.filter(|_| self.store.areas.entries(Area::Uploads) > 0))
     }
 
     /// Takes note of how a request to the remote has ended.
     fn note_request(&self, direction: sharing::Direction, fault: Option<&crate::Error>) {
-        self.store.count(Counter::RemoteErrors, fault.is_some().into());
+        self.store.counters.add(Counter::RemoteErrors, fault.is_some().into());
         // An outage is reported as such, and only while it lasts.
         let is_outage = self.remote().is_some_and(|remote| remote.outage().is_some());
         self.inner.remote_faults.lock()[direction as usize] =
@@ -129,6 +130,6 @@ impl Cache {
 
 impl std::fmt::Debug for Cache {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_tuple("Cache").field(&self.store.root().path()).finish()
+        f.debug_tuple("Cache").field(&self.store.root.path()).finish()
     }
 }

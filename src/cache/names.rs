@@ -54,7 +54,7 @@ impl Caller {
 
 impl Cache {
     pub(crate) fn caller(&self, uid: u32) -> Caller {
-        Caller { uid, is_privileged: uid == 0 || uid == self.store.root().owner().0 }
+        Caller { uid, is_privileged: uid == 0 || uid == self.store.root.owner().0 }
     }
 
     /// Whoever runs this process. Having opened the store, they could change it by hand.
@@ -71,7 +71,7 @@ impl Cache {
                 self.load(key, asker)?;
             }
             // By this load, or by another's that made this one needless.
-            if self.store.name_version(key) != version {
+            if self.store.names.version(key) != version {
                 record = self.resolve_here(key, asker)?.1;
             }
         }
@@ -83,7 +83,7 @@ impl Cache {
 
     /// The record, if it plainly exists. `None` means that only [`Self::resolve`] can tell.
     pub(crate) fn resolve_quickly(&self, key: &NameKey) -> Result<Option<Record>> {
-        let Some(record) = self.store.read_name(key)?.filter(|record| !record.is_expired()) else {
+        let Some(record) = self.store.names.read(key)?.filter(|record| !record.is_expired()) else {
             return Ok(None);
         };
         let is_live = match record.target {
@@ -101,20 +101,20 @@ impl Cache {
         if digest == Digest::EMPTY {
             return Ok(Some(0));
         }
-        Ok(self.store.stat_object(digest)?.map(|meta| meta.size).filter(|&size| size > 0))
+        Ok(self.store.objects.stat(digest)?.map(|meta| meta.size).filter(|&size| size > 0))
     }
 
     /// The record, for a listing. That asks no remote and fails for no entry, so it shows a name
     /// unless its target is known to be gone.
     pub(crate) fn resolve_listed(&self, key: &NameKey) -> Option<Record> {
-        let stored = self.store.read_name(key).inspect_err(|error| log::warn!("{error}"));
+        let stored = self.store.names.read(key).inspect_err(|error| log::warn!("{error}"));
         let record = stored.ok()?.filter(|record| !record.is_expired())?;
         self.refresh_if_due(key, &record);
         let target = record.target.digest();
         let found = match key {
             _ if key.namespace.protects => return Some(record),
             _ if self.may_lead_to_remote(key) => {
-                let is_gone = self.store.is_noted_absent(RemoteItem::Object(target))
+                let is_gone = self.store.remote_state.is_noted_absent(RemoteItem::Object(target))
                     && matches!(self.size_at_a_glance(target), Ok(None));
                 return (!is_gone).then_some(record);
             }
@@ -131,22 +131,22 @@ impl Cache {
         asker: Asker,
     ) -> Result<(NameVersion, Option<Record>)> {
         loop {
-            let (version, record) = self.store.read_versioned(key)?;
+            let (version, record) = self.store.names.read_versioned(key)?;
             let Some(record) = record.filter(|record| !record.is_expired()) else {
                 return Ok((version, None));
             };
             let is_live = match key.namespace.content {
                 _ if key.namespace.protects => true,
                 None => self.is_available(record.target, asker)?,
-                Some(_) => self.store.size_of(record.target.digest())?.is_some(),
+                Some(_) => self.store.objects.size(record.target.digest())?.is_some(),
             };
             if is_live {
                 return Ok((version, Some(record)));
             }
             if !self.may_lead_to_remote(key) {
                 // Seen absent, it must not come back with its target.
-                self.store.discard_name(key, version, "its target was gone before its turn")?;
-            } else if self.store.read_name(key)?.is_none_or(|now| now.target == record.target) {
+                self.store.names.discard(key, version, "its target was gone before its turn")?;
+            } else if self.store.names.read(key)?.is_none_or(|now| now.target == record.target) {
                 // A remote may get the target yet, so only then is a ref without one kept.
                 return Ok((version, None));
             }
@@ -162,7 +162,7 @@ impl Cache {
         if asker == Asker::Reader
             && let Some(cause) = self.remote().and_then(|remote| remote.outage())
             && self.would_ask(RemoteItem::Object(target.digest()), asker)
-            && self.store.size_of(target.digest())?.is_none()
+            && self.store.objects.size(target.digest())?.is_none()
         {
             return match target {
                 // Whoever follows the link meets the outage in `trees/`.
@@ -189,12 +189,12 @@ impl Cache {
         match id {
             Id::Tree(root) => self.obtain_tree(root, progress).inspect(|_| self.use_tree(root)),
             Id::Object(digest) => {
-                let hold = self.store.hold(digest)?;
-                if self.store.size_of(digest)?.is_none() {
+                let hold = self.store.locks.hold_object(digest)?;
+                if self.store.objects.size(digest)?.is_none() {
                     self.fetch(digest, None)?;
-                    self.store.size_of(digest)?.ok_or_else(|| missing(id))?;
+                    self.store.objects.size(digest)?.ok_or_else(|| missing(id))?;
                 }
-                self.store.record_use(digest);
+                self.store.uses.record(digest);
                 Ok(hold)
             }
         }
@@ -208,7 +208,7 @@ impl Cache {
                 self.require_tree(root, Asker::Command).map(|()| hold)
             }
             Id::Object(digest) => {
-                let hold = self.store.hold(digest)?;
+                let hold = self.store.locks.hold_object(digest)?;
                 self.size(digest, Asker::Command)?.map(|_| hold).ok_or_else(|| missing(target))
             }
         }
@@ -228,7 +228,7 @@ impl Cache {
         };
         seam::reach("target-held");
         if key.namespace.protects {
-            self.store.sync_places_of(*target)?;
+            self.store.publisher.sync_names_of(*target)?;
         }
         if let Some(format) = &key.namespace.content {
             self.check_content(target.digest(), format).map_err(|error| error.about(key))?;
@@ -247,7 +247,7 @@ impl Cache {
         }
         let mut prepared = None;
         loop {
-            let (version, stored) = self.store.read_versioned(key)?;
+            let (version, stored) = self.store.names.read_versioned(key)?;
             let stored = stored.filter(|stored| !stored.is_expired());
             let is_allowed = caller.check_may_change(key, stored.as_ref()).is_ok();
             let (version, current) = match condition {
@@ -264,13 +264,13 @@ impl Cache {
             }
             let ready = match &mut prepared {
                 Some(ready) => ready,
-                none => none.insert(self.with_room(0, || self.store.prepare_name(&record))?),
+                none => none.insert(self.with_room(0, || self.store.names.prepare(&record))?),
             };
             seam::reach("name-checked");
             // Expiry changes no version, and others may have seen the name absent by now.
             let is_current = || !current.as_ref().is_some_and(Record::is_expired);
-            if self.with_room(0, || self.store.swap_name(key, version, Some(ready), is_current))? {
-                return self.store.sync_name(key);
+            if self.with_room(0, || self.store.names.swap(key, version, Some(ready), is_current))? {
+                return self.store.names.sync(key);
             }
         }
     }
@@ -278,7 +278,7 @@ impl Cache {
     /// The uploader checks too, but the one that drains the queue may be of an older release.
     fn check_content(&self, digest: Digest, format: &Format) -> Result<()> {
         let Some(copy) =
-            self.store.open_copy(digest)?.filter(|copy| copy.meta.size <= format.longest)
+            self.store.objects.open(digest)?.filter(|copy| copy.meta.size <= format.longest)
         else {
             return Ok(());
         };
@@ -290,7 +290,7 @@ impl Cache {
         let remote = self.remote().filter(|_| key.namespace.travels);
         loop {
             let (version, current) = match &remote {
-                Some(_) => self.store.read_versioned(key)?,
+                Some(_) => self.store.names.read_versioned(key)?,
                 None => self.resolve_here(key, Asker::Command)?,
             };
             let exists = match (&current, &remote) {
@@ -301,18 +301,18 @@ impl Cache {
                         && self.is_available(record.target, Asker::Command).unwrap_or(true)
                 }
                 (None, Some(remote))
-                    if !self.store.is_noted_absent(RemoteItem::Name(key.hash())) =>
+                    if !self.store.remote_state.is_noted_absent(RemoteItem::Name(key.hash())) =>
                 {
                     remote.size(Key::Name(key.hash()), Asker::Command.patience())?.is_some()
                 }
-                (None, _) => caller.is_privileged && self.store.is_damaged_pin(key)?,
+                (None, _) => caller.is_privileged && self.store.names.is_damaged_pin(key)?,
             };
             if exists {
                 caller.check_may_change(key, current.as_ref())?;
                 if self.remove_version(key, version)? {
                     return Ok(());
                 }
-            } else if self.store.name_version(key) == version {
+            } else if self.store.names.version(key) == version {
                 return Err(no_such(key));
             }
         }
@@ -322,12 +322,12 @@ impl Cache {
     fn remove_version(&self, key: &NameKey, version: NameVersion) -> Result<bool> {
         let note_removal = || {
             if self.has_remote() && key.namespace.travels {
-                self.store.note_absence(RemoteItem::Name(key.hash()));
+                self.store.remote_state.note_absence(RemoteItem::Name(key.hash()));
             }
             true
         };
-        Ok(self.store.swap_name(key, version, None, note_removal)?
-            && self.store.sync_name(key).map(|()| true)?)
+        Ok(self.store.names.swap(key, version, None, note_removal)?
+            && self.store.names.sync(key).map(|()| true)?)
     }
 
     /// Gives `to` the value of `from`, and then removes `from`. Each step is atomic for its name.
@@ -348,7 +348,7 @@ impl Cache {
         self.write_name(&write, caller, &())?;
         loop {
             // Any other value was written after the move, and stays.
-            let (version, current) = self.store.read_versioned(from)?;
+            let (version, current) = self.store.names.read_versioned(from)?;
             let is_same =
                 current.is_some_and(|now| Record { synced: moved.synced, ..now } == moved);
             if !is_same || self.remove_version(from, version)? {

@@ -20,7 +20,7 @@ impl Cache {
     /// Whether this copy may be served without hashing it first.
     pub(crate) fn is_trusted(&self, digest: Digest, meta: &Meta) -> bool {
         self.inner.checked.get(digest) == Some(meta.checked_as())
-            || !self.store.config().verify_reads
+            || !self.store.settings.get().verify_reads
     }
 
     pub(super) fn trust(&self, digest: Digest, copy: FileId) {
@@ -33,7 +33,7 @@ impl Cache {
         digest: Digest,
         always_hash: bool,
     ) -> Result<Option<StoredFile>> {
-        self.store.open_copy(digest)?.map_or(Ok(None), |copy| self.checked(copy, always_hash))
+        self.store.objects.open(digest)?.map_or(Ok(None), |copy| self.checked(copy, always_hash))
     }
 
     /// `copy`, unless it is damaged, in which case it is quarantined.
@@ -44,12 +44,14 @@ impl Cache {
     ) -> Result<Option<StoredFile>> {
         let digest = copy.digest;
         let is_checked = || self.inner.checked.get(digest) == Some(copy.meta.checked_as());
-        if is_checked() || !always_hash && copy.meta.size > 0 && !self.store.config().verify_reads {
+        if is_checked()
+            || !always_hash && copy.meta.size > 0 && !self.store.settings.get().verify_reads
+        {
             return Ok(Some(copy));
         }
         let _turn = self.inner.checked.turn(digest);
         if !is_checked() {
-            if !self.store.vet(&copy)? {
+            if !self.store.objects.vet(&copy)? {
                 return Ok(None);
             }
             seam::reach("copy-checked");
@@ -89,12 +91,12 @@ impl Cache {
     }
 
     pub(crate) fn count_hit(&self, size: u64) {
-        self.store.count(Counter::Hits, 1);
-        self.store.count(Counter::HitBytes, size);
+        self.store.counters.add(Counter::Hits, 1);
+        self.store.counters.add(Counter::HitBytes, size);
     }
 
     pub(crate) fn count_miss(&self) {
-        self.store.count(Counter::Misses, 1);
+        self.store.counters.add(Counter::Misses, 1);
     }
 
     /// Evicts the local copy on request.
@@ -105,7 +107,7 @@ impl Cache {
         let removal = self.inner.collector.remove(digest)?;
         if self.has_remote() && !matches!(removal, Removal::Protected(_)) {
             // Or `tar`, which unlinks until the name is gone, would find it on the remote for ever.
-            self.store.note_absence(RemoteItem::Object(digest));
+            self.store.remote_state.note_absence(RemoteItem::Object(digest));
         }
         match removal {
             Removal::Removed => Ok(()),

@@ -54,9 +54,10 @@ impl Cache {
         let (id, began) = (key(0).number(), Instant::now());
         let mut backoff = Backoff::new(patience.unwrap_or(Duration::from_secs(u32::MAX.into())));
         // A stopped process keeps its lock, so taking over means moving on to the next turn's.
-        let (mut turn, mut last_heartbeat) = (0, (self.store.last_heartbeat(item), began));
+        let (mut turn, mut last_heartbeat) =
+            (0, (self.store.remote_state.last_heartbeat(item), began));
         let _lock = loop {
-            let lock = self.store.lock_within(key(turn), Duration::ZERO)?;
+            let lock = self.store.locks.lock_within(key(turn), Duration::ZERO)?;
             if is_done()? {
                 return Ok(());
             }
@@ -69,7 +70,7 @@ impl Cache {
             if let Some(lock) = lock {
                 break lock;
             }
-            let heartbeat = self.store.last_heartbeat(item);
+            let heartbeat = self.store.remote_state.last_heartbeat(item);
             if heartbeat.is_some() && heartbeat != last_heartbeat.0 {
                 last_heartbeat = (heartbeat, Instant::now());
             } else if last_heartbeat.1.elapsed() > STALL {
@@ -81,7 +82,7 @@ impl Cache {
             // Hundreds may wait for one long download, and must leave it the processor.
             thread::sleep((began.elapsed() / 32).min(LONGEST_PAUSE));
         };
-        self.store.heartbeat(item);
+        self.store.remote_state.heartbeat(item);
         let result = transfer();
         let outcome = result.as_ref().copied().map_err(|error| (error.kind(), error.to_string()));
         // What is too long for a tree may still do for a waiter that wants it as a file.

@@ -73,36 +73,38 @@ pub(crate) struct RemoteHealth {
 impl Cache {
     pub(crate) fn status(&self) -> Result<Status> {
         let store = &self.store;
-        store.audit_all()?;
-        let (space, mounts, holders) = (store.space()?, store.mounts()?, self.holders()?);
-        let mut pins = store.read_pins()?;
+        store.areas.audit_all()?;
+        let (space, mounts, holders) =
+            (store.limits.space()?, store.session.mounts()?, self.holders()?);
+        let mut pins = store.names.read_pins()?;
         pins.retain(|(_, pin)| !pin.is_expired());
         let mut counted = HashSet::new();
-        let (hits, misses) = (store.counted(Counter::Hits), store.counted(Counter::Misses));
-        let dead_writers = store.reserved_by_the_dead()?;
+        let (hits, misses) =
+            (store.counters.get(Counter::Hits), store.counters.get(Counter::Misses));
+        let dead_writers = store.session.reserved_by_the_dead()?;
         Ok(Status {
-            store: store.root().path().to_string_lossy().into_owned(),
-            objects: store.object_count(),
+            store: store.root.path().to_string_lossy().into_owned(),
+            objects: store.areas.object_count(),
             usage_bytes: space.usage,
             max_size: space.max_size,
             free_bytes: space.free,
             min_free: space.min_free,
-            max_age_seconds: store.config().max_age.map(|age| age.as_secs()),
+            max_age_seconds: store.settings.get().max_age.map(|age| age.as_secs()),
             shortfall_bytes: space.shortfall(0),
             pinned_bytes: self.disk_of(pins.iter().map(|(_, pin)| pin.target), &mut counted)?,
             held_bytes: self.disk_of(holders.iter().map(|holder| holder.id), &mut counted)?,
-            staged_bytes: store.staged_bytes().saturating_sub(dead_writers),
-            quarantine_bytes: store.area_bytes(Area::Quarantine),
+            staged_bytes: store.limits.staged_bytes().saturating_sub(dead_writers),
+            quarantine_bytes: store.areas.bytes(Area::Quarantine),
             hits,
             misses,
             hit_rate: (hits > 0 || misses > 0).then(|| hits as f64 / (hits as f64 + misses as f64)),
-            published: store.counted(Counter::Published),
-            rejected: store.counted(Counter::Rejected),
-            fetched: store.counted(Counter::Fetched),
-            uploaded: store.counted(Counter::Uploaded),
-            quarantined: store.counted(Counter::Quarantined),
+            published: store.counters.get(Counter::Published),
+            rejected: store.counters.get(Counter::Rejected),
+            fetched: store.counters.get(Counter::Fetched),
+            uploaded: store.counters.get(Counter::Uploaded),
+            quarantined: store.counters.get(Counter::Quarantined),
             removed: Cause::ALL
-                .map(|cause| (cause.name(), store.counted(Counter::Removed(cause))))
+                .map(|cause| (cause.name(), store.counters.get(Counter::Removed(cause))))
                 .into(),
             remote: self.remote_health(&mounts),
             mounts,
@@ -114,8 +116,8 @@ impl Cache {
                 expires: pin.expires.map(clock::format),
             })),
             broken_pins: self.collector().broken_pins()?,
-            upload_queue: store.entries(Area::Uploads),
-            failed_uploads: store.failed_uploads(),
+            upload_queue: store.areas.entries(Area::Uploads),
+            failed_uploads: store.uploads.failures(),
         })
     }
 
@@ -126,7 +128,7 @@ impl Cache {
             [(Domain::Tree, Id::Tree as fn(Digest) -> Id), (Domain::Object, Id::Object)]
         {
             let mut by_shard = BTreeMap::<u8, HashMap<u64, Vec<_>>>::new();
-            for (key, process) in self.store.holders(domain)? {
+            for (key, process) in self.store.locks.holders(domain)? {
                 by_shard
                     .entry(key.shard())
                     .or_default()
@@ -135,7 +137,7 @@ impl Cache {
                     .push(process);
             }
             for (shard, held) in by_shard {
-                for digest in self.store.shard_digests(shard)? {
+                for digest in self.store.objects.in_shard(shard)? {
                     for process in
                         held.get(&LockKey::of(domain, digest).number()).into_iter().flatten()
                     {
@@ -160,7 +162,7 @@ impl Cache {
                 Id::Tree(root) => Cover::of(&self.store, root)?.members,
             };
             for digest in digests.into_iter().filter(|&digest| counted.insert(digest)) {
-                disk += self.store.stat_object(digest)?.map_or(0, |meta| meta.disk);
+                disk += self.store.objects.stat(digest)?.map_or(0, |meta| meta.disk);
             }
         }
         Ok(disk)

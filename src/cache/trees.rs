@@ -70,9 +70,9 @@ impl Cache {
     fn standing_survey(&self, root: Digest) -> Option<Arc<Survey>> {
         let survey = self.inner.trees.surveys.get(root)?;
         let mut cursor = survey.cursor.lock();
-        let now = self.store.removal_cursor();
+        let now = self.store.removals.cursor();
         if survey.checked.lock().elapsed() > survey.lasts
-            || self.store.may_have_removed(&survey.sorted_members, *cursor, now)
+            || self.store.removals.may_include(&survey.sorted_members, *cursor, now)
         {
             return None;
         }
@@ -111,8 +111,7 @@ impl Cache {
         if let Some((changed, _)) = known.filter(|&(_, at)| now - at < Duration::from_millis(100)) {
             return Ok(changed);
         }
-        let meta = self.store.root().stat(Area::Objects(shard).path())?;
-        let changed = meta.map_or(u64::MAX, |meta| meta.changed);
+        let changed = self.store.areas.changed(Area::Objects(shard))?;
         shards.lock().insert(shard, (changed, now));
         Ok(changed)
     }
@@ -125,12 +124,12 @@ impl Cache {
     /// its lock, so it waits for those members alone, and calls `before_waiting` first.
     fn survey_with(&self, root: Digest, mut before_waiting: impl FnMut()) -> Result<Arc<Survey>> {
         let (store, started) = (&*self.store, Instant::now());
-        let (cursor, stamps) = (store.removal_cursor(), store.shard_stamps());
-        let locked = store.locked_keys(Domain::Object)?;
+        let (cursor, stamps) = (store.removals.cursor(), store.areas.shard_stamps());
+        let locked = store.locks.locked_keys(Domain::Object)?;
         let mut await_removal = |digest| -> Result<()> {
             if locked.contains(&LockKey::of(Domain::Object, digest)) {
                 before_waiting();
-                store.hold(digest)?;
+                store.locks.hold_object(digest)?;
             }
             Ok(())
         };
@@ -140,7 +139,7 @@ impl Cache {
         let mut absent_files = Vec::new();
         for &blob in &members.files {
             await_removal(blob.digest)?;
-            match store.size_of(blob.digest)? {
+            match store.objects.size(blob.digest)? {
                 Some(size) if size == blob.size => {}
                 Some(_)
                     if self
@@ -195,9 +194,9 @@ impl Cache {
         let mut survey = self.survey_with(root, || drop(turn.take()))?;
         drop(turn);
         if survey.first_gap() == Some(root) && self.would_ask(RemoteItem::Object(root), asker) {
-            let _root = self.store.hold(root)?;
+            let _root = self.store.locks.hold_object(root)?;
             if !self.fetch_message(root)? && asker != Asker::Command {
-                self.store.note_absence(RemoteItem::Object(root));
+                self.store.remote_state.note_absence(RemoteItem::Object(root));
             }
             survey = self.survey(root)?;
         }
@@ -209,7 +208,7 @@ impl Cache {
 
     /// Protects whatever of the tree is here or comes here. It does not say that anything is.
     pub(crate) fn hold_tree(&self, root: Digest) -> Result<Hold> {
-        self.store.hold_key(LockKey::of(Domain::Tree, root))
+        self.store.locks.hold(LockKey::of(Domain::Tree, root))
     }
 
     /// Holds the tree, with every member here.
@@ -229,14 +228,15 @@ impl Cache {
             let survey = self.fetch_directories(root, survey)?;
             let size =
                 survey.absent_files.iter().fold(0, |sum, blob| blob.size.saturating_add(sum));
-            self.store.check_fits(size).map_err(|error| error.about(Id::Tree(root)))?;
+            self.store.limits.check_fits(size).map_err(|error| error.about(Id::Tree(root)))?;
             progress.expect(survey.absent_files.len() as u64);
             parallel::for_each(TRANSFERS, &survey.absent_files, |blob| {
-                let _hold = self.store.hold(blob.digest)?;
+                let _hold = self.store.locks.hold_object(blob.digest)?;
                 self.fetch(blob.digest, Some(blob.size))?;
                 progress.advance();
                 self.store
-                    .size_of(blob.digest)?
+                    .objects
+                    .size(blob.digest)?
                     .map(drop)
                     .ok_or_else(|| incomplete(root, blob.digest))
             })?;
@@ -266,9 +266,9 @@ impl Cache {
 
     /// Whether the message is here afterwards.
     pub(super) fn fetch_message(&self, digest: Digest) -> Result<bool> {
-        let _hold = self.store.hold(digest)?;
+        let _hold = self.store.locks.hold_object(digest)?;
         self.fetch_within(digest, None, tree::MAX_MESSAGE)?;
-        Ok(self.store.size_of(digest)?.is_some())
+        Ok(self.store.objects.size(digest)?.is_some())
     }
 
     /// Whether every member is here or, unless `local`, on the remote. Fetches only messages.
@@ -304,7 +304,7 @@ impl Cache {
         let Some(survey) = self.inner.trees.surveys.get(root) else { return };
         *survey.use_recorded.lock() = Some(Instant::now());
         let now = clock::now();
-        survey.sorted_members.iter().for_each(|&digest| self.store.write_use(digest, now));
+        survey.sorted_members.iter().for_each(|&digest| self.store.uses.write(digest, now));
     }
 
     /// Drops what is known about a tree, one of whose members turned out not to be here.

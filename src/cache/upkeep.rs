@@ -51,26 +51,26 @@ impl Upkeep {
     pub fn tidy(&mut self, cache: &Cache) {
         let (store, collector) = (&cache.store, cache.collector());
         self.uses.run_if_due(SECOND, "recording uses", || {
-            store.flush_uses();
+            store.uses.flush();
             Ok(())
         });
         self.audit.run_if_due(SECOND, "checking the counts", || {
-            store.fit_log();
-            store.sweep_leftovers(false)?;
-            store.audit_all()
+            store.events.fit();
+            store.session.sweep_leftovers(false)?;
+            store.areas.audit_all()
         });
         // Only this finds a file that has changed in place.
         self.recount.run_if_due(SECOND, "recounting", || {
             self.areas_recounted += 1;
-            let used: Vec<Area> = Area::all().filter(|&area| store.area_bytes(area) > 0).collect();
+            let used: Vec<Area> = Area::all().filter(|&area| store.areas.bytes(area) > 0).collect();
             used.get(self.areas_recounted % used.len().max(1))
-                .map_or(Ok(()), |&area| store.recount(area))
+                .map_or(Ok(()), |&area| store.areas.recount(area))
         });
         // A sweep for max-age looks at every object, so a large store gets fewer.
-        let period = match store.config().max_age {
+        let period = match store.settings.get().max_age {
             Some(age) => (age / 20)
                 .clamp(SECOND, 3600 * SECOND)
-                .max(SECOND * (store.object_count() / 5000).min(3600) as u32),
+                .max(SECOND * (store.areas.object_count() / 5000).min(3600) as u32),
             None => 60 * SECOND,
         };
         self.sweep.run_if_due(period, "sweeping", || collector.sweep());
@@ -81,8 +81,13 @@ impl Upkeep {
     pub fn trim(&mut self, cache: &Cache) {
         let store = &cache.store;
         let standing = || {
-            let max_size = store.config().max_size.unwrap_or(u64::MAX);
-            [store.usage(), max_size, store.edits(Area::PINS), store.edits(Area::Uploads)]
+            let max_size = store.settings.get().max_size.unwrap_or(u64::MAX);
+            [
+                store.limits.usage(),
+                max_size,
+                store.areas.edits(Area::PINS),
+                store.areas.edits(Area::Uploads),
+            ]
         };
         // Only the end of a hold or a lease could help, and looking for one costs a scan.
         if self.stalled.is_some_and(|(stood, until)| Instant::now() < until && stood == standing())
@@ -107,7 +112,10 @@ impl Upkeep {
             if remote.outage().is_some() && remote.probe().is_err() {
                 return Ok(false);
             }
-            if may_upload && cache.store.config().upload && cache.store.entries(Area::Uploads) > 0 {
+            if may_upload
+                && cache.store.settings.get().upload
+                && cache.store.areas.entries(Area::Uploads) > 0
+            {
                 cache.upload_round(&())?;
             }
             Ok(true)
@@ -139,12 +147,12 @@ impl Cache {
     /// The upkeep of a command that is about to exit, since no mount may be running.
     pub(crate) fn settle(&self) -> Result<()> {
         self.refresh_names();
-        if self.store.config().max_size.is_some() {
-            self.store.fit_log();
-            self.store.audit_all()?;
+        if self.store.settings.get().max_size.is_some() {
+            self.store.events.fit();
+            self.store.areas.audit_all()?;
         }
         // A process that had to evict has paid for a scan, and spares the next few that cost.
-        if self.collector().has_evicted() || self.store.space()?.shortfall(0) > 0 {
+        if self.collector().has_evicted() || self.store.limits.space()?.shortfall(0) > 0 {
             self.collector().trim()?;
         }
         Ok(())

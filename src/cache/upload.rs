@@ -74,7 +74,7 @@ fn item_of(upload: Upload) -> RemoteItem {
 impl Cache {
     /// Sends what is in the queue now. Returns how many entries it found.
     pub(crate) fn upload_round(&self, progress: &dyn Progress) -> Result<usize> {
-        let mut queue = self.store.queued_uploads()?.take(ROUND).collect::<Result<Vec<_>>>()?;
+        let mut queue = self.store.uploads.all()?.take(ROUND).collect::<Result<Vec<_>>>()?;
         if queue.is_empty() {
             return Ok(0);
         }
@@ -108,7 +108,7 @@ impl Cache {
     /// Returns once the queue is empty. Fails if an upload was given up since the last call.
     pub(crate) fn push_all(&self, progress: &dyn Progress) -> Result<()> {
         while self.upload_round(progress)? > 0 {}
-        match self.store.take_failed_uploads() {
+        match self.store.uploads.take_failures() {
             0 => Ok(()),
             failed => Err(err!(
                 Refused,
@@ -126,7 +126,7 @@ impl Round<'_> {
         self.in_flight
             .lock()
             .iter()
-            .for_each(|&upload| self.cache.store.heartbeat(item_of(upload)));
+            .for_each(|&upload| self.cache.store.remote_state.heartbeat(item_of(upload)));
         // Lookups skip the remote until it answers, and the thread that would ask is busy here.
         if self.remote.outage().is_some() {
             let _ = self.remote.probe();
@@ -151,7 +151,7 @@ impl Round<'_> {
         let store = &self.cache.store;
         let taken = self.alone(
             upload,
-            || Ok(!store.is_queued(upload)?),
+            || Ok(!store.uploads.is_queued(upload)?),
             || match upload {
                 Upload::Object(_) | Upload::Directory(_) => {
                     self.send_blob(upload, Members::Unsent).map(drop)
@@ -193,7 +193,7 @@ impl Round<'_> {
         });
         match recent {
             _ if upload.digest() == Digest::EMPTY => Ok(Some(0)),
-            Some(seen) if !store.is_queued(upload)? => Ok(Some(seen.size)),
+            Some(seen) if !store.uploads.is_queued(upload)? => Ok(Some(seen.size)),
             _ => Ok(None),
         }
     }
@@ -243,20 +243,20 @@ impl Round<'_> {
     /// size.
     fn send_blob(&self, upload: Upload, members: Members) -> Result<u64> {
         let (store, digest) = (&self.cache.store, upload.digest());
-        let is_here = || Ok(store.stat_object(digest)?.is_some());
+        let is_here = || Ok(store.objects.stat(digest)?.is_some());
         let sent = self.transmit_blob(upload, members);
         match &sent {
             &Ok(size) => {
                 let (remote, at) = (Arc::downgrade(&self.remote), Instant::now());
                 self.cache.inner.delivered.put(digest, Delivery { remote, upload, at, size }, 1);
-                store.dequeue(upload)?;
+                store.uploads.dequeue(upload)?;
             }
             // Whoever removed it has reported that; or its writer failed, or is not done yet.
             Err(error) if error.kind() == ErrorKind::Missing && !is_here()? => {
-                store.dequeue_orphan(upload, is_here)?;
+                store.uploads.dequeue_orphan(upload, is_here)?;
             }
             Err(error) if is_final(error.kind()) => {
-                store.abandon_upload(upload, true, &error.to_string())?;
+                store.uploads.abandon(upload, true, &error.to_string())?;
             }
             Err(_) => {}
         }
@@ -269,14 +269,14 @@ impl Round<'_> {
             self.send_members(digest)?;
         }
         let there = self.remote.size(Key::Object(digest), Patience::Full)?;
-        let here = store.size_of(digest)?;
+        let here = store.objects.size(digest)?;
         if let Some(size) = there
-            && here.is_none_or(|here| here == size && !store.is_remote_copy_bad(digest))
+            && here.is_none_or(|here| here == size && !store.remote_state.is_copy_bad(digest))
         {
             return Ok(size);
         }
         let size = self.put_object(digest)?;
-        store.note_remote_copy_mended(digest);
+        store.remote_state.note_copy_mended(digest);
         self.report(upload);
         Ok(size)
     }
@@ -291,12 +291,12 @@ impl Round<'_> {
             };
             seam::reach("upload-checked");
             let open = || {
-                let copy = store.open_copy(digest).map_err(io::Error::other)?;
+                let copy = store.objects.open(digest).map_err(io::Error::other)?;
                 let copy = copy.filter(|copy| copy.meta.id == checked.id);
                 copy.map(|copy| copy.file).ok_or(io::ErrorKind::NotFound.into())
             };
             let sent = self.remote.put(Key::Object(digest), Source::File(&open, checked.size));
-            if sent.is_ok() || store.stat_object(digest)?.is_some_and(|now| now.id == checked.id) {
+            if sent.is_ok() || store.objects.stat(digest)?.is_some_and(|now| now.id == checked.id) {
                 return sent.map(|()| checked.size);
             }
         }
@@ -305,18 +305,19 @@ impl Round<'_> {
 
     fn report(&self, upload: Upload) {
         let (digest, kind) = (upload.digest(), upload.kind().to_owned());
-        self.cache.store.record(EventKind::Uploaded { digest, kind });
+        self.cache.store.events.record(EventKind::Uploaded { digest, kind });
     }
 
     fn send_queued(&self, upload: Upload, area: Area) -> Result<()> {
         let (store, hash) = (&self.cache.store, upload.digest());
-        let exists = || Ok(store.name_keys(area)?.iter().any(|key| key.hash() == hash));
+        let exists = || Ok(store.names.keys(area)?.iter().any(|key| key.hash() == hash));
         match store
+            .uploads
             .queued_key(upload)?
             .map_or_else(|| self.search(area, hash), |key| Ok(Some(key)))?
         {
             Some(key) => self.send_name(upload, &key),
-            None => store.dequeue_orphan(upload, exists),
+            None => store.uploads.dequeue_orphan(upload, exists),
         }
     }
 
@@ -324,7 +325,7 @@ impl Round<'_> {
     fn search(&self, area: Area, hash: Digest) -> Result<Option<NameKey>> {
         let mut listed = self.listed.lock();
         if let Entry::Vacant(unlisted) = listed.entry(area) {
-            let keys = self.cache.store.name_keys(area)?.into_iter();
+            let keys = self.cache.store.names.keys(area)?.into_iter();
             unlisted.insert(keys.map(|key| (key.hash(), key)).collect());
         }
         Ok(listed.get(&area).and_then(|keys| keys.get(&hash).cloned()))
@@ -332,9 +333,10 @@ impl Round<'_> {
 
     fn send_name(&self, upload: Upload, key: &NameKey) -> Result<()> {
         let (cache, store) = (self.cache, &self.cache.store);
-        let (version, record) = store.read_versioned(key)?;
+        let (version, record) = store.names.read_versioned(key)?;
         // A newer write has a claim on the same entry of the queue.
-        let give_up = || store.dequeue_orphan(upload, || Ok(store.name_version(key) != version));
+        let give_up =
+            || store.uploads.dequeue_orphan(upload, || Ok(store.names.version(key) != version));
         let Some(record) = record.filter(|record| !record.is_expired() && record.synced.is_none())
         else {
             return give_up();
@@ -347,16 +349,16 @@ impl Round<'_> {
         {
             Ok(()) => self.report(upload),
             Err(error) if is_final(error.kind()) => {
-                store.report_lost_upload(upload, true, &format!("the {key}: {error}"));
+                store.uploads.report_lost(upload, true, &format!("the {key}: {error}"));
                 return give_up();
             }
             Err(error) => return Err(error),
         }
         seam::reach("name-uploaded");
         let synced = Record { synced: Some(clock::now()), ..record };
-        match cache.with_room(0, || store.prepare_name(&synced)) {
+        match cache.with_room(0, || store.names.prepare(&synced)) {
             Ok(mut prepared) => {
-                store.swap_name(key, version, Some(&mut prepared), || true).map(drop)
+                store.names.swap(key, version, Some(&mut prepared), || true).map(drop)
             }
             // It stays a local write, which only means that it is not refreshed.
             Err(_) => give_up(),

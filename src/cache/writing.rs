@@ -53,7 +53,7 @@ impl Cache {
     ) -> Result<()> {
         match write(staged) {
             Err(error) if error.kind() == ErrorKind::Full => {
-                self.store.check_fits(size)?;
+                self.store.limits.check_fits(size)?;
                 self.with_room(staged.room_needed(size), || write(staged))
             }
             outcome => outcome,
@@ -63,8 +63,8 @@ impl Cache {
     /// A new staged file, with room for `size` bytes if that is known.
     pub(crate) fn stage(&self, size: Option<u64>) -> Result<Staged> {
         size.filter(|&size| size > 16 * BLOCK)
-            .map_or(Ok(()), |size| self.store.check_fits(size))?;
-        let mut staged = self.with_room(0, || self.store.stage())?;
+            .map_or(Ok(()), |size| self.store.limits.check_fits(size))?;
+        let mut staged = self.with_room(0, || self.store.staging.create())?;
         if let Some(size) = size {
             self.growing(&mut staged, size, |staged| staged.reserve(size))?;
             seam::reach("space-reserved");
@@ -77,7 +77,7 @@ impl Cache {
         let end = offset.saturating_add(bytes.len() as u64);
         // The filesystem knows nothing of a reservation, so others may have taken its blocks since.
         if offset / CHECK_EVERY != end / CHECK_EVERY {
-            self.with_room(0, || self.store.check_min_free())?;
+            self.with_room(0, || self.store.limits.check_min_free())?;
         }
         self.growing(staged, end, |staged| staged.write(offset, bytes))
     }
@@ -89,8 +89,8 @@ impl Cache {
         expected: Digest,
         origin: Origin,
     ) -> Result<Published> {
-        let published =
-            self.with_room(0, || self.store.publish(staged.verify_as(expected)?, origin))?;
+        let published = self
+            .with_room(0, || self.store.publisher.publish(staged.verify_as(expected)?, origin))?;
         published.copy.inspect(|&copy| self.trust(expected, copy));
         Ok(published)
     }
@@ -100,6 +100,6 @@ impl Cache {
         let Blob { digest: actual, size } = offered;
         let writer = uid.map_or("the remote".to_owned(), |uid| format!("uid {uid}"));
         log::warn!("rejected {size} bytes from {writer}: expected {expected}, actual {actual}");
-        self.store.record(EventKind::Rejected { expected, actual, size, uid });
+        self.store.events.record(EventKind::Rejected { expected, actual, size, uid });
     }
 }

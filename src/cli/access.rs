@@ -37,7 +37,7 @@ impl Access {
 
     pub fn store_path(&self) -> &Path {
         match self {
-            Self::Direct(cache, _) => cache.store().root().path(),
+            Self::Direct(cache, _) => cache.store().root.path(),
             Self::Mounted(client) => &client.mount.store,
         }
     }
@@ -45,7 +45,7 @@ impl Access {
     /// Fails if collectors cannot see what is held through this.
     pub fn check_holds(&self) -> Result<()> {
         match self {
-            Self::Direct(cache, _) => cache.store().check_locks_shared(),
+            Self::Direct(cache, _) => cache.store().presence.check_locks_shared(),
             Self::Mounted(client) if client.is_connected() => Ok(()),
             Self::Mounted(client) => {
                 Err(err!(Io, "the daemon of {:?} has ended", client.mount.mount_point))
@@ -89,7 +89,8 @@ impl Access {
         let mut names = match self {
             Self::Direct(cache, _) => cache
                 .store()
-                .names_in(Area::Names(Namespace::REFS, 0))?
+                .areas
+                .names(Area::Names(Namespace::REFS, 0))?
                 .collect::<Result<Vec<_>>>()?,
             Self::Mounted(client) => client.ref_names()?,
         };

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use super::output::{self, Bar};
 use super::{Globals, YES, complain};
-use crate::config::{self, Config};
+use crate::config;
 use crate::gc::GcOptions;
 use crate::store::{IfAbsent, Store};
 use crate::units::size;
@@ -100,15 +100,15 @@ pub(super) fn config(globals: &Globals, key: Option<&str>, value: Option<&str>) 
     if let (Some(key), Some(value)) = (key, value) {
         // A typo should not leave a new store behind.
         config::edit("", key, value)?;
-        let store = Store::open_unconfigured(&path, IfAbsent::Create)?;
-        store.set_config(key, value)?;
-        match store.load_config() {
-            Ok(()) => store.fit_log(),
+        let store = Store::open(&path, IfAbsent::Create)?;
+        store.settings.set(key, value)?;
+        match store.settings.load() {
+            Ok(()) => store.events.fit(),
             Err(error) => log::warn!("{key} is set, but another setting is faulty: {error}"),
         }
         return Ok(YES);
     }
-    let config: Config = Store::open(&path, IfAbsent::Fail)?.config().as_ref().clone();
+    let config = globals.cache()?.store().settings.get();
     let show = |key: &str| -> Result<String> {
         Ok(match config.get(key)? {
             Value::Null => "none".to_owned(),

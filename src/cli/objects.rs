@@ -86,8 +86,8 @@ pub(super) fn list(globals: &Globals) -> Result<u8> {
     let cache = globals.cache()?;
     let mut out = output::stdout();
     for shard in 0..=u8::MAX {
-        for digest in cache.store().shard_digests(shard)? {
-            let meta = cache.store().stat_object(digest)?;
+        for digest in cache.store().objects.in_shard(shard)? {
+            let meta = cache.store().objects.stat(digest)?;
             let Some(meta) = meta.filter(|meta| meta.size > 0 || digest == Digest::EMPTY) else {
                 continue;
             };

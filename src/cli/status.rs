@@ -8,7 +8,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::{Globals, YES, output};
 use crate::cache::Status;
-use crate::store::{Event, EventKind, EventReader};
+use crate::store::{Event, EventKind};
 use crate::units::size;
 
 pub(super) fn status(globals: &Globals) -> Result<u8> {
@@ -95,7 +95,7 @@ fn print_status(status: &Status) -> io::Result<()> {
 }
 
 pub(super) fn events(globals: &Globals, follow: bool) -> Result<u8> {
-    let mut reader = EventReader::new(globals.cache()?.store().clone());
+    let mut reader = globals.cache()?.store().events.reader();
     let mut out = output::stdout();
     loop {
         for event in reader.read()? {

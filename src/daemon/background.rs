@@ -36,7 +36,7 @@ pub(super) fn start(
                 detach::reopen_log(cache.store());
             }
             let current = MountInfo { remote_outage: cache.remote_trouble(), ..info.clone() };
-            if current != info && cache.store().describe_mount(&current).is_ok() {
+            if current != info && cache.store().session.describe_mount(&current).is_ok() {
                 info = current;
             }
         }),
@@ -58,7 +58,7 @@ fn repeat(
         loop {
             thread::sleep(Duration::from_millis(milliseconds));
             if !seam::is_set("no-background") {
-                if let Err(cause) = cache.store().check_present() {
+                if let Err(cause) = cache.store().presence.check_present() {
                     return drop(lost.try_send(cause));
                 }
                 // The panic is logged, and the next round may fare better.

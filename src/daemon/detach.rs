@@ -65,7 +65,7 @@ pub(crate) fn leave_parent() {
 
 /// Tells the parent that the mount serves, and logs to the store from here on.
 pub(super) fn report_ready(store: &Store) -> Result<()> {
-    let log = match store.open_log() {
+    let log = match store.session.open_log() {
         Ok((log, _)) => log,
         Err(error) => {
             log::warn!("the daemon will log nothing: {error}");
@@ -81,7 +81,7 @@ pub(super) fn report_ready(store: &Store) -> Result<()> {
 
 /// Follows the log when it has been moved aside.
 pub(super) fn reopen_log(store: &Store) {
-    if let Ok((log, _)) = store.open_log() {
+    if let Ok((log, _)) = store.session.open_log() {
         let _ = rustix::stdio::dup2_stderr(&log).and(rustix::stdio::dup2_stdout(&log));
     }
 }

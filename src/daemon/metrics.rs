@@ -89,7 +89,7 @@ fn metrics(registry: &Registry) -> Page {
 
 /// A remote that is down does not stop builds, so it is mentioned but is no failure.
 fn health(cache: &Cache) -> Page {
-    match (cache.store().check_alive(), cache.remote_trouble()) {
+    match (cache.store().presence.check_alive(), cache.remote_trouble()) {
         (Err(error), _) => Page::line(StatusCode::SERVICE_UNAVAILABLE, error),
         (Ok(()), Some(_)) => Page::line(StatusCode::OK, "ok, but the remote is failing"),
         (Ok(()), None) => Page::line(StatusCode::OK, "ok"),
@@ -113,18 +113,18 @@ impl Collector for Readings {
         let store = self.cache.store();
         for (name, help, counter) in COUNTERS {
             let encoder = encoder.encode_descriptor(name, help, None, MetricType::Counter)?;
-            ConstCounter::new(store.counted(counter)).encode(encoder)?;
+            ConstCounter::new(store.counters.get(counter)).encode(encoder)?;
         }
         let mut evictions =
             encoder.encode_descriptor("evictions", "Objects removed", None, MetricType::Counter)?;
         for cause in Cause::ALL {
-            let count = ConstCounter::new(store.counted(Counter::Removed(cause)));
+            let count = ConstCounter::new(store.counters.get(Counter::Removed(cause)));
             count.encode(evictions.encode_family(&[("cause", cause.name())])?)?;
         }
 
-        let space = store.space().map_err(|_| fmt::Error)?;
+        let space = store.limits.space().map_err(|_| fmt::Error)?;
         let holds = |domain| {
-            store.holders(domain).map(|holders| holders.len() as u64).map_err(|_| fmt::Error)
+            store.locks.holders(domain).map(|holders| holders.len() as u64).map_err(|_| fmt::Error)
         };
         let remote_up =
             self.cache.has_remote().then(|| self.cache.remote_trouble().is_none().into());
@@ -132,15 +132,15 @@ impl Collector for Readings {
             ("usage_bytes", "Disk used", Some(space.usage)),
             ("max_size_bytes", "The limit on disk used", space.max_size),
             ("free_bytes", "Free space on the store's filesystem", Some(space.free)),
-            ("staged_bytes", "Space reserved by writers", Some(store.staged_bytes())),
-            ("objects", "Local objects", Some(store.object_count())),
+            ("staged_bytes", "Space reserved by writers", Some(store.limits.staged_bytes())),
+            ("objects", "Local objects", Some(store.areas.object_count())),
             (
                 "holds",
                 "Holds on objects and trees",
                 Some(holds(Domain::Object)? + holds(Domain::Tree)?),
             ),
-            ("pins", "Pins and leases", Some(store.entries(Area::PINS))),
-            ("upload_queue_depth", "Uploads that wait", Some(store.entries(Area::Uploads))),
+            ("pins", "Pins and leases", Some(store.areas.entries(Area::PINS))),
+            ("upload_queue_depth", "Uploads that wait", Some(store.areas.entries(Area::Uploads))),
             ("remote_up", "Whether this mount's requests to the remote succeed", remote_up),
             (
                 "inodes",

@@ -54,7 +54,7 @@ pub(crate) fn serve(store: &Path, options: MountOptions) -> Result<()> {
 
     let store = cache.store();
     let settings = Settings {
-        source: store.root().path().to_string_lossy().into_owned(),
+        source: store.root.path().to_string_lossy().into_owned(),
         allow_other: options.allow_other,
         no_exec: options.no_exec,
         labels: options.labels,
@@ -71,7 +71,7 @@ pub(crate) fn serve(store: &Path, options: MountOptions) -> Result<()> {
     };
     let (tell_lost, lost) = bounded(1);
     let announce = || {
-        let log = is_detached.then(|| store.open_log().ok()).flatten();
+        let log = is_detached.then(|| store.session.open_log().ok()).flatten();
         let info = MountInfo {
             path: path.to_string_lossy().into_owned(),
             pid: std::process::id(),
@@ -80,7 +80,7 @@ pub(crate) fn serve(store: &Path, options: MountOptions) -> Result<()> {
             log: log.map(|(_, path)| path.to_string_lossy().into_owned()),
             remote_outage: None,
         };
-        if let Err(error) = store.describe_mount(&info) {
+        if let Err(error) = store.session.describe_mount(&info) {
             log::warn!("`digestfs status` will not show this mount: {error}");
         }
         background::start(&cache, fs.clone(), info, tell_lost.clone())?;
@@ -94,7 +94,7 @@ pub(crate) fn serve(store: &Path, options: MountOptions) -> Result<()> {
         Ok(())
     };
     let outcome = announce().and_then(|()| {
-        log::info!("serving {:?} at {path:?}", store.root().path());
+        log::info!("serving {:?} at {path:?}", store.root.path());
         select! {
             recv(mounted.ended) -> ended => ended.unwrap_or(Ok(())).cannot(|| format!("serve {path:?}")),
             recv(lost) -> cause => cause.map_or(Ok(()), |cause| {
@@ -111,13 +111,13 @@ pub(crate) fn serve(store: &Path, options: MountOptions) -> Result<()> {
     {
         log::error!("cannot unmount {path:?}: {error}");
     }
-    if store.check_present().is_ok() {
+    if store.presence.check_present().is_ok() {
         let _ = mounted.ended.recv_timeout(GRACE);
         clear_up(fs, cache.clone());
     } else {
         // Open files get no time, since no collector sees their holds.
         thread::sleep(SETTLING);
-        if let Err(error) = store.leave_usable() {
+        if let Err(error) = store.presence.leave_usable() {
             log::error!("{error}");
         }
     }
@@ -130,7 +130,8 @@ fn clear_up(fs: Arc<Fs>, cache: Cache) {
     let (tell, done) = bounded(1);
     let _ = thread::Builder::new().spawn(move || {
         fs.shut_down();
-        cache.store().leave();
+        cache.store().uses.flush();
+        cache.store().session.leave();
         tell.send(())
     });
     let _ = done.recv_timeout(CLEARING_UP);

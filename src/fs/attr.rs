@@ -51,7 +51,7 @@ pub(crate) struct AttrChange {
 
 impl Fs {
     pub(super) fn attr_of(&self, ino: u64, node: &Node) -> Attr {
-        let (uid, gid) = self.cache.store().root().owner();
+        let (uid, gid) = self.cache.store().root.owner();
         let time = UNIX_EPOCH + THE_DAY;
         let kind = FileKind::Directory;
         let directory =

@@ -131,7 +131,7 @@ impl Fs {
                 dir.children(self.options.bazel).into_iter().map(|(name, _)| name.into());
             return Ok(children.chain(self.scratch.names(op.uid, dir)).collect());
         };
-        let keys = self.cache.store().name_keys(Area::Names(namespace, shard))?;
+        let keys = self.cache.store().names.keys(Area::Names(namespace, shard))?;
         Ok(keys.iter().map(|key| key.name.as_os_str().to_owned()).collect())
     }
 
@@ -149,12 +149,12 @@ impl Fs {
         for shard in shards.filter(|&shard| shard >= first_shard) {
             let (_, digests) = match &mut cursor.shard {
                 Some(read) if read.0 == shard => read,
-                other => other.insert((shard, with_offsets(store.shard_digests(shard)?))),
+                other => other.insert((shard, with_offsets(store.objects.in_shard(shard)?))),
             };
             for &(offset, digest) in &digests[digests.partition_point(|listed| listed.0 <= after)..]
             {
                 // The size is read now, since the kernel keeps it as it would a lookup's.
-                if let Some(size) = store.size_of(digest)? {
+                if let Some(size) = store.objects.size(digest)? {
                     let found = self.found_object(dir, Blob { digest, size });
                     page.push(Listed { name: digest.to_string().into(), offset, found });
                 }

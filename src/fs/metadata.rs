@@ -37,9 +37,9 @@ impl Fs {
                 if let View::Named(MountDir::CasShard(_)) = object.view {
                     self.require_sound(op, object.blob.digest)?;
                 }
-                store.record_use(object.blob.digest);
+                store.uses.record(object.blob.digest);
                 if let View::Content(namespace, hash) = object.view {
-                    namespace.key(hash.to_string()).inspect(|key| store.record_name_use(key));
+                    namespace.key(hash.to_string()).inspect(|key| store.names.record_use(key));
                 }
             }
             Node::Draft(draft) => {
@@ -52,7 +52,7 @@ impl Fs {
                 draft
                     .expected()
                     .filter(|_| change.sets_times)
-                    .inspect(|&digest| store.record_use(digest));
+                    .inspect(|&digest| store.uses.record(digest));
             }
             _ => {}
         }
@@ -62,7 +62,7 @@ impl Fs {
     /// Bazel sets a blob's time to learn whether it exists, and fails the build if it then cannot
     /// read it. So damage has to show here.
     fn require_sound(&self, op: &Op, digest: Digest) -> Answer<()> {
-        let exists = match self.cache.store().stat_object(digest)? {
+        let exists = match self.cache.store().objects.stat(digest)? {
             Some(meta) if self.cache.is_trusted(digest, &meta) => true,
             Some(_) => {
                 op.needs_turn(Line::Check(digest))?;
@@ -122,12 +122,12 @@ impl Fs {
 
     pub fn capacity(&self) -> Answer<Capacity> {
         let store = self.cache.store();
-        let space = store.space()?;
+        let space = store.limits.space()?;
         Ok(Capacity {
             total: space.max_size.unwrap_or(space.capacity()).max(space.usage),
             used: space.usage,
             available: space.capacity().saturating_sub(space.usage),
-            objects: store.object_count(),
+            objects: store.areas.object_count(),
         })
     }
 }

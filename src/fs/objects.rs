@@ -51,7 +51,7 @@ impl Fs {
     /// The object with its size, here or on the remote.
     fn blob_in(&self, op: &Op, dir: MountDir, digest: Digest) -> Answer<Option<Blob>> {
         let asker = if dir == MountDir::Exec { Asker::Reader } else { Asker::Publisher };
-        let mut size = self.cache.store().size_of(digest)?;
+        let mut size = self.cache.store().objects.size(digest)?;
         if size.is_none() && self.cache.would_ask(RemoteItem::Object(digest), asker) {
             op.needs(Pace::Remote)?;
             size = self.cache.size(digest, asker)?;
@@ -165,11 +165,11 @@ impl Fs {
     }
 
     fn hold(&self, op: &Op, digest: Digest) -> Answer<Hold> {
-        match self.cache.store().try_hold(LockKey::of(Domain::Object, digest))? {
+        match self.cache.store().locks.try_hold(LockKey::of(Domain::Object, digest))? {
             Some(hold) => Ok(hold),
             None => {
                 op.needs_turn(Line::Hold(digest))?;
-                Ok(self.cache.store().hold(digest)?)
+                Ok(self.cache.store().locks.hold_object(digest)?)
             }
         }
     }
@@ -183,7 +183,7 @@ impl Fs {
         let hold = self.hold(op, digest)?;
         // The usual case, a small object that was checked before, takes one `stat` and no descriptor.
         let checked = match size {
-            1..MAPPABLE_SIZE => self.cache.store().stat_object(digest)?,
+            1..MAPPABLE_SIZE => self.cache.store().objects.stat(digest)?,
             _ => None,
         };
         let (copy_id, copy) = match checked {
@@ -198,10 +198,10 @@ impl Fs {
             }
         };
         let (object, caching) = self.share(op, ino, node, copy_id, copy, hold)?;
-        self.cache.store().record_use(digest);
+        self.cache.store().uses.record(digest);
         self.cache.count_hit(size);
         if let View::Content(namespace, hash) = node.view {
-            namespace.key(hash.to_string()).inspect(|key| self.cache.store().record_name_use(key));
+            namespace.key(hash.to_string()).inspect(|key| self.cache.store().names.record_use(key));
         }
         Ok(Opened { handle: Handle::Object { object, since: Instant::now(), _tree }, caching })
     }
@@ -237,7 +237,7 @@ impl Fs {
         Blob { digest, size }: Blob,
         may_fetch: bool,
     ) -> Answer<Option<StoredFile>> {
-        if let Some(copy) = self.cache.store().open_copy(digest)? {
+        if let Some(copy) = self.cache.store().objects.open(digest)? {
             let is_quick =
                 copy.meta.size < MAPPABLE_SIZE || self.cache.is_trusted(digest, &copy.meta);
             if is_quick && self.cache.is_sound(&copy)? {

@@ -164,7 +164,9 @@ impl Fs {
         draft.with_content(op, |content| {
             if let Content::Staged(staged) = content {
                 // The rename meets any error again, and reports it.
-                let _ = staged.verify().and_then(|mut file| self.cache.store().prepare(&mut file));
+                let _ = staged
+                    .verify()
+                    .and_then(|mut file| self.cache.store().publisher.prepare(&mut file));
             }
             self.last_answers.put(op.thread, None, Told::Renaming(None));
             Ok(())

@@ -37,7 +37,7 @@ impl Fs {
         if self.cache.is_tree_known(root) {
             return Ok(true);
         }
-        let is_here = self.cache.store().size_of(root)?.is_some();
+        let is_here = self.cache.store().objects.size(root)?.is_some();
         self.needs_for(op, is_here, Line::Survey(root))?;
         Ok(is_present(self.cache.require_tree(root, Asker::Reader))?)
     }
@@ -70,7 +70,7 @@ impl Fs {
             if let Some(directory) = self.cache.directory_at_hand(dir.digest)? {
                 return Ok(directory);
             }
-            let is_here = self.cache.store().size_of(dir.digest)?.is_some();
+            let is_here = self.cache.store().objects.size(dir.digest)?.is_some();
             self.needs_for(op, is_here, Line::Check(dir.digest))?;
             Ok(self.cache.directory(dir.digest)?)
         };

@@ -67,7 +67,7 @@ impl Fs {
             (Content::Staged(staged), None) => {
                 if draft.state().is_scratch && staged.is_worth_hashing() {
                     slow()?;
-                    self.cache.store().prepare(&mut staged.verify()?)?;
+                    self.cache.store().publisher.prepare(&mut staged.verify()?)?;
                 }
                 Ok(())
             }
@@ -88,7 +88,7 @@ impl Fs {
 
     fn exists(&self, op: &Op, digest: Digest) -> Answer<bool> {
         // Never at the remote's pace, where a signal would fail the close. The lookup is brief.
-        if self.cache.store().size_of(digest)?.is_some() {
+        if self.cache.store().objects.size(digest)?.is_some() {
             return Ok(true);
         }
         if self.cache.would_ask(RemoteItem::Object(digest), Asker::Publisher) {
@@ -138,7 +138,7 @@ impl Fs {
             }
             // What was open for long was in use until now.
             Handle::Object { object, since, .. } if since.elapsed() > Duration::from_secs(1) => {
-                self.cache.store().record_use(object.blob.digest);
+                self.cache.store().uses.record(object.blob.digest);
             }
             _ => {}
         }

@@ -43,7 +43,7 @@ impl Fs {
                 let is_copier = matches!(told, Some(Told::Missed { by_copier: true, .. }));
                 if flags & libc::O_EXCL != 0
                     && !is_copier
-                    && self.cache.store().size_of(digest)?.is_some()
+                    && self.cache.store().objects.size(digest)?.is_some()
                 {
                     return Err(Errno::EXIST.into());
                 }
@@ -65,7 +65,7 @@ impl Fs {
 
     fn new_staged(&self, op: &Op) -> Answer<Box<Staged>> {
         let mut staged = match op.pace {
-            Pace::Now => without_evicting(op, self.cache.store().stage())?,
+            Pace::Now => without_evicting(op, self.cache.store().staging.create())?,
             _ => self.cache.stage(None)?,
         };
         staged.park();
@@ -202,7 +202,7 @@ impl Fs {
             Content::Sealed(blob, _) => self.read_blob(op, blob, offset, len),
             Content::Stored { blob, .. } => {
                 let bytes = self.read_blob(op, blob, offset, len)?;
-                self.cache.store().record_use(blob.digest);
+                self.cache.store().uses.record(blob.digest);
                 if offset == 0 {
                     self.cache.count_hit(blob.size);
                 }

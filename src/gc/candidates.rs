@@ -70,13 +70,13 @@ impl<'a> Scan<'a> {
     pub fn new(store: &'a Store, protections: &'a Protections, capacity: usize) -> Result<Self> {
         let mut contents = HashSet::new();
         let has_content = |area: Area| area.namespace().is_some_and(|it| it.content.is_some());
-        if Area::all().any(|area| has_content(area) && store.entries(area) > 0) {
-            for upload in store.queued_uploads()? {
+        if Area::all().any(|area| has_content(area) && store.areas.entries(area) > 0) {
+            for upload in store.uploads.all()? {
                 if let upload @ Upload::Name(namespace, _) = upload?
                     && namespace.content.is_some()
-                    && let Some(key) = store.queued_key(upload)?
+                    && let Some(key) = store.uploads.queued_key(upload)?
                 {
-                    contents.extend(store.read_name(&key)?.map(|record| record.target.digest()));
+                    contents.extend(store.names.read(&key)?.map(|record| record.target.digest()));
                 }
             }
         }
@@ -109,7 +109,7 @@ impl<'a> Scan<'a> {
     pub fn add(&mut self, area: Area) -> Result<()> {
         let mut entries = Vec::new();
         if area != Area::Uploads {
-            self.store.scan(area, |name, meta| {
+            self.store.areas.scan(area, |name, meta| {
                 let victim = match area {
                     Area::Quarantine => Some(Victim::Quarantined(name)),
                     Area::Objects(shard) => Digest::in_shard(shard, &name)
@@ -121,7 +121,7 @@ impl<'a> Scan<'a> {
                 Ok(())
             })?;
         }
-        let (mut kept, mut kept_bytes) = (entries.len(), self.store.area_bytes(area));
+        let (mut kept, mut kept_bytes) = (entries.len(), self.store.areas.bytes(area));
         if matches!(area, Area::Objects(_)) && !entries.is_empty() {
             self.drop_protected(&mut entries)?;
         }
@@ -174,7 +174,7 @@ impl<'a> Scan<'a> {
             }
             Victim::Object(digest) => {
                 self.queued_contents.as_ref().is_none_or(|contents| contents.contains(digest))
-                    || self.store.awaits_upload(*digest)?
+                    || self.store.uploads.has_object(*digest)?
             }
             Victim::Name(key) => {
                 match standing(self.store, key)? {
@@ -182,8 +182,9 @@ impl<'a> Scan<'a> {
                     Standing::Dead => return Ok(Some(Class::Dead)),
                     Standing::Dispensable => {}
                 }
-                let upload = Upload::of(key).filter(|_| self.store.entries(Area::Uploads) > 0);
-                upload.map_or(Ok(false), |upload| self.store.is_queued(upload))?
+                let upload =
+                    Upload::of(key).filter(|_| self.store.areas.entries(Area::Uploads) > 0);
+                upload.map_or(Ok(false), |upload| self.store.uploads.is_queued(upload))?
             }
         };
         Ok(Some(if waiting { Class::AwaitingUpload } else { Class::Ordinary }))
@@ -214,16 +215,16 @@ pub(super) fn standing(store: &Store, key: &NameKey) -> Result<Standing> {
         return Ok(Standing::Dispensable);
     }
     // A record that cannot be read is left for `verify` to report.
-    let Some(record) = store.read_name(key)? else { return Ok(Standing::Needed) };
+    let Some(record) = store.names.read(key)? else { return Ok(Standing::Needed) };
     let target = record.target.digest();
     let protects = key.namespace.protects;
     if !record.is_expired()
-        && (protects || target == Digest::EMPTY || store.stat_object(target)?.is_some())
+        && (protects || target == Digest::EMPTY || store.objects.stat(target)?.is_some())
     {
         return Ok(Standing::Needed);
     }
     // With a remote, the target may be there; and an expired ref keeps its value from coming back.
-    Ok(if protects || store.config().remote.is_none() {
+    Ok(if protects || store.settings.get().remote.is_none() {
         Standing::Dead
     } else {
         Standing::Dispensable

@@ -86,15 +86,15 @@ impl Collector {
     /// Evicts until `wanted` more bytes fit. False if they cannot be made to.
     pub fn make_room(&self, wanted: u64) -> Result<bool> {
         // Emptying the cache for something that then does not fit would be all loss.
-        if wanted > LARGE.min(self.store.space()?.capacity() / 8) {
+        if wanted > LARGE.min(self.store.limits.space()?.capacity() / 8) {
             // Holds may be about to end, and staged files to become objects.
             let mut backoff = Backoff::new(2 * HOLD_PATIENCE);
             while !self.could_make_room(wanted)? {
                 if !backoff.wait() {
                     return Ok(false);
                 }
-                self.store.sweep_leftovers(false)?;
-                self.store.audit_all()?;
+                self.store.session.sweep_leftovers(false)?;
+                self.store.areas.audit_all()?;
             }
         }
         self.evict_until(Goal::Room(wanted), 2 * HOLD_PATIENCE)
@@ -103,16 +103,16 @@ impl Collector {
     /// Looks at as many areas as it takes to find enough that can be evicted.
     fn could_make_room(&self, wanted: u64) -> Result<bool> {
         let store = &*self.store;
-        store.show_freed()?;
-        let mut owed = store.space()?.shortfall(wanted);
+        store.freeing.show()?;
+        let mut owed = store.limits.space()?.shortfall(wanted);
         let mut scan = Scan::without_uploads(store, &self.protections, usize::MAX);
-        for area in Area::all().filter(|&area| store.entries(area) > 0) {
+        for area in Area::all().filter(|&area| store.areas.entries(area) > 0) {
             if owed == 0 {
                 break;
             }
             scan.add(area)?;
             let (candidates, mut going) = (scan.take(), 0);
-            let mut rest = store.area_bytes(area);
+            let mut rest = store.areas.bytes(area);
             for Candidate { victim, disk, .. } in candidates {
                 if owed > 0 && !self.is_in_use(&victim)? {
                     (owed, rest) = (owed.saturating_sub(disk), rest.saturating_sub(disk));
@@ -120,7 +120,7 @@ impl Collector {
                 }
             }
             // An area's directory goes with its last entry.
-            if going == store.entries(area) {
+            if going == store.areas.entries(area) {
                 owed = owed.saturating_sub(rest);
             }
         }
@@ -130,10 +130,11 @@ impl Collector {
     /// Whether `victim` is an object that is held, open or mapped.
     pub(super) fn is_in_use(&self, victim: &Victim) -> Result<bool> {
         let (store, &Victim::Object(digest)) = (&self.store, victim) else { return Ok(false) };
-        Ok(store.holder(LockKey::of(Domain::Object, digest))?.is_some()
+        Ok(store.locks.holder(LockKey::of(Domain::Object, digest))?.is_some()
             || store
-                .stat_object(digest)?
-                .map_or(Ok(false), |meta| store.is_mapped(digest, &meta))?)
+                .objects
+                .stat(digest)?
+                .map_or(Ok(false), |meta| store.remover.is_mapped(digest, &meta))?)
     }
 
     /// A sentence for each pin that may not protect all that it should.
@@ -143,15 +144,16 @@ impl Collector {
 
     /// Evicts at least `bytes`, whatever the limits say. False if nothing could go.
     pub fn free_disk(&self, bytes: u64) -> Result<bool> {
-        let before = self.store.usage();
-        Ok(self.evict_until(Goal::Freed(bytes), HOLD_PATIENCE)? || self.store.usage() < before)
+        let before = self.store.limits.usage();
+        Ok(self.evict_until(Goal::Freed(bytes), HOLD_PATIENCE)?
+            || self.store.limits.usage() < before)
     }
 
     /// Gets back within the limits, and then frees a little more, so that writers need not wait.
     /// False if that could not be done.
     pub fn trim(&self) -> Result<bool> {
         let within = self.evict_until(Goal::Room(0), Duration::ZERO)?;
-        let space = self.store.space()?;
+        let space = self.store.limits.space()?;
         if !within || space.shortfall(headroom(&space, self.queue.kept_bytes())) == 0 {
             return Ok(within);
         }
@@ -173,12 +175,12 @@ impl Collector {
     fn evict_until(&self, goal: Goal, patience: Duration) -> Result<bool> {
         let mut eviction = Eviction::new(self, goal, patience);
         loop {
-            let space = self.store.space()?;
+            let space = self.store.limits.space()?;
             let (owed, cause) = goal.owed(&space, eviction.freed, self.queue.kept_bytes());
             if owed == 0 {
                 return Ok(true);
             }
-            let may_have_room = cause == Cause::MinFree && self.store.show_freed()?;
+            let may_have_room = cause == Cause::MinFree && self.store.freeing.show()?;
             if !may_have_room && !eviction.step(&space, cause)? {
                 return Ok(false);
             }

@@ -87,7 +87,7 @@ impl Pin {
 }
 
 pub(super) fn is_here(store: &Store, digest: Digest) -> Result<bool> {
-    Ok(digest == Digest::EMPTY || store.stat_object(digest)?.is_some())
+    Ok(digest == Digest::EMPTY || store.objects.stat(digest)?.is_some())
 }
 
 /// The object that a file in `quarantine/` was a copy of.
@@ -98,12 +98,12 @@ pub(super) fn quarantined_digest(name: &std::ffi::OsStr) -> Option<Digest> {
 /// What the damaged copies of a directory's message name: the one in place, and then those in
 /// quarantine, since that is the way they move.
 fn salvage_message(store: &Store, digest: Digest) -> Result<Vec<Digest>> {
-    let named_in = |path| match store.root().read(path, tree::MAX_MESSAGE)? {
+    let named_in = |path| match store.root.read(path, tree::MAX_MESSAGE)? {
         Some(bytes) => salvage(store, &bytes),
         None => Ok(Vec::new()),
     };
     let mut named = named_in(Area::Objects(digest.shard()).path().join(digest.to_string()))?;
-    for name in store.names_in(Area::Quarantine)? {
+    for name in store.areas.names(Area::Quarantine)? {
         let name = name?;
         if quarantined_digest(&name) == Some(digest) {
             named.extend(named_in(Area::Quarantine.path().join(name))?);
@@ -143,7 +143,7 @@ fn salvage(store: &Store, bytes: &[u8]) -> Result<Vec<Digest>> {
 /// The local objects whose names differ from `text` in one place.
 fn near(store: &Store, text: &[u8]) -> Result<Vec<Digest>> {
     let shard = str::from_utf8(&text[..2]).ok().and_then(|hex| u8::from_str_radix(hex, 16).ok());
-    let mut near = shard.map_or(Ok(Vec::new()), |shard| store.shard_digests(shard))?;
+    let mut near = shard.map_or(Ok(Vec::new()), |shard| store.objects.in_shard(shard))?;
     near.retain(|digest| digest.to_string().bytes().zip(text).filter(|(a, b)| a != *b).count() < 2);
     for place in 0..2 {
         for &digit in b"0123456789abcdef" {

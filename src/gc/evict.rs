@@ -38,18 +38,18 @@ pub(super) fn evict(
             })
         }
         Victim::Quarantined(name) => {
-            Ok(store.discard_quarantined(name)?.map_or(Outcome::Gone, |_| Outcome::Evicted))
+            Ok(store.quarantine.discard(name)?.map_or(Outcome::Gone, |_| Outcome::Evicted))
         }
         Victim::Name(key) => evict_name(store, key, candidate),
     }
 }
 
 fn evict_name(store: &Store, key: &NameKey, candidate: &Candidate) -> Result<Outcome> {
-    let version = store.name_version(key);
-    let Some(used) = store.name_used(key)? else { return Ok(Outcome::Gone) };
+    let version = store.names.version(key);
+    let Some(used) = store.names.last_use(key)? else { return Ok(Outcome::Gone) };
     if used > candidate.used || standing(store, key)? == Standing::Needed {
         return Ok(Outcome::Spared);
     }
-    let is_gone = store.discard_name(key, version, "it was evicted before its turn")?;
+    let is_gone = store.names.discard(key, version, "it was evicted before its turn")?;
     Ok(if is_gone { Outcome::Evicted } else { Outcome::Spared })
 }

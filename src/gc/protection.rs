@@ -33,7 +33,7 @@ impl Protections {
     pub fn current(&self, store: &Store) -> Result<MutexGuard<'_, View>> {
         loop {
             // Each thread waits for a stopped editor by itself, so that the waits do not add up.
-            store.audit(Area::PINS)?;
+            store.areas.audit(Area::PINS)?;
             let mut reader = self.reader.lock();
             let mut view = self.view.lock();
             let Some(lack) = view.refresh(store)? else { return Ok(view) };
@@ -51,7 +51,7 @@ impl Protections {
     }
 
     fn read_pins(&self, store: &Store, reader: &mut PinReader) -> Result<()> {
-        let (version, changes) = reader.changes(store)?;
+        let (version, changes) = reader.changes(&store.names)?;
         seam::reach("pins-read");
         let pins = changes.iter().map(|(name, bytes)| {
             let pin = bytes.as_ref().map(|bytes| Pin::from_record(store, bytes));
@@ -81,7 +81,7 @@ impl Protections {
             None => Ok(Look::Unsure),
         };
         for _ in 0..MOST_LOOKS {
-            match store.remove(digest, cause, last_used, patience, look)? {
+            match store.remover.remove(digest, cause, last_used, patience, look)? {
                 Some(removal) => return Ok(removal),
                 None => drop(self.current(store)?),
             }

@@ -137,10 +137,10 @@ impl State {
     fn is_current(&self, store: &Store) -> bool {
         let next = self.candidates.last().map(|next| next.class);
         self.scanned.is_some_and(|scanned| {
-            let something_may_come_first =
-                scanned.pin_edits != store.edits(Area::PINS) || next == Some(Class::AwaitingUpload);
-            let newly_quarantined = store.entries(Area::Quarantine) > 0
-                && scanned.quarantine_edits != store.edits(Area::Quarantine)
+            let something_may_come_first = scanned.pin_edits != store.areas.edits(Area::PINS)
+                || next == Some(Class::AwaitingUpload);
+            let newly_quarantined = store.areas.entries(Area::Quarantine) > 0
+                && scanned.quarantine_edits != store.areas.edits(Area::Quarantine)
                 && next.is_none_or(|next| next > Class::Quarantined);
             !(newly_quarantined
                 || scanned.is_older_than(Duration::from_secs(1), 100)
@@ -152,12 +152,12 @@ impl State {
     fn rescan(&mut self, store: &Store, protections: &Protections) -> Result<u64> {
         let started = Instant::now();
         self.candidates = Vec::new();
-        store.flush_uses();
-        store.fit_log();
-        store.sweep_leftovers(false)?;
-        store.audit_all()?;
+        store.uses.flush();
+        store.events.fit();
+        store.session.sweep_leftovers(false)?;
+        store.areas.audit_all()?;
         let (pin_edits, quarantine_edits) =
-            (store.edits(Area::PINS), store.edits(Area::Quarantine));
+            (store.areas.edits(Area::PINS), store.areas.edits(Area::Quarantine));
         let (candidates, kept_bytes) = search(store, protections)?;
         self.candidates = candidates;
         self.candidates.reverse();
@@ -175,9 +175,9 @@ impl State {
 /// The next candidates in their order, and about how many bytes no eviction can free.
 fn search(store: &Store, protections: &Protections) -> Result<(Vec<Candidate>, u64)> {
     let started = Instant::now();
-    let has_many_uploads = store.entries(Area::Uploads) > SAMPLE_OF_UPLOADS as u64;
-    let has_only_uploads = has_many_uploads && store.has_only_uploads();
-    let is_large = store.object_count() > EXACT_UP_TO;
+    let has_many_uploads = store.areas.entries(Area::Uploads) > SAMPLE_OF_UPLOADS as u64;
+    let has_only_uploads = has_many_uploads && store.backlog.has_only_uploads();
+    let is_large = store.areas.object_count() > EXACT_UP_TO;
     let mut scan = match has_only_uploads {
         true => Scan::without_uploads(store, protections, LONGEST_QUEUE),
         false => Scan::new(store, protections, LONGEST_QUEUE)?,
@@ -188,15 +188,15 @@ fn search(store: &Store, protections: &Protections) -> Result<(Vec<Candidate>, u
     scan.add(Area::Quarantine)?;
     // Each sample starts where the last one ended, in whatever process. Otherwise short-lived
     // commands would all evict from the same few shards.
-    let (first, mut shards) = (store.counted(Counter::SampledShards) as u8, 0);
+    let (first, mut shards) = (store.counters.get(Counter::SampledShards) as u8, 0);
     while shards == 0 || shards < 256 && !is_enough(&scan) {
         let areas = Area::in_shard(first.wrapping_add(shards as u8));
-        areas.filter(|&area| store.entries(area) > 0).try_for_each(|area| scan.add(area))?;
+        areas.filter(|&area| store.areas.entries(area) > 0).try_for_each(|area| scan.add(area))?;
         shards += 1;
     }
-    store.count(Counter::SampledShards, shards);
+    store.counters.add(Counter::SampledShards, shards);
     if has_many_uploads && !has_only_uploads && scan.ready == 0 {
-        store.note_only_uploads(started.elapsed() * 100);
+        store.backlog.note_only_uploads(started.elapsed() * 100);
     }
     let kept_bytes = (scan.kept_bytes / shards).saturating_mul(256);
     let mut candidates = scan.finish();

@@ -72,14 +72,14 @@ impl Collector {
         progress: &dyn Progress,
     ) -> Result<GcReport> {
         let store = &self.store;
-        let (removed_other, freed_bytes) = store.sweep_leftovers(options.dry_run)?;
-        Area::all().try_for_each(|area| store.recount(area))?;
+        let (removed_other, freed_bytes) = store.session.sweep_leftovers(options.dry_run)?;
+        Area::all().try_for_each(|area| store.areas.recount(area))?;
         if !options.dry_run {
-            store.fit_log();
+            store.events.fit();
         }
         let mut run = Run::new(self, options, on_object);
         run.report = GcReport { removed_other, freed_bytes, ..GcReport::default() };
-        let dead_writers = store.reserved_by_the_dead()?;
+        let dead_writers = store.session.reserved_by_the_dead()?;
         run.pretended_bytes = dead_writers;
         run.passes(Area::all(), progress)?;
         if !options.dry_run {
@@ -92,7 +92,7 @@ impl Collector {
         Ok(GcReport {
             usage_bytes: space.usage,
             shortfall_bytes: space.shortfall(0),
-            staged_bytes: store.staged_bytes().saturating_sub(dead_writers),
+            staged_bytes: store.limits.staged_bytes().saturating_sub(dead_writers),
             broken_pins: self.broken_pins()?,
             ..run.report
         })
@@ -100,7 +100,7 @@ impl Collector {
 
     /// Clears dead names, and evicts what is past `max-age`.
     pub fn sweep(&self) -> Result<()> {
-        let has_max_age = self.store.config().max_age.is_some();
+        let has_max_age = self.store.settings.get().max_age.is_some();
         let areas = Area::all().filter(|&area| has_max_age || has_links(area));
         let mut run = Run::new(
             self,
@@ -122,7 +122,7 @@ impl<'a> Run<'a> {
         options: &GcOptions,
         on_object: &'a dyn Fn(Digest, u64),
     ) -> Self {
-        let max_age = options.max_age.or(collector.store.config().max_age);
+        let max_age = options.max_age.or(collector.store.settings.get().max_age);
         let options = GcOptions { max_age, ..options.clone() };
         let (report, pretended) = Default::default();
         Self {
@@ -137,7 +137,7 @@ impl<'a> Run<'a> {
     }
 
     fn space(&self) -> Result<Space> {
-        let space = self.collector.store.space()?;
+        let space = self.collector.store.limits.space()?;
         Ok(Space {
             max_size: self.options.max_size.or(space.max_size),
             // The log is sized for the setting, and no eviction makes it smaller.
@@ -154,7 +154,7 @@ impl<'a> Run<'a> {
         progress: &dyn Progress,
     ) -> Result<()> {
         let Collector { store, protections, .. } = self.collector;
-        store.flush_uses();
+        store.uses.flush();
         let (mut after, mut found_held) = (None, 0);
         loop {
             let mut scan = Scan::new(store, protections, PASS)?;
@@ -194,7 +194,7 @@ impl<'a> Run<'a> {
             return Ok(Some(Cause::MaxAge));
         }
         let mut space = self.space()?;
-        if space.shortfall(0) > space.over_max_size(0) && self.collector.store.show_freed()? {
+        if space.shortfall(0) > space.over_max_size(0) && self.collector.store.freeing.show()? {
             space = self.space()?;
         }
         Ok((space.shortfall(0) > 0).then(|| cause_of(&space, 0)))
@@ -219,9 +219,9 @@ impl<'a> Run<'a> {
         let (entries, bytes) = self.pretended.entry(area).or_default();
         *entries += 1;
         // An area's directory goes with its last entry.
-        let is_last = *entries == store.entries(area);
+        let is_last = *entries == store.areas.entries(area);
         let freed =
-            if is_last { store.area_bytes(area).saturating_sub(*bytes) } else { candidate.disk };
+            if is_last { store.areas.bytes(area).saturating_sub(*bytes) } else { candidate.disk };
         *bytes += freed;
         self.pretended_bytes += freed;
         Ok(Outcome::Evicted)

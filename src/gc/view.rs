@@ -68,9 +68,11 @@ impl View {
     pub fn refresh(&mut self, store: &Store) -> Result<Option<Lack>> {
         // A protection is handed on from claim to hold to pin. Looking in that same order cannot
         // miss it in between.
-        self.claims.refresh(store)?;
+        self.claims.refresh(&store.claims)?;
         self.refresh_holds(store)?;
-        if store.is_stale(Area::PINS)? || self.pins_version != Some(store.edits(Area::PINS)) {
+        if store.areas.is_stale(Area::PINS)?
+            || self.pins_version != Some(store.areas.edits(Area::PINS))
+        {
             return Ok(Some(Lack::Pins));
         }
         for (&root, gaps) in &mut self.gaps {
@@ -91,7 +93,7 @@ impl View {
                 Some(Keeper::Held(root)) => root,
             };
             let key = LockKey::of(Domain::Tree, root);
-            match store.holder(key)? {
+            match store.locks.holder(key)? {
                 Some(process) => return Ok(Look::Protected(Protector::Tree(root, process))),
                 // It may have been handed on to a pin, so look again.
                 None => self.held.remove(&key.number()),
@@ -205,10 +207,10 @@ impl View {
     }
 
     fn refresh_holds(&mut self, store: &Store) -> Result<()> {
-        let keys = match self.hold_cursor.as_mut().and_then(|at| store.trees_held_since(at)) {
+        let keys = match self.hold_cursor.as_mut().and_then(|at| store.locks.trees_held_since(at)) {
             Some(keys) => keys,
             None => {
-                let (cursor, holds) = store.held_trees()?;
+                let (cursor, holds) = store.locks.held_trees()?;
                 let numbers: HashSet<u64> = holds.iter().map(|(key, _)| key.number()).collect();
                 self.held.retain(|number, _| numbers.contains(number));
                 self.rootless.retain(|number, _| numbers.contains(number));
@@ -220,11 +222,11 @@ impl View {
             self.rootless.entry(key.number()).or_insert((key, None));
         }
         for (key, seen) in Vec::from_iter(self.rootless.values().copied()) {
-            let edits = store.settled_edits(Area::Objects(key.shard()));
+            let edits = store.areas.settled_edits(Area::Objects(key.shard()));
             if edits.is_some() && edits == seen {
                 continue;
             }
-            let roots = store.digests_of(key)?;
+            let roots = store.objects.with_key(key)?;
             if roots.is_empty() {
                 self.rootless.insert(key.number(), (key, edits));
             } else {
@@ -261,11 +263,11 @@ impl View {
 impl Gap {
     /// Whether a copy has arrived, which may name further members.
     fn is_filled(&mut self, store: &Store) -> Result<bool> {
-        let edits = store.settled_edits(Area::Objects(self.digest.shard()));
+        let edits = store.areas.settled_edits(Area::Objects(self.digest.shard()));
         if edits.is_some() && edits == self.edits {
             return Ok(false);
         }
-        let copy = store.stat_object(self.digest)?.map(|meta| meta.id);
+        let copy = store.objects.stat(self.digest)?.map(|meta| meta.id);
         self.edits = edits;
         Ok(copy.is_some() && copy != self.damaged_copy)
     }

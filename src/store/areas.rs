@@ -4,15 +4,18 @@
 //! carries its directory's change time, so a crash in mid-edit and a change by hand both show as a
 //! stale count, and cost a recount of that one directory.
 
+use std::collections::BTreeSet;
 use std::ffi::{OsStr, OsString};
 use std::path::PathBuf;
-use std::time::Duration;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
 
-use super::Store;
+use derive_new::new;
+
 use super::dir::{Dir, Meta};
 use super::locks::{Domain, Lock, LockKey};
 use super::shared::Count;
-use super::uses::use_by_now;
+use super::{Freeing, Locks, Mapping, Session, Settings};
 use crate::digest::Digest;
 use crate::error::Result;
 use crate::namespace::{NameKey, Namespace};
@@ -94,7 +97,7 @@ impl From<&NameKey> for Area {
 
 /// The right to change one area. Nothing slow, and no sync, happens while one exists.
 pub(super) struct Edit<'a> {
-    store: &'a Store,
+    areas: &'a Areas,
     area: Area,
     /// The directory, and the disk that it took itself when last counted.
     dir: Option<(Dir, u64)>,
@@ -110,13 +113,43 @@ enum State {
     Uncertain,
 }
 
-impl Store {
-    pub(super) fn count_of(&self, area: Area) -> &Count {
+#[derive(new)]
+#[new(visibility = "pub(super)")]
+pub(crate) struct Areas {
+    root: Arc<Dir>,
+    shared: Arc<Mapping>,
+    locks: Arc<Locks>,
+    session: Arc<Session>,
+    settings: Arc<Settings>,
+    freeing: Arc<Freeing>,
+}
+
+impl Areas {
+    fn count_of(&self, area: Area) -> &Count {
         &self.shared.counts[area.index()]
     }
 
     pub fn entries(&self, area: Area) -> u64 {
         self.count_of(area).entries.get()
+    }
+
+    pub fn bytes(&self, area: Area) -> u64 {
+        self.count_of(area).bytes.get()
+    }
+
+    pub fn object_count(&self) -> u64 {
+        (0..=255).fold(0, |sum, shard| self.entries(Area::Objects(shard)).saturating_add(sum))
+    }
+
+    /// For each shard, a change time that its directory has had, or a number that none has.
+    pub fn shard_stamps(&self) -> Vec<u64> {
+        (0..=u8::MAX).map(|shard| self.count_of(Area::Objects(shard)).stamp.get()).collect()
+    }
+
+    /// The change time of the area's directory, or the stamp of one that has none.
+    pub fn changed(&self, area: Area) -> Result<u64> {
+        let dir = self.root.stat(area.path())?.filter(|meta| meta.kind.is_dir());
+        Ok(dir.map_or(NO_DIRECTORY, |meta| meta.changed))
     }
 
     /// A number that moves before any process changes `area`.
@@ -130,13 +163,13 @@ impl Store {
         (count.stamp.get() != 0 || edits == 0).then_some(edits)
     }
 
-    pub fn area_dir(&self, area: Area) -> Result<Option<Dir>> {
+    pub fn dir(&self, area: Area) -> Result<Option<Dir>> {
         self.root.dir(area.path())
     }
 
     /// The names in `area`, in no order.
-    pub fn names_in(&self, area: Area) -> Result<impl Iterator<Item = Result<OsString>> + use<>> {
-        Ok(self.area_dir(area)?.map(|dir| dir.names()).transpose()?.into_iter().flatten())
+    pub fn names(&self, area: Area) -> Result<impl Iterator<Item = Result<OsString>> + use<>> {
+        Ok(self.dir(area)?.map(|dir| dir.names()).transpose()?.into_iter().flatten())
     }
 
     /// Visits each entry of `area`. One whose last use is still to come is marked as used now.
@@ -145,7 +178,7 @@ impl Store {
         area: Area,
         mut visit: impl FnMut(OsString, Meta) -> Result<()>,
     ) -> Result<()> {
-        let (Some(dir), began) = (self.area_dir(area)?, clock::now()) else { return Ok(()) };
+        let (Some(dir), began) = (self.dir(area)?, clock::now()) else { return Ok(()) };
         dir.scan(|name, meta| {
             let used = if meta.used > began { use_by_now(&dir, &name, &meta) } else { meta.used };
             visit(name, Meta { used, ..meta })
@@ -153,26 +186,26 @@ impl Store {
     }
 
     pub(super) fn edit(&self, area: Area) -> Result<Edit<'_>> {
-        self.edit_under(area, self.lock(area.lock_key())?)
+        self.edit_under(area, self.locks.lock(area.lock_key())?)
     }
 
     /// As [`Self::edit`], unless the area, or the quarantine that an edit may lead to, stays locked.
     pub(super) fn edit_within(&self, area: Area, patience: Duration) -> Result<Option<Edit<'_>>> {
-        let is_free = self.lock_within(Area::Quarantine.lock_key(), patience)?.is_some();
+        let is_free = self.locks.lock_within(Area::Quarantine.lock_key(), patience)?.is_some();
         if is_free { self.try_edit(area, patience) } else { Ok(None) }
     }
 
     /// As [`Self::edit`], unless another keeps the lock for longer than `patience`.
     pub(super) fn try_edit(&self, area: Area, patience: Duration) -> Result<Option<Edit<'_>>> {
-        let lock = self.lock_within(area.lock_key(), patience)?;
+        let lock = self.locks.lock_within(area.lock_key(), patience)?;
         lock.map(|lock| self.edit_under(area, lock)).transpose()
     }
 
     fn edit_under(&self, area: Area, lock: Lock) -> Result<Edit<'_>> {
-        let dir = self.area_dir(area)?;
+        let dir = self.dir(area)?;
         let meta = dir.as_ref().map(Dir::meta).transpose()?;
         let dir = dir.zip(meta.map(|meta| meta.disk));
-        let mut edit = Edit { store: self, area, dir, state: State::Unchanged, _lock: lock };
+        let mut edit = Edit { areas: self, area, dir, state: State::Unchanged, _lock: lock };
         // The edit ends by stamping the count as right. So it must first take in what it has not
         // seen, or that would stay uncounted for good.
         if self.count_of(area).stamp.get() != meta.map_or(NO_DIRECTORY, |meta| meta.changed) {
@@ -183,8 +216,7 @@ impl Store {
 
     /// Whether `area` has changed behind its count, or is being changed.
     pub fn is_stale(&self, area: Area) -> Result<bool> {
-        let dir = self.root.stat(area.path())?.filter(|meta| meta.kind.is_dir());
-        Ok(self.count_of(area).stamp.get() != dir.map_or(NO_DIRECTORY, |meta| meta.changed))
+        Ok(self.changed(area)? != self.count_of(area).stamp.get())
     }
 
     /// Recounts `area` if its directory has changed behind its count. One `stat` if not.
@@ -199,7 +231,7 @@ impl Store {
     /// So a process that is stopped in mid-edit holds up neither `status` nor all eviction.
     pub fn audit_all(&self) -> Result<()> {
         const PATIENCE: Duration = Duration::from_millis(250);
-        self.mend_state();
+        self.session.mend_state();
         for area in Area::all() {
             if self.is_stale(area)? {
                 self.try_edit(area, PATIENCE)?;
@@ -213,9 +245,20 @@ impl Store {
         self.edit(area)?.recount()
     }
 
-    /// Makes the changes to `area` so far survive power loss.
-    pub(super) fn sync_area(&self, area: Area) -> Result<()> {
-        let dir = self.area_dir(area)?;
+    /// A lost use only makes eviction less exact, and must not fail a read.
+    pub(super) fn set_used(&self, area: Area, name: &OsStr, time: SystemTime) {
+        if let Ok(Some(dir)) = self.dir(area) {
+            let _ = dir.set_used(name, time);
+        }
+    }
+
+    /// Makes the changes so far survive power loss, if the settings ask for that.
+    pub(super) fn sync(&self, areas: &BTreeSet<Area>) -> Result<()> {
+        areas.iter().filter(|_| self.settings.get().sync).try_for_each(|&area| self.sync_area(area))
+    }
+
+    fn sync_area(&self, area: Area) -> Result<()> {
+        let dir = self.dir(area)?;
         dir.as_ref().map_or(Ok(()), Dir::sync)?;
         // Whoever made the directory may not have got as far as syncing its parent.
         let count = self.count_of(area);
@@ -236,7 +279,7 @@ impl Store {
 
 impl Edit<'_> {
     fn count(&self) -> &Count {
-        self.store.count_of(self.area)
+        self.areas.count_of(self.area)
     }
 
     pub fn stat(&self, name: &OsStr) -> Result<Option<Meta>> {
@@ -280,7 +323,7 @@ impl Edit<'_> {
     fn parent(&self) -> Result<(Dir, OsString)> {
         let path = self.area.path();
         let parent = path.parent().filter(|parent| !parent.as_os_str().is_empty());
-        let parent = self.store.root.require_dir(parent.unwrap_or(".".as_ref()))?;
+        let parent = self.areas.root.require_dir(parent.unwrap_or(".".as_ref()))?;
         Ok((parent, path.file_name().unwrap_or_default().to_owned()))
     }
 
@@ -319,7 +362,7 @@ impl Edit<'_> {
     /// Unlinks `name`, and says what it was.
     pub fn remove(&mut self, name: &OsStr) -> Result<Option<Meta>> {
         let Some(meta) = self.stat(name)? else { return Ok(None) };
-        self.store.expect_freed(meta.disk)?;
+        self.areas.freeing.expect(meta.disk)?;
         self.extract(&meta, |dir| dir.remove(name))?;
         Ok(Some(meta))
     }
@@ -359,4 +402,14 @@ impl Drop for Edit<'_> {
             let _ = self.stamp();
         }
     }
+}
+
+/// The entry's last use. One that a wrong clock has put ahead becomes now, on disk too, so that it
+/// ages from here on.
+fn use_by_now(dir: &Dir, name: &OsStr, meta: &Meta) -> SystemTime {
+    let now = clock::now();
+    if meta.used > now {
+        let _ = dir.set_used(name, now);
+    }
+    meta.used.min(now)
 }

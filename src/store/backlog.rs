@@ -1,16 +1,28 @@
 //! Knowing without a scan that the cache holds only what waits for upload, as in a long outage.
 
+use std::sync::Arc;
 use std::time::Duration;
 
-use super::Store;
+use derive_new::new;
+
 use super::areas::Area;
-use super::events::Counter;
+use super::counters::Counter;
+use super::{Areas, Counters, Mapping, Settings};
 use crate::clock;
 
 /// For how many milliseconds at most a scan speaks for later ones.
 const MOST_BELIEF: u64 = 600_000;
 
-impl Store {
+#[derive(new)]
+#[new(visibility = "pub(super)")]
+pub(crate) struct Backlog {
+    shared: Arc<Mapping>,
+    settings: Arc<Settings>,
+    counters: Arc<Counters>,
+    areas: Arc<Areas>,
+}
+
+impl Backlog {
     /// Whether all that could be evicted waits for upload, as far as the counts or a recent scan
     /// by any process tell.
     pub fn has_only_uploads(&self) -> bool {
@@ -31,15 +43,16 @@ impl Store {
         let areas = Area::all().filter(|area| {
             area.namespace().map_or(matches!(area, Area::Objects(_)), |it| it.travels)
         });
-        let entries = areas.fold(0, |sum, area| self.entries(area).wrapping_add(sum));
-        entries.wrapping_sub(self.entries(Area::Uploads)) as i64
+        let entries = areas.fold(0, |sum, area| self.areas.entries(area).wrapping_add(sum));
+        entries.wrapping_sub(self.areas.entries(Area::Uploads)) as i64
     }
 
     /// Moves with an upload, a fetch or an unpinning, but not as queued objects come and go.
     fn upload_state(&self) -> u64 {
-        let counts = [self.counted(Counter::Uploaded), self.counted(Counter::Fetched)];
-        let counts =
-            counts.into_iter().chain([self.entries(Area::PINS), self.config().upload.into()]);
+        let counts = [self.counters.get(Counter::Uploaded), self.counters.get(Counter::Fetched)];
+        let counts = counts
+            .into_iter()
+            .chain([self.areas.entries(Area::PINS), self.settings.get().upload.into()]);
         counts.fold(0, |state: u64, count| state.rotate_left(16) ^ count)
     }
 }

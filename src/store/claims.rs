@@ -11,25 +11,35 @@ use rustix::fs::OFlags;
 
 use super::dir::{Meta, attempt};
 use super::locks::{Domain, Hold, LockKey, Process};
-use super::{STAGING, Store};
+use derive_new::new;
+
+use super::{Dir, Locks, STAGING, Session};
 use crate::digest::Digest;
 use crate::error::Result;
 
 pub(crate) struct Claim {
-    store: Arc<Store>,
+    claims: Arc<Claims>,
     name: String,
     file: File,
     len: u64,
     _hold: Hold,
 }
 
-impl Store {
+#[derive(new)]
+#[new(visibility = "pub(super)")]
+pub(crate) struct Claims {
+    root: Arc<Dir>,
+    locks: Arc<Locks>,
+    session: Arc<Session>,
+}
+
+impl Claims {
     fn claim_name(&self, slot: usize, key: LockKey) -> String {
-        self.session_file(slot, format_args!("claim-{:x}", key.number()))
+        self.session.file_name(slot, format_args!("claim-{:x}", key.number()))
     }
 
     fn open_claim(&self, slot: usize, key: LockKey) -> Result<Option<(File, Meta)>> {
-        let staging = self.staging()?;
+        let staging = self.session.staging_dir()?;
         if let Some(opened) = staging.open(self.claim_name(slot, key))? {
             return Ok(Some(opened));
         }
@@ -44,11 +54,12 @@ impl Store {
         Ok(None)
     }
 
-    pub fn claim(self: &Arc<Self>) -> Result<Claim> {
+    pub fn begin(self: &Arc<Self>) -> Result<Claim> {
         let key = LockKey::numbered(Domain::Claim, fastrand::u64(..));
-        let (name, _hold) = (self.claim_name(self.locks.slot, key), self.hold_key(key)?);
-        let file = self.staging()?.open_writable(&name, OFlags::CREATE | OFlags::EXCL)?;
-        Ok(Claim { store: self.clone(), name, file, len: 0, _hold })
+        let (name, _hold) = (self.claim_name(self.locks.slot, key), self.locks.hold(key)?);
+        let file =
+            self.session.staging_dir()?.open_writable(&name, OFlags::CREATE | OFlags::EXCL)?;
+        Ok(Claim { claims: self.clone(), name, file, len: 0, _hold })
     }
 }
 
@@ -56,7 +67,7 @@ impl Claim {
     /// Protects `digests`, which the caller holds until this returns.
     pub fn extend(&mut self, digests: impl Iterator<Item = Digest>) -> Result<()> {
         let bytes: Vec<u8> = digests.flat_map(|digest| digest.prefix().to_be_bytes()).collect();
-        let path = || self.store.root.path().join(STAGING).join(&self.name);
+        let path = || self.claims.root.path().join(STAGING).join(&self.name);
         attempt("write", path, || self.file.write_all_at(&bytes, self.len))?;
         self.len += bytes.len() as u64;
         Ok(())
@@ -65,7 +76,7 @@ impl Claim {
 
 impl Drop for Claim {
     fn drop(&mut self) {
-        let _ = self.store.staging().and_then(|staging| staging.remove(&self.name));
+        let _ = self.claims.session.staging_dir().and_then(|staging| staging.remove(&self.name));
     }
 }
 
@@ -83,18 +94,19 @@ struct ReadClaim {
 
 impl ClaimReader {
     /// Reads what has been added since the last call.
-    pub fn refresh(&mut self, store: &Store) -> Result<()> {
-        let live = store.holders(Domain::Claim)?;
+    pub fn refresh(&mut self, claims: &Claims) -> Result<()> {
+        let live = claims.locks.holders(Domain::Claim)?;
         self.claims.retain(|number, _| live.iter().any(|(key, _)| key.number() == *number));
         for (key, process) in live {
-            let Some((file, meta)) = store.open_claim(process.slot, key)? else { continue };
+            let Some((file, meta)) = claims.open_claim(process.slot, key)? else { continue };
             let claim = self.claims.entry(key.number()).or_insert_with(|| ReadClaim {
                 process,
                 bytes_read: 0,
                 prefixes: HashSet::new(),
             });
             let mut bytes = vec![0; meta.size.saturating_sub(claim.bytes_read) as usize / 8 * 8];
-            let path = || store.root.path().join(STAGING).join(store.claim_name(process.slot, key));
+            let path =
+                || claims.root.path().join(STAGING).join(claims.claim_name(process.slot, key));
             attempt("read", path, || file.read_exact_at(&mut bytes, claim.bytes_read))?;
             claim.prefixes.extend(bytes.as_chunks().0.iter().copied().map(u64::from_be_bytes));
             claim.bytes_read += bytes.len() as u64;

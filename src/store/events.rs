@@ -1,4 +1,4 @@
-//! The event log and the counters, which all processes add to.
+//! The event log, which all processes add to.
 //!
 //! The log is a few numbered files of JSON lines. Events about a digest are written under the lock
 //! that orders its changes, with one `write` each.
@@ -12,8 +12,11 @@ use parking_lot::Mutex;
 use rustix::fs::OFlags;
 use serde::{Deserialize, Serialize};
 
+use super::counters::Counter;
 use super::dir::{Dir, attempt};
-use super::{EVENTS, Store};
+use derive_new::new;
+
+use super::{Counters, EVENTS, Mapping, Settings};
 use crate::clock;
 use crate::digest::Digest;
 use crate::error::{Context, Result};
@@ -26,8 +29,6 @@ const ALLOWANCE: u64 = (SEGMENTS_KEPT + 1) * SHORTEST_SEGMENT;
 /// No log has more segments or longer ones, whatever its writers' races. A reader takes no more.
 const MOST_SEGMENTS_READ: usize = 4 * SEGMENTS_KEPT as usize;
 const MOST_READ: u64 = 2 * LONGEST_SEGMENT;
-/// Nothing happens this often: it is a million times a second for two thousand years.
-const IMPOSSIBLE_COUNT: u64 = 1 << 56;
 
 /// Why an object was removed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -100,54 +101,6 @@ pub(crate) struct Event {
     pub what: EventKind,
 }
 
-/// Totals over all processes, since the store was made.
-#[derive(Clone, Copy)]
-pub(crate) enum Counter {
-    Hits,
-    Misses,
-    HitBytes,
-    Published,
-    PublishedBytes,
-    Rejected,
-    Fetched,
-    FetchedBytes,
-    Uploaded,
-    UploadsFailed,
-    Quarantined,
-    RemoteErrors,
-    Removed(Cause),
-    /// Shards that eviction has sampled, which tells whose turn is next.
-    SampledShards,
-    /// Bytes in the log: added to by each event, and measured anew when segments are dropped.
-    LogBytes,
-}
-
-impl Counter {
-    fn index(self) -> usize {
-        match self {
-            Self::Hits => 0,
-            Self::Misses => 1,
-            Self::HitBytes => 2,
-            Self::Published => 3,
-            Self::PublishedBytes => 4,
-            Self::Rejected => 5,
-            Self::Fetched => 6,
-            Self::FetchedBytes => 7,
-            Self::Uploaded => 8,
-            Self::UploadsFailed => 9,
-            Self::Quarantined => 10,
-            Self::RemoteErrors => 11,
-            Self::SampledShards => 12,
-            Self::LogBytes => 13,
-            Self::Removed(cause) => 16 + cause as usize,
-        }
-    }
-}
-
-/// The segment that this process last wrote to.
-#[derive(Default)]
-pub(super) struct Appender(Mutex<Option<(u64, File)>>);
-
 fn segment_numbers(events: &Dir) -> Result<Vec<u64>> {
     let names = events.names()?.collect::<Result<Vec<_>>>()?;
     Ok(names.iter().filter_map(|name| name.to_str()?.parse::<u32>().ok().map(u64::from)).collect())
@@ -157,37 +110,19 @@ fn segment_bytes(events: &Dir, number: u64) -> Result<u64> {
     Ok(events.stat(number.to_string())?.map_or(0, |meta| meta.size))
 }
 
-impl Store {
-    pub fn count(&self, counter: Counter, amount: u64) {
-        self.shared.counters[counter.index()].add(amount);
-    }
+#[derive(new)]
+#[new(visibility = "pub(super)")]
+pub(crate) struct Events {
+    root: Arc<Dir>,
+    shared: Arc<Mapping>,
+    settings: Arc<Settings>,
+    counters: Arc<Counters>,
+    /// The segment that this process last wrote to.
+    #[new(default)]
+    segment: Mutex<Option<(u64, File)>>,
+}
 
-    pub fn counted(&self, counter: Counter) -> u64 {
-        self.shared.counters[counter.index()].get()
-    }
-
-    /// Starts all totals again if one cannot be true, since the others were beside it.
-    pub(super) fn reset_garbled_counters(&self) {
-        use Counter::*;
-        let counts = [
-            Hits,
-            Misses,
-            Published,
-            Rejected,
-            Fetched,
-            Uploaded,
-            UploadsFailed,
-            Quarantined,
-            RemoteErrors,
-        ];
-        let counts = counts.into_iter().chain(Cause::ALL.map(Removed));
-        if counts.clone().any(|counter| self.counted(counter) >= IMPOSSIBLE_COUNT) {
-            for counter in counts.chain([HitBytes, PublishedBytes, FetchedBytes]) {
-                self.shared.counters[counter.index()].set(0);
-            }
-        }
-    }
-
+impl Events {
     /// Counts and logs `what`. A log that cannot be written fails nothing else.
     pub fn record(&self, what: EventKind) {
         let (counter, bytes) = match what {
@@ -203,8 +138,8 @@ impl Store {
             EventKind::Quarantined { .. } => (Counter::Quarantined, None),
             EventKind::Removed { cause, .. } => (Counter::Removed(cause), None),
         };
-        self.count(counter, 1);
-        bytes.inspect(|&(counter, size)| self.count(counter, size));
+        self.counters.add(counter, 1);
+        bytes.inspect(|&(counter, size)| self.counters.add(counter, size));
         let event = Event { time: clock::format(clock::now()), pid: std::process::id(), what };
         if let Err(error) = self.append(&event) {
             log::warn!("an event is lost: {error}");
@@ -215,7 +150,7 @@ impl Store {
         // The newline goes first too, so that a line torn by a crash spoils no other.
         let line = format!("\n{}\n", serde_json::to_string(event).cannot(|| "encode an event")?);
         let current = &self.shared.event_segment;
-        let mut open = self.events.0.lock();
+        let mut open = self.segment.lock();
         let (number, mut file) = match open.take() {
             Some((number, file)) if number == current.get() => (number, file),
             _ => self.open_segment()?,
@@ -225,7 +160,7 @@ impl Store {
             file.write_all(line.as_bytes())?;
             file.stream_position()
         })?;
-        self.count(Counter::LogBytes, line.len() as u64);
+        self.counters.add(Counter::LogBytes, line.len() as u64);
         if size >= self.segment_size() {
             current.replace_if(number, number + 1);
         }
@@ -233,25 +168,28 @@ impl Store {
         Ok(())
     }
 
+    pub fn reader(&self) -> EventReader {
+        EventReader { root: self.root.clone(), segments: BTreeMap::new() }
+    }
+
     /// The log takes under a hundredth of `max-size`, or else fits its allowance.
     fn segment_size(&self) -> u64 {
-        let share = self.config().max_size.map_or(u64::MAX, |max| max / 512);
+        let share = self.settings.get().max_size.map_or(u64::MAX, |max| max / 512);
         share.clamp(SHORTEST_SEGMENT, LONGEST_SEGMENT)
     }
 
-    pub(super) fn log_beyond_allowance(&self) -> u64 {
+    pub(super) fn bytes_beyond_allowance(&self) -> u64 {
         // Any more is garbage, or about to be cut, and no reason to evict.
-        self.counted(Counter::LogBytes).min(self.longest_log()).saturating_sub(ALLOWANCE)
+        self.counters.get(Counter::LogBytes).min(self.longest_log()).saturating_sub(ALLOWANCE)
     }
 
     fn longest_log(&self) -> u64 {
         (SEGMENTS_KEPT + 1) * self.segment_size()
     }
 
-    /// Cuts down a log that was written under a higher `max-size`, and sets garbled counts right.
-    pub fn fit_log(&self) {
-        self.reset_garbled_counters();
-        if self.counted(Counter::LogBytes) > self.longest_log()
+    /// Cuts down a log that was written under a higher `max-size`.
+    pub fn fit(&self) {
+        if self.counters.get(Counter::LogBytes) > self.longest_log()
             && let Err(error) = self.open_segment()
         {
             log::warn!("cannot shorten the event log: {error}");
@@ -292,26 +230,22 @@ impl Store {
                 events.remove(number.to_string())?;
             }
         }
-        self.shared.counters[Counter::LogBytes.index()].set(kept + segment_bytes(events, current)?);
+        self.counters.set(Counter::LogBytes, kept + segment_bytes(events, current)?);
         Ok(())
     }
 }
 
 /// Reads the log from its oldest event, and then whatever is added.
 pub(crate) struct EventReader {
-    store: Arc<Store>,
+    root: Arc<Dir>,
     /// Each open segment, and the start of a line that is not complete yet.
     segments: BTreeMap<u64, (File, Vec<u8>)>,
 }
 
 impl EventReader {
-    pub fn new(store: Arc<Store>) -> Self {
-        Self { store, segments: BTreeMap::new() }
-    }
-
     /// The events since the last call.
     pub fn read(&mut self) -> Result<Vec<Event>> {
-        let Some(events) = self.store.root.dir(EVENTS)? else { return Ok(Vec::new()) };
+        let Some(events) = self.root.dir(EVENTS)? else { return Ok(Vec::new()) };
         let mut numbers = segment_numbers(&events)?;
         numbers.sort_unstable();
         numbers.drain(..numbers.len().saturating_sub(MOST_SEGMENTS_READ));

@@ -4,13 +4,16 @@
 //! space is taken to have moved against the usage, by no more than was removed.
 
 use std::path::Path;
+use std::sync::Arc;
 
-use super::Store;
+use derive_new::new;
+
+use super::{Dir, Mapping};
 use crate::clock;
 use crate::error::Result;
 
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Freeing {
+pub(super) enum Lag {
     AtOnce,
     /// XFS frees blocks a moment after the unlink.
     Soon,
@@ -18,7 +21,7 @@ pub(super) enum Freeing {
     AtCommit,
 }
 
-impl Freeing {
+impl Lag {
     pub fn at(path: &Path) -> Self {
         match rustix::fs::statfs(path).map(|disk| disk.f_type as u32) {
             Ok(0x5846_5342) => Self::Soon,
@@ -37,20 +40,30 @@ impl Freeing {
     }
 }
 
-impl Store {
+#[derive(new)]
+#[new(visibility = "pub(super)")]
+pub(crate) struct Freeing {
+    #[new(value = "Lag::at(root.path())")]
+    lag: Lag,
+    root: Arc<Dir>,
+    shared: Arc<Mapping>,
+}
+
+impl Freeing {
     fn is_counting_freed(&self) -> bool {
         let since = self.shared.freed.since.get();
-        self.freeing != Freeing::AtOnce
-            && clock::millis().wrapping_sub(since) < self.freeing.patience()
+        self.lag != Lag::AtOnce && clock::millis().wrapping_sub(since) < self.lag.patience()
     }
 
     /// Takes note of `bytes` that are about to be removed.
-    pub(super) fn expect_freed(&self, bytes: u64) -> Result<()> {
+    pub(super) fn expect(&self, bytes: u64) -> Result<()> {
         let freed = &self.shared.freed;
-        if self.freeing != Freeing::AtOnce && !self.is_counting_freed() {
+        if self.lag != Lag::AtOnce && !self.is_counting_freed() {
             let disk = self.root.filesystem()?;
             freed.bytes.set(0);
-            freed.free_and_used.set((disk.f_bavail * disk.f_frsize).saturating_add(self.usage()));
+            freed
+                .free_and_used
+                .set((disk.f_bavail * disk.f_frsize).saturating_add(self.shared.usage()));
             freed.since.set(clock::millis());
         }
         freed.bytes.add(bytes);
@@ -58,7 +71,7 @@ impl Store {
     }
 
     /// The free space, given what the filesystem shows.
-    pub(super) fn free_with_freed(&self, shown: u64, usage: u64) -> u64 {
+    pub(super) fn free(&self, shown: u64, usage: u64) -> u64 {
         if !self.is_counting_freed() {
             return shown;
         }
@@ -68,10 +81,10 @@ impl Store {
     }
 
     /// Makes the filesystem show removals that are no longer counted. True if there were any.
-    pub fn show_freed(&self) -> Result<bool> {
+    pub fn show(&self) -> Result<bool> {
         let freed = &self.shared.freed.bytes;
         let bytes = freed.get();
-        if self.freeing != Freeing::AtCommit || bytes == 0 || self.is_counting_freed() {
+        if self.lag != Lag::AtCommit || bytes == 0 || self.is_counting_freed() {
             return Ok(false);
         }
         // On a descriptor of its own, which takes no report of an error away from a publisher.

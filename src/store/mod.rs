@@ -1,59 +1,71 @@
 //! The store: one directory that many processes share. It knows nothing of trees or remotes.
 //!
-//! Each file here adds one concern to [`Store`]. `publish` is the only way in and `remove` the only
-//! way out. docs/design.md has the invariants and the lock order, docs/format.md the files.
+//! Each part owns its state, and can reach only the parts that [`Store::open`] gives it. `publish` is
+//! the only way in, and `remove` and `quarantine` are the only ways out.
 
 mod areas;
 mod backlog;
 mod claims;
+mod counters;
 mod dir;
 mod events;
 mod file_handle;
 mod format;
 mod freeing;
-mod held_trees;
+mod limits;
 mod locks;
-mod mending;
 mod names;
 mod objects;
-mod pins;
 mod presence;
 mod publish;
+mod quarantine;
 mod remote_state;
+mod removals;
 mod remove;
-mod sessions;
+mod session;
 mod settings;
 mod shared;
-mod space;
 mod staged;
 mod trailing;
 mod uploads;
 mod uses;
-mod waiting;
 
 use std::path::Path;
 use std::sync::Arc;
 
-pub(crate) use areas::Area;
-pub(crate) use claims::{Claim, ClaimReader};
+pub(crate) use areas::{Area, Areas};
+use backlog::Backlog;
+pub(crate) use claims::{Claim, ClaimReader, Claims};
+pub(crate) use counters::{Counter, Counters};
 pub(crate) use dir::{Dir, FileId, Meta};
-pub(crate) use events::{Cause, Counter, Event, EventKind, EventReader};
-pub(crate) use held_trees::HoldCursor;
-pub(crate) use locks::{Domain, Hold, LockKey};
-pub(crate) use names::{NameVersion, Record};
-pub(crate) use objects::{Health, MAPPABLE_SIZE, StoredFile};
-pub(crate) use pins::PinReader;
-pub(crate) use publish::{Batch, Origin, Published};
-pub(crate) use remote_state::RemoteItem;
-pub(crate) use remove::{Look, Protector, Removal, RemovalCursor};
-pub(crate) use sessions::MountInfo;
-pub(crate) use space::{BLOCK, Space};
-pub(crate) use staged::Staged;
-pub(crate) use uploads::Upload;
-pub(crate) use waiting::LOCK_PATIENCE;
+pub(crate) use events::{Cause, Event, EventKind, EventReader, Events};
+use freeing::Freeing;
+pub(crate) use limits::{BLOCK, Limits, Space};
+pub(crate) use locks::{Domain, Hold, HoldCursor, LOCK_PATIENCE, LockKey, Locks};
+pub(crate) use names::{NameVersion, Names, PinReader, Record};
+pub(crate) use objects::{Health, MAPPABLE_SIZE, Objects, StoredFile};
+use presence::Presence;
+pub(crate) use publish::{Batch, Origin, Published, Publisher};
+use quarantine::Quarantine;
+pub(crate) use remote_state::{RemoteItem, RemoteState};
+pub(crate) use removals::{RemovalCursor, Removals};
+use remove::Remover;
+pub(crate) use remove::{Look, Protector, Removal};
+pub(crate) use session::MountInfo;
+use session::Session;
+pub(crate) use settings::Settings;
+use shared::Mapping;
+pub(crate) use staged::{Staged, Staging};
+pub(crate) use uploads::{Upload, Uploads};
+pub(crate) use uses::Uses;
 
-use crate::error::{Result, err};
+use crate::error::Result;
 use crate::namespace::Namespace;
+use crate::wire::wire;
+
+const STAGING: &str = "staging";
+const EVENTS: &str = "events";
+const RUN: &str = "run";
 
 /// The directories that every store has. The rest come and go with their entries.
 pub(crate) fn fixed_dirs() -> impl Iterator<Item = &'static str> {
@@ -64,10 +76,6 @@ pub(crate) fn sharded_dirs() -> impl Iterator<Item = &'static str> {
     ["cas"].into_iter().chain(Namespace::all().filter(|it| it.is_sharded).map(|it| it.directory))
 }
 
-pub(crate) const STAGING: &str = "staging";
-const EVENTS: &str = "events";
-const RUN: &str = "run";
-
 /// What to do about a directory that is not a store yet.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum IfAbsent {
@@ -76,75 +84,86 @@ pub(crate) enum IfAbsent {
 }
 
 pub(crate) struct Store {
-    root: Dir,
-    presence: presence::Presence,
-    shared: Arc<shared::Mapping>,
-    locks: Arc<locks::Locks>,
-    session: sessions::Session,
-    settings: settings::Settings,
-    events: events::Appender,
-    uses: uses::RecentUses,
-    freeing: freeing::Freeing,
-    unannounced: std::sync::OnceLock<Option<Hold>>,
+    pub root: Arc<Dir>,
+    pub locks: Arc<Locks>,
+    pub session: Arc<Session>,
+    pub settings: Arc<Settings>,
+    pub counters: Arc<Counters>,
+    pub events: Arc<Events>,
+    pub freeing: Arc<Freeing>,
+    pub areas: Arc<Areas>,
+    pub limits: Arc<Limits>,
+    pub staging: Arc<Staging>,
+    pub uploads: Arc<Uploads>,
+    pub backlog: Arc<Backlog>,
+    pub removals: Arc<Removals>,
+    pub quarantine: Arc<Quarantine>,
+    pub objects: Arc<Objects>,
+    pub uses: Arc<Uses>,
+    pub publisher: Arc<Publisher>,
+    pub remover: Arc<Remover>,
+    pub names: Arc<Names>,
+    pub claims: Arc<Claims>,
+    pub remote_state: Arc<RemoteState>,
+    pub presence: Arc<Presence>,
 }
 
 impl Store {
-    /// Opens the store, in a time that does not depend on what it holds.
-    pub fn open(path: &Path, if_absent: IfAbsent) -> Result<Arc<Self>> {
-        let store = Self::open_unconfigured(path, if_absent)?;
-        store.load_config()?;
-        Ok(store)
-    }
-
-    /// Opens the store without reading its settings, so that faulty ones can be mended.
-    pub fn open_unconfigured(path: &Path, if_absent: IfAbsent) -> Result<Arc<Self>> {
-        let root = format::open_root(path, if_absent)?;
+    /// Opens the store, in a time that does not depend on what it holds. Its settings are the
+    /// defaults until they are loaded, so that faulty ones can be mended.
+    pub fn open(path: &Path, if_absent: IfAbsent) -> Result<Self> {
+        let root = Arc::new(format::open_root(path, if_absent)?);
         for name in fixed_dirs() {
             // A full or read-only disk must not stop reading; a writer meets the error again.
             let _ = root.make_dir(name);
         }
         let run = root.require_dir(RUN)?;
-        let shared = Arc::new(shared::Mapping::open(&run)?);
-        let (session, locks) = sessions::Session::join(run, &shared)?;
-        let presence = presence::Presence::note(&root, &locks.run)?;
-        let store = Arc::new(Self {
-            freeing: freeing::Freeing::at(root.path()),
+        let shared = Arc::new(Mapping::open(&run)?);
+        let locks = Locks::open(run, shared.clone())?;
+        let presence = Arc::new(Presence::note(&root, &locks.run)?);
+        let (session, locks) = Session::join(&root, locks, &shared, &presence)?;
+        let session = Arc::new(session);
+        let settings = wire!(Settings: root, locks, session);
+        let counters = wire!(Counters: shared);
+        let events = wire!(Events: root, shared, settings, counters);
+        let freeing = wire!(Freeing: root, shared);
+        let areas = wire!(Areas: root, shared, locks, session, settings, freeing);
+        let limits = wire!(Limits: root, shared, session, settings, events, freeing);
+        let staging = wire!(Staging: root, session, settings, limits);
+        let uploads = wire!(Uploads: root, shared, events, areas);
+        let backlog = wire!(Backlog: shared, settings, counters, areas);
+        let removals = wire!(Removals: shared);
+        let quarantine = wire!(Quarantine: events, areas, uploads, removals);
+        let objects = wire!(Objects: root, areas, quarantine);
+        let uses = wire!(Uses: areas, objects);
+        let publisher = wire!(Publisher: root, locks, settings, events, areas, uploads, quarantine, objects, uses);
+        let remover = wire!(Remover: locks, events, areas, uploads, removals, objects);
+        let names = wire!(Names: root, shared, settings, areas, staging, uploads);
+        let claims = wire!(Claims: root, locks, session);
+        let remote_state = wire!(RemoteState: shared);
+        Ok(Self {
             root,
-            presence,
-            shared,
             locks,
             session,
-            settings: Default::default(),
-            events: Default::default(),
-            uses: Default::default(),
-            unannounced: Default::default(),
-        });
-        if store.locks.run.is_read_only() {
-            let _ = store.unannounced.set(store.try_hold(held_trees::unannounced_holds())?);
-        }
-        store.mend_state();
-        store.reset_garbled_counters();
-        Ok(store)
-    }
-
-    pub fn root(&self) -> &Dir {
-        &self.root
-    }
-
-    /// Fails if the store has been removed, or its disk does not answer.
-    pub fn check_alive(&self) -> Result<()> {
-        match format::has_format(&self.root)? {
-            true => self.check_present(),
-            false => Err(err!(Io, "the store {:?} is gone; mount it again", self.root.path())),
-        }
-    }
-}
-
-impl Drop for Store {
-    fn drop(&mut self) {
-        // Clearing up would make directories in what is no store any more.
-        if self.check_present().is_ok() {
-            self.leave();
-        }
+            settings,
+            counters,
+            events,
+            freeing,
+            areas,
+            limits,
+            staging,
+            uploads,
+            backlog,
+            removals,
+            quarantine,
+            objects,
+            uses,
+            publisher,
+            remover,
+            names,
+            claims,
+            remote_state,
+            presence,
+        })
     }
 }

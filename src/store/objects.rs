@@ -3,12 +3,15 @@
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
-use super::Store;
+use derive_new::new;
+
 use super::areas::Area;
 use super::dir::{Meta, attempt};
 use super::locks::LockKey;
+use super::{Areas, Dir, Quarantine};
 use crate::digest::{Blob, Digest, Hasher};
 use crate::error::Result;
 
@@ -73,25 +76,34 @@ impl StoredFile {
     }
 }
 
-impl Store {
+#[derive(new)]
+#[new(visibility = "pub(super)")]
+pub(crate) struct Objects {
+    root: Arc<Dir>,
+    areas: Arc<Areas>,
+    quarantine: Arc<Quarantine>,
+}
+
+impl Objects {
     /// The regular file under `digest`, if there is one.
-    pub fn stat_object(&self, digest: Digest) -> Result<Option<Meta>> {
+    pub fn stat(&self, digest: Digest) -> Result<Option<Meta>> {
         Ok(self.root.stat(object_path(digest))?.filter(Meta::is_file))
     }
 
-    pub fn open_copy(&self, digest: Digest) -> Result<Option<StoredFile>> {
+    pub fn open(&self, digest: Digest) -> Result<Option<StoredFile>> {
         let opened = with_second_try(|| self.root.open(object_path(digest)))?;
         Ok(opened.map(|(file, meta)| StoredFile { digest, file, meta }))
     }
 
     /// The object, if its size does not give it away as damaged. Power loss leaves empty files.
     pub fn find(&self, digest: Digest) -> Result<Option<Meta>> {
-        match self.stat_object(digest)? {
+        match self.stat(digest)? {
             Some(meta) if meta.size == 0 && digest != Digest::EMPTY => {
                 // It is a miss in any case, so it is not worth a wait. The next look tries again.
-                if let Ok(Some(shard)) = self.edit_within(Area::Objects(digest.shard()), GLANCE)
+                if let Ok(Some(shard)) =
+                    self.areas.edit_within(Area::Objects(digest.shard()), GLANCE)
                     && let Err(error) =
-                        self.quarantine_in(shard, digest, &meta, Some(Digest::EMPTY))
+                        self.quarantine.add_from(shard, digest, &meta, Some(Digest::EMPTY))
                 {
                     log::error!("{digest} is damaged, and cannot be quarantined: {error}");
                 }
@@ -102,7 +114,7 @@ impl Store {
     }
 
     /// The object's size if it is here. The empty object always is.
-    pub fn size_of(&self, digest: Digest) -> Result<Option<u64>> {
+    pub fn size(&self, digest: Digest) -> Result<Option<u64>> {
         match digest {
             Digest::EMPTY => Ok(Some(0)),
             _ => Ok(self.find(digest)?.map(|meta| meta.size)),
@@ -114,16 +126,16 @@ impl Store {
         match copy.check()? {
             Health::Sound => Ok(true),
             Health::Damaged(actual) => {
-                self.quarantine_on_sight(copy.digest, &copy.meta, actual);
+                self.quarantine.add_on_sight(copy.digest, &copy.meta, actual);
                 Ok(false)
             }
         }
     }
 
     /// The digests that name files in one shard, in order.
-    pub fn shard_digests(&self, shard: u8) -> Result<Vec<Digest>> {
+    pub fn in_shard(&self, shard: u8) -> Result<Vec<Digest>> {
         let mut digests = Vec::new();
-        for name in self.names_in(Area::Objects(shard))? {
+        for name in self.areas.names(Area::Objects(shard))? {
             digests.extend(Digest::in_shard(shard, &name?));
         }
         digests.sort_unstable();
@@ -131,8 +143,8 @@ impl Store {
     }
 
     /// The local objects that a lock key stands for: almost always one, or none.
-    pub fn digests_of(&self, key: LockKey) -> Result<Vec<Digest>> {
-        let mut digests = self.shard_digests(key.shard())?;
+    pub fn with_key(&self, key: LockKey) -> Result<Vec<Digest>> {
+        let mut digests = self.in_shard(key.shard())?;
         digests
             .retain(|&digest| LockKey::of(super::Domain::Object, digest).number() == key.number());
         Ok(digests)

@@ -2,16 +2,19 @@
 
 use std::collections::BTreeSet;
 use std::ffi::OsString;
+use std::sync::Arc;
 
-use super::Store;
+use derive_new::new;
+
 use super::areas::Area;
 use super::dir::FileId;
 use super::events::EventKind;
+use super::limits::reservation_for;
 use super::locks::Hold;
 use super::objects::{Health, StoredFile, object_path};
-use super::space::reservation_for;
 use super::staged::{Staged, Verified};
 use super::uploads::Upload;
+use super::{Areas, Dir, Events, Locks, Objects, Quarantine, Settings, Uploads, Uses};
 use crate::digest::{Blob, Digest};
 use crate::error::{Result, err};
 use crate::id::Id;
@@ -35,16 +38,31 @@ pub(crate) struct Published {
     pub hold: Hold,
 }
 
-impl Store {
+#[derive(new)]
+#[new(visibility = "pub(super)")]
+pub(crate) struct Publisher {
+    root: Arc<Dir>,
+    locks: Arc<Locks>,
+    settings: Arc<Settings>,
+    events: Arc<Events>,
+    areas: Arc<Areas>,
+    uploads: Arc<Uploads>,
+    quarantine: Arc<Quarantine>,
+    objects: Arc<Objects>,
+    uses: Arc<Uses>,
+}
+
+impl Publisher {
     /// Makes the object visible to every process and, if the settings ask for it, durable.
     pub fn publish(&self, mut file: Verified<'_>, origin: Origin) -> Result<Published> {
         let blob = file.blob;
-        let hold = self.hold(blob.digest)?;
+        let hold = self.locks.hold_object(blob.digest)?;
         if blob.digest == Digest::EMPTY {
             return Ok(Published { copy: None, hold });
         }
         let copy = self.link(&mut file, origin)?;
-        self.sync_areas(&self.areas_changed_by(blob.digest, origin).collect())
+        self.areas
+            .sync(&self.areas_changed_by(blob.digest, origin).collect())
             .inspect_err(|_| file.staged.spoil())?;
         Ok(Published { copy: Some(copy), hold })
     }
@@ -68,20 +86,24 @@ impl Store {
     /// The stored copy, if it is sound. Anything else in its place is quarantined.
     fn sound_copy(&self, digest: Digest) -> Result<Option<StoredFile>> {
         let Some(meta) = self.root.stat(object_path(digest))? else { return Ok(None) };
-        let copy = self.open_copy(digest)?;
+        let copy = self.objects.open(digest)?;
         let actual = match copy.as_ref().map(StoredFile::check) {
             Some(Ok(Health::Sound)) => return Ok(copy),
             Some(Ok(Health::Damaged(actual))) => Some(actual),
             // Unreadable, or no regular file. The caller has the right bytes at hand.
             Some(Err(_)) | None => None,
         };
-        self.quarantine(digest, &copy.map_or(meta, |copy| copy.meta), actual)?;
+        self.quarantine.add(digest, &copy.map_or(meta, |copy| copy.meta), actual)?;
         Ok(None)
     }
 
     /// A copy that is already there may have come by hand, or with `sync = false`.
     fn sync_copy(&self, copy: &StoredFile) -> Result<()> {
-        if self.config().sync { copy.attempt("sync", std::fs::File::sync_all) } else { Ok(()) }
+        if self.settings.get().sync {
+            copy.attempt("sync", std::fs::File::sync_all)
+        } else {
+            Ok(())
+        }
     }
 
     /// Puts `file` under its digest, unless a sound copy is there. The caller holds the digest.
@@ -92,7 +114,7 @@ impl Store {
         for _ in 0..8 {
             self.prepare(file)?;
             seam::reach("publish-prepared");
-            let mut shard = self.edit(Area::Objects(digest.shard()))?;
+            let mut shard = self.areas.edit(Area::Objects(digest.shard()))?;
             match shard.stat(&name)? {
                 Some(stored) if Some(stored.id) == file.staged.twin => {
                     self.republish(digest, origin)?;
@@ -104,7 +126,7 @@ impl Store {
                     // The point of no return: every process can now see the object.
                     let meta = file.staged.install(&mut shard, &name)?;
                     file.staged.twin = Some(meta.id);
-                    self.record(match origin {
+                    self.events.record(match origin {
                         Origin::Remote => EventKind::Fetched { digest, size },
                         _ => EventKind::Published { digest, size },
                     });
@@ -118,7 +140,7 @@ impl Store {
 
     /// What publishing still means for an object that is there already.
     fn republish(&self, digest: Digest, origin: Origin) -> Result<()> {
-        self.write_use(digest, clock::now());
+        self.uses.write(digest, clock::now());
         self.queue_object(digest, origin)
     }
 
@@ -128,11 +150,11 @@ impl Store {
             Origin::Directory => Upload::Directory(digest),
             Origin::Name | Origin::Remote => return None,
         };
-        self.config().uploads().then_some(upload)
+        self.settings.get().uploads().then_some(upload)
     }
 
     fn queue_object(&self, digest: Digest, origin: Origin) -> Result<()> {
-        self.upload_for(digest, origin).map_or(Ok(()), |upload| self.enqueue(upload))
+        self.upload_for(digest, origin).map_or(Ok(()), |upload| self.uploads.enqueue(upload))
     }
 
     fn areas_changed_by(&self, digest: Digest, origin: Origin) -> impl Iterator<Item = Area> {
@@ -143,16 +165,13 @@ impl Store {
     }
 
     /// Makes the names of what `id` covers survive power loss, which a fetch alone does not.
-    pub fn sync_places_of(&self, id: Id) -> Result<()> {
+    pub fn sync_names_of(&self, id: Id) -> Result<()> {
         let shards = match id {
             Id::Object(digest) => digest.shard()..=digest.shard(),
             Id::Tree(_) => 0..=u8::MAX,
         };
-        self.sync_areas(&shards.map(Area::Objects).filter(|&area| self.entries(area) > 0).collect())
-    }
-
-    pub(super) fn sync_areas(&self, areas: &BTreeSet<Area>) -> Result<()> {
-        areas.iter().filter(|_| self.config().sync).try_for_each(|&area| self.sync_area(area))
+        self.areas
+            .sync(&shards.map(Area::Objects).filter(|&area| self.areas.entries(area) > 0).collect())
     }
 }
 
@@ -205,35 +224,40 @@ impl Batch {
     }
 
     /// A batch of the one object that `staged` hashes to.
-    pub fn of_staged(store: &Store, mut staged: Staged, origin: Origin) -> Result<Self> {
+    pub fn of_staged(publisher: &Publisher, mut staged: Staged, origin: Origin) -> Result<Self> {
         let blob = staged.verify()?.blob;
         if blob.digest == Digest::EMPTY {
             return Ok(Self::default());
         }
         staged.park();
-        let (source, _hold) = (Source::Staged(Box::new(staged)), store.hold(blob.digest)?);
+        let (source, _hold) =
+            (Source::Staged(Box::new(staged)), publisher.locks.hold_object(blob.digest)?);
         let members = vec![Member { digest: blob.digest, origin, source, _hold }];
         Ok(Self { members, bytes: reservation_for(blob.size) })
     }
 
     /// A batch of the one object `digest`, if the store has a sound copy of it.
-    pub fn of_stored(store: &Store, digest: Digest, origin: Origin) -> Result<Option<Self>> {
+    pub fn of_stored(
+        publisher: &Publisher,
+        digest: Digest,
+        origin: Origin,
+    ) -> Result<Option<Self>> {
         if digest == Digest::EMPTY {
             return Ok(Some(Self::default()));
         }
-        let _hold = store.hold(digest)?;
+        let _hold = publisher.locks.hold_object(digest)?;
         let member = Member { digest, origin, source: Source::Stored, _hold };
-        Ok(store
+        Ok(publisher
             .sound_copy(digest)?
             .map(|copy| Self { members: vec![member], bytes: copy.meta.disk }))
     }
 
     /// Publishes the members in order. They stay held until the batch is dropped. After an error
     /// it can be called again.
-    pub fn commit(&mut self, store: &Store) -> Result<()> {
-        let sync_at_once = self.len() >= Self::MANY && store.config().sync;
+    pub fn commit(&mut self, publisher: &Publisher) -> Result<()> {
+        let sync_at_once = self.len() >= Self::MANY && publisher.settings.get().sync;
         if sync_at_once {
-            let synced = store.root.sync_filesystem();
+            let synced = publisher.root.sync_filesystem();
             for member in &mut self.members {
                 if let Source::Staged(staged) = &mut member.source {
                     staged.note_sync(synced.is_ok());
@@ -245,20 +269,20 @@ impl Batch {
         for Member { digest, origin, source, .. } in &mut self.members {
             match source {
                 Source::Staged(staged) => {
-                    store.link(&mut staged.verify()?, *origin)?;
+                    publisher.link(&mut staged.verify()?, *origin)?;
                 }
                 Source::Stored => {
-                    if !sync_at_once && let Some(copy) = store.open_copy(*digest)? {
-                        store.sync_copy(&copy)?;
+                    if !sync_at_once && let Some(copy) = publisher.objects.open(*digest)? {
+                        publisher.sync_copy(&copy)?;
                     }
-                    store.republish(*digest, *origin)?;
+                    publisher.republish(*digest, *origin)?;
                 }
             }
-            changed.extend(store.areas_changed_by(*digest, *origin));
+            changed.extend(publisher.areas_changed_by(*digest, *origin));
         }
         match sync_at_once {
-            true if !changed.is_empty() => store.root.sync_filesystem(),
-            _ => store.sync_areas(&changed),
+            true if !changed.is_empty() => publisher.root.sync_filesystem(),
+            _ => publisher.areas.sync(&changed),
         }
     }
 }

@@ -1,9 +1,12 @@
 //! What processes tell each other about the remote. Each table is small, and a newer entry may
 //! push out an older one, which costs a request and nothing else.
 
+use std::sync::Arc;
 use std::time::Duration;
 
-use super::Store;
+use derive_new::new;
+
+use super::Mapping;
 use super::shared::word_for;
 use crate::clock;
 use crate::digest::Digest;
@@ -43,12 +46,13 @@ fn time_in(stamp: u64, hash: u64) -> Option<u64> {
     ((stamp ^ hash) & !TIME_MASK == 0).then_some(stamp & TIME_MASK)
 }
 
-impl Store {
-    /// For each shard, a change time that its directory has had, or a number that none has.
-    pub fn shard_stamps(&self) -> Vec<u64> {
-        (0..=u8::MAX).map(|shard| self.count_of(super::Area::Objects(shard)).stamp.get()).collect()
-    }
+#[derive(new)]
+#[new(visibility = "pub(super)")]
+pub(crate) struct RemoteState {
+    shared: Arc<Mapping>,
+}
 
+impl RemoteState {
     /// Notes that the remote lacks `item`, or that it was just removed here.
     pub fn note_absence(&self, item: RemoteItem) {
         let hash = item.hash();
@@ -75,15 +79,15 @@ impl Store {
     }
 
     /// Notes that the remote has wrong bytes under `digest`, so that an upload replaces them.
-    pub fn note_bad_remote_copy(&self, digest: Digest) {
+    pub fn note_bad_copy(&self, digest: Digest) {
         word_for(&self.shared.bad_remote_copies, digest.prefix()).set(digest.prefix());
     }
 
-    pub fn is_remote_copy_bad(&self, digest: Digest) -> bool {
+    pub fn is_copy_bad(&self, digest: Digest) -> bool {
         word_for(&self.shared.bad_remote_copies, digest.prefix()).get() == digest.prefix()
     }
 
-    pub fn note_remote_copy_mended(&self, digest: Digest) {
+    pub fn note_copy_mended(&self, digest: Digest) {
         word_for(&self.shared.bad_remote_copies, digest.prefix()).replace_if(digest.prefix(), 0);
     }
 }

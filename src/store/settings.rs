@@ -5,8 +5,10 @@ use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, RwLock};
 
-use super::Store;
+use derive_new::new;
+
 use super::locks::{Domain, LockKey};
+use super::{Dir, Locks, Session};
 use crate::config::{self, Config};
 use crate::error::{Error, Result, err};
 
@@ -14,35 +16,41 @@ const FILE: &str = "config.toml";
 const LONGEST: u64 = 1 << 20;
 const REREAD_AFTER: Duration = Duration::from_millis(500);
 
-#[derive(Default)]
-pub(super) struct Settings {
+#[derive(new)]
+#[new(visibility = "pub(super)")]
+pub(crate) struct Settings {
+    root: Arc<Dir>,
+    locks: Arc<Locks>,
+    session: Arc<Session>,
     /// The settings in force, and when the file was last read.
+    #[new(default)]
     current: RwLock<(Arc<Config>, Option<Instant>)>,
     /// The fault that was last logged. Whoever has this locked is rereading the file.
+    #[new(default)]
     complaint: Mutex<String>,
 }
 
-impl Store {
+impl Settings {
     /// The settings as of a moment ago. While the file is faulty, the last good ones stay in force.
-    pub fn config(&self) -> Arc<Config> {
-        let (config, read_at) = self.settings.current.read().clone();
+    pub fn get(&self) -> Arc<Config> {
+        let (config, read_at) = self.current.read().clone();
         if read_at.is_none_or(|read_at| read_at.elapsed() < REREAD_AFTER) {
             return config;
         }
-        let Some(mut complaint) = self.settings.complaint.try_lock() else { return config };
-        let fault = self.load_config().err().map(|error| error.to_string()).unwrap_or_default();
+        let Some(mut complaint) = self.complaint.try_lock() else { return config };
+        let fault = self.load().err().map(|error| error.to_string()).unwrap_or_default();
         if !fault.is_empty() && fault != *complaint {
             log::error!("{fault}; keeping the settings from before");
         }
         *complaint = fault;
-        self.settings.current.read().0.clone()
+        self.current.read().0.clone()
     }
 
-    pub fn load_config(&self) -> Result<()> {
+    pub fn load(&self) -> Result<()> {
         let text = self.config_text();
         let parsed =
             text.and_then(|text| Config::parse(&text).map_err(|error| self.in_file(error)));
-        let mut current = self.settings.current.write();
+        let mut current = self.current.write();
         current.1 = Some(Instant::now());
         current.0 = Arc::new(parsed?);
         Ok(())
@@ -70,10 +78,15 @@ impl Store {
     }
 
     /// Changes one setting, durably. It works in a full cache, since it may be the cure.
-    pub fn set_config(&self, key: &str, typed: &str) -> Result<()> {
-        let _editing = self.lock(LockKey::numbered(Domain::Task, 0))?;
+    pub fn set(&self, key: &str, typed: &str) -> Result<()> {
+        let _editing = self.locks.lock(LockKey::numbered(Domain::Task, 0))?;
         let text = config::edit(&self.config_text()?, key, typed)?;
-        self.staging()?.write_to(&self.new_staging_name(), text.as_bytes(), &self.root, FILE)?;
+        self.session.staging_dir()?.write_to(
+            &self.session.new_file_name(),
+            text.as_bytes(),
+            &self.root,
+            FILE,
+        )?;
         self.root.sync()
     }
 }

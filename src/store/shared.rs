@@ -114,6 +114,24 @@ pub(super) struct State {
     pub announcers: [Word; SLOTS],
 }
 
+impl State {
+    /// The slots that have ever been taken.
+    pub fn used_slots(&self) -> &[Slot] {
+        &self.slots[..self.slots_used.get().min(SLOTS as u64) as usize]
+    }
+
+    pub fn staged_bytes(&self) -> u64 {
+        self.used_slots().iter().fold(0, |sum, slot| sum.saturating_add(slot.staged.get()))
+    }
+
+    /// Disk used by all processes together. A file that is being published counts in its area
+    /// before it stops counting as staged, so reading in this order never misses it.
+    pub fn usage(&self) -> u64 {
+        let staged = self.staged_bytes();
+        self.counts.iter().fold(staged, |sum, count| sum.saturating_add(count.bytes.get()))
+    }
+}
+
 /// The word of `table` that `hash` falls on.
 pub(super) fn word_for<const N: usize>(table: &[Word; N], hash: u64) -> &Word {
     &table[(hash % N as u64) as usize]

@@ -10,9 +10,11 @@ use rustix::fs::OFlags;
 
 use super::areas::Edit;
 use super::dir::{FileId, Meta, attempt};
-use super::space::reservation_for;
+use super::limits::reservation_for;
 use super::trailing::TrailingHasher;
-use super::{STAGING, Store};
+use derive_new::new;
+
+use super::{Dir, Limits, STAGING, Session, Settings};
 use crate::digest::{Blob, Digest, Hasher};
 use crate::error::{Result, err};
 use crate::{clock, seam};
@@ -24,7 +26,7 @@ const HUGE: u64 = 256 << 20;
 
 /// A file in `staging/`. Dropping it removes it, unless it was published.
 pub(crate) struct Staged {
-    store: Arc<Store>,
+    staging: Arc<Staging>,
     name: String,
     /// `None` while parked, so that closed scratch files cost no descriptors.
     file: Option<Arc<File>>,
@@ -63,14 +65,23 @@ impl Verified<'_> {
     }
 }
 
-impl Store {
+#[derive(new)]
+#[new(visibility = "pub(super)")]
+pub(crate) struct Staging {
+    root: Arc<Dir>,
+    session: Arc<Session>,
+    settings: Arc<Settings>,
+    limits: Arc<Limits>,
+}
+
+impl Staging {
     /// A new, empty staged file.
-    pub fn stage(self: &Arc<Self>) -> Result<Staged> {
+    pub fn create(self: &Arc<Self>) -> Result<Staged> {
         let reserved = reservation_for(0);
-        self.reserve(reserved)?;
+        self.limits.reserve(reserved)?;
         let mut staged = Staged {
-            store: self.clone(),
-            name: self.new_staging_name(),
+            staging: self.clone(),
+            name: self.session.new_file_name(),
             file: None,
             size: 0,
             reserved,
@@ -80,7 +91,10 @@ impl Store {
             state: State::Dirty,
             twin: None,
         };
-        let file = self.staging()?.open_writable(&staged.name, OFlags::CREATE | OFlags::EXCL)?;
+        let file = self
+            .session
+            .staging_dir()?
+            .open_writable(&staged.name, OFlags::CREATE | OFlags::EXCL)?;
         staged.file = Some(Arc::new(file));
         Ok(staged)
     }
@@ -94,14 +108,16 @@ impl Staged {
     fn file(&mut self) -> Result<Arc<File>> {
         let file = match self.file.take() {
             Some(file) => file,
-            None => Arc::new(self.store.staging()?.open_writable(&self.name, OFlags::empty())?),
+            None => Arc::new(
+                self.staging.session.staging_dir()?.open_writable(&self.name, OFlags::empty())?,
+            ),
         };
         Ok(self.file.insert(file).clone())
     }
 
     fn attempt<T>(&mut self, verb: &str, run: impl FnOnce(&File) -> io::Result<T>) -> Result<T> {
         let file = self.file()?;
-        attempt(verb, || self.store.root.path().join(STAGING).join(&self.name), || run(&file))
+        attempt(verb, || self.staging.root.path().join(STAGING).join(&self.name), || run(&file))
     }
 
     /// Closes the descriptor until it is needed again.
@@ -117,7 +133,7 @@ impl Staged {
     /// Sets space aside for the file to grow to `size`.
     pub fn reserve(&mut self, size: u64) -> Result<()> {
         if let more @ 1.. = self.room_needed(size) {
-            self.store.reserve(more)?;
+            self.staging.limits.reserve(more)?;
             self.reserved += more;
         }
         Ok(())
@@ -146,7 +162,7 @@ impl Staged {
     /// it can be written again under the same scratch name.
     fn start_over_if_spoilt(&mut self, bytes_kept: u64) -> Result<()> {
         if bytes_kept == 0 && self.check_unspoilt().is_err() {
-            *self = self.store.stage()?;
+            *self = self.staging.create()?;
         }
         Ok(())
     }
@@ -169,7 +185,7 @@ impl Staged {
 
         let in_order = offset == self.hasher.len();
         if in_order && end > LARGE && self.trailing.is_none() {
-            let (file, write_back) = (self.file()?, self.store.config().sync);
+            let (file, write_back) = (self.file()?, self.staging.settings.get().sync);
             self.trailing = TrailingHasher::start(file, self.hasher.clone(), write_back);
         }
         match &self.trailing {
@@ -190,7 +206,7 @@ impl Staged {
         self.attempt("truncate", |file| file.set_len(size))?;
         self.size = size;
         let spare = self.reserved.saturating_sub(reservation_for(size));
-        self.store.unreserve(spare);
+        self.staging.limits.unreserve(spare);
         self.reserved -= spare;
         Ok(())
     }
@@ -254,7 +270,7 @@ impl Staged {
 
     /// Puts the bytes on disk, if the settings ask for that.
     pub(super) fn sync(&mut self) -> Result<()> {
-        if self.state == State::Dirty && self.store.config().sync {
+        if self.state == State::Dirty && self.staging.settings.get().sync {
             let synced = self.attempt("sync", File::sync_all);
             self.note_sync(synced.is_ok());
             synced?;
@@ -284,7 +300,8 @@ impl Staged {
     }
 
     pub(super) fn is_ready_to_install(&self) -> bool {
-        self.state == State::Synced || self.state == State::Dirty && !self.store.config().sync
+        self.state == State::Synced
+            || self.state == State::Dirty && !self.staging.settings.get().sync
     }
 
     /// Renames the file to `name` in an area, as just used. From here on it counts there.
@@ -298,11 +315,11 @@ impl Staged {
             file.set_modified(clock::now())?;
             Meta::of(file)
         })?;
-        let staging = self.store.staging()?;
+        let staging = self.staging.session.staging_dir()?;
         area.insert(name, |dir| staging.rename(self.name.as_ref(), dir, name).map(|()| meta))?;
         self.state = State::Installed;
         self.file = None;
-        self.store.unreserve(std::mem::take(&mut self.reserved));
+        self.staging.limits.unreserve(std::mem::take(&mut self.reserved));
         Ok(meta)
     }
 
@@ -316,11 +333,12 @@ impl Drop for Staged {
         if !self.is_installed() {
             // The last close frees the blocks, which takes long enough to hold up a directory.
             let large = (self.size > HUGE).then(|| self.file().ok()).flatten();
-            let removed = self.store.staging().and_then(|staging| staging.remove(&self.name));
+            let removed =
+                self.staging.session.staging_dir().and_then(|staging| staging.remove(&self.name));
             if let Err(error) = removed {
                 log::warn!("{error}");
             }
-            self.store.unreserve(self.reserved);
+            self.staging.limits.unreserve(self.reserved);
             self.file = None;
             if let Some(file) = large {
                 let _ = thread::Builder::new().name("closer".into()).spawn(move || drop(file));

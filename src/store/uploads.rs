@@ -3,13 +3,16 @@
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileExt;
+use std::sync::Arc;
 
 use rustix::fs::OFlags;
 
-use super::Store;
+use derive_new::new;
+
 use super::areas::Area;
 use super::dir::{Meta, attempt};
 use super::events::EventKind;
+use super::{Areas, Dir, Events, Mapping};
 use crate::digest::Digest;
 use crate::error::Result;
 use crate::namespace::{NameKey, Namespace};
@@ -54,7 +57,16 @@ impl Upload {
     }
 }
 
-impl Store {
+#[derive(new)]
+#[new(visibility = "pub(super)")]
+pub(crate) struct Uploads {
+    root: Arc<Dir>,
+    shared: Arc<Mapping>,
+    events: Arc<Events>,
+    areas: Arc<Areas>,
+}
+
+impl Uploads {
     pub(super) fn enqueue(&self, upload: Upload) -> Result<()> {
         self.enqueue_named(upload, b"")
     }
@@ -62,7 +74,7 @@ impl Store {
     /// A ref's entry holds its `name`, which spares the uploader a search for it by its hash.
     pub(super) fn enqueue_named(&self, upload: Upload, name: &[u8]) -> Result<()> {
         let entry = upload.file_name();
-        self.edit(Area::Uploads)?.insert(&entry, |dir| {
+        self.areas.edit(Area::Uploads)?.insert(&entry, |dir| {
             let (file, path) =
                 (dir.open_writable(&entry, OFlags::CREATE)?, || dir.path().join(&entry));
             if !name.is_empty() {
@@ -87,7 +99,7 @@ impl Store {
     /// Takes `upload` off the queue. False if it was not on it.
     pub fn dequeue(&self, upload: Upload) -> Result<bool> {
         Ok(self.is_queued(upload)?
-            && self.edit(Area::Uploads)?.remove(&upload.file_name())?.is_some())
+            && self.areas.edit(Area::Uploads)?.remove(&upload.file_name())?.is_some())
     }
 
     pub fn is_queued(&self, upload: Upload) -> Result<bool> {
@@ -95,15 +107,15 @@ impl Store {
     }
 
     /// Whether the object `digest` waits for upload, as a file or as a tree's message.
-    pub fn awaits_upload(&self, digest: Digest) -> Result<bool> {
-        Ok(self.entries(Area::Uploads) > 0
+    pub fn has_object(&self, digest: Digest) -> Result<bool> {
+        Ok(self.areas.entries(Area::Uploads) > 0
             && (self.is_queued(Upload::Object(digest))?
                 || self.is_queued(Upload::Directory(digest))?))
     }
 
     /// The queue, in no order.
-    pub fn queued_uploads(&self) -> Result<impl Iterator<Item = Result<Upload>> + use<>> {
-        let names = self.names_in(Area::Uploads)?;
+    pub fn all(&self) -> Result<impl Iterator<Item = Result<Upload>> + use<>> {
+        let names = self.areas.names(Area::Uploads)?;
         Ok(names.filter_map(|name| name.map(|name| Upload::from_file_name(&name)).transpose()))
     }
 
@@ -114,7 +126,7 @@ impl Store {
         upload: Upload,
         exists: impl FnOnce() -> Result<bool>,
     ) -> Result<()> {
-        let _edit = self.edit(match upload {
+        let _edit = self.areas.edit(match upload {
             Upload::Object(digest) | Upload::Directory(digest) => Area::Objects(digest.shard()),
             Upload::Name(namespace, hash) => Area::of_name(namespace, hash),
         })?;
@@ -125,45 +137,49 @@ impl Store {
     }
 
     /// Says that `upload` has left the queue without reaching the remote.
-    pub fn report_lost_upload(&self, upload: Upload, is_failure: bool, reason: &str) {
+    pub fn report_lost(&self, upload: Upload, is_failure: bool, reason: &str) {
         let (digest, kind) = (upload.digest(), upload.kind());
         if is_failure {
             log::warn!("the {kind} {digest} will not be uploaded: {reason}");
             self.shared.failed_uploads.add(1);
         }
-        self.record(EventKind::UploadFailed { digest, kind: kind.into(), reason: reason.into() });
+        self.events.record(EventKind::UploadFailed {
+            digest,
+            kind: kind.into(),
+            reason: reason.into(),
+        });
     }
 
     /// Takes `upload` off the queue for good, if it is on it. The report comes first, or a `push`
     /// could find the queue empty and nothing failed.
-    pub fn abandon_upload(&self, upload: Upload, is_failure: bool, reason: &str) -> Result<()> {
+    pub fn abandon(&self, upload: Upload, is_failure: bool, reason: &str) -> Result<()> {
         if self.is_queued(upload)? {
-            let (mut queue, name) = (self.edit(Area::Uploads)?, upload.file_name());
+            let (mut queue, name) = (self.areas.edit(Area::Uploads)?, upload.file_name());
             if queue.stat(&name)?.is_some() {
-                self.report_lost_upload(upload, is_failure, reason);
+                self.report_lost(upload, is_failure, reason);
                 queue.remove(&name)?;
             }
         }
         Ok(())
     }
 
-    pub(super) fn abandon_uploads_of(&self, digest: Digest, is_failure: bool, reason: &str) {
+    pub(super) fn abandon_object(&self, digest: Digest, is_failure: bool, reason: &str) {
         for upload in [Upload::Object(digest), Upload::Directory(digest)] {
-            if self.entries(Area::Uploads) > 0
-                && let Err(error) = self.abandon_upload(upload, is_failure, reason)
+            if self.areas.entries(Area::Uploads) > 0
+                && let Err(error) = self.abandon(upload, is_failure, reason)
             {
                 // The entry is dropped when its turn comes.
-                self.report_lost_upload(upload, is_failure, &format!("{reason}; {error}"));
+                self.report_lost(upload, is_failure, &format!("{reason}; {error}"));
             }
         }
     }
 
     /// Uploads that were given up since the last `push`.
-    pub fn failed_uploads(&self) -> u64 {
+    pub fn failures(&self) -> u64 {
         self.shared.failed_uploads.get()
     }
 
-    pub fn take_failed_uploads(&self) -> u64 {
+    pub fn take_failures(&self) -> u64 {
         self.shared.failed_uploads.take()
     }
 }

@@ -31,7 +31,7 @@ impl Members {
 
 /// Reads a directory and its message's size from the store. A damaged message is quarantined.
 pub(crate) fn load(store: &Store, digest: Digest) -> Result<Option<(Directory, u64)>> {
-    load_with(store, digest, |damaged| store.vet(damaged).map(drop))
+    load_with(store, digest, |damaged| store.objects.vet(damaged).map(drop))
 }
 
 pub(crate) fn load_with(
@@ -42,7 +42,7 @@ pub(crate) fn load_with(
     if digest == Digest::EMPTY {
         return Ok(Some((Directory::default(), 0)));
     }
-    let Some(copy) = store.open_copy(digest)? else { return Ok(None) };
+    let Some(copy) = store.objects.open(digest)? else { return Ok(None) };
     let no_tree = |error: Error| error.about(format_args!("{digest} is not a tree"));
     check_size(copy.meta.size).map_err(no_tree)?;
     let _room = Decoding::admit(copy.meta.size);

@@ -107,7 +107,7 @@ impl<'a> Findings<'a> {
         if let Some(Err(error)) = &outcome {
             problem = format!("{problem}; the repair failed: {error}");
         }
-        let path = self.store.root().path().join(path).to_string_lossy().into_owned();
+        let path = self.store.root.path().join(path).to_string_lossy().into_owned();
         let repaired = matches!(outcome, Some(Ok(())));
         self.found.lock().push(Finding { code, path, problem, cure, repaired });
     }

@@ -30,11 +30,11 @@ pub(crate) fn verify(
 ) -> Result<VerifyReport> {
     let findings = Findings::new(store, matches!(mode, Mode::Repair(_)));
     let (objects, bytes) = (AtomicU64::new(0), AtomicU64::new(0));
-    progress.expect(store.object_count());
+    progress.expect(store.areas.object_count());
     structure::check(store, &findings)?;
 
     // A shard at a time is listed, and the threads share its objects.
-    let digests = (0..=u8::MAX).flat_map(|shard| match store.shard_digests(shard) {
+    let digests = (0..=u8::MAX).flat_map(|shard| match store.objects.in_shard(shard) {
         Ok(digests) => digests.into_iter().map(Ok).collect(),
         Err(error) => vec![Err(error)],
     });
@@ -49,10 +49,10 @@ pub(crate) fn verify(
 
     names::check(store, mode, &findings)?;
     if let Mode::Repair(_) = mode {
-        store.sweep_leftovers(false)?;
-        Area::all().try_for_each(|area| store.recount(area))?;
+        store.session.sweep_leftovers(false)?;
+        Area::all().try_for_each(|area| store.areas.recount(area))?;
     }
-    let quarantined = store.names_in(Area::Quarantine)?;
+    let quarantined = store.areas.names(Area::Quarantine)?;
     Ok(VerifyReport {
         objects: objects.into_inner(),
         bytes: bytes.into_inner(),
@@ -65,7 +65,7 @@ pub(crate) fn verify(
 
 /// Returns the object's size, unless it has gone.
 fn check_object(store: &Store, digest: Digest, findings: &Findings<'_>) -> Result<Option<u64>> {
-    let (meta, health) = match store.open_copy(digest) {
+    let (meta, health) = match store.objects.open(digest) {
         Ok(copy) => {
             (copy.as_ref().map(|copy| copy.meta), copy.map_or(Ok(Health::Sound), |c| c.check()))
         }
@@ -73,7 +73,7 @@ fn check_object(store: &Store, digest: Digest, findings: &Findings<'_>) -> Resul
         Err(error) if matches!(error.errno(), Some(libc::EAGAIN | libc::EMFILE | libc::ENFILE)) => {
             return Err(error);
         }
-        Err(error) => (store.stat_object(digest)?, Err(error)),
+        Err(error) => (store.objects.stat(digest)?, Err(error)),
     };
     let Some(meta) = meta else { return Ok(None) };
     let (fault, actual) = match health {
@@ -82,6 +82,6 @@ fn check_object(store: &Store, digest: Digest, findings: &Findings<'_>) -> Resul
         Err(error) => (Fault::Unreadable(error), None),
     };
     let path = Area::Objects(digest.shard()).path().join(digest.to_string());
-    findings.add(&path, &fault, || store.quarantine(digest, &meta, actual));
+    findings.add(&path, &fault, || store.quarantine.add(digest, &meta, actual));
     Ok(Some(meta.size))
 }

@@ -12,17 +12,17 @@ use crate::tree;
 
 pub(super) fn check(store: &Store, mode: &Mode<'_>, findings: &Findings<'_>) -> Result<()> {
     for area in Area::all().filter(|area| area.namespace().is_some()) {
-        for key in store.name_keys(area)? {
-            let (version, record) = store.read_versioned(&key)?;
+        for key in store.names.keys(area)? {
+            let (version, record) = store.names.read_versioned(&key)?;
             let name = key.name.as_os_str();
             let path = area.path().join(name);
             // A name that changes while it is checked says nothing about the store.
-            let is_unchanged = || store.name_version(&key) == version;
+            let is_unchanged = || store.names.version(&key) == version;
             match record {
                 None => {
-                    if let Some(dir) = store.area_dir(area)?
+                    if let Some(dir) = store.areas.dir(area)?
                         && let Some(meta) = dir.stat(name)?.filter(|meta| meta.is_file())
-                        && store.read_name(&key)?.is_none()
+                        && store.names.read(&key)?.is_none()
                         && is_unchanged()
                     {
                         if still_protects(store, &key)? {
@@ -30,7 +30,7 @@ pub(super) fn check(store: &Store, mode: &Mode<'_>, findings: &Findings<'_>) -> 
                                 || Err(err!(Invalid, "that would end what it still protects"));
                             findings.add(&path, &Fault::BadPin, keep);
                         } else {
-                            let set_aside = || store.set_aside(&dir, name, &meta);
+                            let set_aside = || store.quarantine.set_aside(&dir, name, &meta);
                             findings.add(&path, &Fault::BadRecord, set_aside);
                         }
                     }
@@ -57,7 +57,7 @@ pub(super) fn check(store: &Store, mode: &Mode<'_>, findings: &Findings<'_>) -> 
 
 /// Whether `key` is a pin whose damaged record still names something.
 fn still_protects(store: &Store, key: &NameKey) -> Result<bool> {
-    let bytes = store.pin_bytes(&key.name)?.unwrap_or_default();
+    let bytes = store.names.pin_bytes(&key.name)?.unwrap_or_default();
     Ok(key.namespace.protects && !Pin::from_record(store, &bytes)?.covers.is_empty())
 }
 
@@ -68,7 +68,7 @@ fn gap_in(store: &Store, id: Id) -> Result<Option<String>> {
         Id::Tree(root) => {
             match tree::walk(root, |digest| tree::load_with(store, digest, |_| Ok(()))) {
                 Ok(members) => match members.unread.first() {
-                    Some(gap) if store.stat_object(*gap)?.is_some() => {
+                    Some(gap) if store.objects.stat(*gap)?.is_some() => {
                         return Ok(Some(format!("its directory {gap} is damaged")));
                     }
                     _ => members.sorted_digests(),
@@ -81,7 +81,7 @@ fn gap_in(store: &Store, id: Id) -> Result<Option<String>> {
         }
     };
     for digest in digests {
-        if digest != Digest::EMPTY && store.stat_object(digest)?.is_none() {
+        if digest != Digest::EMPTY && store.objects.stat(digest)?.is_none() {
             return Ok(Some(format!("{digest} is missing")));
         }
     }

@@ -8,9 +8,10 @@ use crate::error::Result;
 use crate::store::{Area, Dir, Meta, Store, Upload, fixed_dirs, sharded_dirs};
 
 pub(super) fn check(store: &Store, findings: &Findings<'_>) -> Result<()> {
-    let root = store.root();
+    let root = &*store.root;
     let report = |dir: &Dir, name: &OsStr, meta: &Meta, fault: Fault| {
-        findings.add(&dir.path().join(name), &fault, || store.set_aside(dir, name, meta));
+        findings
+            .add(&dir.path().join(name), &fault, || store.quarantine.set_aside(dir, name, meta));
     };
 
     // Quarantine first, since the other repairs need it.
@@ -41,7 +42,7 @@ pub(super) fn check(store: &Store, findings: &Findings<'_>) -> Result<()> {
     }
 
     for area in Area::all().filter(|&area| area != Area::Quarantine) {
-        let Some(dir) = store.area_dir(area)? else { continue };
+        let Some(dir) = store.areas.dir(area)? else { continue };
         dir.scan(|name, meta| {
             let belongs = match area {
                 Area::Objects(shard) => Digest::in_shard(shard, &name).is_some(),

@@ -6,9 +6,8 @@
 
 use std::time::{Duration, Instant};
 
-use super::Store;
-use super::locks::{LockKey, Process};
-use super::sessions::slot_key;
+use super::slot_key;
+use super::{LockKey, Locks, Process};
 use crate::clock::Backoff;
 use crate::error::{Result, err};
 
@@ -17,7 +16,7 @@ pub(crate) const LOCK_PATIENCE: Duration = Duration::from_secs(20);
 /// Enough for a process that has been continued to let go.
 const PATIENCE_WITH_THE_STUCK: Duration = Duration::from_millis(500);
 
-impl Store {
+impl Locks {
     /// Calls `take` until it gets `key`.
     pub(super) fn wait_for<T>(
         &self,
@@ -28,7 +27,7 @@ impl Store {
         let mut first_holder = None;
         let holder = loop {
             if let Some(taken) = take()? {
-                self.own_slot().stuck.replace_if(1, 0);
+                self.shared.slots[self.slot].stuck.replace_if(1, 0);
                 return Ok(taken);
             }
             let mut holder = None;
@@ -50,7 +49,7 @@ impl Store {
             _ => self.some_stuck_process().or(holder),
         };
         let culprit = culprit.map_or("another process".to_owned(), |process| process.to_string());
-        let path = self.root.path();
+        let path = self.run.path().parent().unwrap_or(self.run.path());
         Err(err!(
             Stuck,
             "{culprit} does not let go of a lock on the store {path:?}; if it is stopped, continue or kill it"
@@ -62,7 +61,7 @@ impl Store {
     }
 
     fn some_stuck_process(&self) -> Option<Process> {
-        let mut marked = (0..self.slots().len()).filter(|&slot| self.is_stuck(slot));
+        let mut marked = (0..self.shared.used_slots().len()).filter(|&slot| self.is_stuck(slot));
         marked.find_map(|slot| self.holder(slot_key(slot)).ok()?)
     }
 }

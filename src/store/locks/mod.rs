@@ -5,6 +5,9 @@
 //! lock is a write lock on all those bytes and as many more as the slot number. Either way, whoever
 //! runs into it learns from the range who is in the way.
 
+mod held_trees;
+mod waiting;
+
 use std::collections::HashMap;
 use std::fs::File;
 use std::ops::Range;
@@ -15,7 +18,10 @@ use std::{fmt, fs, io};
 
 use parking_lot::Mutex;
 
-use super::Store;
+pub(crate) use held_trees::HoldCursor;
+pub(super) use held_trees::unannounced_holds;
+pub(crate) use waiting::LOCK_PATIENCE;
+
 use super::dir::Dir;
 use super::shared::{Mapping, SLOTS, open_runtime_file};
 use crate::clock::Backoff;
@@ -23,7 +29,7 @@ use crate::digest::Digest;
 use crate::error::{Context, Result};
 
 const RANGE: u64 = 2 * SLOTS as u64;
-pub(super) const KEY_BITS: u32 = 50;
+const KEY_BITS: u32 = 50;
 /// The kernel searches a file's locks in a list, so the many on objects are spread out.
 const OBJECT_FILES: usize = 8;
 
@@ -82,6 +88,10 @@ impl LockKey {
     }
 }
 
+pub(super) fn slot_key(slot: usize) -> LockKey {
+    LockKey::numbered(Domain::Session, slot as u64)
+}
+
 /// A process that has the store open.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Process {
@@ -110,7 +120,7 @@ struct LockFile {
     holds: Mutex<HashMap<u64, usize>>,
 }
 
-pub(super) struct Locks {
+pub(crate) struct Locks {
     pub(super) run: Dir,
     files: Vec<LockFile>,
     shared: Arc<Mapping>,
@@ -127,7 +137,7 @@ pub(crate) struct Hold {
 pub(crate) struct Lock(File);
 
 impl Locks {
-    pub fn open(run: Dir, shared: Arc<Mapping>) -> Result<Self> {
+    pub(super) fn open(run: Dir, shared: Arc<Mapping>) -> Result<Self> {
         let files = (0..Domain::Session.files().end)
             .map(|index| {
                 Ok(LockFile { file: open_for_holds(&run, index)?, holds: Mutex::default() })
@@ -140,7 +150,7 @@ impl Locks {
         self.lock_within(key, Duration::ZERO)
     }
 
-    fn lock_within(&self, key: LockKey, patience: Duration) -> Result<Option<Lock>> {
+    pub fn lock_within(&self, key: LockKey, patience: Duration) -> Result<Option<Lock>> {
         // A description of its own makes the kernel exclude this process's other threads too.
         let file = open_file(&self.run, key.file())?;
         let mut backoff = Backoff::new(patience);
@@ -155,12 +165,19 @@ impl Locks {
     /// Someone who holds or has locked `key`, this process included.
     pub fn holder(&self, key: LockKey) -> Result<Option<Process>> {
         let file = open_file(&self.run, key.file())?;
-        Ok(self.find(&file, key.start(), RANGE)?.map(|(_, process)| process))
+        Ok(self.find(&file, libc::F_WRLCK, key.start(), RANGE)?.map(|(_, process)| process))
     }
 
-    /// Some lock in the given bytes of `file`: its bytes, and whose it is.
-    fn find(&self, file: &File, start: u64, len: u64) -> Result<Option<(Range<u64>, Process)>> {
-        let lock = fcntl(file, libc::F_OFD_GETLK, libc::F_WRLCK, start, len)
+    /// Something in the given bytes of `file` that a lock of this `kind` would run into: its bytes,
+    /// and whose it is.
+    fn find(
+        &self,
+        file: &File,
+        kind: libc::c_int,
+        start: u64,
+        len: u64,
+    ) -> Result<Option<(Range<u64>, Process)>> {
+        let lock = fcntl(file, libc::F_OFD_GETLK, kind, start, len)
             .cannot(|| "look for the store's locks")?;
         let slot = match lock.l_type.into() {
             libc::F_UNLCK => return Ok(None),
@@ -171,14 +188,12 @@ impl Locks {
         let end = if lock.l_len == 0 { u64::MAX } else { (lock.l_start + lock.l_len) as u64 };
         Ok(Some((lock.l_start as u64..end, Process { slot, pid })))
     }
-}
 
-impl Store {
     /// Holds `key`, unless someone has it locked at this moment.
-    pub fn try_hold(&self, key: LockKey) -> Result<Option<Hold>> {
-        let LockFile { file, holds } = &self.locks.files[key.file()];
+    pub fn try_hold(self: &Arc<Self>, key: LockKey) -> Result<Option<Hold>> {
+        let LockFile { file, holds } = &self.files[key.file()];
         let mut holds = holds.lock();
-        let byte = key.start() + self.locks.slot as u64;
+        let byte = key.start() + self.slot as u64;
         if !holds.contains_key(&key.number) {
             if !set(file, libc::F_RDLCK, byte, 1)? {
                 return Ok(None);
@@ -188,54 +203,27 @@ impl Store {
             }
         }
         *holds.entry(key.number).or_default() += 1;
-        Ok(Some(Hold { locks: self.locks.clone(), key }))
+        Ok(Some(Hold { locks: self.clone(), key }))
     }
 
-    pub fn hold_key(&self, key: LockKey) -> Result<Hold> {
+    pub fn hold(self: &Arc<Self>, key: LockKey) -> Result<Hold> {
         self.wait_for(key, || self.try_hold(key))
     }
 
     /// Keeps removers away from `digest`, whether or not the object is there yet.
-    pub fn hold(&self, digest: Digest) -> Result<Hold> {
-        self.hold_key(LockKey::of(Domain::Object, digest))
-    }
-
-    pub fn lock_within(&self, key: LockKey, patience: Duration) -> Result<Option<Lock>> {
-        self.locks.lock_within(key, patience)
+    pub fn hold_object(self: &Arc<Self>, digest: Digest) -> Result<Hold> {
+        self.hold(LockKey::of(Domain::Object, digest))
     }
 
     pub(super) fn lock(&self, key: LockKey) -> Result<Lock> {
-        self.wait_for(key, || self.locks.try_lock(key))
-    }
-
-    pub fn holder(&self, key: LockKey) -> Result<Option<Process>> {
-        self.locks.holder(key)
+        self.wait_for(key, || self.try_lock(key))
     }
 
     /// The keys in `domain` that are locked, not just held, throughout the call.
     pub fn locked_keys(&self, domain: Domain) -> Result<Vec<LockKey>> {
         let mut found = Vec::new();
-        for LockFile { file, .. } in &self.locks.files[domain.files()] {
-            let mut unsearched = vec![(0, 1 << KEY_BITS)];
-            while let Some((from, to)) = unsearched.pop() {
-                if from >= to {
-                    continue;
-                }
-                let lock = fcntl(
-                    file,
-                    libc::F_OFD_GETLK,
-                    libc::F_RDLCK,
-                    from * RANGE,
-                    (to - from) * RANGE,
-                )
-                .cannot(|| "look for the store's locks")?;
-                if libc::c_int::from(lock.l_type) != libc::F_UNLCK {
-                    let number = (lock.l_start as u64 / RANGE).max(from);
-                    found.push(LockKey::numbered(domain, number));
-                    unsearched.push((from, number));
-                    unsearched.extend((lock.l_len != 0).then_some((number + 1, to)));
-                }
-            }
+        for LockFile { file, .. } in &self.files[domain.files()] {
+            found.extend(self.search(file, domain, libc::F_RDLCK)?.into_iter().map(|(key, _)| key));
         }
         Ok(found)
     }
@@ -244,16 +232,25 @@ impl Store {
     pub fn holders(&self, domain: Domain) -> Result<Vec<(LockKey, Process)>> {
         let mut found = Vec::new();
         for index in domain.files() {
-            let file = open_file(&self.locks.run, index)?;
-            // The kernel names one lock at a time, so search on either side of each.
-            let mut unsearched = vec![(0, RANGE << KEY_BITS)];
-            while let Some((from, to)) = unsearched.pop() {
-                if from < to
-                    && let Some((range, process)) = self.locks.find(&file, from, to - from)?
-                {
-                    found.push((LockKey::numbered(domain, range.start / RANGE), process));
-                    unsearched.extend([(from, range.start), (range.end, to)]);
-                }
+            found.extend(self.search(&open_file(&self.run, index)?, domain, libc::F_WRLCK)?);
+        }
+        Ok(found)
+    }
+
+    /// The kernel names one lock at a time, so this searches on either side of each.
+    fn search(
+        &self,
+        file: &File,
+        domain: Domain,
+        kind: libc::c_int,
+    ) -> Result<Vec<(LockKey, Process)>> {
+        let (mut found, mut unsearched) = (Vec::new(), vec![(0, RANGE << KEY_BITS)]);
+        while let Some((from, to)) = unsearched.pop() {
+            if from < to
+                && let Some((range, process)) = self.find(file, kind, from, to - from)?
+            {
+                found.push((LockKey::numbered(domain, range.start / RANGE), process));
+                unsearched.extend([(from, range.start), (range.end, to)]);
             }
         }
         Ok(found)

@@ -3,13 +3,12 @@
 use std::collections::{HashMap, HashSet};
 use std::time::{Duration, Instant};
 
-use super::Store;
-use super::areas::Area;
-use super::names::Record;
-use super::shared::Word;
+use super::{Names, Record};
 use crate::error::Result;
 use crate::id::Name;
 use crate::namespace::{NameKey, Namespace};
+use crate::store::areas::Area;
+use crate::store::shared::Word;
 
 /// A record that is replaced by hand moves no version, and other names' versions can hide that.
 const REREAD_ALL_AFTER: Duration = Duration::from_secs(10);
@@ -29,10 +28,10 @@ pub(crate) struct PinReader {
 
 impl PinReader {
     /// The pins that may have changed since the last call, and [`Store::edits`] of this instant.
-    pub fn changes(&mut self, store: &Store) -> Result<(u64, PinChanges)> {
-        let _frozen = store.edit(Area::PINS)?;
-        let edits = store.edits(Area::PINS);
-        let versions: Vec<u64> = store.shared.name_versions.iter().map(Word::get).collect();
+    pub fn changes(&mut self, names: &Names) -> Result<(u64, PinChanges)> {
+        let _frozen = names.areas.edit(Area::PINS)?;
+        let edits = names.areas.edits(Area::PINS);
+        let versions: Vec<u64> = names.shared.name_versions.iter().map(Word::get).collect();
         // A write moves its version by two. Any other edit is a recount, after who knows what.
         let moves = versions.iter().zip(&self.versions).map(|(now, then)| now.wrapping_sub(*then));
         let writes = moves.fold(0, u64::saturating_add) / 2;
@@ -42,15 +41,15 @@ impl PinReader {
         let mut changes = PinChanges::new();
         for (name, &place) in &self.places {
             if is_whole || versions[place] != self.versions[place] {
-                changes.push((name.clone(), store.pin_bytes(name)?));
+                changes.push((name.clone(), names.pin_bytes(name)?));
             }
         }
         let gone = changes.iter().filter(|(_, bytes)| bytes.is_none()).count();
-        if is_whole || (self.places.len() - gone) as u64 != store.entries(Area::PINS) {
-            let names = store.names_in(Area::PINS)?.collect::<Result<HashSet<_>>>()?;
-            let names = names.iter().filter_map(|name| Name::new(name).ok());
-            for name in names.filter(|name| !self.places.contains_key(name)) {
-                let bytes = store.pin_bytes(&name)?;
+        if is_whole || (self.places.len() - gone) as u64 != names.areas.entries(Area::PINS) {
+            let listed = names.areas.names(Area::PINS)?.collect::<Result<HashSet<_>>>()?;
+            let listed = listed.iter().filter_map(|name| Name::new(name).ok());
+            for name in listed.filter(|name| !self.places.contains_key(name)) {
+                let bytes = names.pin_bytes(&name)?;
                 changes.push((name, bytes));
             }
         }
@@ -74,7 +73,7 @@ impl PinReader {
     }
 }
 
-impl Store {
+impl Names {
     /// The pin's record as it is stored, whether or not it can be parsed.
     pub fn pin_bytes(&self, name: &Name) -> Result<Option<Vec<u8>>> {
         self.root.read(Area::PINS.path().join(name.as_os_str()), 4096)

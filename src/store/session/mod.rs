@@ -4,6 +4,8 @@
 //! `staging/` with the slot and a token. A file there is a leftover once the slot is unlocked or has
 //! another token.
 
+mod mending;
+
 use std::ffi::OsStr;
 use std::fs::File;
 use std::path::PathBuf;
@@ -15,21 +17,26 @@ use rustix::fs::OFlags;
 use serde::{Deserialize, Serialize};
 
 use super::dir::Dir;
-use super::locks::{Domain, Lock, LockKey, Locks, Process};
+use super::locks::{Domain, Hold, Lock, Locks, Process, slot_key, unannounced_holds};
 use super::shared::{Mapping, SLOTS, Slot};
-use super::{RUN, STAGING, Store};
+use super::{Presence, RUN, STAGING};
 use crate::error::{Context, Result, err};
 
 const LOG: &str = "log";
 /// Stands in for the token of a live process after `run/state` was overwritten.
-pub(super) const UNKNOWN_TOKEN: u64 = 1 << 32;
+const UNKNOWN_TOKEN: u64 = 1 << 32;
 
-pub(super) struct Session {
+pub(crate) struct Session {
+    root: Arc<Dir>,
+    shared: Arc<Mapping>,
+    locks: Arc<Locks>,
+    presence: Arc<Presence>,
     token: u64,
     /// The bytes that the slot should show as staged. `None` once the process has left.
     reserved: Mutex<Option<u64>>,
     files_made: AtomicU64,
     _alive: Lock,
+    _unannounced: Option<Hold>,
 }
 
 /// What a mount tells `status` about itself.
@@ -45,13 +52,13 @@ pub(crate) struct MountInfo {
     pub remote_outage: Option<String>,
 }
 
-pub(super) fn slot_key(slot: usize) -> LockKey {
-    LockKey::numbered(Domain::Session, slot as u64)
-}
-
 impl Session {
-    pub fn join(run: Dir, shared: &Arc<Mapping>) -> Result<(Self, Arc<Locks>)> {
-        let mut locks = Locks::open(run, shared.clone())?;
+    pub(super) fn join(
+        root: &Arc<Dir>,
+        mut locks: Locks,
+        shared: &Arc<Mapping>,
+        presence: &Arc<Presence>,
+    ) -> Result<(Self, Arc<Locks>)> {
         // A dead writer's slot still accounts for its files, so that is the last choice.
         // Through a read-only bind none can be taken, and holds go by the least likely to be in use.
         let first = if locks.run.is_read_only() { SLOTS - 1 } else { 0 };
@@ -65,10 +72,22 @@ impl Session {
                 shared.slots[slot].token.set(token);
                 shared.slots[slot].staged.set(0);
                 shared.slots[slot].stuck.set(0);
-                let reserved = Mutex::new(Some(0));
-                let session =
-                    Self { token, reserved, files_made: AtomicU64::new(0), _alive: alive };
-                return Ok((session, Arc::new(locks)));
+                let locks = Arc::new(locks);
+                let unannounced =
+                    locks.run.is_read_only().then(|| locks.try_hold(unannounced_holds()));
+                let session = Self {
+                    root: root.clone(),
+                    shared: shared.clone(),
+                    locks: locks.clone(),
+                    presence: presence.clone(),
+                    token,
+                    reserved: Mutex::new(Some(0)),
+                    files_made: AtomicU64::new(0),
+                    _alive: alive,
+                    _unannounced: unannounced.transpose()?.flatten(),
+                };
+                session.mend_state();
+                return Ok((session, locks));
             }
         }
         Err(err!(
@@ -76,27 +95,25 @@ impl Session {
             "{SLOTS} processes have this store open, which is the limit; try again later"
         ))
     }
-}
 
-impl Store {
-    pub(super) fn own_slot(&self) -> &Slot {
+    fn own_slot(&self) -> &Slot {
         &self.shared.slots[self.locks.slot]
     }
 
     /// Changes what this process has reserved, and shows that to the others.
     pub(super) fn change_reserved(&self, change: impl FnOnce(u64) -> u64) {
-        if let Some(reserved) = &mut *self.session.reserved.lock() {
+        if let Some(reserved) = &mut *self.reserved.lock() {
             *reserved = change(*reserved);
             self.own_slot().staged.set(*reserved);
         }
     }
 
-    pub(super) fn restore_own_slot(&self) {
-        let (index, slot, token) = (self.locks.slot, self.own_slot(), self.session.token);
-        if let Some(reserved) = *self.session.reserved.lock()
+    fn restore_own_slot(&self) {
+        let (index, slot, token) = (self.locks.slot, self.own_slot(), self.token);
+        if let Some(reserved) = *self.reserved.lock()
             && (slot.token.get() != token
                 || slot.staged.get() != reserved
-                || self.slots().len() <= index)
+                || self.shared.used_slots().len() <= index)
         {
             self.shared.slots_used.raise_to(index as u64 + 1);
             self.shared.announcers[index].set(token);
@@ -105,23 +122,19 @@ impl Store {
         }
     }
 
-    pub(super) fn slots(&self) -> &[Slot] {
-        &self.shared.slots[..self.shared.slots_used.get().min(SLOTS as u64) as usize]
-    }
-
-    pub(super) fn staging(&self) -> Result<Dir> {
+    pub(super) fn staging_dir(&self) -> Result<Dir> {
         self.root.require_dir(STAGING)
     }
 
     /// What the process in `slot` calls its file `suffix` in `staging/`.
-    pub(super) fn session_file(&self, slot: usize, suffix: impl std::fmt::Display) -> String {
+    pub(super) fn file_name(&self, slot: usize, suffix: impl std::fmt::Display) -> String {
         let is_own = slot == self.locks.slot;
-        let token = if is_own { self.session.token } else { self.shared.slots[slot].token.get() };
+        let token = if is_own { self.token } else { self.shared.slots[slot].token.get() };
         format!("{slot}.{token:x}.{suffix}")
     }
 
-    pub(super) fn new_staging_name(&self) -> String {
-        self.session_file(self.locks.slot, self.session.files_made.fetch_add(1, Ordering::Relaxed))
+    pub(super) fn new_file_name(&self) -> String {
+        self.file_name(self.locks.slot, self.files_made.fetch_add(1, Ordering::Relaxed))
     }
 
     /// The slot and the token that a name in `staging/` starts with.
@@ -134,7 +147,7 @@ impl Store {
     fn is_leftover(&self, name: &OsStr) -> Result<bool> {
         let Some((slot, token)) = Self::maker_of(name) else { return Ok(true) };
         let is_anothers = ![token, UNKNOWN_TOKEN, 0].contains(&self.shared.slots[slot].token.get());
-        Ok(is_anothers || self.holder(slot_key(slot))?.is_none())
+        Ok(is_anothers || self.locks.holder(slot_key(slot))?.is_none())
     }
 
     /// Removes what dead writers left, or with `dry_run` only measures it. Returns files and bytes.
@@ -172,9 +185,11 @@ impl Store {
     /// The slots, with their tokens, of processes that did not leave in good order.
     fn dead_slots(&self) -> Result<Vec<(usize, u64)>> {
         let mut dead = Vec::new();
-        for (index, slot) in self.slots().iter().enumerate() {
+        for (index, slot) in self.shared.used_slots().iter().enumerate() {
             let token = slot.token.get();
-            if (token != 0 || slot.staged.get() != 0) && self.holder(slot_key(index))?.is_none() {
+            if (token != 0 || slot.staged.get() != 0)
+                && self.locks.holder(slot_key(index))?.is_none()
+            {
                 dead.push((index, token));
             }
         }
@@ -187,15 +202,13 @@ impl Store {
         Ok(dead.fold(0, |sum, (slot, _)| self.shared.slots[slot].staged.get().saturating_add(sum)))
     }
 
-    /// Writes out what is still in memory and removes this process's files. Nothing may be staged
-    /// afterwards.
+    /// Removes this process's files. Nothing may be staged afterwards.
     pub fn leave(&self) {
-        self.flush_uses();
-        *self.session.reserved.lock() = None;
-        let own = Some((self.locks.slot, self.session.token));
+        *self.reserved.lock() = None;
+        let own = Some((self.locks.slot, self.token));
         let cleared = || -> Result<()> {
-            if self.session.files_made.load(Ordering::Relaxed) > 0 {
-                let staging = self.staging()?;
+            if self.files_made.load(Ordering::Relaxed) > 0 {
+                let staging = self.staging_dir()?;
                 for name in staging.names()? {
                     let name = name?;
                     if Self::maker_of(&name) == own {
@@ -214,14 +227,14 @@ impl Store {
 
     pub fn describe_mount(&self, info: &MountInfo) -> Result<()> {
         let text = serde_json::to_vec(info).cannot(|| "describe the mount")?;
-        let (staging, name) = (self.staging()?, self.session_file(self.locks.slot, "mount"));
-        staging.write_to(&self.new_staging_name(), &text, &staging, &name)
+        let (staging, name) = (self.staging_dir()?, self.file_name(self.locks.slot, "mount"));
+        staging.write_to(&self.new_file_name(), &text, &staging, &name)
     }
 
     pub fn mounts(&self) -> Result<Vec<MountInfo>> {
         let mut mounts = Vec::new();
-        for (_, Process { slot, .. }) in self.holders(Domain::Session)? {
-            let path = format!("{STAGING}/{}", self.session_file(slot, "mount"));
+        for (_, Process { slot, .. }) in self.locks.holders(Domain::Session)? {
+            let path = format!("{STAGING}/{}", self.file_name(slot, "mount"));
             let text = self.root.read(path, 1 << 16)?.unwrap_or_default();
             mounts.extend(serde_json::from_slice::<MountInfo>(&text));
         }
@@ -239,5 +252,14 @@ impl Store {
         }
         let file = run.open_writable(LOG, OFlags::CREATE | OFlags::APPEND)?;
         Ok((file, self.root.path().join(RUN).join(LOG)))
+    }
+}
+
+impl Drop for Session {
+    fn drop(&mut self) {
+        // Clearing up would make directories in what is no store any more.
+        if self.presence.check_present().is_ok() {
+            self.leave();
+        }
     }
 }

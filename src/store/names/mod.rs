@@ -1,5 +1,7 @@
 //! The records behind names, and swapping them atomically.
 
+mod pins;
+
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -7,15 +9,19 @@ use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 
-use super::Store;
+use derive_new::new;
+
 use super::areas::Area;
 use super::shared::{Word, word_for};
 use super::staged::Staged;
 use super::uploads::Upload;
+use super::uses::USE_WINDOW;
+use super::{Areas, Dir, Mapping, Settings, Staging, Uploads};
 use crate::clock;
 use crate::error::{Context, Result};
 use crate::id::Id;
 use crate::namespace::NameKey;
+pub(crate) use pins::PinReader;
 
 fn path_of(key: &NameKey) -> PathBuf {
     Area::from(key).path().join(key.name.as_os_str())
@@ -49,39 +55,57 @@ pub(crate) struct Prepared {
     is_local_write: bool,
 }
 
-impl Store {
+#[derive(new)]
+#[new(visibility = "pub(super)")]
+pub(crate) struct Names {
+    root: Arc<Dir>,
+    shared: Arc<Mapping>,
+    settings: Arc<Settings>,
+    areas: Arc<Areas>,
+    staging: Arc<Staging>,
+    uploads: Arc<Uploads>,
+}
+
+impl Names {
     fn version_word(&self, key: &NameKey) -> &Word {
         word_for(&self.shared.name_versions, key.hash().prefix())
     }
 
-    pub fn name_version(&self, key: &NameKey) -> NameVersion {
+    pub fn version(&self, key: &NameKey) -> NameVersion {
         NameVersion(self.version_word(key).get())
     }
 
     /// The record as it is stored, expired or not. One that cannot be parsed is absent.
-    pub fn read_name(&self, key: &NameKey) -> Result<Option<Record>> {
+    pub fn read(&self, key: &NameKey) -> Result<Option<Record>> {
         let bytes = self.root.read(path_of(key), 4096)?;
         Ok(bytes.and_then(|bytes| serde_json::from_slice(&bytes).ok()))
     }
 
     /// The record, and a version that no later state of the name has.
     pub fn read_versioned(&self, key: &NameKey) -> Result<(NameVersion, Option<Record>)> {
-        Ok((self.name_version(key), self.read_name(key)?))
+        Ok((self.version(key), self.read(key)?))
     }
 
     /// When the name was last written or used.
-    pub fn name_used(&self, key: &NameKey) -> Result<Option<SystemTime>> {
+    pub fn last_use(&self, key: &NameKey) -> Result<Option<SystemTime>> {
         Ok(self.root.stat(path_of(key))?.map(|meta| meta.used))
     }
 
+    pub fn record_use(&self, key: &NameKey) {
+        let is_recent = |used| clock::now().duration_since(used).is_ok_and(|age| age <= USE_WINDOW);
+        if matches!(self.last_use(key), Ok(Some(used)) if !is_recent(used)) {
+            self.areas.set_used(key.into(), key.name.as_os_str(), clock::now());
+        }
+    }
+
     /// The names in `area`, in order.
-    pub fn name_keys(&self, area: Area) -> Result<Vec<NameKey>> {
-        let names = self.names_in(area)?.collect::<Result<BTreeSet<_>>>()?;
+    pub fn keys(&self, area: Area) -> Result<Vec<NameKey>> {
+        let names = self.areas.names(area)?.collect::<Result<BTreeSet<_>>>()?;
         Ok(names.iter().filter_map(|name| area.key(name)).collect())
     }
 
-    pub fn prepare_name(self: &Arc<Self>, record: &Record) -> Result<Prepared> {
-        let mut staged = self.stage()?;
+    pub fn prepare(self: &Arc<Self>, record: &Record) -> Result<Prepared> {
+        let mut staged = self.staging.create()?;
         let mut text = serde_json::to_vec(record).cannot(|| "write a name's record")?;
         text.push(b'\n');
         staged.write(0, &text)?;
@@ -91,7 +115,7 @@ impl Store {
 
     /// Replaces the record, or with `None` removes it, if the name is still at `version` and
     /// `still_wanted` agrees. Keeps the upload queue in step. False if nothing was done.
-    pub fn swap_name(
+    pub fn swap(
         &self,
         key: &NameKey,
         version: NameVersion,
@@ -99,17 +123,17 @@ impl Store {
         still_wanted: impl FnOnce() -> bool,
     ) -> Result<bool> {
         let (area, name) = (Area::from(key), key.name.as_os_str());
-        let mut edit = self.edit(area)?;
-        if self.name_version(key) != version || !still_wanted() {
+        let mut edit = self.areas.edit(area)?;
+        if self.version(key) != version || !still_wanted() {
             return Ok(false);
         }
-        let upload = Upload::of(key).filter(|_| self.config().uploads());
+        let upload = Upload::of(key).filter(|_| self.settings.get().uploads());
         let queued = upload.filter(|_| new.as_ref().is_some_and(|new| new.is_local_write));
         match queued {
             Some(upload) if !key.namespace.is_sharded => {
-                self.enqueue_named(upload, name.as_encoded_bytes())?
+                self.uploads.enqueue_named(upload, name.as_encoded_bytes())?
             }
-            Some(upload) => self.enqueue(upload)?,
+            Some(upload) => self.uploads.enqueue(upload)?,
             None => {}
         }
 
@@ -122,26 +146,28 @@ impl Store {
         self.version_word(key).add(1);
         swapped?;
         if queued.is_none() {
-            Upload::of(key).map_or(Ok(false), |upload| self.dequeue(upload))?;
+            Upload::of(key).map_or(Ok(false), |upload| self.uploads.dequeue(upload))?;
         }
         Ok(true)
     }
 
     /// Removes a record that nobody asked to have removed, if the name is still at `version`. An
     /// upload that goes with it is reported as lost, for `reason`.
-    pub fn discard_name(&self, key: &NameKey, version: NameVersion, reason: &str) -> Result<bool> {
+    pub fn discard(&self, key: &NameKey, version: NameVersion, reason: &str) -> Result<bool> {
         let mut lost = None;
-        let is_removed = self.swap_name(key, version, None, || {
-            lost = Upload::of(key).filter(|&upload| self.is_queued(upload).unwrap_or(false));
+        let is_removed = self.swap(key, version, None, || {
+            lost =
+                Upload::of(key).filter(|&upload| self.uploads.is_queued(upload).unwrap_or(false));
             true
         })?;
-        lost.inspect(|&upload| self.report_lost_upload(upload, true, reason));
+        lost.inspect(|&upload| self.uploads.report_lost(upload, true, reason));
         Ok(is_removed)
     }
 
     /// Makes a swap of `key` survive power loss.
-    pub fn sync_name(&self, key: &NameKey) -> Result<()> {
-        let queue = Upload::of(key).filter(|_| self.config().uploads()).map(|_| Area::Uploads);
-        self.sync_areas(&queue.into_iter().chain([key.into()]).collect())
+    pub fn sync(&self, key: &NameKey) -> Result<()> {
+        let queue =
+            Upload::of(key).filter(|_| self.settings.get().uploads()).map(|_| Area::Uploads);
+        self.areas.sync(&queue.into_iter().chain([key.into()]).collect())
     }
 }

@@ -1,20 +1,19 @@
 //! Setting `run/state` right after something has written over it.
 
-use super::Store;
-use super::locks::Domain;
-use super::sessions::UNKNOWN_TOKEN;
-use super::shared::SLOTS;
+use super::{Session, UNKNOWN_TOKEN};
+use crate::store::locks::Domain;
+use crate::store::shared::SLOTS;
 
 /// No count gets this far, and of a few random words one surely does.
 const ABSURD: u64 = 1 << 60;
 
-impl Store {
+impl Session {
     /// Starts the counts afresh if they are absurd, and restores this process's own slot.
     pub fn mend_state(&self) {
         let shared = &self.shared;
         if shared.slots_used.get() > SLOTS as u64
             || shared.counters.iter().chain([&shared.failed_uploads]).any(|n| n.get() > ABSURD)
-            || self.usage() > ABSURD
+            || self.shared.usage() > ABSURD
         {
             self.wipe_state();
         }
@@ -23,7 +22,7 @@ impl Store {
 
     /// Versions, rings and hints stay: they are only ever compared, so any value will do.
     fn wipe_state(&self) {
-        let Ok(live) = self.holders(Domain::Session) else { return };
+        let Ok(live) = self.locks.holders(Domain::Session) else { return };
         log::warn!("run/state in the store held garbage, so its counters start again from zero");
         let shared = &self.shared;
         shared.counters.iter().chain([&shared.failed_uploads]).for_each(|count| count.set(0));

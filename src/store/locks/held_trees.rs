@@ -1,10 +1,9 @@
 //! Which trees are held. Listing the kernel's locks takes quadratic time, so each new hold is also
 //! announced in a ring, and a remover that has listed them once reads on from there.
 
-use super::Store;
-use super::locks::{Domain, KEY_BITS, LockKey, Process};
-use super::shared::word_for;
+use super::{Domain, KEY_BITS, LockKey, Locks, Process};
 use crate::error::Result;
+use crate::store::shared::word_for;
 
 /// A place in the sequence of holds on trees by all processes.
 #[derive(Clone, Copy)]
@@ -16,11 +15,11 @@ fn tag(number: u64) -> u64 {
 }
 
 /// Held for life by a process that cannot write to the ring, because its store is a read-only bind.
-pub(super) fn unannounced_holds() -> LockKey {
+pub(in crate::store) fn unannounced_holds() -> LockKey {
     LockKey::numbered(Domain::Task, 1)
 }
 
-impl Store {
+impl Locks {
     pub(super) fn announce_hold(&self, key: LockKey) {
         let number = self.shared.tree_hold_count.add(1);
         word_for(&self.shared.tree_holds, number).set(tag(number) | key.number());
@@ -34,7 +33,7 @@ impl Store {
     /// The trees that have been held since `cursor`, which moves on. `None` if the ring does not
     /// tell: it has gone round, or a process is about that announces nothing, as the first release does.
     pub fn trees_held_since(&self, cursor: &mut HoldCursor) -> Option<Vec<LockKey>> {
-        let mut slots = self.slots().iter().zip(&self.shared.announcers);
+        let mut slots = self.shared.used_slots().iter().zip(&self.shared.announcers);
         let count = self.shared.tree_hold_count.get().wrapping_sub(cursor.0);
         if count > self.shared.tree_holds.len() as u64
             || slots.any(|(slot, mark)| ![0, mark.get()].contains(&slot.token.get()))

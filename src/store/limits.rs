@@ -1,7 +1,9 @@
 //! Usage, and reserving space within the limits.
 
-use super::Store;
-use super::areas::Area;
+use derive_new::new;
+use std::sync::Arc;
+
+use super::{Dir, Events, Freeing, Mapping, Session, Settings};
 use crate::config::Config;
 use crate::error::{Result, err};
 use crate::units::size;
@@ -77,37 +79,37 @@ impl Space {
     }
 }
 
-impl Store {
+#[derive(new)]
+#[new(visibility = "pub(super)")]
+pub(crate) struct Limits {
+    root: Arc<Dir>,
+    shared: Arc<Mapping>,
+    session: Arc<Session>,
+    settings: Arc<Settings>,
+    events: Arc<Events>,
+    freeing: Arc<Freeing>,
+}
+
+impl Limits {
     pub fn staged_bytes(&self) -> u64 {
-        self.slots().iter().fold(0, |sum, slot| sum.saturating_add(slot.staged.get()))
+        self.shared.staged_bytes()
     }
 
-    pub fn area_bytes(&self, area: Area) -> u64 {
-        self.count_of(area).bytes.get()
-    }
-
-    pub fn object_count(&self) -> u64 {
-        (0..=255).fold(0, |sum, shard| self.entries(Area::Objects(shard)).saturating_add(sum))
-    }
-
-    /// Disk used by all processes together. A file that is being published counts in its area
-    /// before it stops counting as staged, so reading in this order never misses it.
     pub fn usage(&self) -> u64 {
-        let staged = self.staged_bytes();
-        self.shared.counts.iter().fold(staged, |sum, count| sum.saturating_add(count.bytes.get()))
+        self.shared.usage()
     }
 
     pub fn space(&self) -> Result<Space> {
-        let Config { max_size, min_free, .. } = *self.config();
+        let Config { max_size, min_free, .. } = *self.settings.get();
         let disk = self.root.filesystem()?;
-        self.mend_state();
+        self.session.mend_state();
         let usage = self.usage();
         let min_free = min_free.unwrap_or((disk.f_blocks * disk.f_frsize / 20).min(1 << 30));
         Ok(Space {
             usage,
-            log: self.log_beyond_allowance(),
+            log: self.events.bytes_beyond_allowance(),
             max_size,
-            free: self.free_with_freed(disk.f_bavail * disk.f_frsize, usage),
+            free: self.freeing.free(disk.f_bavail * disk.f_frsize, usage),
             min_free,
             inodes: disk.f_files,
             free_inodes: disk.f_favail,
@@ -139,13 +141,13 @@ impl Store {
         let space = self.space()?;
         space.check_room(bytes)?;
         // Add, then look: of two writers that race for the last space, at least one sees the other.
-        self.change_reserved(|reserved| reserved.saturating_add(bytes));
+        self.session.change_reserved(|reserved| reserved.saturating_add(bytes));
         let space = Space { usage: self.usage().saturating_sub(bytes), ..space };
         space.check_room(bytes).inspect_err(|_| self.unreserve(bytes))
     }
 
     pub(super) fn unreserve(&self, bytes: u64) {
-        self.change_reserved(|reserved| reserved.saturating_sub(bytes));
+        self.session.change_reserved(|reserved| reserved.saturating_sub(bytes));
     }
 }
 

@@ -1,0 +1,71 @@
+//! The counters that all processes add to.
+
+use derive_new::new;
+use std::sync::Arc;
+
+use super::Mapping;
+use super::events::Cause;
+
+/// Totals over all processes, since the store was made.
+#[derive(Clone, Copy)]
+pub(crate) enum Counter {
+    Hits,
+    Misses,
+    HitBytes,
+    Published,
+    PublishedBytes,
+    Rejected,
+    Fetched,
+    FetchedBytes,
+    Uploaded,
+    UploadsFailed,
+    Quarantined,
+    RemoteErrors,
+    Removed(Cause),
+    /// Shards that eviction has sampled, which tells whose turn is next.
+    SampledShards,
+    /// Bytes in the log: added to by each event, and measured anew when segments are dropped.
+    LogBytes,
+}
+
+impl Counter {
+    fn index(self) -> usize {
+        match self {
+            Self::Hits => 0,
+            Self::Misses => 1,
+            Self::HitBytes => 2,
+            Self::Published => 3,
+            Self::PublishedBytes => 4,
+            Self::Rejected => 5,
+            Self::Fetched => 6,
+            Self::FetchedBytes => 7,
+            Self::Uploaded => 8,
+            Self::UploadsFailed => 9,
+            Self::Quarantined => 10,
+            Self::RemoteErrors => 11,
+            Self::SampledShards => 12,
+            Self::LogBytes => 13,
+            Self::Removed(cause) => 16 + cause as usize,
+        }
+    }
+}
+
+#[derive(new)]
+#[new(visibility = "pub(super)")]
+pub(crate) struct Counters {
+    shared: Arc<Mapping>,
+}
+
+impl Counters {
+    pub fn add(&self, counter: Counter, amount: u64) {
+        self.shared.counters[counter.index()].add(amount);
+    }
+
+    pub fn get(&self, counter: Counter) -> u64 {
+        self.shared.counters[counter.index()].get()
+    }
+
+    pub(super) fn set(&self, counter: Counter, value: u64) {
+        self.shared.counters[counter.index()].set(value);
+    }
+}
