@@ -37,6 +37,9 @@ impl FromStr for Address {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
+        if text.len() > 4096 {
+            return Err(invalid("it is longer than 4,096 bytes"));
+        }
         let mut url = Url::parse(text).map_err(invalid)?;
         if !text.contains("://") || !url[Position::AfterScheme..].starts_with("://") {
             return Err(invalid("the scheme must be followed by ://"));

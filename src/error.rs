@@ -35,6 +35,27 @@ pub enum ErrorKind {
     Io,
 }
 
+/// What a call would have to wait for, beyond its budget.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Need {
+    Disk,
+    Turn(Line),
+    Remote,
+}
+
+/// Work that many requests may need at once. They take turns, and only the first has a thread.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Line {
+    /// Hashing or decoding the object whose digest starts with this.
+    Check(u64),
+    /// Looking at the members of the tree whose digest starts with this.
+    Survey(u64),
+    /// Waiting for a remover to let go of this lock.
+    Hold(u64),
+    /// Whatever needs the content of this staged inode.
+    Draft(u64),
+}
+
 /// An error whose text names the thing, the cause and, where there is one, the cure.
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{message}")]
@@ -42,11 +63,21 @@ pub struct Error {
     kind: ErrorKind,
     message: String,
     errno: Option<i32>,
+    need: Option<Need>,
 }
 
 impl Error {
     pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self { kind, message: shorten(message.into()), errno: None }
+        Self { kind, message: shorten(message.into()), errno: None, need: None }
+    }
+
+    /// Not a failure: the call has changed nothing, and is to be run again with more budget.
+    pub(crate) fn needing(need: Need) -> Self {
+        Self { kind: ErrorKind::Io, message: String::new(), errno: None, need: Some(need) }
+    }
+
+    pub(crate) fn need(&self) -> Option<Need> {
+        self.need
     }
 
     /// What went wrong.
@@ -62,6 +93,11 @@ impl Error {
     /// Makes this an error that no retry is tried for, even if the disk was full.
     pub(crate) fn into_final(self) -> Self {
         Self { kind: ErrorKind::Io, ..self }
+    }
+
+    /// Whether it only says that there is no such thing.
+    pub(crate) fn is_absence(&self) -> bool {
+        matches!(self.kind, ErrorKind::Missing | ErrorKind::NotATree)
     }
 
     /// Puts the thing that the error is about in front of its text.
@@ -112,7 +148,7 @@ impl<T, E: Into<io::Error>> Context<T> for Result<T, E> {
                 _ => ErrorKind::Io,
             };
             let message = shorten(format!("cannot {}: {cause}", attempt()));
-            Error { kind, message, errno: cause.raw_os_error() }
+            Error { kind, message, errno: cause.raw_os_error(), need: None }
         })
     }
 }

@@ -24,33 +24,41 @@
 //! cache.remove(digest)?;
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
+//!
+//! The features `cli` and `network` are on by default. Without them, the crate builds no command line,
+//! FUSE or TLS, and its only kind of remote is `file://`.
+
+#![cfg_attr(not(all(feature = "cli", feature = "network")), allow(dead_code, unused_imports))]
 
 // A module imports only from the groups below its own.
+#[cfg(feature = "cli")]
 #[doc(hidden)]
 pub mod cli;
 
+#[cfg(feature = "cli")]
 mod daemon;
 
+#[cfg(feature = "cli")]
 mod fuse;
 
+#[cfg(feature = "cli")]
 mod fs;
 
 mod cache;
 
-mod gc;
-mod transfer;
 mod verify;
+
+mod gc;
+mod remote;
+mod transfer;
 
 mod tree;
 
 mod store;
 
-mod config;
-
-mod remote;
-
 mod address;
 mod clock;
+mod config;
 mod digest;
 mod error;
 mod id;
@@ -59,6 +67,7 @@ mod parallel;
 mod progress;
 mod seam;
 mod units;
+mod wait;
 mod wire;
 
 pub use cache::{Cache, Hold, Object};

@@ -1,64 +1,59 @@
 //! The library's face.
 
-use std::fs::File;
+use std::fmt;
 use std::io::{self, Read, Seek, SeekFrom};
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::Cache;
-use super::fetch::Asker;
-use super::names::{Condition, NameWrite};
-use super::reading::missing;
-use crate::digest::Digest;
+use super::{Cache, Caller, Condition, Hold, NameWrite, Reader, Rigour, missing};
+use crate::digest::{Blob, Digest};
 use crate::error::Result;
 use crate::gc::{GcOptions, GcReport};
 use crate::id::{Id, Name};
 use crate::namespace::{NameKey, Namespace};
 use crate::progress::Progress;
-use crate::store::{self, IfAbsent, Origin};
+use crate::store::{IfAbsent, Origin};
 use crate::transfer::{self, Sink, Source, Verified};
 use crate::tree::Directory;
 use crate::verify::{self, Mode, VerifyReport};
+use crate::wait::Wait;
 
-/// Keeps an object or a tree from every collector, until it is dropped or its process ends.
-#[must_use = "a hold ends when it is dropped"]
-pub struct Hold {
-    id: Id,
-    _hold: store::Hold,
-}
-
-impl Hold {
-    /// What is held.
-    pub fn id(&self) -> Id {
-        self.id
-    }
-}
+const WAIT: Wait = Wait::COMMAND;
 
 /// An object whose bytes have been checked against its digest. It is held while this exists.
-pub struct Object {
-    /// The empty object has no file.
-    file: Option<File>,
-    size: u64,
-    _hold: store::Hold,
-}
+pub struct Object(Reader);
 
 impl Object {
     /// The length in bytes.
     pub fn size(&self) -> u64 {
-        self.size
+        self.0.blob.size
     }
 }
 
 impl Read for Object {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        self.file.as_mut().map_or(Ok(0), |file| file.read(buffer))
+        // The empty object has no file.
+        self.0.file().map_or(Ok(0), |mut file| file.read(buffer))
     }
 }
 
 impl Seek for Object {
     fn seek(&mut self, to: SeekFrom) -> io::Result<u64> {
-        self.file.as_mut().map_or(Ok(0), |file| file.seek(to))
+        self.0.file().map_or(Ok(0), |mut file| file.seek(to))
+    }
+}
+
+impl fmt::Debug for Object {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Blob { digest, size } = &self.0.blob;
+        f.debug_struct("Object").field("digest", digest).field("size", size).finish()
+    }
+}
+
+impl Verified for Object {
+    fn file(&self) -> Option<&std::fs::File> {
+        self.0.file()
     }
 }
 
@@ -76,7 +71,7 @@ impl Cache {
     /// Publishes all that `content` has, and holds it. With `expected`, other bytes are an error of
     /// the kind [`Mismatch`](crate::ErrorKind::Mismatch), and publish nothing.
     pub fn put(&self, mut content: impl Read, expected: Option<Digest>) -> Result<Hold> {
-        let import = self.import(self.own_caller().uid, false)?;
+        let import = self.parts.imports.begin(WAIT, Caller::own(), false)?;
         let blob = import.add(&mut content, None, Origin::File, expected)?;
         import.commit()?;
         self.hold(blob.digest.into())
@@ -85,7 +80,7 @@ impl Cache {
     /// Publishes the file at `path`, or the directory as a tree, and holds it.
     pub fn put_path(&self, path: impl AsRef<Path>) -> Result<Hold> {
         let path = path.as_ref();
-        let import = self.import(self.own_caller().uid, path.is_dir())?;
+        let import = self.parts.imports.begin(WAIT, Caller::own(), path.is_dir())?;
         let id = transfer::import_path(&import, path, None, &())?;
         import.commit()?;
         self.hold(id)
@@ -93,17 +88,11 @@ impl Cache {
 
     /// Opens an object for reading, from the remote if it is not here.
     pub fn read(&self, digest: Digest) -> Result<Object> {
-        let _hold = self.store.locks.hold_object(digest)?;
-        if digest == Digest::EMPTY {
-            return Ok(Object { file: None, size: 0, _hold });
-        }
-        let Some(copy) = self.obtain_copy(digest, None, true)? else {
-            self.count_miss();
-            return Err(missing(digest.into()));
-        };
-        self.store.uses.record(digest);
-        self.count_hit(copy.meta.size);
-        Ok(Object { size: copy.meta.size, file: Some(copy.file), _hold })
+        let reader = self.parts.readers.open(*WAIT, digest, None, Rigour::Always)?;
+        reader.map(Object).ok_or_else(|| {
+            self.parts.catalog.count_miss();
+            missing(digest.into())
+        })
     }
 
     /// Copies an object or a tree to `destination`, where it appears whole or not at all.
@@ -122,17 +111,17 @@ impl Cache {
 
     /// Whether all of `id` is here or on the remote. This is not a use, and hashes no file.
     pub fn has(&self, id: Id) -> Result<bool> {
-        self.has_id(id, false)
+        self.parts.catalog.has(WAIT, id)
     }
 
     /// Holds `id`, after fetching whatever of it is not here.
     pub fn hold(&self, id: Id) -> Result<Hold> {
-        Ok(Hold { id, _hold: self.obtain(id, &())? })
+        self.parts.catalog.obtain(WAIT, id, &())
     }
 
     /// Evicts the local copy of an object, unless it is [`Busy`](crate::ErrorKind::Busy).
     pub fn remove(&self, digest: Digest) -> Result<()> {
-        self.remove_object(digest)
+        self.parts.catalog.remove(WAIT, digest)
     }
 
     /// Protects `id` under `name`: for good, or with `ttl` as a lease.
@@ -142,7 +131,11 @@ impl Cache {
 
     /// Removes a pin.
     pub fn unpin(&self, name: &Name) -> Result<()> {
-        self.remove_name(&NameKey::new(Namespace::PINS, name.clone()), self.own_caller())
+        self.parts.name_editor.remove(
+            *WAIT,
+            &NameKey::new(Namespace::PINS, name.clone()),
+            Caller::own(),
+        )
     }
 
     /// Points the ref `name` at `id`, which it does not protect.
@@ -174,30 +167,41 @@ impl Cache {
         ttl: Option<Duration>,
         condition: Condition,
     ) -> Result<()> {
-        self.write_name(&NameWrite { key, target, ttl, condition }, self.own_caller(), &())
+        self.parts.name_editor.write(
+            *WAIT,
+            &NameWrite { key, target, ttl, condition },
+            Caller::own(),
+            &(),
+        )
     }
 
     /// What the ref `name` points at. With a remote, a value from over a minute ago is refreshed
     /// for the next call.
     pub fn get_ref(&self, name: &Name) -> Result<Option<Id>> {
-        let record = self.resolve(&NameKey::new(Namespace::REFS, name.clone()), Asker::Command)?;
-        self.refresh_names();
+        let record =
+            self.parts.resolver.resolve(*WAIT, &NameKey::new(Namespace::REFS, name.clone()))?;
+        self.loader.refresh(WAIT);
         Ok(record.map(|record| record.target))
     }
 
     /// Removes a ref from this host.
     pub fn remove_ref(&self, name: &Name) -> Result<()> {
-        self.remove_name(&NameKey::new(Namespace::REFS, name.clone()), self.own_caller())
+        self.parts.name_editor.remove(
+            *WAIT,
+            &NameKey::new(Namespace::REFS, name.clone()),
+            Caller::own(),
+        )
     }
 
     /// Uploads until the queue is empty.
     pub fn push(&self) -> Result<()> {
-        self.push_all(&())
+        self.uploader.drain(WAIT, None, &())?;
+        self.uploader.report_failures(None)
     }
 
     /// Evicts down to the limits, least recently used first, and clears what dead writers left.
     pub fn gc(&self, options: &GcOptions) -> Result<GcReport> {
-        self.collector().collect(options, &|_, _| {}, &())
+        self.collector.collect(WAIT, options, &|_, _| {}, &())
     }
 
     /// Rehashes every object and checks the store's structure. Changes nothing.
@@ -211,8 +215,9 @@ impl Cache {
     }
 
     pub(crate) fn check(&self, repair: bool, progress: &dyn Progress) -> Result<VerifyReport> {
-        let restore = |id| self.obtain(id, &()).map(drop);
+        let restore = |id| self.hold(id).map(drop);
         verify::verify(
+            WAIT,
             &self.store,
             &if repair { Mode::Repair(&restore) } else { Mode::Check },
             progress,
@@ -221,12 +226,11 @@ impl Cache {
 }
 
 impl Source for Cache {
-    fn open(&self, digest: Digest) -> Result<Verified> {
-        let Object { file, _hold, .. } = self.read(digest)?;
-        Ok(Verified { file, _hold: Some(_hold) })
+    fn open(&self, digest: Digest) -> Result<Box<dyn Verified>> {
+        Ok(Box::new(self.read(digest)?))
     }
 
     fn directory(&self, digest: Digest) -> Result<Arc<Directory>> {
-        Cache::directory(self, digest)
+        self.parts.directories.get(*WAIT, digest)
     }
 }

@@ -2,56 +2,67 @@
 
 use std::sync::Arc;
 
-use super::Cache;
-use super::reading::missing;
-use super::recent::Recent;
-use crate::digest::Digest;
-use crate::error::Result;
-use crate::id::Id;
-use crate::tree::{self, Directory, SMALL_MESSAGE};
+use derive_new::new;
 
-/// Weighed in bytes. The largest directory that a tree may have fits.
-pub(super) type Decoded = Recent<Arc<Directory>, { 128 << 20 }, 0>;
+use super::fetch::Fetcher;
+use super::missing;
+use super::recent::Recent;
+use super::upstream::Upstream;
+use crate::digest::Digest;
+use crate::error::{Line, Result};
+use crate::id::Id;
+use crate::store::{Locks, Objects};
+use crate::tree::{self, Directory};
+use crate::wait::{Budget, Wait};
 
 /// What a directory costs in the table, apart from its own weight.
 const OVERHEAD: usize = 192;
 
-impl Cache {
-    /// The directory, if it is in memory, or small, here and sound. It waits for nothing.
-    pub(crate) fn directory_at_hand(&self, digest: Digest) -> Result<Option<Arc<Directory>>> {
-        if let Some(directory) = self.inner.directories.get(digest) {
-            return Ok(Some(directory));
-        }
-        if self.store.objects.size(digest)?.is_none_or(|size| size > SMALL_MESSAGE) {
-            return Ok(None);
-        }
-        let loaded = tree::load_with(&self.store, digest, |_| Ok(()))?;
-        Ok(loaded.map(|(directory, _)| self.keep_directory(digest, directory)))
-    }
+#[derive(new)]
+#[new(visibility = "pub(super)")]
+pub(crate) struct Directories {
+    locks: Arc<Locks>,
+    objects: Arc<Objects>,
+    upstream: Arc<Upstream>,
+    fetcher: Arc<Fetcher>,
+    /// Weighed in bytes. The largest directory that a tree may have fits.
+    #[new(default)]
+    decoded: Recent<Arc<Directory>, { 128 << 20 }, 0>,
+}
 
-    pub(crate) fn directory(&self, digest: Digest) -> Result<Arc<Directory>> {
-        let _hold = self.store.locks.hold_object(digest)?;
-        if self.store.objects.size(digest)?.is_none()
-            && self.inner.directories.get(digest).is_none()
-        {
-            self.fetch_message(digest)?;
-        }
-        let _turn = self.inner.directories.turn(digest);
-        if let Some(directory) = self.inner.directories.get(digest) {
+impl Directories {
+    pub fn get(&self, budget: Budget, digest: Digest) -> Result<Arc<Directory>> {
+        if let Some(directory) = self.decoded.get(digest) {
             return Ok(directory);
         }
-        let was_here = self.store.objects.size(digest)?.is_some();
-        let mut loaded = tree::load(&self.store, digest)?;
-        if loaded.is_none() && was_here && self.fetch_message(digest)? {
-            loaded = tree::load(&self.store, digest)?;
+        if self.objects.size(budget, digest)?.is_none() && self.upstream.is_set() {
+            self.fetcher.fetch_message(budget.remote()?, digest)?;
         }
-        let (directory, _) = loaded.ok_or_else(|| missing(Id::Tree(digest)))?;
-        Ok(self.keep_directory(digest, directory))
+        let loaded = match budget.turn(Line::Check(digest.prefix())) {
+            Ok(wait) => return self.load(wait, digest),
+            // A small message that is sound takes no budget.
+            Err(need) => tree::load_with(budget, &self.objects, digest, |_| Ok(()))?.ok_or(need)?,
+        };
+        Ok(self.keep(digest, loaded.0))
     }
 
-    fn keep_directory(&self, digest: Digest, directory: Directory) -> Arc<Directory> {
+    fn load(&self, wait: Wait, digest: Digest) -> Result<Arc<Directory>> {
+        let _hold = self.locks.hold_object(*wait, digest)?;
+        let _turn = self.decoded.turn(digest);
+        if let Some(directory) = self.decoded.get(digest) {
+            return Ok(directory);
+        }
+        let was_here = self.objects.stat(digest)?.is_some();
+        let mut loaded = tree::load(wait, &self.objects, digest)?;
+        if loaded.is_none() && was_here && self.fetcher.fetch_message(wait, digest)? {
+            loaded = tree::load(wait, &self.objects, digest)?;
+        }
+        Ok(self.keep(digest, loaded.ok_or_else(|| missing(Id::Tree(digest)))?.0))
+    }
+
+    fn keep(&self, digest: Digest, directory: Directory) -> Arc<Directory> {
         let directory = Arc::new(directory);
-        self.inner.directories.put(digest, directory.clone(), directory.weight() + OVERHEAD);
+        self.decoded.put(digest, directory.clone(), directory.weight() + OVERHEAD);
         directory
     }
 }

@@ -1,138 +1,121 @@
 //! Asking the remote about objects, and fetching them.
 
-use super::Cache;
-use super::sharing::Direction;
-use crate::digest::Digest;
-use crate::error::{Error, ErrorKind, Result, err};
-use crate::remote::{Body, Key, Patience, Remote};
-use crate::seam;
-use crate::store::{Counter, Origin, RemoteItem, Staged};
+use std::sync::Arc;
 
-/// Who asks the remote, which decides how long to wait and what an outage means.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Asker {
-    /// A lookup in a directory that builds publish into. It must not stop them, so it is brief, and
-    /// an outage is a miss.
-    Publisher,
-    /// Any other lookup in a mount.
-    Reader,
-    /// A command, which asks once, and so has no use for remembered misses.
-    Command,
+use derive_new::new;
+
+use super::transfers::{Direction, Transfers};
+use super::upstream::Upstream;
+use super::writer::{Writer, Writers};
+use crate::digest::{Blob, Digest};
+use crate::error::{ErrorKind, Result, err};
+use crate::remote::{Body, Key};
+use crate::store::{Counter, Counters, Locks, Objects, Origin, RemoteItem, RemoteState};
+use crate::wait::{Budget, Wait};
+use crate::{seam, tree};
+
+#[derive(new)]
+pub(super) struct Fetcher {
+    locks: Arc<Locks>,
+    objects: Arc<Objects>,
+    counters: Arc<Counters>,
+    remote_state: Arc<RemoteState>,
+    upstream: Arc<Upstream>,
+    transfers: Arc<Transfers>,
+    writers: Arc<Writers>,
 }
 
-impl Asker {
-    pub(super) fn patience(self) -> Patience {
-        if self == Self::Publisher { Patience::Brief } else { Patience::Full }
-    }
-}
-
-impl Cache {
-    /// Whether the remote would be asked about `item` now.
-    pub(crate) fn would_ask(&self, item: RemoteItem, asker: Asker) -> bool {
-        self.has_remote()
-            && (asker == Asker::Command || !self.store.remote_state.is_noted_absent(item))
-    }
-
+impl Fetcher {
     /// The object's size, here or on the remote.
-    pub(crate) fn size(&self, digest: Digest, asker: Asker) -> Result<Option<u64>> {
-        let item = RemoteItem::Object(digest);
-        let local = self.store.objects.size(digest)?;
-        let remote = self.remote().filter(|_| local.is_none() && self.would_ask(item, asker));
-        let Some(remote) = remote else { return Ok(local) };
-        let size = self
-            .asking(&remote, item, asker, || remote.size(Key::Object(digest), asker.patience()))?;
-        // The object may have been published or removed here in the meantime.
-        Ok(self.store.objects.size(digest)?.or(size.filter(|_| self.would_ask(item, asker))))
-    }
-
-    /// Runs `request`, remembers a miss, and applies the rule on outages.
-    pub(super) fn asking<T>(
-        &self,
-        remote: &Remote,
-        item: RemoteItem,
-        asker: Asker,
-        request: impl FnOnce() -> Result<Option<T>>,
-    ) -> Result<Option<T>> {
-        let was_down = remote.outage().is_some();
-        let answer = request();
-        self.note_request(
-            Direction::Down,
-            answer.as_ref().err().filter(|error| is_remote_fault(error)),
-        );
-        match answer {
-            Ok(None) if asker != Asker::Command => {
-                self.store.remote_state.note_absence(item);
-                Ok(None)
-            }
-            Err(error) if is_remote_fault(&error) => {
-                if asker != Asker::Publisher {
-                    return Err(error);
-                }
-                let level = if was_down { log::Level::Debug } else { log::Level::Warn };
-                log::log!(level, "a lookup counts as a miss: {error}");
-                Ok(None)
-            }
-            answer => answer,
+    pub fn size(&self, budget: Budget, digest: Digest) -> Result<Option<u64>> {
+        let (item, local) = (RemoteItem::Object(digest), self.objects.size(budget, digest)?);
+        if local.is_some() || !self.upstream.would_ask(budget, item) {
+            return Ok(local);
         }
+        let wait = budget.remote()?;
+        let size =
+            self.upstream.ask(wait, item, |remote| remote.size(wait, Key::Object(digest)))?;
+        // The object may have been published or removed here in the meantime.
+        let size = size.filter(|_| self.upstream.would_ask(budget, item));
+        Ok(self.objects.size(budget, digest)?.or(size))
     }
 
-    /// Brings the object here if the remote has it. It is thought to have `size` bytes.
-    ///
-    /// The caller holds `digest`, so that no removal comes between the start and the publication.
-    pub(super) fn fetch(&self, digest: Digest, size: Option<u64>) -> Result<()> {
-        self.fetch_within(digest, size, u64::MAX)
+    /// As [`Self::size`], for one who will read no more than that: nothing would expose a remote's
+    /// claim that an object is empty.
+    pub fn blob(&self, budget: Budget, digest: Digest) -> Result<Option<Blob>> {
+        let size = self.size(budget, digest)?.filter(|&size| size > 0 || digest == Digest::EMPTY);
+        Ok(size.map(|size| Blob { digest, size: size.min(i64::MAX as u64) }))
     }
 
-    /// As [`Self::fetch`], for a tree's message, which is no tree if it is longer than `limit`.
-    pub(super) fn fetch_within(&self, digest: Digest, size: Option<u64>, limit: u64) -> Result<()> {
-        let Some(remote) = self.remote() else { return Ok(()) };
+    /// Brings the object here if the remote has it, and says whether it is here then. It is thought to
+    /// have `size` bytes.
+    pub fn fetch(&self, wait: Wait, digest: Digest, size: Option<u64>) -> Result<bool> {
+        self.fetch_within(wait.afresh(), digest, size, u64::MAX)
+    }
+
+    /// As [`Self::fetch`], for a tree's message, which is no tree if it is too long.
+    pub fn fetch_message(&self, wait: Wait, digest: Digest) -> Result<bool> {
+        self.fetch_within(wait.afresh(), digest, None, tree::MAX_MESSAGE)
+    }
+
+    fn fetch_within(
+        &self,
+        wait: Wait,
+        digest: Digest,
+        size: Option<u64>,
+        limit: u64,
+    ) -> Result<bool> {
+        // So that no removal comes between the request and the publication.
+        let _hold = self.locks.hold_object(*wait, digest)?;
         let item = RemoteItem::Object(digest);
-        let is_here = || Ok(self.store.objects.size(digest)?.is_some());
-        self.shared(Direction::Down, item, None, is_here, || {
-            let receive = |body: &mut Body| match body.announced() {
-                Some(size) if size > limit => Err(err!(NotATree, "{digest} is too long to be a tree")),
-                _ => self.receive(body, item, body.announced().or(size).unwrap_or(limit)),
-            };
-            let get = || remote.get(Key::Object(digest), Patience::Full, receive);
-            let Some(mut staged) = self.asking(&remote, item, Asker::Command, get)? else {
-                return Ok(());
-            };
-            seam::reach("object-fetched");
-            let offered = staged.verify()?.blob();
-            if offered.digest != digest {
-                self.reject(digest, offered, None);
-                self.store.remote_state.note_bad_copy(digest);
-                self.store.counters.add(Counter::RemoteErrors, 1);
-                return Err(err!(
-                    Unavailable,
-                    "the remote {} has wrong bytes for {digest}: they hash to {}; publish the right \
-                     ones on this host, which uploads them",
-                    remote.address(),
-                    offered.digest
-                ));
-            }
-            self.publish(&mut staged, digest, Origin::Remote).map(drop)
-        })
+        let is_here = || Ok(self.objects.size(*wait, digest)?.is_some());
+        let receive = |body: &mut Body| match body.announced() {
+            Some(size) if size > limit => Err(err!(NotATree, "{digest} is too long to be a tree")),
+            announced => self.receive(wait, body, item, announced.or(size).unwrap_or(limit)),
+        };
+        if self.upstream.would_ask(*wait, item) {
+            self.transfers.once(wait, Direction::Down, item, is_here, || {
+                let got =
+                    self.upstream.ask(wait, item, |it| it.get(wait, Key::Object(digest), receive));
+                got?.map_or(Ok(()), |writer| self.publish(wait, writer, digest))
+            })?;
+        }
+        is_here()
     }
 
-    /// Stages a download, and cuts it off beyond `size`.
-    fn receive(&self, body: &mut Body, item: RemoteItem, size: u64) -> Result<Staged> {
-        let mut staged = self.stage(body.announced())?;
+    /// Takes in a download, and cuts it off beyond `size`.
+    fn receive(&self, wait: Wait, body: &mut Body, item: RemoteItem, size: u64) -> Result<Writer> {
+        let mut writer = self.writers.begin(None);
+        writer.expect(wait, body.announced())?;
         while let Some(chunk) = body.next_chunk()? {
-            self.store.remote_state.heartbeat(item);
-            let end = staged.size();
-            if end + chunk.len() as u64 > size {
+            self.remote_state.heartbeat(item);
+            if writer.size() + chunk.len() as u64 > size {
                 return Err(err!(
                     Unavailable,
                     "the remote sent more than the {size} bytes that were due"
                 ));
             }
-            self.write_at(&mut staged, end, chunk)?;
+            writer.append(wait, chunk)?;
         }
-        Ok(staged)
+        Ok(writer)
     }
-}
 
-fn is_remote_fault(error: &Error) -> bool {
-    matches!(error.kind(), ErrorKind::Unavailable | ErrorKind::Refused)
+    fn publish(&self, wait: Wait, mut writer: Writer, digest: Digest) -> Result<()> {
+        seam::reach("object-fetched");
+        match writer.publish(*wait, Some(digest), Origin::Remote) {
+            Err(error) if error.kind() == ErrorKind::Mismatch => {
+                self.remote_state.note_bad_copy(digest);
+                self.counters.add(Counter::RemoteErrors, 1);
+                let remote = self.upstream.remote().map(|remote| remote.address().to_string());
+                Err(err!(
+                    Unavailable,
+                    "the remote {} has wrong bytes for {digest}: they hash to {}; publish the right \
+                     ones on this host, which uploads them",
+                    remote.unwrap_or_default(),
+                    writer.blob(*wait)?.digest
+                ))
+            }
+            published => published.map(drop),
+        }
+    }
 }

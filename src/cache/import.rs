@@ -1,21 +1,37 @@
 //! Taking in many objects at once, for `put`.
 
-use std::io::Read;
+use std::io::{self, Read};
+use std::sync::Arc;
 
+use derive_new::new;
 use parking_lot::Mutex;
 
-use super::Cache;
+use super::Caller;
+use super::room::Room;
+use super::writer::{Writer, Writers};
 use crate::digest::{Blob, CHUNK, Digest};
-use crate::error::{Context, Error, ErrorKind, Result};
-use crate::store::{Batch, Claim, Origin, Staged};
+use crate::error::{Context, ErrorKind, Result};
+use crate::store::{Batch, Claim, Claims, Limits, Origin, Publisher};
 use crate::transfer::Sink;
+use crate::wait::Wait;
 
 const MOST_OBJECTS: usize = 1024;
 const MOST_BYTES: u64 = 64 << 20;
 
+#[derive(new)]
+#[new(visibility = "pub(super)")]
+pub(crate) struct Imports {
+    limits: Arc<Limits>,
+    publisher: Arc<Publisher>,
+    claims: Arc<Claims>,
+    room: Arc<Room>,
+    writers: Arc<Writers>,
+}
+
 pub(crate) struct Import {
-    cache: Cache,
-    uid: u32,
+    imports: Arc<Imports>,
+    wait: Wait,
+    caller: Caller,
     pending: Mutex<Batch>,
     most_objects: usize,
     most_bytes: u64,
@@ -23,14 +39,14 @@ pub(crate) struct Import {
     claim: Option<Mutex<Claim>>,
     /// The last commit, for the sake of its holds. Or why a commit failed: it had other callers'
     /// objects in it too, so the last one must not report success.
-    committed: Mutex<Result<Batch, (ErrorKind, String)>>,
+    committed: Mutex<Result<Batch>>,
 }
 
-impl Cache {
-    /// An import for `uid`. With `keep_all`, nothing that it takes is evicted before it is dropped.
-    pub(crate) fn import(&self, uid: u32, keep_all: bool) -> Result<Import> {
+impl Imports {
+    /// With `keep_all`, nothing that it takes is evicted before it is dropped.
+    pub fn begin(self: &Arc<Self>, wait: Wait, caller: Caller, keep_all: bool) -> Result<Import> {
         // Staged files cannot be evicted, so a batch takes only a small part of a small cache.
-        let space = self.store.limits.space()?;
+        let space = self.limits.space()?;
         let most_bytes = MOST_BYTES.min(space.capacity() / 32);
         let most_objects = match space.inodes {
             // The filesystem makes inodes as it goes.
@@ -38,11 +54,12 @@ impl Cache {
             inodes => MOST_OBJECTS.min((inodes / 32) as usize),
         };
         let claim =
-            keep_all.then(|| self.with_room(0, || self.store.claims.begin())).transpose()?;
+            keep_all.then(|| self.room.with(*wait, 0, || self.claims.begin(wait))).transpose()?;
         let (pending, committed) = (Mutex::default(), Mutex::new(Ok(Batch::default())));
         Ok(Import {
-            cache: self.clone(),
-            uid,
+            imports: self.clone(),
+            wait,
+            caller,
             pending,
             most_objects,
             most_bytes,
@@ -53,21 +70,10 @@ impl Cache {
 }
 
 impl Import {
-    /// Takes a file that is staged already.
-    pub fn adopt(
-        &self,
-        mut staged: Staged,
-        origin: Origin,
-        expected: Option<Digest>,
-    ) -> Result<Blob> {
-        let offered = staged.verify()?.blob();
-        if let Some(expected) = expected {
-            staged
-                .verify_as(expected)
-                .inspect_err(|_| self.cache.reject(expected, offered, Some(self.uid)))?;
-        }
-        self.push(Batch::of_staged(&self.cache.store.publisher, staged, origin)?)?;
-        Ok(offered)
+    /// Takes all that `writer` has.
+    pub fn adopt(&self, writer: Writer, origin: Origin, expected: Option<Digest>) -> Result<Blob> {
+        let (blob, one) = writer.into_batch(self.wait, expected, origin)?;
+        self.push(one).map(|()| blob)
     }
 
     fn push(&self, one: Batch) -> Result<()> {
@@ -82,27 +88,31 @@ impl Import {
     }
 
     fn publish(&self, mut batch: Batch) -> Result<()> {
-        let cache = &self.cache;
-        let outcome = cache.with_room(0, || {
+        let outcome = self.imports.room.with(*self.wait, 0, || {
             self.claim.iter().try_for_each(|claim| claim.lock().extend(batch.digests()))?;
-            batch.commit(&cache.store.publisher)
+            batch.commit(self.wait, &self.imports.publisher)
         });
         let mut committed = self.committed.lock();
         match &outcome {
             Ok(()) if committed.is_ok() && batch.len() > 0 => *committed = Ok(batch.keep_last()),
             Ok(()) => {}
-            Err(error) => *committed = Err((error.kind(), error.to_string())),
+            Err(error) => *committed = Err(error.clone()),
         }
         outcome
     }
 
-    /// Frees what this import itself takes up, if `stage` finds no room.
-    fn staging<T>(&self, mut stage: impl FnMut() -> Result<T>) -> Result<T> {
-        match stage() {
+    /// Frees what this import itself takes up, if `write` finds no room.
+    fn writing(
+        &self,
+        writer: &mut Writer,
+        write: impl Fn(&mut Writer) -> Result<()>,
+    ) -> Result<()> {
+        match write(writer) {
             Err(error) if error.kind() == ErrorKind::Full && self.claim.is_none() => {
                 self.commit()?;
                 let _ = self.committed.lock().as_mut().map(std::mem::take);
-                stage()
+                writer.forget_failure();
+                write(writer)
             }
             outcome => outcome,
         }
@@ -111,7 +121,13 @@ impl Import {
 
 impl Sink for Import {
     fn reuse(&self, digest: Digest, origin: Origin) -> Result<bool> {
-        let stored = Batch::of_stored(&self.cache.store.publisher, digest, origin)?;
+        let stored = Batch::of_stored(
+            self.wait,
+            &self.imports.publisher,
+            digest,
+            origin,
+            self.caller.user(),
+        )?;
         stored.map_or(Ok(false), |one| self.push(one).map(|()| true))
     }
 
@@ -122,33 +138,38 @@ impl Sink for Import {
         origin: Origin,
         expected: Option<Digest>,
     ) -> Result<Blob> {
-        let mut staged = self.staging(|| self.cache.stage(size))?;
+        let mut writer = self.imports.writers.begin(Some(self.caller));
+        self.writing(&mut writer, |writer| writer.expect(self.wait, size))?;
         let mut buffer = vec![0; size.map_or(CHUNK, |size| (size as usize).clamp(1, CHUNK))];
         loop {
-            let read = content.read(&mut buffer).cannot(|| "read it")?;
-            if read == 0 {
-                return self.adopt(staged, origin, expected);
+            match content.read(&mut buffer) {
+                Ok(0) => return self.adopt(writer, origin, expected),
+                Err(cause) if cause.kind() == io::ErrorKind::Interrupted => {}
+                read => {
+                    let bytes = &buffer[..read.cannot(|| "read it")?];
+                    self.writing(&mut writer, |writer| writer.append(self.wait, bytes))?;
+                }
             }
-            let end = staged.size();
-            self.staging(|| self.cache.write_at(&mut staged, end, &buffer[..read]))?;
         }
     }
 
     fn has_room(&self, size: u64) -> bool {
         // What can never fit is refused sooner by trying to stage it.
-        self.cache
-            .store
+        self.imports
             .limits
             .space()
             .is_ok_and(|space| space.shortfall(size) == 0 || size > space.capacity())
     }
 
+    fn make_room(&self, size: u64) -> Result<()> {
+        // What is pending may be in the store already, and must be protected first.
+        self.commit()?;
+        self.imports.writers.begin(Some(self.caller)).reserve(*self.wait, size)
+    }
+
     fn commit(&self) -> Result<()> {
         let pending = std::mem::take(&mut *self.pending.lock());
         self.publish(pending)?;
-        match &*self.committed.lock() {
-            Ok(_) => Ok(()),
-            Err((kind, message)) => Err(Error::new(*kind, message.clone())),
-        }
+        self.committed.lock().as_ref().map(drop).map_err(Clone::clone)
     }
 }

@@ -1,30 +1,38 @@
 //! Loading names from the remote, and refreshing them, without ever undoing a local change.
 
 use std::collections::HashSet;
+use std::sync::Arc;
 use std::time::Duration;
 
+use derive_new::new;
 use parking_lot::Mutex;
 
-use super::Cache;
-use super::fetch::Asker;
-use super::sharing::Direction;
-use crate::digest::Digest;
+use super::room::Room;
+use super::transfers::{Direction, Transfers};
+use super::upstream::Upstream;
+use super::writer::Writers;
 use crate::error::{ErrorKind, Result, err};
-use crate::id::Id;
 use crate::namespace::NameKey;
 use crate::namespace::action_result::{self, MAX_REF};
-use crate::remote::{Body, Key, Remote};
-use crate::store::{Hold, Origin, Record, RemoteItem};
+use crate::remote::Key;
+use crate::store::{Names, Origin, Record, RemoteItem};
+use crate::wait::Wait;
 use crate::{clock, parallel, seam};
 
 const FRESH_FOR: Duration = Duration::from_secs(60);
 const MOST_REFRESHES: usize = 4096;
-/// The longest that a publisher's lookup waits for another's load.
-const BRIEF: Duration = Duration::from_millis(1800);
 
-/// Names that were served although they are due for a refresh.
-#[derive(Default)]
-pub(super) struct Refreshes(Mutex<HashSet<NameKey>>);
+#[derive(new)]
+pub(super) struct Loader {
+    names: Arc<Names>,
+    upstream: Arc<Upstream>,
+    transfers: Arc<Transfers>,
+    room: Arc<Room>,
+    writers: Arc<Writers>,
+    /// Names that were served although they are due for a refresh.
+    #[new(default)]
+    stale: Mutex<HashSet<NameKey>>,
+}
 
 /// Whether the remote's value should replace `record`. A local write that is not uploaded has no
 /// time of syncing, so it never is.
@@ -32,27 +40,27 @@ fn is_due(record: &Record) -> bool {
     !record.is_expired() && record.synced.is_some_and(|synced| clock::since(synced) > FRESH_FOR)
 }
 
-impl Cache {
+impl Loader {
     /// Whether a name that does not exist here would be looked for on the remote. An expired record
     /// stands in the way, or expiry would only bring the value back.
-    pub(crate) fn would_load(&self, key: &NameKey) -> Result<bool> {
+    pub fn would_load(&self, key: &NameKey) -> Result<bool> {
         Ok(key.namespace.travels
-            && self.would_ask(RemoteItem::Name(key.hash()), Asker::Reader)
-            && self.store.names.read(key)?.is_none_or(|record| is_due(&record)))
+            && self.upstream.is_worth_asking(RemoteItem::Name(key.hash()))
+            && self.names.read(key)?.is_none_or(|record| is_due(&record)))
     }
 
-    pub(super) fn refresh_if_due(&self, key: &NameKey, record: &Record) {
-        let mut queue = self.inner.refreshes.0.lock();
-        if is_due(record) && queue.len() < MOST_REFRESHES {
-            queue.insert(key.clone());
+    pub fn refresh_if_due(&self, key: &NameKey, record: &Record) {
+        let mut stale = self.stale.lock();
+        if is_due(record) && stale.len() < MOST_REFRESHES {
+            stale.insert(key.clone());
         }
     }
 
     /// Refreshes the names that were served stale.
-    pub(crate) fn refresh_names(&self) {
-        let due = std::mem::take(&mut *self.inner.refreshes.0.lock());
+    pub fn refresh(&self, wait: Wait) {
+        let due = std::mem::take(&mut *self.stale.lock());
         let _ = parallel::for_each(8, &due, |key| {
-            if let Err(error) = self.load(key, Asker::Publisher) {
+            if let Err(error) = self.load(wait.briefly(), key) {
                 log::warn!("cannot refresh the {key}: {error}");
             }
             Ok(())
@@ -60,89 +68,56 @@ impl Cache {
     }
 
     /// Takes the remote's value for `key`, once for all who ask at the same time.
-    pub(super) fn load(&self, key: &NameKey, asker: Asker) -> Result<()> {
-        let Some(remote) = self.remote() else { return Ok(()) };
-        let item = RemoteItem::Name(key.hash());
-        let patience = (asker == Asker::Publisher).then_some(BRIEF);
-        let loaded = self.shared(
-            Direction::Down,
-            item,
-            patience,
-            || Ok(!self.would_load(key)?),
-            || {
-                // A version can move for another name's sake. If it moved for this one's, no load is due.
-                for _ in 0..3 {
-                    if self.load_once(&remote, key, asker)? || !self.would_load(key)? {
-                        break;
-                    }
+    pub fn load(&self, wait: Wait, key: &NameKey) -> Result<()> {
+        let (item, is_done) = (RemoteItem::Name(key.hash()), || Ok(!self.would_load(key)?));
+        let loaded = self.transfers.once(wait, Direction::Down, item, is_done, || {
+            // A version can move for another name's sake. If it moved for this one's, no load is due.
+            for _ in 0..3 {
+                if self.load_once(wait, key)? || is_done()? {
+                    break;
                 }
-                Ok(())
-            },
-        );
-        match loaded {
-            Err(error)
-                if asker == Asker::Publisher
-                    && matches!(error.kind(), ErrorKind::Unavailable | ErrorKind::Full) =>
-            {
-                Ok(())
             }
-            loaded => loaded,
+            Ok(())
+        });
+        match loaded.as_ref().map_err(|error| error.kind()) {
+            Err(ErrorKind::Unavailable | ErrorKind::Full) if wait.is_brief => Ok(()),
+            _ => loaded,
         }
     }
 
     /// False if the answer was discarded, because the name changed while it was on its way.
-    fn load_once(&self, remote: &Remote, key: &NameKey, asker: Asker) -> Result<bool> {
-        let item = RemoteItem::Name(key.hash());
-        let (version, old) = self.store.names.read_versioned(key)?;
+    fn load_once(&self, wait: Wait, key: &NameKey) -> Result<bool> {
+        let (version, old) = self.names.read_versioned(key)?;
         if !self.would_load(key)? {
             return Ok(true);
         }
-        let limit = key.namespace.content.as_ref().map_or(MAX_REF, |format| format.longest);
-        let get =
-            || remote.get(Key::Name(key.hash()), asker.patience(), |body| read_all(body, limit));
-        let Some(bytes) = self.asking(remote, item, asker, get)? else { return Ok(true) };
-        let (target, _hold) = match key.namespace.content {
+        let (hash, content) = (key.hash(), key.namespace.content.as_ref());
+        let limit = content.map_or(MAX_REF, |format| format.longest);
+        let value = self.upstream.ask(wait, RemoteItem::Name(hash), |remote| {
+            remote.get(wait, Key::Name(hash), |body| body.read_all(limit))
+        });
+        let Some(value) = value? else { return Ok(true) };
+        let (target, _hold) = match content {
             // A miss, but not one to remember: the ref of that key is there.
-            Some(_) if action_result::resembles_ref(&bytes) => return Ok(true),
-            Some(_) => self.store_content(&bytes).map(|(id, hold)| (id, Some(hold)))?,
-            _ => {
-                let target = action_result::decode_ref(&bytes);
-                (
-                    target.ok_or_else(|| {
-                        err!(
-                            Unavailable,
-                            "what the remote has for the {key} is no ref; set it again"
-                        )
-                    })?,
-                    None,
-                )
+            Some(_) if action_result::resembles_ref(&value) => return Ok(true),
+            Some(_) => {
+                let mut writer = self.writers.begin(None);
+                writer.expect(wait, Some(value.len() as u64))?;
+                writer.append(wait, &value)?;
+                let published = writer.publish(*wait, None, Origin::Remote)?;
+                (published.blob.digest.into(), Some(published))
+            }
+            None => {
+                let no_ref = || {
+                    err!(Unavailable, "what the remote has for the {key} is no ref; set it again")
+                };
+                (action_result::decode_ref(&value).ok_or_else(no_ref)?, None)
             }
         };
         let (owner, expires) = old.as_ref().map_or((None, None), |old| (old.owner, old.expires));
         let record = Record { target, owner, expires, synced: Some(clock::now()) };
-        let mut prepared = self.with_room(0, || self.store.names.prepare(&record))?;
+        let mut prepared = self.room.with(*wait, 0, || self.names.prepare(wait, &record, None))?;
         seam::reach("name-loaded");
-        self.store.names.swap(key, version, Some(&mut prepared), || !record.is_expired())
+        self.names.swap(wait, key, version, Some(&mut prepared), || !record.is_expired())
     }
-
-    fn store_content(&self, bytes: &[u8]) -> Result<(Id, Hold)> {
-        let digest = Digest::of(bytes);
-        let mut staged = self.stage(Some(bytes.len() as u64))?;
-        self.write_at(&mut staged, 0, bytes)?;
-        Ok((digest.into(), self.publish(&mut staged, digest, Origin::Remote)?.hold))
-    }
-}
-
-pub(super) fn read_all(body: &mut Body, limit: u64) -> Result<Vec<u8>> {
-    let mut bytes = Vec::new();
-    while let Some(chunk) = body.next_chunk()? {
-        if (bytes.len() + chunk.len()) as u64 > limit {
-            return Err(err!(
-                Unavailable,
-                "the remote's entry is longer than the limit of {limit} bytes"
-            ));
-        }
-        bytes.extend_from_slice(chunk);
-    }
-    Ok(bytes)
 }

@@ -1,130 +1,138 @@
 //! The cache as its users see it: the store first, then the remote, within the limits.
 //!
-//! `api` is the library's face. The other files each add one concern to [`Cache`], for the mount and
-//! the commands.
+//! A door gets [`Parts`], and nothing below them. `api` is the library's face.
 
 mod api;
-mod control;
+mod caller;
+mod catalog;
+mod checks;
 mod directories;
 mod fetch;
+mod hold;
 mod import;
 mod loading;
 mod names;
-mod reading;
+mod operations;
+mod reader;
 mod recent;
-mod sharing;
+mod resolve;
+mod room;
 mod status;
+mod surveys;
+mod transfers;
 mod trees;
 mod upkeep;
 mod upload;
-mod writing;
+mod upstream;
+mod writer;
 
 use std::path::Path;
 use std::sync::Arc;
 
-use parking_lot::Mutex;
-
-pub use api::{Hold, Object};
-pub(crate) use control::{Request, Response};
-pub(crate) use fetch::Asker;
-pub(crate) use import::Import;
-pub(crate) use names::{Condition, NameWrite};
-pub(crate) use reading::missing;
+pub use api::Object;
+pub(crate) use caller::Caller;
+pub(crate) use catalog::{Catalog, is_present};
+use checks::Checks;
+pub(crate) use checks::Rigour;
+pub(crate) use directories::Directories;
+use fetch::Fetcher;
+pub use hold::Hold;
+pub(crate) use import::{Import, Imports};
+use loading::Loader;
+pub(crate) use names::{Condition, NameEditor, NameWrite};
+pub(crate) use operations::{Listed, Operations, Request, Response, Session};
+pub(crate) use reader::{Reader, Readers, lost};
+pub(crate) use resolve::Resolver;
+use room::Room;
+use status::Inspector;
 pub(crate) use status::Status;
-pub(crate) use trees::is_present;
+use surveys::Surveys;
+use transfers::Transfers;
+pub(crate) use trees::Trees;
 pub(crate) use upkeep::Upkeep;
+use upload::Uploader;
+use upstream::Upstream;
+pub(crate) use writer::{Writer, Writers};
 
-use crate::error::Result;
+use crate::error::{Error, Result, err};
 use crate::gc::Collector;
-use crate::remote::Remote;
-use crate::store::{Area, Counter, IfAbsent, Store};
+use crate::id::Id;
+pub(crate) use crate::store::{FileId, Origin, Record};
+use crate::store::{IfAbsent, Store};
+pub(crate) use crate::transfer::Sink;
+pub(crate) use crate::tree::{Directory, Entry, Kind, MAX_DEPTH};
+use crate::wire::wire;
 
 /// A handle on a store, which it shares with any number of mounts and other processes.
 ///
 /// Clones are cheap, and all methods may be called from any thread.
 #[derive(Clone)]
 pub struct Cache {
-    store: Arc<Store>,
-    inner: Arc<Inner>,
+    pub(crate) parts: Arc<Parts>,
+    pub(crate) store: Arc<Store>,
+    pub(crate) collector: Arc<Collector>,
+    pub(crate) upstream: Arc<Upstream>,
+    loader: Arc<Loader>,
+    uploader: Arc<Uploader>,
 }
 
-struct Inner {
-    collector: Collector,
-    checked: reading::Checked,
-    trees: trees::Known,
-    directories: directories::Decoded,
-    outcomes: sharing::Outcomes,
-    refreshes: loading::Refreshes,
-    delivered: upload::Delivered,
-    setbacks: upload::Setbacks,
-    /// With the `instance-credentials` that it was made with.
-    remote: Mutex<Option<(Arc<Remote>, bool)>>,
-    /// Why the last request for a lookup or an upload failed, if it did.
-    remote_faults: Mutex<[Option<String>; 2]>,
+/// All that a door may use. None of it lets a door forget a hold, a check or a limit.
+pub(crate) struct Parts {
+    /// The uid and gid of the store's owner.
+    pub owner: (u32, u32),
+    pub readers: Arc<Readers>,
+    pub writers: Arc<Writers>,
+    pub catalog: Arc<Catalog>,
+    pub trees: Arc<Trees>,
+    pub directories: Arc<Directories>,
+    pub resolver: Arc<Resolver>,
+    pub name_editor: Arc<NameEditor>,
+    pub imports: Arc<Imports>,
+    pub operations: Arc<Operations>,
 }
 
 impl Cache {
     pub(crate) fn at(path: &Path, if_absent: IfAbsent) -> Result<Self> {
         let store = Arc::new(Store::open(path, if_absent)?);
         store.settings.load()?;
-        let inner = Inner {
-            collector: Collector::new(store.clone()),
-            checked: Default::default(),
-            trees: Default::default(),
-            directories: Default::default(),
-            outcomes: Default::default(),
-            refreshes: Default::default(),
-            delivered: Default::default(),
-            setbacks: Default::default(),
-            remote: Mutex::default(),
-            remote_faults: Mutex::default(),
+        let Store { root, locks, settings, counters, events, areas, limits, staging, .. } = &*store;
+        let Store {
+            uploads, removals, objects, uses, publisher, names, claims, remote_state, ..
+        } = &*store;
+        let collector = wire!(Collector: store);
+        let upstream = wire!(Upstream: root, settings, areas, counters, remote_state);
+        let transfers = wire!(Transfers: locks, remote_state);
+        let room = wire!(Room: collector);
+        let checks = wire!(Checks: settings, objects);
+        let writers = wire!(Writers: limits, staging, publisher, events, room, checks);
+        let fetcher =
+            wire!(Fetcher: locks, objects, counters, remote_state, upstream, transfers, writers);
+        let readers = wire!(Readers: locks, objects, uses, counters, upstream, checks, fetcher);
+        let surveys = wire!(Surveys: locks, areas, removals, objects, uses, checks);
+        let trees = wire!(Trees: locks, limits, objects, upstream, fetcher, surveys);
+        let directories = wire!(Directories: locks, objects, upstream, fetcher);
+        let catalog = wire!(Catalog: locks, areas, limits, objects, uses, counters, collector, upstream, fetcher, trees);
+        let loader = wire!(Loader: names, upstream, transfers, room, writers);
+        let resolver = wire!(Resolver: names, upstream, fetcher, trees, loader);
+        let name_editor =
+            wire!(NameEditor: names, objects, publisher, upstream, room, catalog, resolver);
+        let imports = wire!(Imports: limits, publisher, claims, room, writers);
+        let uploader = wire!(Uploader: objects, names, uploads, events, remote_state, upstream, transfers, room, checks);
+        let inspector = wire!(Inspector: store, collector, upstream);
+        let operations = wire!(Operations: objects, events, upstream, catalog, resolver, name_editor, uploader, inspector);
+        let parts = Parts {
+            owner: root.owner(),
+            readers,
+            writers,
+            catalog,
+            trees,
+            directories,
+            resolver,
+            name_editor,
+            imports,
+            operations,
         };
-        Ok(Self { store, inner: Arc::new(inner) })
-    }
-
-    pub(crate) fn store(&self) -> &Arc<Store> {
-        &self.store
-    }
-
-    pub(crate) fn collector(&self) -> &Collector {
-        &self.inner.collector
-    }
-
-    pub(crate) fn has_remote(&self) -> bool {
-        self.store.settings.get().remote.is_some()
-    }
-
-    /// The remote that the settings name at this moment.
-    pub(crate) fn remote(&self) -> Option<Arc<Remote>> {
-        let config = self.store.settings.get();
-        let (address, instance) = (config.remote.as_ref()?, config.instance_credentials);
-        let mut current = self.inner.remote.lock();
-        let replaced = current
-            .take_if(|(remote, made_with)| remote.address() != address || *made_with != instance);
-        if replaced.is_some() {
-            *self.inner.remote_faults.lock() = Default::default();
-        }
-        let owner = self.store.root.owner().0;
-        let make = || (Arc::new(Remote::new(address.clone(), instance, owner)), instance);
-        Some(current.get_or_insert_with(make).0.clone())
-    }
-
-    /// What is wrong with the remote, as far as this process has seen. A refusal of credentials is
-    /// no outage, but an operator needs to hear of it all the same.
-    pub(crate) fn remote_trouble(&self) -> Option<String> {
-        let outage = self.remote()?.outage();
-        let [down, up] = self.inner.remote_faults.lock().clone();
-        // Another process may have sent what this one could not.
-        outage.or(down).or(up.filter(|_| self.store.areas.entries(Area::Uploads) > 0))
-    }
-
-    /// Takes note of how a request to the remote has ended.
-    fn note_request(&self, direction: sharing::Direction, fault: Option<&crate::Error>) {
-        self.store.counters.add(Counter::RemoteErrors, fault.is_some().into());
-        // An outage is reported as such, and only while it lasts.
-        let is_outage = self.remote().is_some_and(|remote| remote.outage().is_some());
-        self.inner.remote_faults.lock()[direction as usize] =
-            fault.filter(|_| !is_outage).map(ToString::to_string);
+        Ok(Self { parts: Arc::new(parts), store, collector, upstream, loader, uploader })
     }
 }
 
@@ -132,4 +140,8 @@ impl std::fmt::Debug for Cache {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_tuple("Cache").field(&self.store.root.path()).finish()
     }
+}
+
+pub(crate) fn missing(id: Id) -> Error {
+    err!(Missing, "{id} is not in the cache")
 }

@@ -1,19 +1,22 @@
 //! A picture of the whole cache, for `status`.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
+use std::sync::Arc;
 
-use serde::Serialize;
+use derive_new::new;
+use serde::{Deserialize, Serialize};
 
-use super::Cache;
+use super::upstream::Upstream;
 use crate::clock;
 use crate::digest::Digest;
 use crate::error::Result;
-use crate::gc::Cover;
+use crate::gc::{Collector, Cover};
 use crate::id::Id;
-use crate::store::{Area, Cause, Counter, Domain, LockKey, MountInfo};
+use crate::store::{Area, Cause, Counter, Domain, LockKey, MountInfo, Store};
+use crate::wait::Wait;
 
 /// Sizes are bytes of disk.
-#[derive(Serialize)]
+#[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Status {
     pub store: String,
     pub objects: u64,
@@ -37,7 +40,7 @@ pub(crate) struct Status {
     pub fetched: u64,
     pub uploaded: u64,
     pub quarantined: u64,
-    pub removed: BTreeMap<&'static str, u64>,
+    pub removed: BTreeMap<String, u64>,
     pub mounts: Vec<MountInfo>,
     pub holders: Vec<Holder>,
     pub pins: Vec<Pin>,
@@ -48,14 +51,14 @@ pub(crate) struct Status {
     pub remote: Option<RemoteHealth>,
 }
 
-#[derive(Serialize)]
+#[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Holder {
     pub id: Id,
     pub pid: u32,
     pub command: Option<String>,
 }
 
-#[derive(Serialize)]
+#[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Pin {
     pub name: String,
     pub id: Id,
@@ -63,20 +66,27 @@ pub(crate) struct Pin {
     pub expires: Option<String>,
 }
 
-#[derive(Serialize)]
+#[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct RemoteHealth {
     pub address: String,
     pub reachable: bool,
     pub error: Option<String>,
 }
 
-impl Cache {
-    pub(crate) fn status(&self) -> Result<Status> {
+#[derive(new)]
+pub(super) struct Inspector {
+    store: Arc<Store>,
+    collector: Arc<Collector>,
+    upstream: Arc<Upstream>,
+}
+
+impl Inspector {
+    pub fn status(&self, wait: Wait) -> Result<Status> {
         let store = &self.store;
-        store.areas.audit_all()?;
+        store.areas.audit_all(wait)?;
         let (space, mounts, holders) =
             (store.limits.space()?, store.session.mounts()?, self.holders()?);
-        let mut pins = store.names.read_pins()?;
+        let mut pins = store.names.read_pins(wait)?;
         pins.retain(|(_, pin)| !pin.is_expired());
         let mut counted = HashSet::new();
         let (hits, misses) =
@@ -91,8 +101,12 @@ impl Cache {
             min_free: space.min_free,
             max_age_seconds: store.settings.get().max_age.map(|age| age.as_secs()),
             shortfall_bytes: space.shortfall(0),
-            pinned_bytes: self.disk_of(pins.iter().map(|(_, pin)| pin.target), &mut counted)?,
-            held_bytes: self.disk_of(holders.iter().map(|holder| holder.id), &mut counted)?,
+            pinned_bytes: self.disk_of(
+                wait,
+                pins.iter().map(|(_, pin)| pin.target),
+                &mut counted,
+            )?,
+            held_bytes: self.disk_of(wait, holders.iter().map(|holder| holder.id), &mut counted)?,
             staged_bytes: store.limits.staged_bytes().saturating_sub(dead_writers),
             quarantine_bytes: store.areas.bytes(Area::Quarantine),
             hits,
@@ -104,9 +118,9 @@ impl Cache {
             uploaded: store.counters.get(Counter::Uploaded),
             quarantined: store.counters.get(Counter::Quarantined),
             removed: Cause::ALL
-                .map(|cause| (cause.name(), store.counters.get(Counter::Removed(cause))))
+                .map(|cause| (cause.name().into(), store.counters.get(Counter::Removed(cause))))
                 .into(),
-            remote: self.remote_health(&mounts),
+            remote: self.remote_health(wait, &mounts),
             mounts,
             holders,
             pins: Vec::from_iter(pins.iter().map(|(name, pin)| Pin {
@@ -115,7 +129,7 @@ impl Cache {
                 uid: pin.owner,
                 expires: pin.expires.map(clock::format),
             })),
-            broken_pins: self.collector().broken_pins()?,
+            broken_pins: self.collector.broken_pins(wait)?,
             upload_queue: store.areas.entries(Area::Uploads),
             failed_uploads: store.uploads.failures(),
         })
@@ -154,12 +168,17 @@ impl Cache {
     }
 
     /// The disk that `ids` take, leaving out what is in `counted` already.
-    fn disk_of(&self, ids: impl Iterator<Item = Id>, counted: &mut HashSet<Digest>) -> Result<u64> {
+    fn disk_of(
+        &self,
+        wait: Wait,
+        ids: impl Iterator<Item = Id>,
+        counted: &mut HashSet<Digest>,
+    ) -> Result<u64> {
         let mut disk = 0;
         for id in ids.collect::<HashSet<_>>() {
             let digests = match id {
                 Id::Object(digest) => vec![digest],
-                Id::Tree(root) => Cover::of(&self.store, root)?.members,
+                Id::Tree(root) => Cover::of(wait, &self.store, root)?.members,
             };
             for digest in digests.into_iter().filter(|&digest| counted.insert(digest)) {
                 disk += self.store.objects.stat(digest)?.map_or(0, |meta| meta.disk);
@@ -170,13 +189,13 @@ impl Cache {
 
     /// What the mounts say, since they may have credentials that this process lacks. Failing that,
     /// what a request shows.
-    fn remote_health(&self, mounts: &[MountInfo]) -> Option<RemoteHealth> {
-        let remote = self.remote()?;
+    fn remote_health(&self, wait: Wait, mounts: &[MountInfo]) -> Option<RemoteHealth> {
+        let remote = self.upstream.remote()?;
         let error = match mounts {
-            [] => remote.probe().err().map(|error| error.to_string()),
+            [] => remote.probe(wait).err().map(|error| error.to_string()),
             _ => mounts.iter().find_map(|mount| mount.remote_outage.clone()).or_else(|| {
                 // An idle mount has asked nothing.
-                let error = remote.probe().err();
+                let error = remote.probe(wait).err();
                 error.filter(|_| remote.is_unreachable()).map(|error| error.to_string())
             }),
         };

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use super::Cache;
 use crate::error::Result;
 use crate::store::Area;
+use crate::wait::Wait;
 
 /// Work that comes round again: after its period, and never for more than a fiftieth of the time.
 #[derive(Default)]
@@ -48,8 +49,8 @@ const SECOND: Duration = Duration::from_secs(1);
 
 impl Upkeep {
     /// One round of looking after the counts and the names.
-    pub fn tidy(&mut self, cache: &Cache) {
-        let (store, collector) = (&cache.store, cache.collector());
+    pub fn tidy(&mut self, wait: Wait, cache: &Cache) {
+        let (store, collector) = (&cache.store, &cache.collector);
         self.uses.run_if_due(SECOND, "recording uses", || {
             store.uses.flush();
             Ok(())
@@ -57,14 +58,14 @@ impl Upkeep {
         self.audit.run_if_due(SECOND, "checking the counts", || {
             store.events.fit();
             store.session.sweep_leftovers(false)?;
-            store.areas.audit_all()
+            store.areas.audit_all(wait)
         });
         // Only this finds a file that has changed in place.
         self.recount.run_if_due(SECOND, "recounting", || {
             self.areas_recounted += 1;
             let used: Vec<Area> = Area::all().filter(|&area| store.areas.bytes(area) > 0).collect();
             used.get(self.areas_recounted % used.len().max(1))
-                .map_or(Ok(()), |&area| store.areas.recount(area))
+                .map_or(Ok(()), |&area| store.areas.recount(wait, area))
         });
         // A sweep for max-age looks at every object, so a large store gets fewer.
         let period = match store.settings.get().max_age {
@@ -73,12 +74,12 @@ impl Upkeep {
                 .max(SECOND * (store.areas.object_count() / 5000).min(3600) as u32),
             None => 60 * SECOND,
         };
-        self.sweep.run_if_due(period, "sweeping", || collector.sweep());
+        self.sweep.run_if_due(period, "sweeping", || collector.sweep(wait));
         self.memory.run_if_due(10 * SECOND, "freeing memory", || collector.forget_idle());
     }
 
     /// One round of eviction ahead of need.
-    pub fn trim(&mut self, cache: &Cache) {
+    pub fn trim(&mut self, wait: Wait, cache: &Cache) {
         let store = &cache.store;
         let standing = || {
             let max_size = store.settings.get().max_size.unwrap_or(u64::MAX);
@@ -97,7 +98,7 @@ impl Upkeep {
         let mut stalled = None;
         self.paced("evicting", || {
             let (stood, started) = (standing(), Instant::now());
-            let is_done = cache.collector().trim()?;
+            let is_done = cache.collector.trim(wait)?;
             let rest = (started.elapsed() * 100).min(300 * SECOND);
             stalled = (!is_done).then(|| (stood, started + rest));
             Ok(is_done)
@@ -106,20 +107,25 @@ impl Upkeep {
     }
 
     /// One round of uploads, or of asking a remote that is down whether it is back.
-    pub fn upload(&mut self, cache: &Cache, may_upload: bool) {
-        let Some(remote) = cache.remote() else { return };
+    pub fn upload(&mut self, wait: Wait, cache: &Cache, may_upload: bool) {
+        let Some(remote) = cache.upstream.remote() else { return };
         self.paced("uploading", || {
-            if remote.outage().is_some() && remote.probe().is_err() {
+            if remote.outage().is_some() && remote.probe(wait).is_err() {
                 return Ok(false);
             }
             if may_upload
                 && cache.store.settings.get().upload
                 && cache.store.areas.entries(Area::Uploads) > 0
             {
-                cache.upload_round(&())?;
+                cache.uploader.round(wait, None, &())?;
             }
             Ok(true)
         });
+    }
+
+    /// One round of refreshing the names that were served stale.
+    pub fn refresh(&mut self, wait: Wait, cache: &Cache) {
+        cache.loader.refresh(wait);
     }
 
     /// Runs `work`, less often while it fails: each failure may have cost a scan or a timeout.
@@ -145,15 +151,15 @@ impl Upkeep {
 
 impl Cache {
     /// The upkeep of a command that is about to exit, since no mount may be running.
-    pub(crate) fn settle(&self) -> Result<()> {
-        self.refresh_names();
+    pub(crate) fn settle(&self, wait: Wait) -> Result<()> {
+        self.loader.refresh(wait);
         if self.store.settings.get().max_size.is_some() {
             self.store.events.fit();
-            self.store.areas.audit_all()?;
+            self.store.areas.audit_all(wait)?;
         }
         // A process that had to evict has paid for a scan, and spares the next few that cost.
-        if self.collector().has_evicted() || self.store.limits.space()?.shortfall(0) > 0 {
-            self.collector().trim()?;
+        if self.collector.has_evicted() || self.store.limits.space()?.shortfall(0) > 0 {
+            self.collector.trim(wait)?;
         }
         Ok(())
     }

@@ -8,21 +8,26 @@ use std::time::{Duration, Instant};
 use std::{io, thread};
 
 use crossbeam_channel::{RecvTimeoutError, bounded};
+use derive_new::new;
 use parking_lot::Mutex;
 
-use super::Cache;
-use super::loading::read_all;
+use super::checks::{Checks, Rigour};
 use super::recent::Recent;
-use super::sharing::Direction;
+use super::room::Room;
+use super::transfers::{Direction, Transfers};
+use super::upstream::Upstream;
 use crate::digest::Digest;
 use crate::error::{Error, ErrorKind, Result, err};
 use crate::id::Id;
 use crate::namespace::action_result::{self, MAX_REF, REF_SIZES};
 use crate::namespace::{Format, NameKey};
 use crate::progress::Progress;
-use crate::remote::{Key, Patience, Remote, Source};
-use crate::store::{Area, EventKind, Record, RemoteItem, Upload};
+use crate::remote::{Key, Remote, Source};
+use crate::store::{
+    Area, EventKind, Events, Names, Objects, Record, RemoteItem, RemoteState, Upload, Uploads,
+};
 use crate::units::size;
+use crate::wait::Wait;
 use crate::{clock, parallel, seam, tree};
 
 const TRANSFERS: usize = 8;
@@ -33,13 +38,27 @@ const DELIVERY_LASTS: Duration = Duration::from_secs(60);
 /// How many entries may fail before a round gives up on a remote that still answers.
 const MOST_SETBACKS: usize = 32;
 
-pub(super) type Delivered = Recent<Delivery, 32_768>;
-/// When entries last failed. They go to the back, so that they cannot starve the rest.
-pub(super) type Setbacks = Recent<Instant, 32_768>;
+#[derive(new)]
+pub(super) struct Uploader {
+    objects: Arc<Objects>,
+    names: Arc<Names>,
+    uploads: Arc<Uploads>,
+    events: Arc<Events>,
+    remote_state: Arc<RemoteState>,
+    upstream: Arc<Upstream>,
+    transfers: Arc<Transfers>,
+    room: Arc<Room>,
+    checks: Arc<Checks>,
+    #[new(default)]
+    delivered: Recent<Delivery, 32_768>,
+    /// When entries last failed. They go to the back, so that they cannot starve the rest.
+    #[new(default)]
+    setbacks: Recent<Instant, 32_768>,
+}
 
 /// An object was seen on a remote.
 #[derive(Clone)]
-pub(super) struct Delivery {
+struct Delivery {
     remote: Weak<Remote>,
     /// As a directory, it was seen with all its members.
     upload: Upload,
@@ -48,7 +67,8 @@ pub(super) struct Delivery {
 }
 
 struct Round<'a> {
-    cache: &'a Cache,
+    uploader: &'a Uploader,
+    wait: Wait,
     remote: Arc<Remote>,
     /// Names by their hashes, once an entry of the queue has lacked its name.
     listed: Mutex<BTreeMap<Area, HashMap<Digest, NameKey>>>,
@@ -71,20 +91,27 @@ fn item_of(upload: Upload) -> RemoteItem {
     }
 }
 
-impl Cache {
+impl Uploader {
     /// Sends what is in the queue now. Returns how many entries it found.
-    pub(crate) fn upload_round(&self, progress: &dyn Progress) -> Result<usize> {
-        let mut queue = self.store.uploads.all()?.take(ROUND).collect::<Result<Vec<_>>>()?;
+    pub fn round(&self, wait: Wait, user: Option<u32>, progress: &dyn Progress) -> Result<usize> {
+        let is_wanted =
+            |upload| user.map_or(Ok(true), |user| self.uploads.is_queued_for(upload, user));
+        let wanted = |upload: Result<Upload>| {
+            upload.and_then(|it| Ok(is_wanted(it)?.then_some(it))).transpose()
+        };
+        let mut queue =
+            self.uploads.all()?.filter_map(wanted).take(ROUND).collect::<Result<Vec<_>>>()?;
         if queue.is_empty() {
             return Ok(0);
         }
-        let remote = self.remote().ok_or_else(|| {
+        let remote = self.upstream.remote().ok_or_else(|| {
             err!(Invalid, "uploads are waiting, but there is no remote; set one with `digestfs config remote URL`")
         })?;
-        queue.sort_by_cached_key(|&upload| (self.inner.setbacks.get(upload.digest()), upload));
+        queue.sort_by_cached_key(|&upload| (self.setbacks.get(upload.digest()), upload));
         progress.expect(queue.len() as u64);
         let (listed, in_flight, setbacks) = Default::default();
-        let round = Round { cache: self, remote, listed, in_flight, setbacks };
+        let round =
+            Round { uploader: self, wait: wait.afresh(), remote, listed, in_flight, setbacks };
 
         let (running, ended) = bounded::<()>(0);
         thread::scope(|scope| {
@@ -105,10 +132,15 @@ impl Cache {
         Err(error)
     }
 
-    /// Returns once the queue is empty. Fails if an upload was given up since the last call.
-    pub(crate) fn push_all(&self, progress: &dyn Progress) -> Result<()> {
-        while self.upload_round(progress)? > 0 {}
-        match self.store.uploads.take_failures() {
+    /// Returns once the queue is empty, or with `user` once it has nothing of theirs.
+    pub fn drain(&self, wait: Wait, user: Option<u32>, progress: &dyn Progress) -> Result<()> {
+        while self.round(wait, user, progress)? > 0 {}
+        Ok(())
+    }
+
+    /// Fails if an upload was given up since the last call: any, or one of `user`'s.
+    pub fn report_failures(&self, user: Option<u32>) -> Result<()> {
+        match self.uploads.take_failures(user)? {
             0 => Ok(()),
             failed => Err(err!(
                 Refused,
@@ -126,19 +158,19 @@ impl Round<'_> {
         self.in_flight
             .lock()
             .iter()
-            .for_each(|&upload| self.cache.store.remote_state.heartbeat(item_of(upload)));
+            .for_each(|&upload| self.uploader.remote_state.heartbeat(item_of(upload)));
         // Lookups skip the remote until it answers, and the thread that would ask is busy here.
         if self.remote.outage().is_some() {
-            let _ = self.remote.probe();
+            let _ = self.remote.probe(self.wait);
         }
     }
 
     /// Lets the round go on without `upload`, unless the others would fail as well.
     fn set_back(&self, upload: Upload, error: Error) -> Result<()> {
-        self.cache.inner.setbacks.put(upload.digest(), Instant::now(), 1);
+        self.uploader.setbacks.put(upload.digest(), Instant::now(), 1);
         if self.setbacks.lock().len() >= MOST_SETBACKS
             || error.kind() == ErrorKind::Stuck
-            || self.remote.probe().is_err()
+            || self.remote.probe(self.wait).is_err()
         {
             return Err(error);
         }
@@ -148,10 +180,9 @@ impl Round<'_> {
 
     /// Handles one entry of the queue. An error leaves it there.
     fn take(&self, upload: Upload) -> Result<()> {
-        let store = &self.cache.store;
         let taken = self.alone(
             upload,
-            || Ok(!store.uploads.is_queued(upload)?),
+            || Ok(!self.uploader.uploads.is_queued(upload)?),
             || match upload {
                 Upload::Object(_) | Upload::Directory(_) => {
                     self.send_blob(upload, Members::Unsent).map(drop)
@@ -163,7 +194,7 @@ impl Round<'_> {
         );
         let fault = taken.as_ref().err().filter(|error| error.kind() == ErrorKind::Unavailable);
         if fault.is_some() || self.setbacks.lock().is_empty() {
-            self.cache.note_request(Direction::Up, fault);
+            self.uploader.upstream.note_request(Direction::Up, fault);
         }
         taken.or_else(|error| if is_final(error.kind()) { Ok(()) } else { Err(error) })
     }
@@ -175,7 +206,7 @@ impl Round<'_> {
         is_done: impl Fn() -> Result<bool>,
         send: impl FnOnce() -> Result<()>,
     ) -> Result<()> {
-        self.cache.shared(Direction::Up, item_of(upload), None, is_done, || {
+        self.uploader.transfers.once(self.wait, Direction::Up, item_of(upload), is_done, || {
             self.in_flight.lock().insert(upload);
             let sent = send();
             self.in_flight.lock().remove(&upload);
@@ -185,15 +216,14 @@ impl Round<'_> {
 
     /// The size of what was lately seen on the remote, unless it has been queued again.
     fn delivered(&self, upload: Upload) -> Result<Option<u64>> {
-        let Cache { store, inner } = self.cache;
-        let recent = inner.delivered.get(upload.digest()).filter(|seen| {
+        let recent = self.uploader.delivered.get(upload.digest()).filter(|seen| {
             seen.at.elapsed() < DELIVERY_LASTS
                 && seen.remote.as_ptr() == Arc::as_ptr(&self.remote)
                 && (seen.upload == upload || matches!(upload, Upload::Object(_)))
         });
         match recent {
             _ if upload.digest() == Digest::EMPTY => Ok(Some(0)),
-            Some(seen) if !store.uploads.is_queued(upload)? => Ok(Some(seen.size)),
+            Some(seen) if !self.uploader.uploads.is_queued(upload)? => Ok(Some(seen.size)),
             _ => Ok(None),
         }
     }
@@ -223,14 +253,12 @@ impl Round<'_> {
             if self.delivered(Upload::Directory(digest))?.is_some() {
                 return Ok(None);
             }
-            let loaded = tree::load(&self.cache.store, digest)?;
+            let loaded = tree::load(self.wait, &self.uploader.objects, digest)?;
             absent.extend((loaded.is_none() && digest != root).then_some(digest));
             Ok(loaded)
         })?;
         for digest in absent {
-            self.remote
-                .size(Key::Object(digest), Patience::Full)?
-                .ok_or_else(|| nowhere(digest))?;
+            self.remote.size(self.wait, Key::Object(digest))?.ok_or_else(|| nowhere(digest))?;
         }
         self.ensure_objects(members.files.iter().map(|blob| blob.digest))?;
         for digest in members.directories.into_iter().filter(|&digest| digest != root) {
@@ -242,21 +270,21 @@ impl Round<'_> {
     /// Sends an object, or a directory after its members, and takes it off the queue. Returns its
     /// size.
     fn send_blob(&self, upload: Upload, members: Members) -> Result<u64> {
-        let (store, digest) = (&self.cache.store, upload.digest());
-        let is_here = || Ok(store.objects.stat(digest)?.is_some());
+        let digest = upload.digest();
+        let is_here = || Ok(self.uploader.objects.stat(digest)?.is_some());
         let sent = self.transmit_blob(upload, members);
         match &sent {
             &Ok(size) => {
                 let (remote, at) = (Arc::downgrade(&self.remote), Instant::now());
-                self.cache.inner.delivered.put(digest, Delivery { remote, upload, at, size }, 1);
-                store.uploads.dequeue(upload)?;
+                self.uploader.delivered.put(digest, Delivery { remote, upload, at, size }, 1);
+                self.uploader.uploads.dequeue(self.wait, upload)?;
             }
             // Whoever removed it has reported that; or its writer failed, or is not done yet.
             Err(error) if error.kind() == ErrorKind::Missing && !is_here()? => {
-                store.uploads.dequeue_orphan(upload, is_here)?;
+                self.uploader.uploads.dequeue_orphan(self.wait, upload, is_here)?;
             }
             Err(error) if is_final(error.kind()) => {
-                store.uploads.abandon(upload, true, &error.to_string())?;
+                self.uploader.uploads.abandon(self.wait, upload, true, &error.to_string())?;
             }
             Err(_) => {}
         }
@@ -264,39 +292,47 @@ impl Round<'_> {
     }
 
     fn transmit_blob(&self, upload: Upload, members: Members) -> Result<u64> {
-        let (store, digest) = (&self.cache.store, upload.digest());
+        let digest = upload.digest();
         if let (Upload::Directory(_), Members::Unsent) = (upload, members) {
             self.send_members(digest)?;
         }
-        let there = self.remote.size(Key::Object(digest), Patience::Full)?;
-        let here = store.objects.size(digest)?;
+        let there = self.remote.size(self.wait, Key::Object(digest))?;
+        let here = self.uploader.objects.size(*self.wait, digest)?;
         if let Some(size) = there
-            && here.is_none_or(|here| here == size && !store.remote_state.is_copy_bad(digest))
+            && here
+                .is_none_or(|here| here == size && !self.uploader.remote_state.is_copy_bad(digest))
         {
             return Ok(size);
         }
         let size = self.put_object(digest)?;
-        store.remote_state.note_copy_mended(digest);
+        self.uploader.remote_state.note_copy_mended(digest);
         self.report(upload);
         Ok(size)
     }
 
     /// Sends the local copy, which may be removed or replaced meanwhile. Returns its size.
     fn put_object(&self, digest: Digest) -> Result<u64> {
-        let store = &self.cache.store;
         for _ in 0..3 {
             // Hashed first, so that damage on this host stays on this host.
-            let Some(checked) = self.cache.local_copy(digest, true)?.map(|copy| copy.meta) else {
+            let Some(checked) = self
+                .uploader
+                .checks
+                .sound_file(*self.wait, digest, Rigour::Always)?
+                .map(|copy| copy.meta)
+            else {
                 return Err(nowhere(digest));
             };
             seam::reach("upload-checked");
             let open = || {
-                let copy = store.objects.open(digest).map_err(io::Error::other)?;
+                let copy = self.uploader.objects.open(digest).map_err(io::Error::other)?;
                 let copy = copy.filter(|copy| copy.meta.id == checked.id);
                 copy.map(|copy| copy.file).ok_or(io::ErrorKind::NotFound.into())
             };
-            let sent = self.remote.put(Key::Object(digest), Source::File(&open, checked.size));
-            if sent.is_ok() || store.objects.stat(digest)?.is_some_and(|now| now.id == checked.id) {
+            let sent =
+                self.remote.put(self.wait, Key::Object(digest), Source::File(&open, checked.size));
+            if sent.is_ok()
+                || self.uploader.objects.stat(digest)?.is_some_and(|now| now.id == checked.id)
+            {
                 return sent.map(|()| checked.size);
             }
         }
@@ -305,19 +341,20 @@ impl Round<'_> {
 
     fn report(&self, upload: Upload) {
         let (digest, kind) = (upload.digest(), upload.kind().to_owned());
-        self.cache.store.events.record(EventKind::Uploaded { digest, kind });
+        self.uploader.events.record(EventKind::Uploaded { digest, kind });
     }
 
     fn send_queued(&self, upload: Upload, area: Area) -> Result<()> {
-        let (store, hash) = (&self.cache.store, upload.digest());
-        let exists = || Ok(store.names.keys(area)?.iter().any(|key| key.hash() == hash));
-        match store
+        let hash = upload.digest();
+        let exists = || Ok(self.uploader.names.keys(area)?.iter().any(|key| key.hash() == hash));
+        match self
+            .uploader
             .uploads
             .queued_key(upload)?
             .map_or_else(|| self.search(area, hash), |key| Ok(Some(key)))?
         {
             Some(key) => self.send_name(upload, &key),
-            None => store.uploads.dequeue_orphan(upload, exists),
+            None => self.uploader.uploads.dequeue_orphan(self.wait, upload, exists),
         }
     }
 
@@ -325,18 +362,20 @@ impl Round<'_> {
     fn search(&self, area: Area, hash: Digest) -> Result<Option<NameKey>> {
         let mut listed = self.listed.lock();
         if let Entry::Vacant(unlisted) = listed.entry(area) {
-            let keys = self.cache.store.names.keys(area)?.into_iter();
+            let keys = self.uploader.names.keys(area)?.into_iter();
             unlisted.insert(keys.map(|key| (key.hash(), key)).collect());
         }
         Ok(listed.get(&area).and_then(|keys| keys.get(&hash).cloned()))
     }
 
     fn send_name(&self, upload: Upload, key: &NameKey) -> Result<()> {
-        let (cache, store) = (self.cache, &self.cache.store);
-        let (version, record) = store.names.read_versioned(key)?;
+        let (version, record) = self.uploader.names.read_versioned(key)?;
         // A newer write has a claim on the same entry of the queue.
-        let give_up =
-            || store.uploads.dequeue_orphan(upload, || Ok(store.names.version(key) != version));
+        let give_up = || {
+            self.uploader.uploads.dequeue_orphan(self.wait, upload, || {
+                Ok(self.uploader.names.version(key) != version)
+            })
+        };
         let Some(record) = record.filter(|record| !record.is_expired() && record.synced.is_none())
         else {
             return give_up();
@@ -345,21 +384,28 @@ impl Round<'_> {
             Some(format) => self.content_of(key, record.target.digest(), format),
             None => self.ref_to(record.target),
         };
-        match value.and_then(|value| self.remote.put(Key::Name(key.hash()), Source::Bytes(&value)))
-        {
+        match value.and_then(|value| {
+            self.remote.put(self.wait, Key::Name(key.hash()), Source::Bytes(&value))
+        }) {
             Ok(()) => self.report(upload),
             Err(error) if is_final(error.kind()) => {
-                store.uploads.report_lost(upload, true, &format!("the {key}: {error}"));
+                self.uploader.uploads.report_lost(upload, true, &format!("the {key}: {error}"));
                 return give_up();
             }
             Err(error) => return Err(error),
         }
         seam::reach("name-uploaded");
         let synced = Record { synced: Some(clock::now()), ..record };
-        match cache.with_room(0, || store.names.prepare(&synced)) {
-            Ok(mut prepared) => {
-                store.names.swap(key, version, Some(&mut prepared), || true).map(drop)
-            }
+        match self
+            .uploader
+            .room
+            .with(*self.wait, 0, || self.uploader.names.prepare(self.wait, &synced, None))
+        {
+            Ok(mut prepared) => self
+                .uploader
+                .names
+                .swap(self.wait, key, version, Some(&mut prepared), || true)
+                .map(drop),
             // It stays a local write, which only means that it is not refreshed.
             Err(_) => give_up(),
         }
@@ -394,15 +440,15 @@ impl Round<'_> {
     }
 
     fn has_ref_at(&self, key: Key) -> Result<bool> {
-        if self.remote.size(key, Patience::Full)?.is_none_or(|size| !REF_SIZES.contains(&size)) {
+        if self.remote.size(self.wait, key)?.is_none_or(|size| !REF_SIZES.contains(&size)) {
             return Ok(false);
         }
-        let value = self.remote.get(key, Patience::Full, |body| read_all(body, MAX_REF))?;
+        let value = self.remote.get(self.wait, key, |body| body.read_all(MAX_REF))?;
         Ok(value.is_some_and(|value| action_result::decode_ref(&value).is_some()))
     }
 
     fn read(&self, digest: Digest, format: &Format) -> Result<Option<Vec<u8>>> {
-        match self.cache.local_copy(digest, true)? {
+        match self.uploader.checks.sound_file(*self.wait, digest, Rigour::Always)? {
             Some(copy) if copy.meta.size > format.longest => Err(err!(
                 Refused,
                 "{digest} is over the limit of {} for a result",

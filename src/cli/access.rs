@@ -1,24 +1,23 @@
 //! The two ways for a command to reach a cache: its store, or a mount of it.
 
 use std::ffi::OsString;
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-use parking_lot::Mutex;
-
-use super::Globals;
 use super::client::Client;
-use crate::cache::{Cache, Request, Response};
+use super::{Globals, WAIT};
+use crate::cache::{Cache, Caller, Request, Response, Session};
 use crate::daemon;
 use crate::error::{Result, err};
 use crate::id::Id;
 use crate::namespace::Namespace;
 use crate::progress::Progress;
-use crate::store::{Area, Hold, IfAbsent};
+use crate::store::IfAbsent;
 use crate::transfer::{Sink, Source};
 
 /// Whatever is held through it stays held until it is dropped.
 pub(super) enum Access {
-    Direct(Cache, Mutex<Vec<Hold>>),
+    Direct(Cache, Session),
     Mounted(Client),
 }
 
@@ -31,13 +30,34 @@ impl Access {
         })
     }
 
+    /// For a report. Whoever can open the store behind a mount does, so that it needs no daemon.
+    pub fn for_report(globals: &Globals) -> anyhow::Result<Self> {
+        globals.store_path().map_or_else(
+            |_| Self::open(globals, IfAbsent::Fail),
+            |path| Ok(Self::to(Cache::at(&path, IfAbsent::Fail)?)),
+        )
+    }
+
+    /// For `fetch` and `push`. Only the store's owner brings credentials of their own, so root too uses
+    /// those of a daemon that can do the work.
+    pub fn for_transfer(globals: &Globals) -> anyhow::Result<Self> {
+        if let Some(mount) = daemon::mount_at(&globals.location()?)?
+            && mount.store.metadata().is_ok_and(|store| store.uid() != Caller::own().uid)
+            && let Ok(client) = Client::connect(mount)
+            && matches!(client.hello(), Ok(Response::Hello { read_only: false, .. }))
+        {
+            return Ok(Self::Mounted(client));
+        }
+        Self::for_report(globals)
+    }
+
     pub fn to(cache: Cache) -> Self {
-        Self::Direct(cache, Mutex::default())
+        Self::Direct(cache, Session::default())
     }
 
     pub fn store_path(&self) -> &Path {
         match self {
-            Self::Direct(cache, _) => cache.store().root.path(),
+            Self::Direct(cache, _) => cache.store.root.path(),
             Self::Mounted(client) => &client.mount.store,
         }
     }
@@ -45,7 +65,7 @@ impl Access {
     /// Fails if collectors cannot see what is held through this.
     pub fn check_holds(&self) -> Result<()> {
         match self {
-            Self::Direct(cache, _) => cache.store().presence.check_locks_shared(),
+            Self::Direct(cache, _) => cache.store.presence.check_locks_shared(),
             Self::Mounted(client) if client.is_connected() => Ok(()),
             Self::Mounted(client) => {
                 Err(err!(Io, "the daemon of {:?} has ended", client.mount.mount_point))
@@ -59,12 +79,9 @@ impl Access {
 
     pub fn request(&self, request: Request, progress: &dyn Progress) -> Result<Response> {
         match self {
-            Self::Direct(cache, holds) => cache.execute(
-                &request,
-                cache.own_caller(),
-                |_, hold| holds.lock().push(hold),
-                progress,
-            ),
+            Self::Direct(cache, session) => {
+                cache.parts.operations.run(WAIT, session, Caller::own(), &request, progress)
+            }
             Self::Mounted(client) => client.request(request),
         }
     }
@@ -72,7 +89,9 @@ impl Access {
     /// With `keep_all`, nothing that it takes is evicted while it and `self` exist.
     pub fn import(&self, keep_all: bool) -> Result<Box<dyn Sink>> {
         Ok(match self {
-            Self::Direct(cache, _) => Box::new(cache.import(cache.own_caller().uid, keep_all)?),
+            Self::Direct(cache, _) => {
+                Box::new(cache.parts.imports.begin(WAIT, Caller::own(), keep_all)?)
+            }
             Self::Mounted(client) => Box::new(client.import(keep_all)?),
         })
     }
@@ -87,11 +106,10 @@ impl Access {
     /// The names that may be refs on this host, in order.
     pub fn ref_names(&self) -> Result<Vec<OsString>> {
         let mut names = match self {
-            Self::Direct(cache, _) => cache
-                .store()
-                .areas
-                .names(Area::Names(Namespace::REFS, 0))?
-                .collect::<Result<Vec<_>>>()?,
+            Self::Direct(cache, _) => {
+                let names = cache.parts.resolver.stored(WAIT, Namespace::REFS, 0)?;
+                names.iter().map(|name| name.as_os_str().to_owned()).collect()
+            }
             Self::Mounted(client) => client.ref_names()?,
         };
         names.sort();
@@ -101,7 +119,7 @@ impl Access {
     /// Does the upkeep that a mount would do in the background. The command's own work is done.
     pub fn settle(&self) {
         if let Self::Direct(cache, _) = self
-            && let Err(error) = cache.settle()
+            && let Err(error) = cache.settle(WAIT)
         {
             log::warn!("{error}");
         }

@@ -6,8 +6,10 @@ use std::io::{self, Write};
 use anyhow::Result;
 use serde_json::{Value, json};
 
+use super::access::Access;
 use super::output::{self, Bar};
-use super::{Globals, YES, complain};
+use super::{Globals, WAIT, YES, complain};
+use crate::cache::Request;
 use crate::config;
 use crate::gc::GcOptions;
 use crate::store::{IfAbsent, Store};
@@ -22,7 +24,7 @@ pub(super) fn collect(globals: &Globals, options: &GcOptions) -> Result<u8> {
     let chosen = RefCell::new(Vec::new());
     let choose =
         |digest, disk| chosen.borrow_mut().extend(options.dry_run.then_some((digest, disk)));
-    let report = cache.collector().collect(options, &choose, &bar)?;
+    let report = cache.collector.collect(WAIT, options, &choose, &bar)?;
     drop(bar);
 
     let (mut out, chosen) = (output::stdout(), chosen.into_inner());
@@ -101,14 +103,14 @@ pub(super) fn config(globals: &Globals, key: Option<&str>, value: Option<&str>) 
         // A typo should not leave a new store behind.
         config::edit("", key, value)?;
         let store = Store::open(&path, IfAbsent::Create)?;
-        store.settings.set(key, value)?;
+        store.settings.set(WAIT, key, value)?;
         match store.settings.load() {
             Ok(()) => store.events.fit(),
             Err(error) => log::warn!("{key} is set, but another setting is faulty: {error}"),
         }
         return Ok(YES);
     }
-    let config = globals.cache()?.store().settings.get();
+    let config = globals.cache()?.store.settings.get();
     let show = |key: &str| -> Result<String> {
         Ok(match config.get(key)? {
             Value::Null => "none".to_owned(),
@@ -136,6 +138,8 @@ pub(super) fn config(globals: &Globals, key: Option<&str>, value: Option<&str>) 
 }
 
 pub(super) fn push(globals: &Globals) -> Result<u8> {
-    globals.cache()?.push_all(&Bar::new("uploading"))?;
+    let access = Access::for_transfer(globals)?;
+    access.request(Request::Push, &Bar::new("uploading"))?;
+    access.request(Request::ReportFailures, &())?;
     Ok(YES)
 }

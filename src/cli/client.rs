@@ -5,14 +5,16 @@ use std::fs::{self, File};
 use std::io::{self, BufWriter, Read, Write};
 use std::sync::Arc;
 
+use rustix::fs::{FallocateFlags, fallocate};
 use rustix::io::Errno;
 use rustix::ioctl::{Updater, ioctl};
+use tempfile::NamedTempFile;
 
 use crate::cache::{Request, Response, missing};
 use crate::daemon::TableEntry;
 use crate::digest::{Blob, Digest};
 use crate::error::{Context, Error, Result, err};
-use crate::fs::{CONTROL_BUFFER, CONTROL_IOCTL, ControlReply, ControlRequest};
+use crate::fs::{CONTROL_BUFFER, CONTROL_IOCTL, CONTROL_VERSION, ControlReply, ControlRequest};
 use crate::store::Origin;
 use crate::transfer::{Sink, Source, Verified};
 use crate::tree::{Directory, MAX_MESSAGE};
@@ -41,23 +43,58 @@ impl Client {
     }
 
     fn send(&self, request: &ControlRequest) -> Result<Response> {
-        let asking = || format!("ask the mount {:?}", self.mount.mount_point);
-        let mut buffer = [0; CONTROL_BUFFER];
-        serde_json::to_writer(&mut buffer[..], request).cannot(asking)?;
-        // SAFETY: the opcode says that the kernel reads and writes one buffer of exactly this size.
-        match unsafe { ioctl(&self.root, Updater::<CONTROL_IOCTL, _>::new(&mut buffer)) } {
+        let mount_point = &self.mount.mount_point;
+        let json = match self.exchange(request) {
             Err(Errno::NOTTY) => {
                 return Err(err!(
                     Invalid,
-                    "{:?} serves a single tree; give --store a mount of the whole cache",
-                    self.mount.mount_point
+                    "{mount_point:?} serves a single tree; give --store a mount of the whole cache"
                 ));
             }
-            sent => sent.cannot(asking)?,
-        }
-        let json = buffer.split(|&byte| byte == 0).next().unwrap_or_default();
-        let reply: ControlReply = serde_json::from_slice(json).cannot(asking)?;
+            Err(Errno::INVAL) if !matches!(request, ControlRequest::Hello) => {
+                return Err(self.too_old());
+            }
+            json => json.cannot(|| format!("ask the mount {mount_point:?}"))?,
+        };
+        let reply: ControlReply =
+            serde_json::from_slice(&json).cannot(|| format!("understand {mount_point:?}"))?;
         reply.map_err(|(kind, message)| Error::new(kind, message))
+    }
+
+    /// The whole reply, in however many parts it comes.
+    fn exchange(&self, request: &ControlRequest) -> Result<Vec<u8>, Errno> {
+        let mut reply = Vec::new();
+        for request in std::iter::once(request).chain(std::iter::repeat(&ControlRequest::More)) {
+            let mut buffer = [0; CONTROL_BUFFER];
+            serde_json::to_writer(&mut buffer[..], request).map_err(|_| Errno::TOOBIG)?;
+            // SAFETY: the opcode says that the kernel reads and writes one buffer of exactly this size.
+            unsafe { ioctl(&self.root, Updater::<CONTROL_IOCTL, _>::new(&mut buffer)) }?;
+            let end = buffer.iter().position(|&byte| byte == 0);
+            reply.extend(&buffer[..end.unwrap_or(CONTROL_BUFFER)]);
+            if end.is_some() {
+                break;
+            }
+        }
+        Ok(reply)
+    }
+
+    /// Fails for a daemon of the first release.
+    pub fn hello(&self) -> Result<Response> {
+        self.send(&ControlRequest::Hello)
+    }
+
+    fn too_old(&self) -> Error {
+        let (version, pid) = match self.hello() {
+            Ok(Response::Hello { version, pid, .. }) => (version, Some(pid)),
+            _ => (1, self.mount.started_by()),
+        };
+        err!(
+            Invalid,
+            "the daemon of {:?}{} has version {version} of the control protocol, and this command \
+             needs {CONTROL_VERSION}; restart it with this release",
+            self.mount.mount_point,
+            pid.map_or(String::new(), |pid| format!(", process {pid},")),
+        )
     }
 
     pub fn request(&self, request: Request) -> Result<Response> {
@@ -67,6 +104,35 @@ impl Client {
     pub fn import(&self, keep_all: bool) -> Result<Self> {
         let import = Self::connect(self.mount.clone())?;
         import.send(&ControlRequest::Begin { keep_all }).map(|_| import)
+    }
+
+    /// With room for `size` bytes, so that what cannot fit is refused before anything is evicted.
+    fn scratch_file(&self, size: u64) -> Result<NamedTempFile> {
+        let staging = self.mount.mount_point.join("staging");
+        let scratch = tempfile::Builder::new().prefix("put-").rand_bytes(16).tempfile_in(staging);
+        let scratch = scratch.cannot(|| self.copying())?;
+        if size > 1 << 20 {
+            fallocate(&scratch, FallocateFlags::KEEP_SIZE, 0, size).cannot(|| self.copying())?;
+        }
+        Ok(scratch)
+    }
+
+    fn copying(&self) -> String {
+        format!("copy it into {:?}", self.mount.mount_point.join("staging"))
+    }
+
+    fn open_object(&self, digest: Digest) -> Result<File> {
+        let path = self.mount.mount_point.join("by-digest").join(digest.to_string());
+        let mut opened = File::open(&path);
+        if opened.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::NotFound) {
+            // A lookup there takes an outage for a miss, and a command must not.
+            self.request(Request::Hold(digest.into()))?;
+            opened = File::open(&path);
+        }
+        match opened {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Err(missing(digest.into())),
+            opened => opened.cannot(|| format!("open {path:?}")),
+        }
     }
 
     pub fn ref_names(&self) -> Result<Vec<OsString>> {
@@ -89,35 +155,26 @@ impl Sink for Client {
         origin: Origin,
         expected: Option<Digest>,
     ) -> Result<Blob> {
-        let staging = self.mount.mount_point.join("staging");
-        let writing = || format!("copy it into {staging:?}");
-        let scratch = tempfile::Builder::new()
-            .prefix("put-")
-            .rand_bytes(16)
-            .tempfile_in(&staging)
-            .cannot(writing)?;
-        // What can never fit is then refused before anything is evicted for it.
-        if let Some(size) = size.filter(|&size| size > 1 << 20) {
-            rustix::fs::fallocate(&scratch, rustix::fs::FallocateFlags::KEEP_SIZE, 0, size)
-                .cannot(writing)?;
-        }
+        let scratch = self.scratch_file(size.unwrap_or(0))?;
         let mut writer = BufWriter::with_capacity(
             size.map_or(1 << 20, |size| size.min(1 << 20)) as usize,
             scratch.as_file(),
         );
-        io::copy(content, &mut writer).and_then(|_| writer.flush()).cannot(writing)?;
+        io::copy(content, &mut writer).and_then(|_| writer.flush()).cannot(|| self.copying())?;
         // Before the close, which would sync this one file alone.
         let name = scratch.path().file_name().unwrap_or_default().to_owned();
         match self.send(&ControlRequest::Adopt { name, origin, expected })? {
             Response::Stored(blob) => Ok(blob),
-            other => {
-                Err(err!(Io, "the mount answered {other:?}; is it another version of digestfs?"))
-            }
+            other => Err(other.unexpected()),
         }
     }
 
     fn has_room(&self, size: u64) -> bool {
         rustix::fs::fstatvfs(&self.root).is_ok_and(|space| space.f_bavail * space.f_frsize > size)
+    }
+
+    fn make_room(&self, size: u64) -> Result<()> {
+        self.commit().and_then(|()| self.scratch_file(size)).map(drop)
     }
 
     fn commit(&self) -> Result<()> {
@@ -126,30 +183,13 @@ impl Sink for Client {
 }
 
 impl Source for Client {
-    fn open(&self, digest: Digest) -> Result<Verified> {
-        let path = self.mount.mount_point.join("by-digest").join(digest.to_string());
-        let mut opened = File::open(&path);
-        if opened.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::NotFound) {
-            // A lookup there takes an outage for a miss, and a command must not.
-            self.request(Request::Hold(digest.into()))?;
-            opened = File::open(&path);
-        }
-        match opened {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => Err(missing(digest.into())),
-            opened => Ok(Verified {
-                file: Some(opened.cannot(|| format!("open {path:?}"))?),
-                _hold: None,
-            }),
-        }
+    fn open(&self, digest: Digest) -> Result<Box<dyn Verified>> {
+        Ok(Box::new(self.open_object(digest)?))
     }
 
     fn directory(&self, digest: Digest) -> Result<Arc<Directory>> {
-        let mut bytes = Vec::new();
-        if let Some(file) = self.open(digest)?.file {
-            file.take(MAX_MESSAGE + 1)
-                .read_to_end(&mut bytes)
-                .cannot(|| format!("read {digest}"))?;
-        }
+        let (mut bytes, file) = (Vec::new(), self.open_object(digest)?);
+        file.take(MAX_MESSAGE + 1).read_to_end(&mut bytes).cannot(|| format!("read {digest}"))?;
         Directory::decode(bytes).map(Arc::new)
     }
 }

@@ -33,6 +33,16 @@ pub(super) enum Start {
 
 impl Locator {
     pub fn parse(text: impl AsRef<OsStr>) -> Result<Self> {
+        Self::parse_as_typed(&text).or_else(|error| {
+            // A symlink or the working directory may lead into a mount.
+            let real = Path::new(&text).canonicalize().ok();
+            let is_mount = |path: &Path| matches!(daemon::mount_at(path), Ok(Some(_)));
+            let real = real.filter(|real| real.ancestors().any(is_mount));
+            real.and_then(|real| Self::parse_as_typed(real).ok()).ok_or(error)
+        })
+    }
+
+    fn parse_as_typed(text: impl AsRef<OsStr>) -> Result<Self> {
         let (path, line) = (Path::new(&text), text.as_ref().to_string_lossy());
         let plain = line.parse::<Id>();
         let parts: Vec<&OsStr> = path.iter().collect();

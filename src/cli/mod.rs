@@ -30,6 +30,9 @@ use crate::cache::Cache;
 use crate::daemon;
 use crate::error::{Error, ErrorKind, shorten};
 use crate::store::IfAbsent;
+use crate::wait::Wait;
+
+const WAIT: Wait = Wait::COMMAND;
 
 const YES: u8 = 0;
 const NO: u8 = 1;
@@ -119,8 +122,8 @@ impl Globals {
         let Some(mount) = daemon::mount_at(&location)? else { return Ok(location) };
         std::fs::read_dir(&mount.store).map_err(|cause| {
             anyhow!(
-                "cannot open {:?}, the store behind {location:?}: {cause}; only put, get, has, hold, \
-                 pin, unpin and ref work through a mount, so run this on its host as the store's owner",
+                "cannot open {:?}, the store behind {location:?}: {cause}; config, gc, rm and verify \
+                 do not work through a mount, so run this on its host as the store's owner",
                 mount.store
             )
         })?;

@@ -13,13 +13,12 @@ use super::access::Access;
 use super::locator::Locator;
 use super::output::{self, Bar};
 use super::{Globals, NO, YES, complain};
-use crate::cache::Request;
-use crate::digest::Digest;
+use crate::cache::{Listed, Request, Response};
 use crate::error::ErrorKind;
 use crate::id::Id;
 use crate::progress::Progress;
 use crate::store::IfAbsent;
-use crate::{clock, parallel, transfer};
+use crate::{parallel, transfer};
 
 /// How many requests to the remote a list of IDs has under way at once.
 const REQUESTS: usize = 16;
@@ -83,22 +82,16 @@ pub(super) fn has(globals: &Globals, ids: &[Locator], local: bool) -> Result<u8>
 }
 
 pub(super) fn list(globals: &Globals) -> Result<u8> {
-    let cache = globals.cache()?;
-    let mut out = output::stdout();
+    let (access, mut out) = (Access::for_report(globals)?, output::stdout());
     for shard in 0..=u8::MAX {
-        for digest in cache.store().objects.in_shard(shard)? {
-            let meta = cache.store().objects.stat(digest)?;
-            let Some(meta) = meta.filter(|meta| meta.size > 0 || digest == Digest::EMPTY) else {
-                continue;
-            };
-            let (size, last_used) = (meta.size, clock::format(meta.used.min(clock::now())));
-            if globals.json {
-                output::json_line(
-                    &mut out,
-                    &json!({ "digest": digest, "size": size, "last_used": last_used }),
-                )?;
-            } else {
-                writeln!(out, "{digest}  {size:>12}  {last_used}")?;
+        let objects = match access.request(Request::List(shard), &())? {
+            Response::Objects(objects) => objects,
+            other => return Err(other.unexpected().into()),
+        };
+        for object @ Listed { digest, size, last_used } in &objects {
+            match globals.json {
+                true => output::json_line(&mut out, &json!(object))?,
+                false => writeln!(out, "{digest}  {size:>12}  {last_used}")?,
             }
         }
     }
@@ -112,36 +105,34 @@ pub(super) fn remove(globals: &Globals, ids: &[Locator]) -> Result<u8> {
     let resolver = access.resolver(true);
     // All first, since one removal may take away the way to the next.
     let ids = Vec::from_iter(ids.iter().map(|id| resolver.id(id)));
-    let codes =
-        ids.into_iter().map(|id| match id.and_then(|id| cache.remove_object(id.digest())) {
-            Ok(()) => YES,
-            Err(error) if error.kind() == ErrorKind::Denied => complain(&error.into()).min(NO),
-            Err(error) => complain(&error.into()),
-        });
+    let codes = ids.into_iter().map(|id| match id.and_then(|id| cache.remove(id.digest())) {
+        Ok(()) => YES,
+        Err(error) if error.kind() == ErrorKind::Denied => complain(&error.into()).min(NO),
+        Err(error) => complain(&error.into()),
+    });
     Ok(codes.max().unwrap_or(YES))
 }
 
 pub(super) fn fetch(globals: &Globals, ids: &[Locator]) -> Result<u8> {
-    let cache = globals.cache()?;
+    let access = Access::for_transfer(globals)?;
     let (bar, code) = (Bar::new("fetching"), AtomicU8::new(YES));
     bar.expect(ids.len() as u64);
-    let access = Access::to(cache.clone());
     let resolver = access.resolver(false);
+    let has_trouble =
+        || matches!(access.request(Request::HasTrouble, &()), Ok(Response::Found(true)));
     parallel::for_each(REQUESTS, ids, |id| {
-        match resolver.id(id).and_then(|id| cache.obtain(id, &bar)) {
+        match resolver.id(id).and_then(|id| access.request(Request::Fetch(id), &bar)) {
             // The rest would only fail as slowly.
-            Err(error)
-                if error.kind() == ErrorKind::Unavailable && cache.remote_trouble().is_some() =>
-            {
+            Err(error) if error.kind() == ErrorKind::Unavailable && has_trouble() => {
                 return Err(error);
             }
             Err(error) => {
                 code.fetch_max(bar.aside(|| complain(&error.into())), Ordering::Relaxed);
             }
-            Ok(_hold) => bar.advance(),
+            Ok(_) => bar.advance(),
         }
         Ok(())
     })?;
-    cache.settle()?;
+    access.settle();
     Ok(code.into_inner())
 }

@@ -6,13 +6,17 @@ use std::time::Duration;
 use anyhow::Result;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
+use super::access::Access;
 use super::{Globals, YES, output};
-use crate::cache::Status;
+use crate::cache::{Request, Response, Status};
 use crate::store::{Event, EventKind};
 use crate::units::size;
 
 pub(super) fn status(globals: &Globals) -> Result<u8> {
-    let status = globals.cache()?.status()?;
+    let status = match Access::for_report(globals)?.request(Request::Status, &())? {
+        Response::Status(status) => status,
+        other => return Err(other.unexpected().into()),
+    };
     if globals.json { output::print_json(&status) } else { print_status(&status) }?;
     Ok(YES)
 }
@@ -95,10 +99,13 @@ fn print_status(status: &Status) -> io::Result<()> {
 }
 
 pub(super) fn events(globals: &Globals, follow: bool) -> Result<u8> {
-    let mut reader = globals.cache()?.store().events.reader();
-    let mut out = output::stdout();
+    let (access, mut out) = (Access::for_report(globals)?, output::stdout());
     loop {
-        for event in reader.read()? {
+        let events = match access.request(Request::Events, &())? {
+            Response::Events(events) => events,
+            other => return Err(other.unexpected().into()),
+        };
+        for event in events {
             if globals.json {
                 output::json_line(&mut out, &event)
             } else {

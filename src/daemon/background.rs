@@ -13,6 +13,7 @@ use crate::error::{Context, Error, Result};
 use crate::fs::Fs;
 use crate::seam;
 use crate::store::MountInfo;
+use crate::wait::Wait;
 
 /// `info` is what `status` has been told about this mount. `lost` hears if the store is removed.
 pub(super) fn start(
@@ -22,28 +23,32 @@ pub(super) fn start(
     lost: Sender<Error>,
 ) -> Result<()> {
     let every = |name, milliseconds, work| repeat(name, milliseconds, cache, lost.clone(), work);
-    let may_upload = !fs.options().read_only;
+    let may_upload = !fs.options.read_only;
     every("tidy", 250, Box::new(Upkeep::tidy))?;
     every("trim", 50, Box::new(Upkeep::trim))?;
-    every("upload", 200, Box::new(move |upkeep, cache| upkeep.upload(cache, may_upload)))?;
-    every("refresh", 100, Box::new(|_, cache| cache.refresh_names()))?;
+    every(
+        "upload",
+        200,
+        Box::new(move |upkeep, wait, cache| upkeep.upload(wait, cache, may_upload)),
+    )?;
+    every("refresh", 100, Box::new(Upkeep::refresh))?;
     every(
         "mount",
         500,
-        Box::new(move |_, cache| {
+        Box::new(move |_, _, cache| {
             fs.tidy();
             if info.log.is_some() {
-                detach::reopen_log(cache.store());
+                detach::reopen_log(&cache.store);
             }
-            let current = MountInfo { remote_outage: cache.remote_trouble(), ..info.clone() };
-            if current != info && cache.store().session.describe_mount(&current).is_ok() {
+            let current = MountInfo { remote_outage: cache.upstream.trouble(), ..info.clone() };
+            if current != info && cache.store.session.describe_mount(&current).is_ok() {
                 info = current;
             }
         }),
     )
 }
 
-type Work = Box<dyn FnMut(&mut Upkeep, &Cache) + Send>;
+type Work = Box<dyn FnMut(&mut Upkeep, Wait, &Cache) + Send>;
 
 fn repeat(
     name: &'static str,
@@ -58,11 +63,12 @@ fn repeat(
         loop {
             thread::sleep(Duration::from_millis(milliseconds));
             if !seam::is_set("no-background") {
-                if let Err(cause) = cache.store().presence.check_present() {
+                if let Err(cause) = cache.store.presence.check_present() {
                     return drop(lost.try_send(cause));
                 }
                 // The panic is logged, and the next round may fare better.
-                let _ = catch_unwind(AssertUnwindSafe(|| work(&mut upkeep, &cache)));
+                let _ =
+                    catch_unwind(AssertUnwindSafe(|| work(&mut upkeep, Wait::BACKGROUND, &cache)));
             }
         }
     };

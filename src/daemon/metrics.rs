@@ -89,7 +89,7 @@ fn metrics(registry: &Registry) -> Page {
 
 /// A remote that is down does not stop builds, so it is mentioned but is no failure.
 fn health(cache: &Cache) -> Page {
-    match (cache.store().presence.check_alive(), cache.remote_trouble()) {
+    match (cache.store.presence.check_alive(), cache.upstream.trouble()) {
         (Err(error), _) => Page::line(StatusCode::SERVICE_UNAVAILABLE, error),
         (Ok(()), Some(_)) => Page::line(StatusCode::OK, "ok, but the remote is failing"),
         (Ok(()), None) => Page::line(StatusCode::OK, "ok"),
@@ -110,7 +110,7 @@ impl fmt::Debug for Readings {
 
 impl Collector for Readings {
     fn encode(&self, mut encoder: DescriptorEncoder<'_>) -> fmt::Result {
-        let store = self.cache.store();
+        let store = &self.cache.store;
         for (name, help, counter) in COUNTERS {
             let encoder = encoder.encode_descriptor(name, help, None, MetricType::Counter)?;
             ConstCounter::new(store.counters.get(counter)).encode(encoder)?;
@@ -127,7 +127,7 @@ impl Collector for Readings {
             store.locks.holders(domain).map(|holders| holders.len() as u64).map_err(|_| fmt::Error)
         };
         let remote_up =
-            self.cache.has_remote().then(|| self.cache.remote_trouble().is_none().into());
+            self.cache.upstream.is_set().then(|| self.cache.upstream.trouble().is_none().into());
         let gauges = [
             ("usage_bytes", "Disk used", Some(space.usage)),
             ("max_size_bytes", "The limit on disk used", space.max_size),
@@ -145,12 +145,12 @@ impl Collector for Readings {
             (
                 "inodes",
                 "Inodes of this mount that the kernel knows",
-                Some(self.fs.inode_count() as u64),
+                Some(self.fs.inodes.count() as u64),
             ),
             (
                 "open_handles",
                 "Open files and directories of this mount",
-                Some(self.fs.handle_count() as u64),
+                Some(self.fs.handles.count() as u64),
             ),
         ];
         for (name, help, value) in gauges {

@@ -1,8 +1,8 @@
 //! Finding digestfs mounts in the kernel's table, without asking their daemons.
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::fs;
-use std::os::unix::ffi::OsStringExt;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 
 use crate::error::{Context, Result};
@@ -15,6 +15,27 @@ pub(crate) struct TableEntry {
     pub store: PathBuf,
     /// Tells this mount from any other that is alive.
     pub device: OsString,
+}
+
+impl TableEntry {
+    /// The process whose command line made this mount, if that can be seen. It is for naming a daemon
+    /// of the first release, which cannot be asked.
+    pub fn started_by(&self) -> Option<u32> {
+        fs::read_dir("/proc").ok()?.flatten().find_map(|process| {
+            let line = fs::read(process.path().join("cmdline")).ok()?;
+            let words = || line.split(|&byte| byte == 0).map(|it| Path::new(OsStr::from_bytes(it)));
+            let is_digestfs = words().next()?.file_name()?.to_str()?.contains("digestfs");
+            let is_mounting = words().any(|it| it.file_stem().is_some_and(|stem| stem == "mount"));
+            let is_here =
+                words().any(|it| it.file_name().is_some() && self.mount_point.ends_with(it));
+            process
+                .file_name()
+                .to_str()?
+                .parse()
+                .ok()
+                .filter(|_| is_digestfs && is_mounting && is_here)
+        })
+    }
 }
 
 /// The digestfs mount whose root `path` is, if that is the topmost mount there.

@@ -17,6 +17,7 @@ use crate::fuse::{Mounted, Settings};
 use crate::id::Id;
 use crate::seam;
 use crate::store::{IfAbsent, MountInfo};
+use crate::wait::Wait;
 
 /// After a signal: how long open files get to be closed, and then how long clearing up may take.
 const GRACE: Duration = Duration::from_secs(2);
@@ -48,11 +49,11 @@ pub(crate) fn serve(store: &Path, options: MountOptions) -> Result<()> {
         store,
         if options.fs.tree.is_some() { IfAbsent::Fail } else { IfAbsent::Create },
     )?;
-    let fs = Arc::new(Fs::new(cache.clone(), options.fs)?);
+    let fs = Arc::new(Fs::new(Wait::COMMAND, &cache.parts, options.fs)?);
     let metrics = options.metrics_address.as_deref().map(Metrics::listen).transpose()?;
     let signalled = signals::watch()?;
 
-    let store = cache.store();
+    let store = &cache.store;
     let settings = Settings {
         source: store.root.path().to_string_lossy().into_owned(),
         allow_other: options.allow_other,
@@ -129,9 +130,9 @@ pub(crate) fn serve(store: &Path, options: MountOptions) -> Result<()> {
 fn clear_up(fs: Arc<Fs>, cache: Cache) {
     let (tell, done) = bounded(1);
     let _ = thread::Builder::new().spawn(move || {
-        fs.shut_down();
-        cache.store().uses.flush();
-        cache.store().session.leave();
+        fs.shut_down(Wait::BACKGROUND);
+        cache.store.uses.flush();
+        cache.store.session.leave();
         tell.send(())
     });
     let _ = done.recv_timeout(CLEARING_UP);

@@ -2,7 +2,6 @@
 
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use super::Fs;
 use super::inodes::FOREVER;
 use super::layout::MountDir;
 use super::node::{Node, View};
@@ -49,9 +48,9 @@ pub(crate) struct AttrChange {
     pub sets_times: bool,
 }
 
-impl Fs {
-    pub(super) fn attr_of(&self, ino: u64, node: &Node) -> Attr {
-        let (uid, gid) = self.cache.store().root.owner();
+impl Attr {
+    /// `uid` and `gid` are those of the store's owner.
+    pub(super) fn of(ino: u64, node: &Node, (uid, gid): (u32, u32)) -> Self {
         let time = UNIX_EPOCH + THE_DAY;
         let kind = FileKind::Directory;
         let directory =
@@ -83,7 +82,7 @@ impl Fs {
                 Attr {
                     size: state.size,
                     mode: state.mode,
-                    uid: draft.uid,
+                    uid: draft.caller.uid,
                     time: state.modified,
                     io_size,
                     ttl,

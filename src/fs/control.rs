@@ -3,23 +3,27 @@
 //! A command opens the mount's root and sends it JSON in an ioctl. Whatever it holds, and the batch
 //! that it puts, belong to that handle, and end with it.
 
+use std::collections::VecDeque;
 use std::ffi::OsString;
 use std::sync::Arc;
 
+use derive_new::new;
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
 use super::draft::Content;
 use super::handles::{Handle, OpenDirectory};
 use super::layout::MountDir;
-use super::{Answer, Fs, Op, Pace};
-use crate::cache::{Import, NameWrite, Request, Response};
+use super::{Answer, Handles, Op, Options, Quotas, ScratchNames};
+use crate::cache::{Caller, Import, Imports, Operations, Origin, Request, Response, Sink};
 use crate::digest::Digest;
 use crate::error::{ErrorKind, Result, err};
-use crate::store::Origin;
-use crate::transfer::Sink;
+use crate::wait::Wait;
 
-/// The ioctl's buffer: JSON and then NULs, both ways.
+/// Each version knows all requests of those before. The first release had version 1, and no `Hello`.
+pub(crate) const CONTROL_VERSION: u32 = 2;
+
+/// The ioctl's buffer: JSON and then a NUL, both ways. A reply without the NUL has more to come.
 /// An opcode has 14 bits for its size, but only 13 on these architectures.
 pub(crate) const CONTROL_BUFFER: usize = if cfg!(any(
     target_arch = "powerpc",
@@ -38,6 +42,9 @@ pub(crate) const CONTROL_IOCTL: rustix::ioctl::Opcode =
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum ControlRequest {
+    Hello,
+    /// The next part of a long reply.
+    More,
     Cache(Request),
     /// The rest are the methods of a [`Sink`].
     Begin {
@@ -58,8 +65,19 @@ pub(crate) enum ControlRequest {
 
 pub(crate) type ControlReply = Result<Response, (ErrorKind, String)>;
 
-impl Fs {
-    pub fn control(&self, op: &Op, handle: u64, command: u32, input: &[u8]) -> Answer<Vec<u8>> {
+#[derive(new)]
+#[new(visibility = "pub(super)")]
+pub(crate) struct Control {
+    options: Options,
+    operations: Arc<Operations>,
+    imports: Arc<Imports>,
+    handles: Arc<Handles>,
+    quotas: Arc<Quotas>,
+    scratch_names: Arc<ScratchNames>,
+}
+
+impl Control {
+    pub fn ioctl(&self, op: &Op, handle: u64, command: u32, input: &[u8]) -> Answer<Vec<u8>> {
         let handle = self.handles.get(handle).map_err(|_| Errno::NOTTY)?;
         let (Handle::Directory(open), true) =
             (&*handle, u64::from(command) == u64::from(CONTROL_IOCTL))
@@ -67,67 +85,88 @@ impl Fs {
             return Err(Errno::NOTTY.into());
         };
         let json = input.split(|&byte| byte == 0).next().unwrap_or_default();
+        // `EINVAL` tells a newer command to ask for the version.
         let request = serde_json::from_slice(json).map_err(|_| Errno::INVAL)?;
-        op.needs(if matches!(request, ControlRequest::Cache(_)) {
-            self.slowest_pace()
-        } else {
-            Pace::Disk
-        })?;
+        let wait = match &request {
+            ControlRequest::More => return Ok(next_part(open).ok_or(Errno::NODATA)?),
+            ControlRequest::Cache(_) => self.operations.reach(op.budget)?,
+            _ => op.budget.disk()?,
+        };
         let reply: ControlReply = self
-            .execute(op, open, &request)
+            .execute(wait, op.caller, open, &request)
             .map_err(|error| (error.kind(), error.to_string().chars().take(1000).collect()));
         let mut output = serde_json::to_vec(&reply).map_err(|_| Errno::IO)?;
         output.push(0);
+        if output.len() > CONTROL_BUFFER {
+            let rest = output.split_off(CONTROL_BUFFER).into();
+            open.unsent.lock().as_mut().ok_or(Errno::TOOBIG)?.0 = rest;
+        }
         Ok(output)
     }
 
-    fn execute(&self, op: &Op, open: &OpenDirectory, request: &ControlRequest) -> Result<Response> {
-        use {ControlRequest as Control, Request::*};
-        if self.options.read_only
-            && !matches!(request, Control::Cache(Has { .. } | Hold(_) | ReadName { .. }))
-        {
-            return Err(err!(Invalid, "the mount is read-only; use one that is not"));
-        }
+    fn execute(
+        &self,
+        wait: Wait,
+        caller: Caller,
+        open: &OpenDirectory,
+        request: &ControlRequest,
+    ) -> Result<Response> {
         let import = || -> Result<Arc<Import>> {
-            open.import
-                .lock()
-                .as_ref()
-                .map(|(import, _)| import.clone())
-                .ok_or_else(|| err!(Invalid, "no put has begun"))
+            let import = open.import.lock().as_ref().map(|(import, _)| import.clone());
+            import.ok_or_else(|| err!(Invalid, "no put has begun"))
         };
         match request {
-            Control::Cache(WriteName(NameWrite { key, .. }) | RemoveName(key))
-                if key.namespace.content.is_some() =>
-            {
-                return Err(err!(Denied, "action entries change only in bazel/"));
+            ControlRequest::Hello | ControlRequest::More => Ok(Response::Hello {
+                version: CONTROL_VERSION,
+                pid: std::process::id(),
+                read_only: self.options.read_only,
+            }),
+            ControlRequest::Cache(request) if !(self.options.read_only && request.is_write()) => {
+                if request.is_report() && open.unsent.lock().is_none() {
+                    *open.unsent.lock() = Some((VecDeque::new(), self.quotas.report(caller.uid)?));
+                }
+                self.operations.run(wait, &open.session, caller, request, &())
             }
-            Control::Cache(request) => {
-                let keep = |id, hold| drop(open.holds.lock().insert(id, hold));
-                return self.cache.execute(request, self.cache.caller(op.uid), keep, &());
-            }
-            &Control::Begin { keep_all } => {
-                let share = self.quotas.open_staged_file(op.uid).map_err(|_| {
-                    err!(Full, "uid {} has 1,024 files open for writing; close some", op.uid)
+            ControlRequest::Begin { keep_all } if !self.options.read_only => {
+                let share = self.quotas.open_staged_file(caller.uid).map_err(|_| {
+                    err!(Full, "uid {} has 1,024 files open for writing; close some", caller.uid)
                 })?;
-                let import = Arc::new(self.cache.import(op.uid, keep_all)?);
+                let import = Arc::new(self.imports.begin(wait, caller, *keep_all)?);
                 *open.import.lock() = Some((import, share));
+                Ok(Response::Done)
             }
-            &Control::Reuse { digest, origin } => {
-                return import()?.reuse(digest, origin).map(Response::Found);
+            ControlRequest::Cache(_) | ControlRequest::Begin { .. } => {
+                Err(err!(Invalid, "the mount is read-only; use one that is not"))
             }
-            Control::Adopt { name, origin, expected } => {
-                let import = import()?;
-                let draft = self.scratch.take(op.uid, MountDir::Staging, name);
-                let content = draft.map(|(draft, _)| {
-                    draft.wait_for_content(|content| std::mem::replace(content, Content::Discarded))
-                });
-                let Some(Content::Staged(staged)) = content else {
-                    return Err(err!(Invalid, "there is no scratch file {name:?}"));
-                };
-                return import.adopt(*staged, *origin, *expected).map(Response::Stored);
+            &ControlRequest::Reuse { digest, origin } => {
+                import()?.reuse(digest, origin).map(Response::Found)
             }
-            Control::Commit => import()?.commit()?,
+            ControlRequest::Adopt { name, origin, expected } => {
+                let (import, absent) =
+                    (import()?, || err!(Invalid, "there is no scratch file {name:?}"));
+                let (draft, _) = self
+                    .scratch_names
+                    .take(caller.uid, MountDir::Staging, name)
+                    .ok_or_else(absent)?;
+                let writer = draft.with_content(*wait, |content| {
+                    match std::mem::replace(content, Content::Discarded) {
+                        Content::Writing(writer) => Ok(writer),
+                        _ => Err(absent()),
+                    }
+                })?;
+                import.adopt(writer, *origin, *expected).map(Response::Stored)
+            }
+            ControlRequest::Commit => import()?.commit().map(|()| Response::Done),
         }
-        Ok(Response::Done)
     }
+}
+
+fn next_part(open: &OpenDirectory) -> Option<Vec<u8>> {
+    let mut unsent = open.unsent.lock();
+    let (rest, _) = unsent.as_mut().filter(|(rest, _)| !rest.is_empty())?;
+    let part = rest.drain(..rest.len().min(CONTROL_BUFFER)).collect();
+    if rest.is_empty() {
+        rest.shrink_to_fit();
+    }
+    Some(part)
 }

@@ -8,20 +8,18 @@ use parking_lot::Mutex;
 
 use super::layout::MountDir;
 use super::quota::Share;
-use super::{Answer, Line, Op};
+use crate::cache::{Caller, Reader, Writer};
 use crate::clock;
 use crate::digest::{Blob, Digest};
-use crate::error::Error;
-use crate::store::{Hold, Staged};
+use crate::error::{Error, Line, err};
+use crate::wait::Budget;
 
 pub(super) struct Draft {
     /// Its identity as an inode, which it shares with nothing, ever.
     pub serial: u64,
-    pub uid: u32,
+    pub caller: Caller,
     /// Its directory, and the digest that closing compares it with. A scratch file has none.
     pub name: Option<(MountDir, Digest)>,
-    /// Why a write has failed, if one has since the file was last emptied.
-    pub failure: Mutex<Option<Error>>,
     /// Without this, the staged file is closed between requests.
     pub descriptor: Mutex<Option<Share>>,
     /// Locked through hashing and syncing. Take it before `state`.
@@ -30,17 +28,24 @@ pub(super) struct Draft {
 }
 
 pub(super) enum Content {
-    /// Nothing was written, which needs no space.
-    Untouched,
     /// The bytes of the object that exists, which are copied before the first change.
-    Stored {
-        blob: Blob,
-        _hold: Hold,
-    },
-    Staged(Box<Staged>),
-    /// Published. The hold lasts as long as the draft can be reached.
-    Sealed(Blob, Option<Hold>),
+    Stored(Reader),
+    Writing(Writer),
+    /// Published. The reader lasts as long as the draft can be opened.
+    Sealed(Blob, Option<Reader>),
     Discarded,
+}
+
+impl Content {
+    /// What the bytes so far hash to.
+    pub fn blob(&mut self, budget: Budget) -> crate::Result<Blob> {
+        match self {
+            Self::Stored(reader) => Ok(reader.blob),
+            Self::Writing(writer) => writer.blob(budget),
+            Self::Sealed(blob, _) => Ok(*blob),
+            Self::Discarded => Err(err!(Missing, "the file has been removed")),
+        }
+    }
 }
 
 /// What can be asked about a draft while it is busy.
@@ -62,7 +67,7 @@ pub(super) struct DraftState {
 impl Draft {
     /// With `name`, a draft of that object; without, a scratch file.
     pub fn new(
-        uid: u32,
+        caller: Caller,
         mode: u32,
         name: Option<(MountDir, Digest)>,
         content: Content,
@@ -71,9 +76,8 @@ impl Draft {
         let (now, mode, is_scratch) = (clock::now(), (mode & 0o777) as u16, name.is_none());
         Arc::new(Self {
             serial: SERIALS.fetch_add(1, Ordering::Relaxed),
-            uid,
+            caller,
             name,
-            failure: Mutex::default(),
             descriptor: Mutex::default(),
             content: Mutex::new(content),
             state: Mutex::new(DraftState {
@@ -94,24 +98,17 @@ impl Draft {
     }
 
     /// Runs `work` on the content: at once if nobody else is at it, or else in its turn.
-    pub fn with_content<T>(
+    pub fn with_content<T, E: From<Error>>(
         &self,
-        op: &Op,
-        work: impl FnOnce(&mut Content) -> Answer<T>,
-    ) -> Answer<T> {
+        budget: Budget,
+        work: impl FnOnce(&mut Content) -> Result<T, E>,
+    ) -> Result<T, E> {
         let mut content = match self.content.try_lock() {
             Some(content) => content,
-            None => op.needs_turn(self.line()).map(|()| self.content.lock())?,
+            None => budget.turn(self.line()).map(|_| self.content.lock())?,
         };
         let outcome = work(&mut content);
         drop(content);
-        self.give_back();
-        outcome
-    }
-
-    /// As [`Self::with_content`], on a thread that may wait.
-    pub fn wait_for_content<T>(&self, work: impl FnOnce(&mut Content) -> T) -> T {
-        let outcome = work(&mut self.content.lock());
         self.give_back();
         outcome
     }
@@ -122,9 +119,9 @@ impl Draft {
         while let Some(mut content) = self.content.try_lock() {
             let is_abandoned = self.state().is_abandoned;
             match &mut *content {
-                Content::Sealed(_, hold) if is_abandoned => *hold = None,
+                Content::Sealed(_, reader) if is_abandoned => *reader = None,
                 _ if is_abandoned => *content = Content::Discarded,
-                Content::Staged(staged) if self.descriptor.lock().is_none() => staged.park(),
+                Content::Writing(writer) if self.descriptor.lock().is_none() => writer.park(),
                 _ => {}
             }
             drop(content);
@@ -132,6 +129,23 @@ impl Draft {
                 return;
             }
         }
+    }
+
+    pub fn read(&self, budget: Budget, offset: u64, len: usize) -> crate::Result<Vec<u8>> {
+        self.with_content(budget, |content| match content {
+            Content::Stored(reader) => reader
+                .read(budget, offset, len)
+                .inspect(|_| if offset == 0 { reader.count_use() } else { reader.record_use() }),
+            Content::Writing(writer) => writer.read(offset, len),
+            Content::Sealed(_, Some(reader)) => reader.read(budget, offset, len),
+            Content::Sealed(_, None) | Content::Discarded => Ok(Vec::new()),
+        })
+    }
+
+    /// What the bytes hash to at this moment.
+    pub fn digest(&self, budget: Budget) -> crate::Result<Digest> {
+        let wait = budget.turn(self.line())?;
+        self.with_content(*wait, |content| Ok(content.blob(*wait)?.digest))
     }
 
     pub fn state(&self) -> DraftState {

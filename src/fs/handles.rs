@@ -1,7 +1,7 @@
 //! Open files and directories.
 
 use std::any::Any;
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::fs::File;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
@@ -10,13 +10,11 @@ use std::time::Instant;
 use parking_lot::Mutex;
 use rustix::io::Errno;
 
+use super::Answer;
 use super::draft::Draft;
 use super::quota::Share;
-use super::{Answer, Fs};
-use crate::cache::Import;
-use crate::digest::{Blob, Digest};
-use crate::id::Id;
-use crate::store::{FileId, Hold, StoredFile};
+use crate::cache::{Hold, Import, Reader, Session};
+use crate::digest::Digest;
 
 const STRIPES: usize = 16;
 
@@ -37,27 +35,29 @@ pub(super) enum Handle {
 
 /// An object that has handles, which is what holds it.
 pub(crate) struct OpenObject {
-    pub(super) blob: Blob,
-    pub(super) copy_id: Option<FileId>,
-    /// Only a large object keeps a descriptor. A small one is mostly in the page cache already.
-    pub(super) copy: Option<(StoredFile, Share)>,
     /// Whatever the kernel needs to read the file itself.
     pub backing: OnceLock<Box<dyn Any + Send + Sync>>,
-    /// Last, so that a remover who gets past it finds the file closed.
-    pub(super) _hold: Hold,
+    /// Only a large object keeps a descriptor. A small one is mostly in the page cache already.
+    pub(super) _descriptor: Option<Share>,
+    /// Last, so that a remover who gets past its hold finds the file closed.
+    pub(super) reader: Reader,
 }
 
 impl OpenObject {
     pub fn file(&self) -> Option<&File> {
-        self.copy.as_ref().map(|(copy, _)| &copy.file)
+        self.reader.file()
     }
 }
 
 #[derive(Default)]
 pub(super) struct OpenDirectory {
     pub cursor: Mutex<Cursor>,
-    /// The tree that it is in, and whatever a command has asked to hold.
-    pub holds: Mutex<HashMap<Id, Hold>>,
+    /// The tree that it is in.
+    pub _tree: Option<Hold>,
+    /// The rest is for a command that has opened the root.
+    pub session: Session,
+    /// What has not been sent yet of a long reply.
+    pub unsent: Mutex<Option<(VecDeque<u8>, Share)>>,
     /// It counts as an open staged file.
     pub import: Mutex<Option<(Arc<Import>, Share)>>,
 }
@@ -98,7 +98,7 @@ impl Opened {
 }
 
 #[derive(Default)]
-pub(super) struct Handles {
+pub(crate) struct Handles {
     stripes: [Mutex<HashMap<u64, Arc<Handle>>>; STRIPES],
     issued: AtomicU64,
 }
@@ -108,31 +108,26 @@ impl Handles {
         &self.stripes[number as usize % STRIPES]
     }
 
-    pub fn get(&self, number: u64) -> Answer<Arc<Handle>> {
+    pub(super) fn get(&self, number: u64) -> Answer<Arc<Handle>> {
         Ok(self.stripe(number).lock().get(&number).cloned().ok_or(Errno::BADF)?)
     }
 
-    pub fn take(&self, number: u64) -> Option<Arc<Handle>> {
+    pub(super) fn take(&self, number: u64) -> Option<Arc<Handle>> {
         self.stripe(number).lock().remove(&number)
     }
 
-    pub fn take_all(&self) -> Vec<Arc<Handle>> {
-        self.stripes
-            .iter()
-            .flat_map(|stripe| std::mem::take(&mut *stripe.lock()).into_values())
-            .collect()
+    pub(super) fn numbers(&self) -> Vec<u64> {
+        self.stripes.iter().flat_map(|it| Vec::from_iter(it.lock().keys().copied())).collect()
     }
-}
 
-impl Fs {
     /// Gives `opened` the number by which the kernel will refer to it.
     pub fn register(&self, opened: Opened) -> u64 {
-        let number = 1 + self.handles.issued.fetch_add(1, Ordering::Relaxed);
-        self.handles.stripe(number).lock().insert(number, Arc::new(opened.handle));
+        let number = 1 + self.issued.fetch_add(1, Ordering::Relaxed);
+        self.stripe(number).lock().insert(number, Arc::new(opened.handle));
         number
     }
 
-    pub fn handle_count(&self) -> usize {
-        self.handles.stripes.iter().map(|stripe| stripe.lock().len()).sum()
+    pub fn count(&self) -> usize {
+        self.stripes.iter().map(|stripe| stripe.lock().len()).sum()
     }
 }

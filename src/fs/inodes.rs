@@ -7,18 +7,19 @@
 use std::cmp::Reverse;
 use std::collections::{HashMap, VecDeque};
 use std::hash::{BuildHasher, Hash, RandomState};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use parking_lot::Mutex;
 use rustix::io::Errno;
 
+use super::Answer;
 use super::attr::Attr;
+use super::draft::Draft;
 use super::layout::{FIRST_FREE_INO, MountDir};
-use super::node::{Node, TreeDir};
-use super::{Answer, Fs};
-use crate::digest::Digest;
+use super::node::{Node, TreeDir, View};
+use crate::digest::{Blob, Digest};
 
 const STRIPES: usize = 64;
 /// The kernel forgets inodes only when it is short of memory, so beyond this many it is asked to:
@@ -30,10 +31,12 @@ const MOST_FORGOTTEN: usize = 65_536;
 
 pub(crate) const FOREVER: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
 
-pub(super) struct Inodes {
+/// How long `stat` may trail a removal, with room to spare within the second that is promised.
+pub(super) const NAME_TTL: Duration = Duration::from_millis(900);
+
+pub(crate) struct Inodes {
     stripes: [Mutex<Stripe>; STRIPES],
-    /// Keyed, so that nobody can make two identities collide.
-    hashers: [RandomState; 2],
+    owner: (u32, u32),
     mounted_tree: Option<Arc<Node>>,
     opens: AtomicU64,
 }
@@ -74,8 +77,28 @@ pub(crate) struct Entry {
     pub name_ttl: Duration,
 }
 
+impl Found {
+    /// `node`, as what `identity` stands for. The kernel may remember its name for `name_ttl`.
+    pub(super) fn new(identity: impl Hash, node: Node, name_ttl: Duration) -> Self {
+        /// Keyed, so that nobody can make two identities collide.
+        static HASHERS: LazyLock<[RandomState; 2]> = LazyLock::new(Default::default);
+        let identity = HASHERS.each_ref().map(|hasher| hasher.hash_one(&identity));
+        Self { node, identity, name_ttl }
+    }
+
+    /// The size is part of the identity: the kernel trusts it, and would cut reads short by it.
+    pub(super) fn object(dir: MountDir, blob: Blob) -> Self {
+        Self::new((dir, blob), Node::object(blob, View::Named(dir)), NAME_TTL)
+    }
+
+    /// A draft's name is never cached: it means something else to every other process.
+    pub(super) fn draft(draft: Arc<Draft>) -> Self {
+        Self::new(draft.serial, Node::Draft(draft), Duration::ZERO)
+    }
+}
+
 impl Inodes {
-    pub fn new(tree: Option<Digest>) -> Self {
+    pub(super) fn new(tree: Option<Digest>, owner: (u32, u32)) -> Self {
         let root = |root| {
             Arc::new(Node::TreeDir(TreeDir {
                 root,
@@ -86,7 +109,7 @@ impl Inodes {
         };
         Self {
             stripes: std::array::from_fn(|_| Mutex::default()),
-            hashers: Default::default(),
+            owner,
             mounted_tree: tree.map(root),
             opens: AtomicU64::new(0),
         }
@@ -96,23 +119,21 @@ impl Inodes {
         &self.stripes[ino as usize % STRIPES]
     }
 
-    /// `node`, as what `identity` stands for. The kernel may remember its name for `name_ttl`.
-    pub fn found(&self, identity: impl Hash, node: Node, name_ttl: Duration) -> Found {
-        let identity = self.hashers.each_ref().map(|hasher| hasher.hash_one(&identity));
-        Found { node, identity, name_ttl }
+    pub(super) fn attr(&self, ino: u64, node: &Node) -> Attr {
+        Attr::of(ino, node, self.owner)
     }
 
-    pub fn get(&self, ino: u64) -> Answer<Arc<Node>> {
+    pub(super) fn get(&self, ino: u64) -> Answer<Arc<Node>> {
         self.visit(ino, |_| {})
     }
 
     /// As [`Self::get`], for an open.
-    pub fn get_to_open(&self, ino: u64) -> Answer<Arc<Node>> {
+    pub(super) fn get_to_open(&self, ino: u64) -> Answer<Arc<Node>> {
         self.visit(ino, |slot| slot.opened = 1 + self.opens.fetch_add(1, Ordering::Relaxed))
     }
 
     /// Makes the next lookup get a new inode.
-    pub fn retire(&self, ino: u64) {
+    pub(super) fn retire(&self, ino: u64) {
         let Stripe { slots, numbers, .. } = &mut *self.stripe(ino).lock();
         if let Some(slot) = slots.get(&ino)
             && numbers.get(&slot.identity) == Some(&(ino as u32))
@@ -131,9 +152,10 @@ impl Inodes {
         Ok(slot.node.clone())
     }
 
-    fn remember(&self, Found { node, identity, .. }: Found) -> (u64, Arc<Node>) {
+    /// Counts one lookup of `found`, which the kernel must now be told of.
+    pub fn remember(&self, Found { node, identity, name_ttl }: Found) -> Entry {
         if let Node::MountDir(dir) = node {
-            return (dir.ino(), Arc::new(node));
+            return Entry { attr: self.attr(dir.ino(), &node), name_ttl };
         }
         let index = identity[0] as usize % STRIPES;
         let stripe = &mut *self.stripes[index].lock();
@@ -143,7 +165,28 @@ impl Inodes {
             Slot { node: Arc::new(node), identity, lookups: 0, opened: 0 }
         });
         slot.lookups += 1;
-        (ino, slot.node.clone())
+        Entry { attr: self.attr(ino, &slot.node), name_ttl }
+    }
+
+    pub fn forget(&self, ino: u64, lookups: u64) {
+        let mut stripe = self.stripe(ino).lock();
+        let Some(slot) = stripe.slots.get_mut(&ino) else { return };
+        slot.lookups = slot.lookups.saturating_sub(lookups);
+        if slot.lookups == 0 {
+            let _forgotten = stripe.forget(ino);
+            // Dropping a draft may remove its file.
+            drop(stripe);
+        }
+    }
+
+    pub fn count(&self) -> usize {
+        self.stripes.iter().map(|stripe| stripe.lock().slots.len()).sum()
+    }
+
+    /// Batches of inodes that the kernel should forget.
+    pub fn surplus(&self) -> impl Iterator<Item = Vec<u64>> {
+        let stripes = self.stripes.iter();
+        stripes.flat_map(|stripe| [true, false].map(|kind| stripe.lock().surplus(kind))).flatten()
     }
 }
 
@@ -196,35 +239,5 @@ impl Stripe {
             idle.select_nth_unstable(kept);
             idle[kept..].iter().map(|&(_, ino)| ino).collect()
         })
-    }
-}
-
-impl Fs {
-    /// Counts one lookup of `found`, which the kernel must now be told of.
-    pub fn remember(&self, found: Found) -> Entry {
-        let name_ttl = found.name_ttl;
-        let (ino, node) = self.inodes.remember(found);
-        Entry { attr: self.attr_of(ino, &node), name_ttl }
-    }
-
-    pub fn forget(&self, ino: u64, lookups: u64) {
-        let mut stripe = self.inodes.stripe(ino).lock();
-        let Some(slot) = stripe.slots.get_mut(&ino) else { return };
-        slot.lookups = slot.lookups.saturating_sub(lookups);
-        if slot.lookups == 0 {
-            let _forgotten = stripe.forget(ino);
-            // Dropping a draft may remove its file.
-            drop(stripe);
-        }
-    }
-
-    pub fn inode_count(&self) -> usize {
-        self.inodes.stripes.iter().map(|stripe| stripe.lock().slots.len()).sum()
-    }
-
-    /// Batches of inodes that the kernel should forget.
-    pub fn surplus_inodes(&self) -> impl Iterator<Item = Vec<u64>> {
-        let stripes = self.inodes.stripes.iter();
-        stripes.flat_map(|stripe| [true, false].map(|kind| stripe.lock().surplus(kind))).flatten()
     }
 }

@@ -11,6 +11,8 @@ use rustix::io::Errno;
 use rustix::process::{Pid, test_kill_process};
 
 use super::draft::Draft;
+use super::{Fail, Op};
+use crate::cache::Catalog;
 use crate::clock;
 use crate::digest::Digest;
 
@@ -99,6 +101,52 @@ impl LastAnswers {
         self.stripe(thread).remove(&thread);
     }
 
+    /// Counts one miss, however often a tool asks before it gives up.
+    pub fn miss(&self, catalog: &Catalog, op: &Op, digest: Digest, may_create: bool) -> Fail {
+        let told = self.get(op.thread, digest);
+        if !matches!(told, Some(Told::Missed { .. })) {
+            catalog.count_miss();
+        }
+        let after_stale = match told {
+            // The rename has its own way back.
+            Some(Told::Renaming(_)) => return Errno::NOENT.into(),
+            Some(Told::Stale) => true,
+            Some(Told::Missed { after_stale, .. }) => after_stale,
+            _ => false,
+        };
+        let by_copier = may_create && is_copier(op.thread);
+        if by_copier || !matches!(told, Some(Told::Missed { .. })) {
+            self.put(op.thread, Some(digest), Told::Missed { after_stale, by_copier });
+        }
+        Errno::NOENT.into()
+    }
+
+    /// A copier that has unlinked its target goes on to create it, as after a miss.
+    pub fn note_unlink(&self, op: &Op, digest: Digest) {
+        if is_copier(op.thread) {
+            self.put(op.thread, Some(digest), Told::Missed { after_stale: false, by_copier: true });
+        }
+    }
+
+    /// `ESTALE`, which makes the kernel drop its entry and try again. A second one would reach the
+    /// caller, who gets `otherwise` instead, whatever the second walk has led to.
+    pub fn stale(&self, op: &Op, otherwise: Errno) -> Fail {
+        if op.thread != 0 && matches!(self.latest(op.thread), Some(Told::Stale)) {
+            self.clear(op.thread);
+            return otherwise.into();
+        }
+        self.put(op.thread, None, Told::Stale);
+        Errno::STALE.into()
+    }
+
+    /// The answer to an open of what is gone.
+    pub fn gone(&self, op: &Op, digest: Digest) -> Fail {
+        if let Some(Told::Missed { after_stale: true, .. }) = self.get(op.thread, digest) {
+            self.put(op.thread, None, Told::Stale);
+        }
+        self.stale(op, Errno::NOENT)
+    }
+
     /// A thread may be killed before it comes back, and its id be used again.
     pub fn expire(&self) {
         for stripe in &self.0 {
@@ -109,6 +157,14 @@ impl LastAnswers {
     }
 }
 
+/// Whether `thread` is a tool that looks for its target, and then creates it with `O_EXCL`. Its miss
+/// is repeated until then, or it would fail when another job publishes in between. Any other
+/// program may be polling, and must see the object at once.
+fn is_copier(thread: u32) -> bool {
+    std::fs::read(format!("/proc/{thread}/comm"))
+        .is_ok_and(|name| matches!(&name[..], b"cp\n" | b"install\n" | b"mv\n"))
+}
+
 fn has_ended(thread: u32) -> bool {
     let id = i32::try_from(thread).ok().and_then(Pid::from_raw);
     id.is_some_and(|id| test_kill_process(id) == Err(Errno::SRCH))
@@ -117,6 +173,7 @@ fn has_ended(thread: u32) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::cache::Caller;
     use crate::fs::draft::Content;
 
     #[test]
@@ -125,7 +182,7 @@ mod tests {
         child.wait().unwrap();
         let (ended, living) = (child.id(), rustix::thread::gettid().as_raw_pid() as u32);
         let (last_answers, draft) =
-            (LastAnswers::default(), Draft::new(0, 0, None, Content::Untouched));
+            (LastAnswers::default(), Draft::new(Caller::own(), 0, None, Content::Discarded));
         for thread in [ended, living] {
             let told = Told::Writing {
                 draft: Arc::new(Offered(draft.clone())),

@@ -1,19 +1,19 @@
 //! Listing directories, a page at a time, with attributes.
 
 use std::ffi::OsString;
-use std::ops::RangeInclusive;
+use std::sync::Arc;
 
+use derive_new::new;
 use rustix::io::Errno;
 
 use super::attr::Attr;
 use super::handles::{Caching, Cursor, Handle, OpenDirectory, Opened};
-use super::inodes::Found;
 use super::layout::MountDir;
 use super::node::{Node, TreeDir};
-use super::{Answer, Fail, Fs, Op, Pace};
-use crate::digest::{Blob, Digest};
-use crate::id::Id;
-use crate::store::Area;
+use super::{Answer, Entries, Found, Handles, Inodes, Op, Options, Quotas, ScratchNames, TreeDirs};
+use crate::cache::{Catalog, Resolver};
+use crate::digest::Digest;
+use crate::wait::Wait;
 
 /// `.` and `..` have the offsets 1 and 2.
 const DOTS: u64 = 2;
@@ -39,11 +39,25 @@ fn with_offsets(sorted: Vec<Digest>) -> Vec<(u64, Digest)> {
     sorted.into_iter().map(dir).collect()
 }
 
-impl Fs {
-    pub fn open_directory(&self, op: &Op, ino: u64) -> Answer<Opened> {
+#[derive(new)]
+#[new(visibility = "pub(super)")]
+pub(crate) struct Listings {
+    options: Options,
+    catalog: Arc<Catalog>,
+    resolver: Arc<Resolver>,
+    inodes: Arc<Inodes>,
+    handles: Arc<Handles>,
+    quotas: Arc<Quotas>,
+    entries: Arc<Entries>,
+    scratch_names: Arc<ScratchNames>,
+    tree_dirs: Arc<TreeDirs>,
+}
+
+impl Listings {
+    pub fn open(&self, op: &Op, ino: u64) -> Answer<Opened> {
         let (mut open, mut caching) = (OpenDirectory::default(), Caching::Bypass);
         if let Node::TreeDir(dir) = &*self.inodes.get(ino)? {
-            open.holds.get_mut().insert(Id::Tree(dir.root), self.enter_tree(op, dir.root, false)?);
+            open._tree = Some(self.tree_dirs.enter(op, dir.root, false)?);
             caching = Caching::Keep;
         }
         Ok(Opened { handle: Handle::Directory(Box::new(open)), caching })
@@ -58,7 +72,7 @@ impl Fs {
             _ => return Err(Errno::NOTDIR.into()),
         };
         let dots = [(".", 1, ino), ("..", DOTS, parent)].into_iter().filter(|dot| dot.1 > offset);
-        Ok(dots.map(|(name, offset, ino)| (name, offset, self.attr_of(ino, &node))).collect())
+        Ok(dots.map(|(name, offset, ino)| (name, offset, self.inodes.attr(ino, &node))).collect())
     }
 
     /// Up to `most` of the other entries after `offset`.
@@ -75,87 +89,77 @@ impl Fs {
             &Node::MountDir(dir) => dir,
             _ => return Err(Errno::NOTDIR.into()),
         };
-        op.needs(Pace::Disk)?;
+        let wait = op.budget.disk()?;
         let handle = self.handles.get(handle)?;
         let Handle::Directory(open) = &*handle else { return Err(Errno::NOTDIR.into()) };
         let mut cursor = open.cursor.lock();
         if offset == 0 || cursor.share.is_none() {
-            *cursor = Cursor { share: self.quotas.listing(op.uid), ..Cursor::default() };
+            *cursor = Cursor { share: self.quotas.listing(op.caller.uid), ..Cursor::default() };
         }
-        let page = self.list_dir(op, dir, &mut cursor, offset, most);
+        let page = (self.list_names(op, wait, dir, &mut cursor, offset, most))
+            .and_then(|page| self.list_objects(wait, dir, &mut cursor, offset, most, page));
         if cursor.share.is_none() {
             *cursor = Cursor::default();
         }
         page
     }
 
-    fn list_dir(
+    /// What is in `dir` apart from objects.
+    fn list_names(
         &self,
         op: &Op,
+        wait: Wait,
         dir: MountDir,
         cursor: &mut Cursor,
         offset: u64,
         most: usize,
     ) -> Answer<Vec<Listed>> {
-        let mut page = Vec::new();
-        if offset < FIRST_OBJECT {
-            let names = match &mut cursor.names {
-                Some(names) => names,
-                none => none.insert(self.names_in(op, dir)?),
-            };
-            for (name, offset) in
-                names.iter().zip(DOTS + 1..).skip(offset.saturating_sub(DOTS) as usize)
-            {
-                match self.lookup_in(op, dir, name, true) {
-                    Err(Fail::Errno(Errno::NOENT)) => {}
-                    found => page.push(Listed { name: name.clone(), offset, found: found? }),
-                }
-                if page.len() == most {
-                    return Ok(page);
-                }
+        let names = match (&mut cursor.names, dir.names()) {
+            _ if offset >= FIRST_OBJECT => return Ok(Vec::new()),
+            (Some(names), _) => names,
+            (none, Some((namespace, shard))) => {
+                let names = self.resolver.stored(wait, namespace, shard)?;
+                none.insert(names.iter().map(|name| name.as_os_str().to_owned()).collect())
             }
-        }
-        match dir {
-            MountDir::ByDigest => self.list_objects(dir, 0..=u8::MAX, cursor, offset, most, page),
-            MountDir::CasShard(shard) => {
-                self.list_objects(dir, shard..=shard, cursor, offset, most, page)
+            (none, None) => {
+                let children = dir.children(self.options.bazel).into_iter().map(|it| it.0.into());
+                none.insert(children.chain(self.scratch_names.names(op.caller.uid, dir)).collect())
             }
-            _ => Ok(page),
-        }
-    }
-
-    /// All that is in `dir` apart from objects.
-    fn names_in(&self, op: &Op, dir: MountDir) -> Answer<Vec<OsString>> {
-        let Some((namespace, shard)) = dir.names() else {
-            let children =
-                dir.children(self.options.bazel).into_iter().map(|(name, _)| name.into());
-            return Ok(children.chain(self.scratch.names(op.uid, dir)).collect());
         };
-        let keys = self.cache.store().names.keys(Area::Names(namespace, shard))?;
-        Ok(keys.iter().map(|key| key.name.as_os_str().to_owned()).collect())
+        let names = names.iter().zip(DOTS + 1..).skip(offset.saturating_sub(DOTS) as usize);
+        let listed = names.filter_map(|(name, offset)| {
+            let found = self.entries.listed(op, wait, dir, name)?;
+            Some(Listed { name: name.clone(), offset, found })
+        });
+        Ok(listed.take(most).collect())
     }
 
     fn list_objects(
         &self,
+        wait: Wait,
         dir: MountDir,
-        shards: RangeInclusive<u8>,
         cursor: &mut Cursor,
         after: u64,
         most: usize,
         mut page: Vec<Listed>,
     ) -> Answer<Vec<Listed>> {
-        let store = self.cache.store();
+        let shards = match dir {
+            _ if page.len() == most => return Ok(page),
+            MountDir::ByDigest => 0..=u8::MAX,
+            MountDir::CasShard(shard) => shard..=shard,
+            _ => return Ok(page),
+        };
         let first_shard = (after.saturating_sub(FIRST_OBJECT) >> BITS_IN_SHARD) as u8;
         for shard in shards.filter(|&shard| shard >= first_shard) {
             let (_, digests) = match &mut cursor.shard {
                 Some(read) if read.0 == shard => read,
-                other => other.insert((shard, with_offsets(store.objects.in_shard(shard)?))),
+                other => other.insert((shard, with_offsets(self.catalog.in_shard(wait, shard)?))),
             };
             for &(offset, digest) in &digests[digests.partition_point(|listed| listed.0 <= after)..]
             {
                 // The size is read now, since the kernel keeps it as it would a lookup's.
-                if let Some(size) = store.objects.size(digest)? {
-                    let found = self.found_object(dir, Blob { digest, size });
+                if let Some(blob) = self.catalog.find(wait.locally(), digest)? {
+                    let found = Found::object(dir, blob);
                     page.push(Listed { name: digest.to_string().into(), offset, found });
                 }
                 if page.len() == most {
@@ -174,15 +178,11 @@ impl Fs {
         offset: u64,
         most: usize,
     ) -> Answer<Vec<Listed>> {
-        let directory = self.entries_of(op, dir)?;
+        let directory = self.tree_dirs.entries_of(op, dir)?;
         let skipped = offset.saturating_sub(DOTS);
         let entries = directory.entries_from(skipped as usize);
         let listed = entries.zip(DOTS + skipped + 1..).take(most).map(|(entry, offset)| {
-            Ok(Listed {
-                name: (*entry.name).into(),
-                offset,
-                found: self.found_member(ino, dir, &entry)?,
-            })
+            Ok(Listed { name: (*entry.name).into(), offset, found: dir.member(ino, &entry)? })
         });
         listed.collect()
     }

@@ -1,16 +1,15 @@
 //! Attributes, extended attributes, symlink targets and `statfs`.
 
 use std::ffi::OsStr;
+use std::sync::Arc;
 
+use derive_new::new;
 use rustix::io::Errno;
 
 use super::attr::{Attr, AttrChange};
-use super::layout::MountDir;
 use super::node::{Node, View};
-use super::{Answer, Fs, Line, Op};
-use crate::cache::Asker;
-use crate::digest::Digest;
-use crate::store::RemoteItem;
+use super::{Answer, Drafts, Inodes, ObjectFiles, Op};
+use crate::cache::Catalog;
 
 /// The numbers behind `df`, in bytes and objects.
 pub(crate) struct Capacity {
@@ -20,30 +19,31 @@ pub(crate) struct Capacity {
     pub objects: u64,
 }
 
-impl Fs {
+#[derive(new)]
+#[new(visibility = "pub(super)")]
+pub(crate) struct Metadata {
+    catalog: Arc<Catalog>,
+    inodes: Arc<Inodes>,
+    objects: Arc<ObjectFiles>,
+    drafts: Arc<Drafts>,
+}
+
+impl Metadata {
     pub fn getattr(&self, ino: u64) -> Answer<Attr> {
-        Ok(self.attr_of(ino, &*self.inodes.get(ino)?))
+        Ok(self.inodes.attr(ino, &*self.inodes.get(ino)?))
     }
 
     /// Many tools set modes and times after they have closed a file, and fail if that is refused.
     /// So on an object it succeeds, and changes nothing.
     pub fn setattr(&self, op: &Op, ino: u64, change: AttrChange) -> Answer<Attr> {
-        let (node, store) = (self.inodes.get(ino)?, self.cache.store());
+        let node = self.inodes.get(ino)?;
         match &*node {
             Node::Object(object) if change.size.is_some_and(|size| size != object.blob.size) => {
                 return Err(Errno::PERM.into());
             }
-            Node::Object(object) if change.sets_times => {
-                if let View::Named(MountDir::CasShard(_)) = object.view {
-                    self.require_sound(op, object.blob.digest)?;
-                }
-                store.uses.record(object.blob.digest);
-                if let View::Content(namespace, hash) = object.view {
-                    namespace.key(hash.to_string()).inspect(|key| store.names.record_use(key));
-                }
-            }
+            Node::Object(object) if change.sets_times => self.objects.touch(op, object)?,
             Node::Draft(draft) => {
-                change.size.map_or(Ok(()), |size| self.truncate(op, draft, size))?;
+                change.size.map_or(Ok(()), |size| self.drafts.truncate(op, draft, size))?;
                 draft.touch(|state| {
                     state.mode = change.mode.map_or(state.mode, |mode| (mode & 0o777) as u16);
                     state.modified = change.modified.unwrap_or(state.modified);
@@ -52,30 +52,11 @@ impl Fs {
                 draft
                     .expected()
                     .filter(|_| change.sets_times)
-                    .inspect(|&digest| store.uses.record(digest));
+                    .inspect(|&digest| self.catalog.record_use(digest));
             }
             _ => {}
         }
-        Ok(self.attr_of(ino, &node))
-    }
-
-    /// Bazel sets a blob's time to learn whether it exists, and fails the build if it then cannot
-    /// read it. So damage has to show here.
-    fn require_sound(&self, op: &Op, digest: Digest) -> Answer<()> {
-        let exists = match self.cache.store().objects.stat(digest)? {
-            Some(meta) if self.cache.is_trusted(digest, &meta) => true,
-            Some(_) => {
-                op.needs_turn(Line::Check(digest))?;
-                self.cache.local_copy(digest, false)?.is_some()
-                    || self.cache.size(digest, Asker::Publisher)?.is_some()
-            }
-            // With a remote, the lookup has just found it there.
-            None => {
-                digest == Digest::EMPTY
-                    || self.cache.would_ask(RemoteItem::Object(digest), Asker::Publisher)
-            }
-        };
-        if exists { Ok(()) } else { Err(Errno::NOENT.into()) }
+        Ok(self.inodes.attr(ino, &node))
     }
 
     /// Answers `access(2)` as an open would turn out. The kernel checks no permissions itself, since
@@ -91,7 +72,7 @@ impl Fs {
             Node::TreeDir(_) => false,
         };
         if wants_write && !is_writable
-            || wants_execute && self.attr_of(ino, &node).mode & 0o111 == 0
+            || wants_execute && self.inodes.attr(ino, &node).mode & 0o111 == 0
         {
             return Err(Errno::ACCESS.into());
         }
@@ -114,20 +95,19 @@ impl Fs {
         }
         let digest = match &*self.inodes.get(ino)? {
             Node::Object(object) => object.blob.digest,
-            Node::Draft(draft) => self.hash_draft(op, draft)?,
+            Node::Draft(draft) => draft.digest(op.budget)?,
             _ => return Err(Errno::NODATA.into()),
         };
         Ok(if is_text { digest.to_string().into_bytes() } else { digest.as_bytes().to_vec() })
     }
 
     pub fn capacity(&self) -> Answer<Capacity> {
-        let store = self.cache.store();
-        let space = store.limits.space()?;
+        let (space, objects) = self.catalog.space()?;
         Ok(Capacity {
             total: space.max_size.unwrap_or(space.capacity()).max(space.usage),
             used: space.usage,
             available: space.capacity().saturating_sub(space.usage),
-            objects: store.areas.object_count(),
+            objects,
         })
     }
 }

@@ -1,13 +1,14 @@
 //! The namespace of a mount: inodes, handles and what each directory means. It does not know FUSE.
 //!
-//! Every operation takes an [`Op`], whose [`Pace`] says what it may wait for. One that would have to
-//! wait longer fails with [`Fail::Wait`] before it has changed anything, and is run again on a thread
-//! that can afford it.
+//! Every operation takes an [`Op`], whose budget says what it may wait for. One that would have to wait
+//! longer fails with [`Fail::Wait`] before it has changed anything, and is run again on a thread that
+//! can afford it.
 
 mod attr;
 mod control;
-mod directory;
 mod draft;
+mod entries;
+mod files;
 mod handles;
 mod inodes;
 mod last_answers;
@@ -17,27 +18,44 @@ mod listing;
 mod metadata;
 mod node;
 mod objects;
-mod pace;
 mod quota;
 mod scratch;
 mod trees;
 mod verdict;
 mod writing;
 
+use std::sync::Arc;
+
 use rustix::io::Errno;
 
 pub(crate) use attr::{Attr, AttrChange, FileKind};
-pub(crate) use control::{CONTROL_BUFFER, CONTROL_IOCTL, ControlReply, ControlRequest};
+use control::Control;
+pub(crate) use control::{
+    CONTROL_BUFFER, CONTROL_IOCTL, CONTROL_VERSION, ControlReply, ControlRequest,
+};
+use entries::Entries;
+use files::Files;
+use handles::Handles;
 pub(crate) use handles::{Caching, Opened};
-pub(crate) use inodes::FOREVER;
-pub(crate) use inodes::{Entry, Found};
-pub(crate) use pace::{Line, Op, Pace, Wait};
+use inodes::Inodes;
+pub(crate) use inodes::{Entry, FOREVER, Found};
+use last_answers::LastAnswers;
+use links::Links;
+use listing::Listings;
+use metadata::Metadata;
+use objects::ObjectFiles;
+use quota::Quotas;
+use scratch::{Scratch, ScratchNames};
+use trees::TreeDirs;
+use verdict::Verdicts;
+use writing::Drafts;
 
-use crate::cache::Cache;
+use crate::cache::{Caller, Parts};
 use crate::digest::Digest;
-use crate::error::Error;
+use crate::error::{Error, Need};
 use crate::seam;
-use crate::store::Hold;
+use crate::wait::{Budget, Wait};
+use crate::wire::wire;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Options {
@@ -47,11 +65,20 @@ pub(crate) struct Options {
     pub tree: Option<Digest>,
 }
 
+/// Who asks, and how long the answer may take.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Op {
+    pub caller: Caller,
+    /// The caller's thread id, or 0 if it is outside the daemon's pid namespace.
+    pub thread: u32,
+    pub budget: Budget,
+}
+
 #[derive(Debug)]
 pub(crate) enum Fail {
     Errno(Errno),
     Cache(Error),
-    Wait(Wait),
+    Wait(Need),
 }
 
 impl From<Errno> for Fail {
@@ -62,59 +89,78 @@ impl From<Errno> for Fail {
 
 impl From<Error> for Fail {
     fn from(error: Error) -> Self {
-        Self::Cache(error)
+        error.need().map_or(Self::Cache(error), Self::Wait)
     }
 }
 
 pub(crate) type Answer<T> = Result<T, Fail>;
 
 pub(crate) struct Fs {
-    cache: Cache,
-    options: Options,
-    inodes: inodes::Inodes,
-    handles: handles::Handles,
-    last_answers: last_answers::LastAnswers,
-    scratch: scratch::ScratchFiles,
-    quotas: quota::Quotas,
-    _mounted_tree: Option<Hold>,
+    pub options: Options,
+    pub inodes: Arc<Inodes>,
+    pub handles: Arc<Handles>,
+    pub entries: Arc<Entries>,
+    pub listings: Arc<Listings>,
+    pub metadata: Arc<Metadata>,
+    pub files: Arc<Files>,
+    pub control: Arc<Control>,
+    owner: u32,
+    last_answers: Arc<LastAnswers>,
+    scratch_names: Arc<ScratchNames>,
+    tree_dirs: Arc<TreeDirs>,
 }
 
 impl Fs {
-    pub fn new(cache: Cache, options: Options) -> crate::Result<Self> {
-        let mounted_tree =
-            options.tree.map(|root| trees::hold_for_mount(&cache, root)).transpose()?;
+    pub fn new(wait: Wait, cache: &Parts, options: Options) -> crate::Result<Self> {
+        let Parts { owner, readers, writers, catalog, trees, directories, .. } = cache;
+        let Parts { resolver, name_editor, imports, operations, .. } = cache;
+        let mounted_tree = options.tree.map(|root| trees.hold(*wait, root)).transpose()?;
+        let mounted_tree = mounted_tree.map(Arc::new);
+        let inodes = wire!(Inodes: options.tree, owner);
+        let (handles, quotas) = (Arc::new(Handles::default()), Arc::new(Quotas::new()));
+        let last_answers = Arc::new(LastAnswers::default());
+        let scratch_names = Arc::new(ScratchNames::default());
+        let tree_dirs = wire!(TreeDirs: trees, directories, catalog, last_answers, mounted_tree);
+        let drafts = wire!(Drafts: readers, writers, catalog, last_answers, scratch_names, quotas);
+        let objects =
+            wire!(ObjectFiles: readers, catalog, resolver, inodes, last_answers, quotas, tree_dirs);
+        let verdicts = wire!(Verdicts: readers, writers, catalog);
+        let scratch = wire!(Scratch: name_editor, scratch_names, last_answers, verdicts);
+        let links = wire!(Links: resolver, name_editor, catalog, last_answers);
+        let entries = wire!(Entries: options, catalog, inodes, last_answers, objects, drafts, scratch, scratch_names, links, tree_dirs);
+        tree_dirs.use_mounted(wait);
         Ok(Self {
-            inodes: inodes::Inodes::new(options.tree),
-            cache,
+            listings: wire!(Listings: options, catalog, resolver, inodes, handles, quotas, entries, scratch_names, tree_dirs),
+            metadata: wire!(Metadata: catalog, inodes, objects, drafts),
+            files: wire!(Files: inodes, handles, last_answers, objects, drafts, verdicts),
+            control: wire!(Control: options, operations, imports, handles, quotas, scratch_names),
             options,
-            handles: Default::default(),
-            last_answers: Default::default(),
-            scratch: Default::default(),
-            quotas: quota::Quotas::new(),
-            _mounted_tree: mounted_tree,
+            inodes,
+            handles,
+            entries,
+            owner: owner.0,
+            last_answers,
+            scratch_names,
+            tree_dirs,
         })
     }
 
-    pub fn options(&self) -> Options {
-        self.options
-    }
-
-    /// The pace of work that needs the remote if there is one.
-    fn slowest_pace(&self) -> Pace {
-        if self.cache.has_remote() { Pace::Remote } else { Pace::Disk }
+    /// A request as it arrives: on a thread that may wait for nothing.
+    pub fn op(&self, uid: u32, thread: u32) -> Op {
+        Op { caller: Caller::visitor(uid, self.owner), thread, budget: Budget::NONE }
     }
 
     /// Drops what has run out of time. Call it about once a second.
     pub fn tidy(&self) {
         self.last_answers.expire();
         seam::reach("notes-expired");
-        self.scratch.expire();
+        self.scratch_names.expire();
     }
 
     /// Ends what the kernel will no longer end: after an unmount it sends no more releases.
-    pub fn shut_down(&self) {
-        self.handles.take_all().iter().for_each(|handle| self.close(handle));
-        self.scratch.clear();
-        self.options.tree.inspect(|&root| self.cache.use_tree(root));
+    pub fn shut_down(&self, wait: Wait) {
+        self.files.release_all(wait);
+        self.scratch_names.clear();
+        self.tree_dirs.use_mounted(wait);
     }
 }

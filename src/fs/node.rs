@@ -9,9 +9,9 @@ use super::attr::date_of;
 use super::draft::Draft;
 use super::handles::OpenObject;
 use super::layout::MountDir;
+use crate::cache::FileId;
 use crate::digest::{Blob, Digest};
 use crate::namespace::Namespace;
-use crate::store::FileId;
 
 pub(super) enum Node {
     MountDir(MountDir),

@@ -8,15 +8,18 @@ use rustix::io::Errno;
 use rustix::process::{Resource, getrlimit};
 
 use super::Answer;
+use crate::error::err;
 
 const MOST_SCRATCH_FILES: usize = 10_000;
 const MOST_OPEN_STAGED_FILES: usize = 1024;
 const MOST_LISTINGS: usize = 64;
+const MOST_REPORTS: usize = 16;
 
 pub(super) struct Quotas {
     scratch_files: Quota,
     open_staged_files: Quota,
     listings: Quota,
+    reports: Quota,
     /// For all users together. A file that gets none is opened anew for each request.
     descriptors: Quota,
 }
@@ -28,6 +31,7 @@ impl Quotas {
             scratch_files: Quota::new(MOST_SCRATCH_FILES),
             open_staged_files: Quota::new(MOST_OPEN_STAGED_FILES),
             listings: Quota::new(MOST_LISTINGS),
+            reports: Quota::new(MOST_REPORTS),
             descriptors: Quota::new(descriptors.try_into().unwrap_or(usize::MAX)),
         }
     }
@@ -43,6 +47,13 @@ impl Quotas {
     /// The right to keep what a listing has read ahead.
     pub fn listing(&self, uid: u32) -> Option<Share> {
         self.listings.take(uid)
+    }
+
+    /// The right to run `status`, `ls` or `events` through the mount.
+    pub fn report(&self, uid: u32) -> crate::Result<Share> {
+        self.reports.take(uid).ok_or_else(|| {
+            err!(Full, "uid {uid} has {MOST_REPORTS} reports open on this mount; end some")
+        })
     }
 
     /// The right to keep a descriptor between requests.

@@ -5,20 +5,18 @@ use std::ffi::{OsStr, OsString};
 use std::sync::Arc;
 use std::time::Duration;
 
+use derive_new::new;
 use parking_lot::Mutex;
 use rustix::io::Errno;
 
 use super::draft::{Content, Draft};
-use super::inodes::Found;
 use super::last_answers::Told;
 use super::layout::{Meaning, MountDir};
-use super::node::Node;
 use super::quota::Share;
-use super::{Answer, Fs, Op, Pace};
-use crate::cache::{Condition, NameWrite};
+use super::{Answer, Found, LastAnswers, Op, Verdicts};
+use crate::cache::{Condition, NameEditor, NameWrite, Origin};
 use crate::clock;
 use crate::digest::Blob;
-use crate::store::Origin;
 
 const IDLE_LIMIT: Duration = Duration::from_secs(3600);
 
@@ -29,9 +27,9 @@ type Key = (u32, MountDir, OsString);
 type Counted = (Arc<Draft>, Share);
 
 #[derive(Default)]
-pub(super) struct ScratchFiles(Mutex<BTreeMap<Key, Counted>>);
+pub(super) struct ScratchNames(Mutex<BTreeMap<Key, Counted>>);
 
-impl ScratchFiles {
+impl ScratchNames {
     pub fn get(&self, uid: u32, dir: MountDir, name: &OsStr) -> Option<Arc<Draft>> {
         self.0.lock().get(&(uid, dir, name.to_owned())).map(|(draft, _)| draft.clone())
     }
@@ -43,7 +41,7 @@ impl ScratchFiles {
     /// Removes `draft`, but no later file of that name: the caller of a slow rename may have been
     /// killed, and its job run again.
     fn remove(&self, dir: MountDir, name: &OsStr, draft: &Arc<Draft>) {
-        let (mut files, key) = (self.0.lock(), (draft.uid, dir, name.to_owned()));
+        let (mut files, key) = (self.0.lock(), (draft.caller.uid, dir, name.to_owned()));
         if files.get(&key).is_some_and(|(named, _)| Arc::ptr_eq(named, draft)) {
             files.remove(&key);
             drop(files);
@@ -53,7 +51,7 @@ impl ScratchFiles {
 
     /// Names `file`, in place of any other.
     pub fn put(&self, dir: MountDir, name: &OsStr, file: Counted) {
-        let replaced = self.0.lock().insert((file.0.uid, dir, name.to_owned()), file);
+        let replaced = self.0.lock().insert((file.0.caller.uid, dir, name.to_owned()), file);
         replaced.inspect(|(replaced, _)| replaced.unname());
     }
 
@@ -82,43 +80,43 @@ impl ScratchFiles {
     }
 }
 
-impl Fs {
-    /// Renames a scratch file: to another scratch name, to its digest, or to an action's key.
-    pub(super) fn rename_scratch(
-        &self,
-        op: &Op,
-        from: (MountDir, &OsStr),
-        to: (MountDir, &OsStr),
-    ) -> Answer<()> {
-        let draft = self.scratch.get(op.uid, from.0, from.1).ok_or(Errno::NOENT)?;
+#[derive(new)]
+pub(super) struct Scratch {
+    name_editor: Arc<NameEditor>,
+    names: Arc<ScratchNames>,
+    last_answers: Arc<LastAnswers>,
+    verdicts: Arc<Verdicts>,
+}
+
+impl Scratch {
+    /// Renames a scratch file: to another scratch name, to its digest, or to a name with content.
+    pub fn rename(&self, op: &Op, from: (MountDir, &OsStr), to: (MountDir, &OsStr)) -> Answer<()> {
+        let draft = self.names.get(op.caller.uid, from.0, from.1).ok_or(Errno::NOENT)?;
         if let Meaning::Scratch = to.0.meaning(to.1) {
-            let file = self.scratch.take(op.uid, from.0, from.1).ok_or(Errno::NOENT)?;
-            self.scratch.put(to.0, to.1, file);
+            let file = self.names.take(op.caller.uid, from.0, from.1).ok_or(Errno::NOENT)?;
+            self.names.put(to.0, to.1, file);
             return Ok(());
         }
-        self.publish_scratch(op, &draft, to)?;
+        self.publish(op, &draft, to)?;
         // The kernel moves its entry for the draft to the new name. That entry has no time to live,
         // so the next lookup finds the object instead.
-        self.scratch.remove(from.0, from.1, &draft);
+        self.names.remove(from.0, from.1, &draft);
         Ok(())
     }
 
     /// Publishes a scratch file, which keeps its name. The new name gets the object's own inode.
-    pub fn link(&self, op: &Op, ino: u64, parent: u64, name: &OsStr) -> Answer<Found> {
-        // Tools that try a hard link first copy instead when they get `EPERM`.
-        let Node::Draft(draft) = &*self.inodes.get(ino)? else { return Err(Errno::PERM.into()) };
-        let dir = self.writable_dir(parent)?;
-        let is_own = draft.uid == op.uid && draft.state().is_scratch;
+    pub fn link(&self, op: &Op, draft: &Arc<Draft>, dir: MountDir, name: &OsStr) -> Answer<Found> {
+        let is_own = draft.caller.uid == op.caller.uid && draft.state().is_scratch;
         match dir.meaning(name) {
             Meaning::Object(_) if is_own => {
-                Ok(self.found_object(dir, self.publish_scratch(op, draft, (dir, name))?))
+                Ok(Found::object(dir, self.publish(op, draft, (dir, name))?))
             }
             Meaning::Nothing if is_own && dir == MountDir::ByDigest => Err(Errno::INVAL.into()),
             _ => Err(Errno::PERM.into()),
         }
     }
 
-    fn publish_scratch(&self, op: &Op, draft: &Arc<Draft>, to: (MountDir, &OsStr)) -> Answer<Blob> {
+    fn publish(&self, op: &Op, draft: &Arc<Draft>, to: (MountDir, &OsStr)) -> Answer<Blob> {
         let (digest, key) = match to.0.meaning(to.1) {
             Meaning::Object(digest) => (Some(digest), None),
             Meaning::Content(key) => (None, Some(key)),
@@ -126,17 +124,18 @@ impl Fs {
         };
         // So that it does not expire in the middle of this.
         draft.touch(|_| {});
-        if op.pace == Pace::Now {
+        if op.budget.disk().is_err() {
             self.hash_outside_the_lock(op, draft)?;
         }
-        op.needs_turn(draft.line())?;
+        let budget = *op.budget.turn(draft.line())?;
         let origin = if digest.is_some() { Origin::File } else { Origin::Name };
-        let blob =
-            draft.with_content(op, |content| self.seal(draft, content, digest, origin, true))?;
+        let blob = draft.with_content(budget, |content| {
+            self.verdicts.seal(budget, draft, content, digest, origin)
+        })?;
         if let Some(key) = key {
             let (target, condition) = (blob.digest.into(), Condition::None);
             let write = NameWrite { key, target, ttl: None, condition };
-            self.cache.write_name(&write, self.cache.caller(op.uid), &())?;
+            self.name_editor.write(budget, &write, op.caller, &())?;
         }
         Ok(blob)
     }
@@ -146,7 +145,7 @@ impl Fs {
     fn hash_outside_the_lock(&self, op: &Op, draft: &Arc<Draft>) -> Answer<()> {
         let is_long = draft.state().size > MOST_UNDER_LOCK
             && draft
-                .with_content(op, |content| Ok(unhashed(content) > MOST_UNDER_LOCK))
+                .with_content(op.budget, |content| Answer::Ok(unhashed(content) > MOST_UNDER_LOCK))
                 .unwrap_or(true);
         if self.last_answers.take_rename(op.thread).is_some() || !is_long || op.thread == 0 {
             return Ok(());
@@ -156,17 +155,15 @@ impl Fs {
     }
 
     /// Does the slow part of the rename that this thread is on its way back to, if it is.
-    pub(super) fn prepare_rename(&self, op: &Op) -> Answer<()> {
+    pub fn prepare_rename(&self, op: &Op) -> Answer<()> {
         let Some(Told::Renaming(Some(draft))) = self.last_answers.latest(op.thread) else {
             return Ok(());
         };
-        op.needs_turn(draft.line())?;
-        draft.with_content(op, |content| {
-            if let Content::Staged(staged) = content {
+        let wait = op.budget.turn(draft.line())?;
+        draft.with_content(*wait, |content| {
+            if let Content::Writing(writer) = content {
                 // The rename meets any error again, and reports it.
-                let _ = staged
-                    .verify()
-                    .and_then(|mut file| self.cache.store().publisher.prepare(&mut file));
+                let _ = writer.prepare(wait);
             }
             self.last_answers.put(op.thread, None, Told::Renaming(None));
             Ok(())
@@ -175,5 +172,5 @@ impl Fs {
 }
 
 fn unhashed(content: &Content) -> u64 {
-    if let Content::Staged(staged) = content { staged.unhashed() } else { 0 }
+    if let Content::Writing(writer) = content { writer.unhashed() } else { 0 }
 }

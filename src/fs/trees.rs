@@ -3,91 +3,81 @@
 use std::ffi::OsStr;
 use std::sync::Arc;
 
+use derive_new::new;
 use rustix::io::Errno;
 
-use super::inodes::{FOREVER, Found};
+use super::inodes::{FOREVER, NAME_TTL};
 use super::layout::MountDir;
 use super::node::{Node, TreeDir, View};
-use super::objects::NAME_TTL;
-use super::{Answer, Fail, Fs, Line, Op, Pace};
-use crate::cache::{Asker, Cache, is_present};
+use super::{Answer, Found, LastAnswers, Op};
+use crate::cache::{
+    Catalog, Directories, Directory, Entry, Hold, Kind, MAX_DEPTH, Trees, is_present,
+};
 use crate::digest::Digest;
-use crate::error::{ErrorKind, err};
-use crate::store::Hold;
-use crate::tree::{Directory, Entry, Kind, MAX_DEPTH};
+use crate::error::{Error, err};
+use crate::wait::Wait;
 
-pub(super) fn hold_for_mount(cache: &Cache, root: Digest) -> crate::Result<Hold> {
-    let hold = cache.hold_tree(root)?;
-    cache.require_tree(root, Asker::Command)?;
-    cache.use_tree(root);
-    Ok(hold)
+#[derive(new)]
+pub(super) struct TreeDirs {
+    trees: Arc<Trees>,
+    directories: Arc<Directories>,
+    catalog: Arc<Catalog>,
+    last_answers: Arc<LastAnswers>,
+    mounted: Option<Arc<Hold>>,
 }
 
-impl Fs {
-    /// What work on a message needs, which is the remote if it is not here.
-    fn needs_for(&self, op: &Op, is_here: bool, line: Line) -> Answer<()> {
-        if !is_here && self.cache.has_remote() {
-            op.needs(Pace::Remote)
-        } else {
-            op.needs_turn(line)
-        }
+impl TreeDirs {
+    /// The tree that is the root of this mount, if one is.
+    pub fn mounted(&self) -> Option<&Hold> {
+        self.mounted.as_deref()
     }
 
-    fn is_tree_present(&self, op: &Op, root: Digest) -> Answer<bool> {
-        if self.cache.is_tree_known(root) {
-            return Ok(true);
-        }
-        let is_here = self.cache.store().objects.size(root)?.is_some();
-        self.needs_for(op, is_here, Line::Survey(root))?;
-        Ok(is_present(self.cache.require_tree(root, Asker::Reader))?)
+    pub fn use_mounted(&self, wait: Wait) {
+        self.mounted().inspect(|tree| self.trees.record_use_now(wait, tree.id().digest()));
     }
 
-    pub(super) fn lookup_tree(&self, op: &Op, name: &OsStr) -> Answer<Found> {
+    pub fn lookup_root(&self, op: &Op, name: &OsStr) -> Answer<Found> {
         let root = Digest::from_hex(name.as_encoded_bytes()).ok_or(Errno::NOENT)?;
-        if !self.is_tree_present(op, root)? {
-            return Err(self.miss(op, root, false));
+        if !is_present(self.trees.require(op.budget, root))? {
+            return Err(self.last_answers.miss(&self.catalog, op, root, false));
         }
         let node =
             Node::TreeDir(TreeDir { root, digest: root, parent: MountDir::Trees.ino(), depth: 0 });
-        Ok(self.inodes.found((MountDir::Trees, root), node, NAME_TTL))
+        Ok(Found::new((MountDir::Trees, root), node, NAME_TTL))
     }
 
     /// Holds the whole tree, for a handle of something in it.
-    pub(super) fn enter_tree(&self, op: &Op, root: Digest, is_use: bool) -> Answer<Hold> {
-        let hold = self.cache.hold_tree(root)?;
-        if !self.is_tree_present(op, root)? {
-            return Err(self.gone(op, root));
-        }
-        if is_use && self.cache.is_tree_use_due(root) {
-            op.needs_turn(Line::Survey(root))?;
-            self.cache.use_tree(root);
+    pub fn enter(&self, op: &Op, root: Digest, is_use: bool) -> Answer<Hold> {
+        let hold = self.trees.hold(op.budget, root).map_err(|error| match error.is_absence() {
+            true => self.last_answers.gone(op, root),
+            false => error.into(),
+        })?;
+        if is_use {
+            self.trees.record_use(op.budget, root)?;
         }
         Ok(hold)
     }
 
-    pub(super) fn entries_of(&self, op: &Op, dir: &TreeDir) -> Answer<Arc<Directory>> {
-        let load = || -> Answer<_> {
-            if let Some(directory) = self.cache.directory_at_hand(dir.digest)? {
-                return Ok(directory);
-            }
-            let is_here = self.cache.store().objects.size(dir.digest)?.is_some();
-            self.needs_for(op, is_here, Line::Check(dir.digest))?;
-            Ok(self.cache.directory(dir.digest)?)
-        };
-        load().map_err(|fail| match fail {
+    /// Has the tree looked at again, if `error` shows that a member cannot be read.
+    pub fn doubt(&self, root: Digest, error: &Error) {
+        if error.need().is_none() {
+            self.trees.doubt(root);
+        }
+    }
+
+    pub fn entries_of(&self, op: &Op, dir: &TreeDir) -> Answer<Arc<Directory>> {
+        match self.directories.get(op.budget, dir.digest) {
             // Its parent names it, so it is not a miss.
-            Fail::Cache(error)
-                if matches!(error.kind(), ErrorKind::Missing | ErrorKind::NotATree) =>
-            {
-                self.cache.doubt_tree(dir.root);
-                err!(Io, "trees/{} is broken: {error}", dir.root).into()
+            Err(error) if error.is_absence() => {
+                self.doubt(dir.root, &error);
+                Err(err!(Io, "trees/{} is broken: {error}", dir.root).into())
             }
-            other => other,
-        })
+            directory => Ok(directory?),
+        }
     }
 
     /// `None` is a miss that will never change.
-    pub(super) fn lookup_member(
+    pub fn lookup_member(
         &self,
         op: &Op,
         ino: u64,
@@ -95,28 +85,27 @@ impl Fs {
         name: &OsStr,
     ) -> Answer<Option<Found>> {
         let directory = self.entries_of(op, dir)?;
-        directory
-            .find(name.as_encoded_bytes())
-            .map(|entry| self.found_member(ino, dir, &entry))
-            .transpose()
+        directory.find(name.as_encoded_bytes()).map(|entry| dir.member(ino, &entry)).transpose()
     }
+}
 
+impl TreeDir {
     /// The parent is part of the identity: the kernel allows a directory only one path.
-    pub(super) fn found_member(&self, parent: u64, dir: &TreeDir, entry: &Entry) -> Answer<Found> {
-        let root = dir.root;
+    pub fn member(&self, parent: u64, entry: &Entry) -> Answer<Found> {
+        let root = self.root;
         let node = match &entry.kind {
             &Kind::File { blob, executable } => {
                 Node::object(blob, View::Member { root, executable })
             }
             Kind::Symlink(target) => Node::symlink(target.clone(), None, root),
             // A tree that comes from the remote as it is read has not been measured yet.
-            Kind::Directory(_) if dir.depth >= MAX_DEPTH => {
+            Kind::Directory(_) if self.depth >= MAX_DEPTH => {
                 return Err(err!(Io, "trees/{root} is deeper than the limit of 256 levels").into());
             }
             Kind::Directory(blob) => {
-                Node::TreeDir(TreeDir { root, digest: blob.digest, parent, depth: dir.depth + 1 })
+                Node::TreeDir(TreeDir { root, digest: blob.digest, parent, depth: self.depth + 1 })
             }
         };
-        Ok(self.inodes.found((root, parent, &entry.name, &entry.kind), node, FOREVER))
+        Ok(Found::new((root, parent, &entry.name, &entry.kind), node, FOREVER))
     }
 }

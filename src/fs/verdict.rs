@@ -4,168 +4,119 @@
 //! write, and cannot say which is the last. So a flush publishes if it can and destroys nothing.
 //! Only the release, whose errors reach nobody, discards.
 
-use std::time::Duration;
+use std::sync::Arc;
 
-use rustix::io::Errno;
+use derive_new::new;
 
 use super::draft::{Content, Draft};
-use super::handles::Handle;
-use super::{Answer, Fail, Fs, Op, Pace, Wait};
-use crate::cache::Asker;
+use crate::cache::{Catalog, Origin, Readers, Writers};
 use crate::digest::{Blob, Digest};
-use crate::error::Result;
-use crate::store::{Origin, RemoteItem};
+use crate::error::{ErrorKind, Result, err};
+use crate::wait::Budget;
 
-impl Fs {
-    /// What the draft's bytes hash to at this moment.
-    pub(super) fn hash_draft(&self, op: &Op, draft: &Draft) -> Answer<Digest> {
-        op.needs_turn(draft.line())?;
-        draft.with_content(op, |content| Ok(blob_of(content)?.digest))
-    }
+#[derive(new)]
+pub(super) struct Verdicts {
+    readers: Arc<Readers>,
+    writers: Arc<Writers>,
+    catalog: Arc<Catalog>,
+}
 
-    /// Publishes the draft, if it hashes to `expected`, and ends all changes to it.
-    pub(super) fn seal(
+impl Verdicts {
+    /// Publishes the draft and ends all changes to it. Unless it hashes to `expected`, it is rejected.
+    pub fn seal(
         &self,
+        budget: Budget,
         draft: &Draft,
         content: &mut Content,
         expected: Option<Digest>,
         origin: Origin,
-        is_last_word: bool,
-    ) -> Answer<Blob> {
-        let blob = blob_of(content)?;
-        // The failed write is the cause of a mismatch. Without a digest, nothing shows it mended.
-        if let Some(failure) =
-            draft.failure.lock().clone().filter(|_| expected != Some(blob.digest))
-        {
-            return Err(failure.into());
+    ) -> Result<Blob> {
+        if let Content::Writing(writer) = content {
+            let published = writer.publish(budget, expected, origin)?;
+            *content = Content::Sealed(published.blob, Some(self.readers.reopen(published)));
+            draft.touch(|state| state.is_sealed = true);
         }
-        if let Some(expected) = expected.filter(|&expected| expected != blob.digest) {
-            if is_last_word {
-                self.cache.reject(expected, blob, Some(draft.uid));
+        let blob = content.blob(budget)?;
+        match expected {
+            Some(expected) if expected != blob.digest => {
+                self.writers.reject(Some(draft.caller), expected, blob);
+                Err(err!(Mismatch, "the file is {}, not {expected}", blob.digest))
             }
-            return Err(Errno::BADMSG.into());
+            _ => Ok(blob),
         }
-        match content {
-            Content::Staged(staged) => {
-                let published = self.cache.publish(staged, blob.digest, origin)?;
-                *content = Content::Sealed(blob, Some(published.hold));
-            }
-            Content::Untouched => *content = Content::Sealed(blob, None),
-            Content::Stored { .. } | Content::Sealed(..) => {}
-            Content::Discarded => return Err(Errno::NOENT.into()),
-        }
-        draft.touch(|state| state.is_sealed = true);
-        Ok(blob)
     }
 
-    fn verdict(&self, op: &Op, draft: &Draft, content: &mut Content, is_last: bool) -> Answer<()> {
-        let slow = || if is_last { Ok(()) } else { op.needs_turn(draft.line()) };
-        match (&mut *content, draft.expected()) {
-            (Content::Stored { .. } | Content::Sealed(..) | Content::Discarded, _)
-            | (Content::Untouched, None) => Ok(()),
+    fn verdict(
+        &self,
+        budget: Budget,
+        draft: &Draft,
+        content: &mut Content,
+        is_last: bool,
+    ) -> Result<()> {
+        let Content::Writing(writer) = content else { return Ok(()) };
+        let Some(digest) = draft.expected() else {
             // A rename has its directory locked, so the slow part of publishing is done now.
-            (Content::Staged(staged), None) => {
-                if draft.state().is_scratch && staged.is_worth_hashing() {
-                    slow()?;
-                    self.cache.store().publisher.prepare(&mut staged.verify()?)?;
-                }
-                Ok(())
+            if draft.state().is_scratch && writer.is_worth_preparing() {
+                writer.prepare(budget.turn(draft.line())?)?;
             }
-            // `touch` of an object that exists.
-            (Content::Untouched, Some(digest))
-                if digest != Digest::EMPTY && self.exists(op, digest)? =>
+            return Ok(());
+        };
+        if !writer.is_untouched() {
+            budget.turn(draft.line())?;
+        } else if digest != Digest::EMPTY && self.exists(budget, digest)? {
+            // As `touch` expects.
+            return Ok(());
+        }
+        if !is_last {
+            writer.check(budget, Some(digest))?;
+        }
+        self.seal(budget, draft, content, Some(digest), Origin::File).map(drop)
+    }
+
+    fn exists(&self, budget: Budget, digest: Digest) -> Result<bool> {
+        let find = |budget: Budget| Ok(self.catalog.find(budget.briefly(), digest)?.is_some());
+        // It is brief, and must not count as a wait for the remote, where a signal would fail the close.
+        find(budget).or_else(|error: crate::Error| match error.need() {
+            Some(_) => find(*budget.disk()?),
+            None => Err(error),
+        })
+    }
+
+    pub fn flush(&self, budget: Budget, draft: &Draft) -> Result<()> {
+        draft.with_content(budget, |content| self.verdict(budget, draft, content, false))
+    }
+
+    /// Ends a handle of the draft, if `take_handle` finds it still there.
+    pub fn release(
+        &self,
+        budget: Budget,
+        draft: &Draft,
+        take_handle: impl FnOnce() -> bool,
+    ) -> Result<()> {
+        draft.with_content(budget, |content| {
+            // Once the handle is gone, this cannot be run again.
+            let budget = match content {
+                Content::Sealed(..) => budget,
+                _ => *budget.turn(draft.line())?,
+            };
+            if !take_handle() {
+                return Ok(());
+            }
+            let state = draft.touch(|state| {
+                state.handles -= 1;
+                state.is_abandoned = state.handles == 0 && !state.is_scratch;
+            });
+            if state.handles == 0 {
+                *draft.descriptor.lock() = None;
+            }
+            // Writes through a mapping may have come after the last close.
+            if state.is_abandoned
+                && let Err(error) = self.verdict(budget, draft, content, true)
+                && error.kind() != ErrorKind::Mismatch
             {
-                Ok(())
+                log::error!("a file from uid {} is discarded: {error}", draft.caller.uid);
             }
-            (_, expected) => {
-                if let Content::Staged(_) = content {
-                    slow()?;
-                }
-                self.seal(draft, content, expected, Origin::File, is_last).map(drop)
-            }
-        }
-    }
-
-    fn exists(&self, op: &Op, digest: Digest) -> Answer<bool> {
-        // Never at the remote's pace, where a signal would fail the close. The lookup is brief.
-        if self.cache.store().objects.size(digest)?.is_some() {
-            return Ok(true);
-        }
-        if self.cache.would_ask(RemoteItem::Object(digest), Asker::Publisher) {
-            op.needs(Pace::Disk)?;
-        }
-        Ok(self.cache.size(digest, Asker::Publisher)?.is_some())
-    }
-
-    pub fn flush(&self, op: &Op, handle: u64) -> Answer<()> {
-        match &*self.handles.get(handle)? {
-            Handle::Draft { draft, .. } => {
-                draft.with_content(op, |content| self.verdict(op, draft, content, false))
-            }
-            _ => Ok(()),
-        }
-    }
-
-    /// `is_data_only` stands for `fdatasync` and `msync`, which writers call along the way.
-    pub fn fsync(&self, op: &Op, handle: u64, is_data_only: bool) -> Answer<()> {
-        let is_routine = is_data_only
-            || matches!(*self.handles.get(handle)?, Handle::Draft { syncs_itself: true, .. });
-        match self.flush(op, handle) {
-            Err(Fail::Errno(Errno::BADMSG)) if is_routine => Ok(()),
-            verdict => verdict,
-        }
-    }
-
-    pub fn release(&self, op: &Op, number: u64) -> Answer<()> {
-        let handle = self.handles.get(number)?;
-        match &*handle {
-            Handle::Draft { draft, .. } => draft.with_content(op, |content| {
-                if !matches!(content, Content::Sealed(..)) {
-                    op.needs_turn(draft.line())?;
-                }
-                self.handles.take(number).inspect(|_| self.close_draft(draft, content));
-                Ok(())
-            })?,
-            _ => drop(self.handles.take(number).inspect(|handle| self.close(handle))),
-        }
-        Ok(())
-    }
-
-    pub(super) fn close(&self, handle: &Handle) {
-        match handle {
-            Handle::Draft { draft, .. } => {
-                draft.wait_for_content(|content| self.close_draft(draft, content))
-            }
-            // What was open for long was in use until now.
-            Handle::Object { object, since, .. } if since.elapsed() > Duration::from_secs(1) => {
-                self.cache.store().uses.record(object.blob.digest);
-            }
-            _ => {}
-        }
-    }
-
-    fn close_draft(&self, draft: &Draft, content: &mut Content) {
-        let state = draft.touch(|state| {
-            state.handles -= 1;
-            state.is_abandoned = state.handles == 0 && !state.is_scratch;
-        });
-        if state.handles == 0 {
-            *draft.descriptor.lock() = None;
-        }
-        // Writes through a mapping may have come after the last close.
-        let op = Op::new(draft.uid, 0).allowed(Wait { pace: Pace::Disk, line: None });
-        if state.is_abandoned
-            && let Err(Fail::Cache(error)) = self.verdict(&op, draft, content, true)
-        {
-            log::error!("a file from uid {} is discarded: {error}", draft.uid);
-        }
-    }
-}
-
-fn blob_of(content: &mut Content) -> Result<Blob> {
-    match content {
-        Content::Staged(staged) => Ok(staged.verify()?.blob()),
-        Content::Stored { blob, .. } | Content::Sealed(blob, _) => Ok(*blob),
-        Content::Untouched | Content::Discarded => Ok(Blob::of(&[])),
+            Ok(())
+        })
     }
 }

@@ -1,58 +1,69 @@
-//! Creating, opening, changing and reading drafts.
+//! Creating, opening and changing drafts.
 
 use std::ffi::OsStr;
 use std::sync::Arc;
-use std::time::Duration;
 
+use derive_new::new;
 use rustix::fs::FallocateFlags;
 use rustix::io::Errno;
 
+use super::attr::date_of;
 use super::draft::{Content, Draft};
 use super::handles::{Caching, Handle, Opened};
-use super::inodes::Found;
-use super::last_answers::Told;
-use super::layout::Meaning;
-use super::node::Node;
+use super::last_answers::{Offered, Told};
+use super::layout::{Meaning, MountDir};
+use super::node::{ObjectNode, View};
 use super::quota::Share;
-use super::{Answer, Fail, Fs, Op, Pace};
+use super::{Answer, Fail, Found, LastAnswers, Op, Quotas, ScratchNames};
+use crate::cache::{Catalog, Reader, Readers, Writer, Writers};
 use crate::clock;
-use crate::digest::{Blob, CHUNK};
-use crate::error::{ErrorKind, Result};
-use crate::store::Staged;
+use crate::digest::{CHUNK, Digest};
+use crate::error::Result;
 
-impl Fs {
-    /// A draft's name is never cached: it means something else to every other process.
-    pub(super) fn found_draft(&self, draft: Arc<Draft>) -> Found {
-        self.inodes.found(draft.serial, Node::Draft(draft), Duration::ZERO)
+#[derive(new)]
+pub(super) struct Drafts {
+    readers: Arc<Readers>,
+    writers: Arc<Writers>,
+    catalog: Arc<Catalog>,
+    last_answers: Arc<LastAnswers>,
+    scratch_names: Arc<ScratchNames>,
+    quotas: Arc<Quotas>,
+}
+
+impl Drafts {
+    fn begin(&self, op: &Op, mode: u32, dir: MountDir, digest: Digest) -> Arc<Draft> {
+        let content = Content::Writing(self.writers.begin(Some(op.caller)));
+        Draft::new(op.caller, mode, Some((dir, digest)), content)
     }
 
     pub fn create(
         &self,
         op: &Op,
-        parent: u64,
-        name: &OsStr,
+        (dir, name): (MountDir, &OsStr),
         mode: u32,
         flags: i32,
     ) -> Answer<(Found, Opened)> {
-        let dir = self.writable_dir(parent)?;
-        let share = self.quotas.open_staged_file(op.uid)?;
+        let share = self.quotas.open_staged_file(op.caller.uid)?;
         let draft = match dir.meaning(name) {
             Meaning::Object(digest) => {
                 let told = self.last_answers.get(op.thread, digest);
-                self.last_answers.clear(op.thread);
                 let is_copier = matches!(told, Some(Told::Missed { by_copier: true, .. }));
-                if flags & libc::O_EXCL != 0
+                let is_taken = flags & libc::O_EXCL != 0
                     && !is_copier
-                    && self.cache.store().objects.size(digest)?.is_some()
-                {
+                    && self.catalog.find(op.budget.locally(), digest)?.is_some();
+                self.last_answers.clear(op.thread);
+                if is_taken {
                     return Err(Errno::EXIST.into());
                 }
-                Draft::new(op.uid, mode, Some((dir, digest)), Content::Untouched)
+                self.begin(op, mode, dir, digest)
             }
             Meaning::Scratch => {
-                let share = self.quotas.scratch_file(op.uid)?;
-                let draft = Draft::new(op.uid, mode, None, Content::Staged(self.new_staged(op)?));
-                self.scratch.put(dir, name, (draft.clone(), share));
+                let share = self.quotas.scratch_file(op.caller.uid)?;
+                let mut writer = self.writers.begin(Some(op.caller));
+                writer.reserve(op.budget, 0)?;
+                writer.park();
+                let draft = Draft::new(op.caller, mode, None, Content::Writing(writer));
+                self.scratch_names.put(dir, name, (draft.clone(), share));
                 draft
             }
             // No digest says when a result is complete, so it can only arrive by rename.
@@ -60,20 +71,65 @@ impl Fs {
             Meaning::Link(_) | Meaning::Nothing => return Err(Errno::INVAL.into()),
         };
         let opened = self.opened(op, &draft, flags, share)?;
-        Ok((self.found_draft(draft), opened))
+        Ok((Found::draft(draft), opened))
     }
 
-    fn new_staged(&self, op: &Op) -> Answer<Box<Staged>> {
-        let mut staged = match op.pace {
-            Pace::Now => without_evicting(op, self.cache.store().staging.create())?,
-            _ => self.cache.stage(None)?,
+    /// A writer must not share an inode with readers: truncation, readahead and mappings would all
+    /// reach them. `ESTALE` makes the kernel look the name up again, and that finds a draft.
+    pub fn divert_writer(&self, op: &Op, node: &ObjectNode, reads: bool) -> Fail {
+        let digest = node.blob.digest;
+        let errno = match (node.view, self.last_answers.get(op.thread, digest)) {
+            (View::Named(MountDir::Exec) | View::Member { .. }, _) => Errno::ROFS,
+            (View::Content(..), _) => Errno::PERM,
+            // Without its id, the thread cannot be told from others when it comes back.
+            _ if op.thread == 0 => Errno::PERM,
+            // It came back without a lookup, so by way of /proc.
+            (_, Some(Told::Writing { has_missed: false, .. })) => {
+                self.last_answers.clear(op.thread);
+                Errno::PERM
+            }
+            (View::Named(dir), _) => {
+                let draft = self.begin(op, 0o644, dir, digest);
+                let told =
+                    Told::Writing { draft: Arc::new(Offered(draft)), reads, has_missed: false };
+                self.last_answers.put(op.thread, Some(digest), told);
+                Errno::STALE
+            }
         };
-        staged.park();
-        Ok(Box::new(staged))
+        errno.into()
     }
 
-    pub(super) fn open_draft(&self, op: &Op, draft: &Arc<Draft>, flags: i32) -> Answer<Opened> {
-        if op.uid != draft.uid {
+    /// The draft that a diverted writer is on its way back to, if this thread is one. If it also reads,
+    /// the draft starts with the object's bytes.
+    pub fn lookup(&self, op: &Op, dir: MountDir, digest: Digest) -> Answer<Option<Found>> {
+        let Some(Told::Writing { draft: offered, reads, .. }) =
+            self.last_answers.get(op.thread, digest)
+        else {
+            return Ok(None);
+        };
+        let draft = offered.0.clone();
+        if draft.caller.uid != op.caller.uid || draft.name != Some((dir, digest)) {
+            return Ok(None);
+        }
+        if reads {
+            let Some(reader) = self.readers.open_later(op.budget.briefly(), digest)? else {
+                let told = Told::Writing { draft: offered, reads, has_missed: true };
+                self.last_answers.put(op.thread, Some(digest), told);
+                return Err(Errno::NOENT.into());
+            };
+            draft.with_content(op.budget, |content| {
+                if let size @ 1.. = reader.blob.size {
+                    *content = Content::Stored(reader);
+                    draft.touch(|state| (state.size, state.modified) = (size, date_of(digest)));
+                }
+                Answer::Ok(())
+            })?;
+        }
+        Ok(Some(Found::draft(draft)))
+    }
+
+    pub fn open(&self, op: &Op, draft: &Arc<Draft>, flags: i32) -> Answer<Opened> {
+        if op.caller.uid != draft.caller.uid {
             return Err(Errno::ACCESS.into());
         }
         let (state, is_write) = (draft.state(), flags & libc::O_ACCMODE != libc::O_RDONLY);
@@ -85,7 +141,7 @@ impl Fs {
         if state.is_sealed && is_write && !state.is_abandoned {
             return Err(Errno::PERM.into());
         }
-        let share = self.quotas.open_staged_file(op.uid);
+        let share = self.quotas.open_staged_file(op.caller.uid);
         let opened = share.and_then(|share| self.opened(op, draft, flags, share));
         if is_first && !draft.state().is_abandoned {
             self.last_answers.clear(op.thread);
@@ -95,7 +151,7 @@ impl Fs {
 
     fn opened(&self, op: &Op, draft: &Arc<Draft>, flags: i32, _share: Share) -> Answer<Opened> {
         if draft.touch(|state| state.handles += usize::from(!state.is_abandoned)).is_abandoned {
-            return Err(self.stale(op, Errno::NOENT));
+            return Err(self.last_answers.stale(op, Errno::NOENT));
         }
         let mut descriptor = draft.descriptor.lock();
         *descriptor = descriptor.take().or_else(|| self.quotas.descriptor());
@@ -106,117 +162,73 @@ impl Fs {
         Ok(Opened { handle: Handle::Draft { draft, syncs_itself, _share }, caching })
     }
 
-    /// Runs `change`, which takes the draft to at most `size` bytes.
-    fn change(
+    pub fn change(
         &self,
         op: &Op,
         draft: &Draft,
-        size: u64,
-        change: impl Fn(&mut Staged) -> Result<()>,
+        change: impl FnOnce(&mut Writer) -> Result<()>,
     ) -> Answer<()> {
-        let changed = draft.with_content(op, |content| {
-            match *content {
-                Content::Untouched => *content = Content::Staged(self.new_staged(op)?),
-                Content::Stored { blob, .. } => *content = Content::Staged(self.copy_of(op, blob)?),
-                _ => {}
+        draft.with_content(op.budget, |content| {
+            if let Content::Stored(reader) = content {
+                *content = Content::Writing(self.copy_of(op, draft, reader)?);
             }
-            let Content::Staged(staged) = content else { return Err(Errno::PERM.into()) };
-            match op.pace {
-                Pace::Now => without_evicting(op, change(staged))?,
-                _ => self.cache.growing(staged, size, change)?,
-            }
-            draft.touch(|state| (state.size, state.modified) = (staged.size(), clock::now()));
+            let Content::Writing(writer) = content else { return Err(Errno::PERM.into()) };
+            change(writer)?;
+            draft.touch(|state| (state.size, state.modified) = (writer.size(), clock::now()));
             Ok(())
-        });
-        if let Err(Fail::Cache(error)) = &changed {
-            *draft.failure.lock() = Some(error.clone());
+        })
+    }
+
+    fn copy_of(&self, op: &Op, draft: &Draft, reader: &Reader) -> Result<Writer> {
+        let (wait, mut writer) = (op.budget.disk()?, self.writers.begin(Some(draft.caller)));
+        for offset in (0..reader.blob.size).step_by(CHUNK) {
+            let bytes = reader.read(op.budget, offset, CHUNK)?;
+            if offset == 0 {
+                writer.expect(wait, Some(reader.blob.size))?;
+            }
+            writer.append(wait, &bytes)?;
         }
-        changed
+        Ok(writer)
     }
 
-    /// A staged file with the bytes of an object that is held.
-    fn copy_of(&self, op: &Op, blob: Blob) -> Answer<Box<Staged>> {
-        op.needs(self.slowest_pace())?;
-        let copy = self.required_copy(op, blob)?;
-        let mut staged = self.cache.stage(Some(blob.size))?;
-        for offset in (0..blob.size).step_by(CHUNK) {
-            self.cache.write_at(&mut staged, offset, &copy.read(offset, CHUNK)?)?;
-        }
-        Ok(Box::new(staged))
-    }
-
-    fn draft_of(&self, handle: u64) -> Answer<Arc<Draft>> {
-        match &*self.handles.get(handle)? {
-            Handle::Draft { draft, .. } => Ok(draft.clone()),
-            _ => Err(Errno::BADF.into()),
-        }
-    }
-
-    pub fn write(&self, op: &Op, handle: u64, offset: u64, bytes: &[u8]) -> Answer<()> {
-        let end = offset.saturating_add(bytes.len() as u64);
-        self.change(op, &*self.draft_of(handle)?, end, |staged| staged.write(offset, bytes))
-    }
-
-    pub(super) fn truncate(&self, op: &Op, draft: &Draft, size: u64) -> Answer<()> {
+    pub fn truncate(&self, op: &Op, draft: &Draft, size: u64) -> Answer<()> {
+        // `O_TRUNC` arrives as this, after the open. It copies nothing, and forgets a failed write.
         if size == 0 {
-            // `O_TRUNC` arrives as this, after the open, and must copy nothing.
-            draft.with_content(op, |content| {
-                if let Content::Stored { .. } = content {
-                    *content = Content::Untouched;
+            draft.with_content(op.budget, |content| match content {
+                Content::Stored(_) => {
+                    *content = Content::Writing(self.writers.begin(Some(draft.caller)));
                     draft.touch(|state| state.size = 0);
+                    Ok(())
                 }
-                Ok(())
+                Content::Writing(writer) => writer.set_size(op.budget, 0),
+                _ => Ok(()),
             })?;
-            *draft.failure.lock() = None;
         }
         if size == draft.state().size {
             return Ok(());
         }
-        self.change(op, draft, size, |staged| staged.set_size(size))
+        self.change(op, draft, |writer| writer.set_size(op.budget, size))
     }
 
-    pub fn fallocate(&self, op: &Op, handle: u64, offset: u64, len: u64, mode: i32) -> Answer<()> {
-        let (draft, end) = (self.draft_of(handle)?, offset.saturating_add(len));
-        let mode = FallocateFlags::from_bits_retain(mode as u32);
-        let keeps_size = mode.contains(FallocateFlags::KEEP_SIZE);
-        let zeroes = mode.intersects(FallocateFlags::PUNCH_HOLE | FallocateFlags::ZERO_RANGE);
-        self.change(op, &draft, end, |staged| {
-            match (keeps_size, zeroes) {
-                (false, _) => staged.set_size(end.max(staged.size()))?,
-                (true, false) => staged.reserve(end)?,
-                (true, true) => {}
-            }
-            if zeroes { staged.punch_hole(offset, len) } else { Ok(()) }
-        })
-    }
-
-    pub(super) fn read_draft(
+    pub fn fallocate(
         &self,
         op: &Op,
         draft: &Draft,
         offset: u64,
-        len: usize,
-    ) -> Answer<Vec<u8>> {
-        draft.with_content(op, |content| match *content {
-            Content::Staged(ref mut staged) => Ok(staged.read(offset, len)?),
-            Content::Sealed(blob, _) => self.read_blob(op, blob, offset, len),
-            Content::Stored { blob, .. } => {
-                let bytes = self.read_blob(op, blob, offset, len)?;
-                self.cache.store().uses.record(blob.digest);
-                if offset == 0 {
-                    self.cache.count_hit(blob.size);
-                }
-                Ok(bytes)
+        len: u64,
+        mode: i32,
+    ) -> Answer<()> {
+        let (mode, end) =
+            (FallocateFlags::from_bits_retain(mode as u32), offset.saturating_add(len));
+        let keeps_size = mode.contains(FallocateFlags::KEEP_SIZE);
+        let zeroes = mode.intersects(FallocateFlags::PUNCH_HOLE | FallocateFlags::ZERO_RANGE);
+        self.change(op, draft, |writer| {
+            match (keeps_size, zeroes) {
+                (false, _) => writer.set_size(op.budget, end.max(writer.size()))?,
+                (true, false) => writer.reserve(op.budget, end)?,
+                (true, true) => {}
             }
-            Content::Untouched | Content::Discarded => Ok(Vec::new()),
+            if zeroes { writer.punch_hole(op.budget, offset, len) } else { Ok(()) }
         })
     }
-}
-
-/// Turns a lack of room into a retry on a thread that may evict.
-fn without_evicting<T>(op: &Op, outcome: Result<T>) -> Answer<T> {
-    if outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::Full) {
-        op.needs(Pace::Disk)?;
-    }
-    Ok(outcome?)
 }

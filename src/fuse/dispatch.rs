@@ -12,8 +12,8 @@ use super::lines::Lines;
 use super::linger::Linger;
 use super::pool::Pool;
 use super::waiting::Waiting;
-use crate::error::{Error, ErrorKind};
-use crate::fs::{Answer, Fail, Fs, Line, Op, Pace, Wait};
+use crate::error::{Error, ErrorKind, Line, Need};
+use crate::fs::{Answer, Fail, Fs, Op};
 use crate::seam;
 
 /// How many of one user's reads, and how many of their other requests, are at the disk at once.
@@ -79,7 +79,7 @@ impl Dispatcher {
     }
 
     pub fn call(&self, name: &'static str, request: &Request) -> Call {
-        let op = Op::new(request.uid().unwrap_or(u32::MAX), request.pid());
+        let op = self.fs.op(request.uid().unwrap_or(u32::MAX), request.pid());
         Call {
             name,
             id: request.request_id(),
@@ -97,7 +97,7 @@ impl Dispatcher {
         answer: impl FnOnce(&Fs, R, T) + Send + 'static,
     ) {
         match self.attempt(&call, &work) {
-            Err(Fail::Wait(wait)) => self.defer(call, wait, reply, work, answer),
+            Err(Fail::Wait(need)) => self.defer(call, need, reply, work, answer),
             result => {
                 self.finish(&call, reply, result, answer);
                 self.linger.for_next_request();
@@ -134,7 +134,7 @@ impl Dispatcher {
     pub fn defer<R: Reply, T>(
         self: &Arc<Self>,
         call: Call,
-        wait: Wait,
+        need: Need,
         reply: R,
         work: impl Fn(&Fs, &Op) -> Answer<T> + Send + 'static,
         answer: impl FnOnce(&Fs, R, T) + Send + 'static,
@@ -149,19 +149,19 @@ impl Dispatcher {
         if call.name == "flush" {
             self.waiting.watch(call.id);
         }
-        self.submit(call, wait, reply, work, answer);
+        self.submit(call, need, reply, work, answer);
     }
 
     fn submit<R: Reply, T>(
         self: &Arc<Self>,
         mut call: Call,
-        wait: Wait,
+        need: Need,
         reply: Arc<Mutex<Option<R>>>,
         work: impl Fn(&Fs, &Op) -> Answer<T> + Send + 'static,
         answer: impl FnOnce(&Fs, R, T) + Send + 'static,
     ) {
-        call.op = call.op.allowed(wait);
-        let (this, id, uid) = (self.clone(), call.id, call.op.uid);
+        call.op.budget = call.op.budget.allowing(need);
+        let (this, id, uid) = (self.clone(), call.id, call.op.caller.uid);
         let job: Job = Box::new(move |stuck| {
             reply.lock().as_ref()?;
             // A release has to happen, and nobody waits for it.
@@ -170,8 +170,8 @@ impl Dispatcher {
                 None => this.attempt(&call, &work),
             };
             let stuck = match &result {
-                &Err(Fail::Wait(wait)) => {
-                    this.submit(call, wait, reply, work, answer);
+                &Err(Fail::Wait(need)) => {
+                    this.submit(call, need, reply, work, answer);
                     return None;
                 }
                 Err(Fail::Cache(error)) if error.kind() == ErrorKind::Stuck => Some(error.clone()),
@@ -184,13 +184,13 @@ impl Dispatcher {
             }
             stuck
         });
-        match wait {
-            Wait { pace: Pace::Remote, .. } => {
+        match need {
+            Need::Remote => {
                 self.waiting.waits_for_remote(id);
                 self.remote.run(move || drop(job(None)));
             }
-            Wait { line: None, .. } => self.run_for((uid, false), move || drop(job(None))),
-            Wait { line: Some(line), .. } => {
+            Need::Disk => self.run_for((uid, false), move || drop(job(None))),
+            Need::Turn(line) => {
                 let Some(first) = self.lines.join((uid, line), job) else { return };
                 let this = self.clone();
                 let is_read = !matches!(line, Line::Draft(_));

@@ -42,11 +42,11 @@ impl Adapter {
     /// In the mount of a tree, `ENOSYS` stops opens, flushes and releases for good. Warm reads then
     /// never leave the kernel.
     fn is_stateless(&self) -> bool {
-        self.dispatcher.fs.options().tree.is_some()
+        self.dispatcher.fs.options.tree.is_some()
     }
 
     fn refuse(&self, parent: INodeNo, reply: impl Reply) {
-        let refusal = self.dispatcher.fs.refuse_change(parent.0).err();
+        let refusal = self.dispatcher.fs.entries.refuse_change(parent.0).err();
         reply.fail(refusal.map_or(Errno::EPERM, |fail| errno("create", fail)));
     }
 }
@@ -77,7 +77,7 @@ impl Filesystem for Adapter {
 
     fn lookup(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
         let name = name.to_owned();
-        let work = move |fs: &Fs, op: &Op| fs.lookup(op, parent.0, &name);
+        let work = move |fs: &Fs, op: &Op| fs.entries.lookup(op, parent.0, &name);
         self.serve(("lookup", request), reply, work, |fs, reply, found| match found {
             Some(found) => entry(fs, reply, found),
             None => lasting_miss(reply),
@@ -85,11 +85,16 @@ impl Filesystem for Adapter {
     }
 
     fn forget(&self, _: &Request, ino: INodeNo, lookups: u64) {
-        self.dispatcher.fs.forget(ino.0, lookups);
+        self.dispatcher.fs.inodes.forget(ino.0, lookups);
     }
 
     fn getattr(&self, request: &Request, ino: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
-        self.serve(("getattr", request), reply, move |fs, _| fs.getattr(ino.0), attributes);
+        self.serve(
+            ("getattr", request),
+            reply,
+            move |fs, _| fs.metadata.getattr(ino.0),
+            attributes,
+        );
     }
 
     fn setattr(
@@ -120,18 +125,23 @@ impl Filesystem for Adapter {
         self.serve(
             ("setattr", request),
             reply,
-            move |fs, op| fs.setattr(op, ino.0, change),
+            move |fs, op| fs.metadata.setattr(op, ino.0, change),
             attributes,
         );
     }
 
     fn access(&self, request: &Request, ino: INodeNo, mask: AccessFlags, reply: ReplyEmpty) {
         let (write, execute) = (mask.contains(AccessFlags::W_OK), mask.contains(AccessFlags::X_OK));
-        self.serve(("access", request), reply, move |fs, _| fs.access(ino.0, write, execute), done);
+        self.serve(
+            ("access", request),
+            reply,
+            move |fs, _| fs.metadata.access(ino.0, write, execute),
+            done,
+        );
     }
 
     fn readlink(&self, request: &Request, ino: INodeNo, reply: ReplyData) {
-        let work = move |fs: &Fs, _: &Op| fs.readlink(ino.0);
+        let work = move |fs: &Fs, _: &Op| fs.metadata.readlink(ino.0);
         self.serve(("readlink", request), reply, work, |_, reply, target| {
             reply.data(target.as_bytes())
         });
@@ -150,7 +160,7 @@ impl Filesystem for Adapter {
         self.serve(
             ("symlink", request),
             reply,
-            move |fs, op| fs.symlink(op, parent.0, &name, &target),
+            move |fs, op| fs.entries.symlink(op, parent.0, &name, &target),
             entry,
         );
     }
@@ -191,7 +201,7 @@ impl Filesystem for Adapter {
         reply: ReplyEntry,
     ) {
         let name = name.to_owned();
-        let work = move |fs: &Fs, op: &Op| fs.link(op, ino.0, parent.0, &name);
+        let work = move |fs: &Fs, op: &Op| fs.entries.link(op, ino.0, parent.0, &name);
         self.serve(("link", request), reply, work, entry);
     }
 
@@ -201,7 +211,12 @@ impl Filesystem for Adapter {
 
     fn unlink(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
         let name = name.to_owned();
-        self.serve(("unlink", request), reply, move |fs, op| fs.unlink(op, parent.0, &name), done);
+        self.serve(
+            ("unlink", request),
+            reply,
+            move |fs, op| fs.entries.unlink(op, parent.0, &name),
+            done,
+        );
     }
 
     fn rename(
@@ -217,7 +232,7 @@ impl Filesystem for Adapter {
     ) {
         let (name, new_name) = (name.to_owned(), new_name.to_owned());
         let work = move |fs: &Fs, op: &Op| {
-            fs.rename(op, (parent.0, &name), (new_parent.0, &new_name), flags.bits())
+            fs.entries.rename(op, (parent.0, &name), (new_parent.0, &new_name), flags.bits())
         };
         self.serve(("rename", request), reply, work, done);
     }
@@ -235,10 +250,11 @@ impl Filesystem for Adapter {
         reply: ReplyCreate,
     ) {
         let name = name.to_owned();
-        let work = move |fs: &Fs, op: &Op| fs.create(op, parent.0, &name, mode, flags);
+        let work = move |fs: &Fs, op: &Op| fs.entries.create(op, (parent.0, &name), mode, flags);
         self.serve(("create", request), reply, work, |fs, reply, (found, opened)| {
-            let (Entry { attr, name_ttl }, flags) = (fs.remember(found), open_flags(&opened));
-            let handle = FileHandle(fs.register(opened));
+            let (Entry { attr, name_ttl }, flags) =
+                (fs.inodes.remember(found), open_flags(&opened));
+            let handle = FileHandle(fs.handles.register(opened));
             reply.created_with_ttls(
                 &attr.ttl,
                 &name_ttl,
@@ -263,7 +279,12 @@ impl Filesystem for Adapter {
         }
         let passthrough = self.passthrough;
         let answer = move |fs: &Fs, reply, opened| opened_file(fs, reply, opened, passthrough);
-        self.serve(("open", request), reply, move |fs, op| fs.open(op, ino.0, flags.0), answer);
+        self.serve(
+            ("open", request),
+            reply,
+            move |fs, op| fs.files.open(op, ino.0, flags.0),
+            answer,
+        );
     }
 
     fn read(
@@ -277,7 +298,11 @@ impl Filesystem for Adapter {
         _: Option<LockOwner>,
         reply: ReplyData,
     ) {
-        let work = move |fs: &Fs, op: &Op| fs.read(op, ino.0, handle.0, offset, len as usize);
+        let is_stateless = self.is_stateless();
+        let work = move |fs: &Fs, op: &Op| match is_stateless {
+            true => fs.files.read_unopened(op, ino.0, offset, len as usize),
+            false => fs.files.read(op, handle.0, offset, len as usize),
+        };
         self.serve(("read", request), reply, work, |_, reply, bytes| reply.data(&bytes));
     }
 
@@ -296,11 +321,11 @@ impl Filesystem for Adapter {
         let (call, len) = (self.dispatcher.call("write", request), bytes.len() as u32);
         let answer = move |_: &Fs, reply: ReplyWrite, ()| reply.written(len);
         // The bytes are copied only if the write has to wait.
-        match self.dispatcher.attempt(&call, |fs, op| fs.write(op, handle.0, offset, bytes)) {
-            Err(Fail::Wait(wait)) => {
+        match self.dispatcher.attempt(&call, |fs, op| fs.files.write(op, handle.0, offset, bytes)) {
+            Err(Fail::Wait(need)) => {
                 let bytes = bytes.to_vec();
-                let work = move |fs: &Fs, op: &Op| fs.write(op, handle.0, offset, &bytes);
-                self.dispatcher.defer(call, wait, reply, work, answer);
+                let work = move |fs: &Fs, op: &Op| fs.files.write(op, handle.0, offset, &bytes);
+                self.dispatcher.defer(call, need, reply, work, answer);
             }
             result => self.dispatcher.finish(&call, reply, result, answer),
         }
@@ -316,7 +341,7 @@ impl Filesystem for Adapter {
         mode: i32,
         reply: ReplyEmpty,
     ) {
-        let work = move |fs: &Fs, op: &Op| fs.fallocate(op, handle.0, offset, len, mode);
+        let work = move |fs: &Fs, op: &Op| fs.files.fallocate(op, handle.0, offset, len, mode);
         self.serve(("fallocate", request), reply, work, done);
     }
 
@@ -331,7 +356,7 @@ impl Filesystem for Adapter {
         if self.is_stateless() {
             return reply.error(Errno::ENOSYS);
         }
-        self.serve(("flush", request), reply, move |fs, op| fs.flush(op, handle.0), done);
+        self.serve(("flush", request), reply, move |fs, op| fs.files.flush(op, handle.0), done);
     }
 
     fn fsync(
@@ -348,7 +373,7 @@ impl Filesystem for Adapter {
         self.serve(
             ("fsync", request),
             reply,
-            move |fs, op| fs.fsync(op, handle.0, is_data_only),
+            move |fs, op| fs.files.fsync(op, handle.0, is_data_only),
             done,
         );
     }
@@ -363,20 +388,25 @@ impl Filesystem for Adapter {
         _flush: bool,
         reply: ReplyEmpty,
     ) {
-        self.serve(("release", request), reply, move |fs, op| fs.release(op, handle.0), done);
+        self.serve(
+            ("release", request),
+            reply,
+            move |fs, op| fs.files.release(op.budget, handle.0),
+            done,
+        );
     }
 
     fn opendir(&self, request: &Request, ino: INodeNo, _: OpenFlags, reply: ReplyOpen) {
         if self.is_stateless() {
             return reply.error(Errno::ENOSYS);
         }
-        let work = move |fs: &Fs, op: &Op| fs.open_directory(op, ino.0);
+        let work = move |fs: &Fs, op: &Op| fs.listings.open(op, ino.0);
         self.serve(("opendir", request), reply, work, |fs, reply, opened| {
             let flags = match opened.caching {
                 Caching::Keep => FopenFlags::FOPEN_KEEP_CACHE | FopenFlags::FOPEN_CACHE_DIR,
                 _ => FopenFlags::empty(),
             };
-            reply.opened(FileHandle(fs.register(opened)), flags);
+            reply.opened(FileHandle(fs.handles.register(opened)), flags);
         });
     }
 
@@ -390,7 +420,10 @@ impl Filesystem for Adapter {
     ) {
         let most = (reply.remaining_capacity() / LISTED_ENTRY).max(1);
         let work = move |fs: &Fs, op: &Op| {
-            Ok((fs.dots(ino.0, offset)?, fs.list(op, ino.0, handle.0, offset, most)?))
+            Ok((
+                fs.listings.dots(ino.0, offset)?,
+                fs.listings.list(op, ino.0, handle.0, offset, most)?,
+            ))
         };
         self.serve(("readdir", request), reply, work, |fs, mut reply, (dots, page)| {
             let mut is_full_at = |name: &OsStr, offset, Entry { attr, name_ttl }| {
@@ -409,10 +442,10 @@ impl Filesystem for Adapter {
             }
             // Every other entry that the kernel gets counts as a lookup.
             for listed in page {
-                let entry = fs.remember(listed.found);
+                let entry = fs.inodes.remember(listed.found);
                 let ino = entry.attr.ino;
                 if is_full_at(&listed.name, listed.offset, entry) {
-                    fs.forget(ino, 1);
+                    fs.inodes.forget(ino, 1);
                     break;
                 }
             }
@@ -428,7 +461,12 @@ impl Filesystem for Adapter {
         _: OpenFlags,
         reply: ReplyEmpty,
     ) {
-        self.serve(("releasedir", request), reply, move |fs, op| fs.release(op, handle.0), done);
+        self.serve(
+            ("releasedir", request),
+            reply,
+            move |fs, op| fs.files.release(op.budget, handle.0),
+            done,
+        );
     }
 
     fn fsyncdir(&self, _: &Request, _: INodeNo, _: FileHandle, _: bool, reply: ReplyEmpty) {
@@ -441,7 +479,7 @@ impl Filesystem for Adapter {
         self.serve(
             ("statfs", request),
             reply,
-            |fs, _| fs.capacity(),
+            |fs, _| fs.metadata.capacity(),
             |_, reply, capacity| {
                 let [total, used, available] = [capacity.total, capacity.used, capacity.available]
                     .map(|bytes| bytes / u64::from(BLOCK));
@@ -460,7 +498,7 @@ impl Filesystem for Adapter {
         reply: ReplyXattr,
     ) {
         let name = name.to_owned();
-        let work = move |fs: &Fs, op: &Op| fs.getxattr(op, ino.0, &name);
+        let work = move |fs: &Fs, op: &Op| fs.metadata.getxattr(op, ino.0, &name);
         self.serve(("getxattr", request), reply, work, move |_, reply, value| match room {
             0 => reply.size(value.len() as u32),
             _ if value.len() > room as usize => reply.error(Errno::ERANGE),
@@ -501,7 +539,7 @@ impl Filesystem for Adapter {
         reply: ReplyIoctl,
     ) {
         let input = input.to_vec();
-        let work = move |fs: &Fs, op: &Op| fs.control(op, handle.0, command, &input);
+        let work = move |fs: &Fs, op: &Op| fs.control.ioctl(op, handle.0, command, &input);
         self.serve(("ioctl", request), reply, work, |_, reply, output| reply.ioctl(0, &output));
     }
 }

@@ -20,11 +20,11 @@ pub(super) fn keep_pruning(fs: &Fs, device: &File) {
     let mut most_inodes = 0;
     loop {
         thread::sleep(Duration::from_millis(200));
-        most_inodes = fs.inode_count().max(most_inodes);
-        if fs.surplus_inodes().try_for_each(|inodes| prune(device, &inodes)).is_err() {
+        most_inodes = fs.inodes.count().max(most_inodes);
+        if fs.inodes.surplus().try_for_each(|inodes| prune(device, &inodes)).is_err() {
             return;
         }
-        if fs.inode_count() + 4096 < most_inodes {
+        if fs.inodes.count() + 4096 < most_inodes {
             most_inodes = 0;
             return_free_memory();
         }

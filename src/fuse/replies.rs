@@ -20,7 +20,7 @@ pub(super) fn attributes(_: &Fs, reply: ReplyAttr, attr: Attr) {
 }
 
 pub(super) fn entry(fs: &Fs, reply: ReplyEntry, found: Found) {
-    let Entry { attr, name_ttl } = fs.remember(found);
+    let Entry { attr, name_ttl } = fs.inodes.remember(found);
     reply.entry_with_ttls(&attr.ttl, &name_ttl, &file_attr(&attr), GENERATION);
 }
 
@@ -44,7 +44,7 @@ pub(super) fn open_flags(opened: &Opened) -> FopenFlags {
 /// mode and one backing file at a time. Drafts never get one, as a mapping would outlive the seal.
 pub(super) fn opened_file(fs: &Fs, reply: ReplyOpen, opened: Opened, passthrough: bool) {
     let (flags, object) = (open_flags(&opened), opened.object().filter(|_| passthrough));
-    let handle = FileHandle(fs.register(opened));
+    let handle = FileHandle(fs.handles.register(opened));
     let backing = object.as_ref().and_then(|object| {
         let file = object.file()?;
         // This needs CAP_SYS_ADMIN, and a store that is not on a stacked filesystem.

@@ -52,10 +52,10 @@ impl Mounted {
         if settings.no_exec {
             config.mount_options.push(MountOption::NoExec);
         }
-        if fs.options().read_only {
+        if fs.options.read_only {
             config.mount_options.push(MountOption::RO);
         }
-        if fs.options().tree.is_some() {
+        if fs.options.tree.is_some() {
             // The modes are the whole truth there, so the kernel need not ask.
             config.mount_options.push(MountOption::DefaultPermissions);
         }

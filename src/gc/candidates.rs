@@ -11,6 +11,7 @@ use crate::digest::Digest;
 use crate::error::Result;
 use crate::namespace::NameKey;
 use crate::store::{Area, Meta, Protector, Store, Upload};
+use crate::wait::Wait;
 
 /// Candidates sort in the order of their eviction.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -49,6 +50,7 @@ impl Victim {
 
 /// Goes through areas, and keeps the first so many candidates.
 pub(super) struct Scan<'a> {
+    wait: Wait,
     store: &'a Store,
     protections: &'a Protections,
     capacity: usize,
@@ -67,7 +69,12 @@ pub(super) struct Scan<'a> {
 }
 
 impl<'a> Scan<'a> {
-    pub fn new(store: &'a Store, protections: &'a Protections, capacity: usize) -> Result<Self> {
+    pub fn new(
+        wait: Wait,
+        store: &'a Store,
+        protections: &'a Protections,
+        capacity: usize,
+    ) -> Result<Self> {
         let mut contents = HashSet::new();
         let has_content = |area: Area| area.namespace().is_some_and(|it| it.content.is_some());
         if Area::all().any(|area| has_content(area) && store.areas.entries(area) > 0) {
@@ -80,18 +87,20 @@ impl<'a> Scan<'a> {
                 }
             }
         }
-        let scan = Self::without_uploads(store, protections, capacity);
+        let scan = Self::without_uploads(wait, store, protections, capacity);
         Ok(Self { queued_contents: Some(contents), ..scan })
     }
 
     /// A scan that does not look at the upload queue, and takes every object to be on it.
     pub fn without_uploads(
+        wait: Wait,
         store: &'a Store,
         protections: &'a Protections,
         capacity: usize,
     ) -> Self {
         protections.drop_ended_holds();
         Self {
+            wait,
             store,
             protections,
             capacity,
@@ -146,7 +155,7 @@ impl<'a> Scan<'a> {
 
     /// Only to keep the list useful: each removal checks again, under the digest's lock.
     fn drop_protected(&mut self, entries: &mut Vec<(Victim, Meta)>) -> Result<()> {
-        let view = self.protections.current(self.store)?;
+        let view = self.protections.current(self.wait, self.store)?;
         entries.retain(|(victim, meta)| {
             let Victim::Object(digest) = victim else { return true };
             match view.keeper(*digest) {
@@ -166,7 +175,7 @@ impl<'a> Scan<'a> {
                 // A damaged message is all that tells what its directory holds.
                 let is_needed = match quarantined_digest(name) {
                     Some(digest) if !is_here(self.store, digest)? => {
-                        self.protections.current(self.store)?.needs_directory(digest)
+                        self.protections.current(self.wait, self.store)?.needs_directory(digest)
                     }
                     _ => false,
                 };

@@ -12,6 +12,7 @@ use crate::clock::Backoff;
 use crate::digest::Digest;
 use crate::error::Result;
 use crate::store::{Area, Cause, Domain, LockKey, Removal, Space, Store};
+use crate::wait::Wait;
 
 /// How long a remover waits for a hold to end. The kernel reports a close a little after it returns.
 pub(super) const HOLD_PATIENCE: Duration = Duration::from_millis(100);
@@ -70,11 +71,17 @@ impl Collector {
     }
 
     /// Removes one object because someone asked for that.
-    pub fn remove(&self, digest: Digest) -> Result<Removal> {
+    pub fn remove(&self, wait: Wait, digest: Digest) -> Result<Removal> {
         let (store, mut backoff) = (&self.store, None);
         loop {
-            let outcome =
-                self.protections.remove(store, digest, Cause::Request, None, Duration::ZERO)?;
+            let outcome = self.protections.remove(
+                wait,
+                store,
+                digest,
+                Cause::Request,
+                None,
+                Duration::ZERO,
+            )?;
             match outcome {
                 Removal::Protected(_)
                     if backoff.get_or_insert_with(|| Backoff::new(HOLD_PATIENCE)).wait() => {}
@@ -84,28 +91,28 @@ impl Collector {
     }
 
     /// Evicts until `wanted` more bytes fit. False if they cannot be made to.
-    pub fn make_room(&self, wanted: u64) -> Result<bool> {
+    pub fn make_room(&self, wait: Wait, wanted: u64) -> Result<bool> {
         // Emptying the cache for something that then does not fit would be all loss.
         if wanted > LARGE.min(self.store.limits.space()?.capacity() / 8) {
             // Holds may be about to end, and staged files to become objects.
             let mut backoff = Backoff::new(2 * HOLD_PATIENCE);
-            while !self.could_make_room(wanted)? {
+            while !self.could_make_room(wait, wanted)? {
                 if !backoff.wait() {
                     return Ok(false);
                 }
                 self.store.session.sweep_leftovers(false)?;
-                self.store.areas.audit_all()?;
+                self.store.areas.audit_all(wait)?;
             }
         }
-        self.evict_until(Goal::Room(wanted), 2 * HOLD_PATIENCE)
+        self.evict_until(wait, Goal::Room(wanted), 2 * HOLD_PATIENCE)
     }
 
     /// Looks at as many areas as it takes to find enough that can be evicted.
-    fn could_make_room(&self, wanted: u64) -> Result<bool> {
+    fn could_make_room(&self, wait: Wait, wanted: u64) -> Result<bool> {
         let store = &*self.store;
-        store.freeing.show()?;
+        store.freeing.show(wait)?;
         let mut owed = store.limits.space()?.shortfall(wanted);
-        let mut scan = Scan::without_uploads(store, &self.protections, usize::MAX);
+        let mut scan = Scan::without_uploads(wait, store, &self.protections, usize::MAX);
         for area in Area::all().filter(|&area| store.areas.entries(area) > 0) {
             if owed == 0 {
                 break;
@@ -138,26 +145,26 @@ impl Collector {
     }
 
     /// A sentence for each pin that may not protect all that it should.
-    pub fn broken_pins(&self) -> Result<Vec<String>> {
-        self.protections.current(&self.store)?.broken_pins(&self.store)
+    pub fn broken_pins(&self, wait: Wait) -> Result<Vec<String>> {
+        self.protections.current(wait, &self.store)?.broken_pins(&self.store)
     }
 
     /// Evicts at least `bytes`, whatever the limits say. False if nothing could go.
-    pub fn free_disk(&self, bytes: u64) -> Result<bool> {
+    pub fn free_disk(&self, wait: Wait, bytes: u64) -> Result<bool> {
         let before = self.store.limits.usage();
-        Ok(self.evict_until(Goal::Freed(bytes), HOLD_PATIENCE)?
+        Ok(self.evict_until(wait, Goal::Freed(bytes), HOLD_PATIENCE)?
             || self.store.limits.usage() < before)
     }
 
     /// Gets back within the limits, and then frees a little more, so that writers need not wait.
     /// False if that could not be done.
-    pub fn trim(&self) -> Result<bool> {
-        let within = self.evict_until(Goal::Room(0), Duration::ZERO)?;
+    pub fn trim(&self, wait: Wait) -> Result<bool> {
+        let within = self.evict_until(wait, Goal::Room(0), Duration::ZERO)?;
         let space = self.store.limits.space()?;
         if !within || space.shortfall(headroom(&space, self.queue.kept_bytes())) == 0 {
             return Ok(within);
         }
-        self.evict_until(Goal::Headroom, Duration::ZERO)
+        self.evict_until(wait, Goal::Headroom, Duration::ZERO)
     }
 
     /// Whether this process has had to evict.
@@ -172,7 +179,7 @@ impl Collector {
     }
 
     /// False if `goal` is out of reach, even after waiting `patience` for holds and writes to end.
-    fn evict_until(&self, goal: Goal, patience: Duration) -> Result<bool> {
+    fn evict_until(&self, wait: Wait, goal: Goal, patience: Duration) -> Result<bool> {
         let mut eviction = Eviction::new(self, goal, patience);
         loop {
             let space = self.store.limits.space()?;
@@ -180,8 +187,8 @@ impl Collector {
             if owed == 0 {
                 return Ok(true);
             }
-            let may_have_room = cause == Cause::MinFree && self.store.freeing.show()?;
-            if !may_have_room && !eviction.step(&space, cause)? {
+            let may_have_room = cause == Cause::MinFree && self.store.freeing.show(wait)?;
+            if !may_have_room && !eviction.step(wait, &space, cause)? {
                 return Ok(false);
             }
         }
@@ -206,19 +213,21 @@ impl<'a> Eviction<'a> {
     }
 
     /// Tries one candidate, scans for more, or waits a moment. False if it is time to give up.
-    fn step(&mut self, space: &Space, cause: Cause) -> Result<bool> {
+    fn step(&mut self, wait: Wait, space: &Space, cause: Cause) -> Result<bool> {
         let Collector { queue, protections, .. } = self.collector;
-        match queue.next(protections, self.changed_at, |next| self.goal.is_worth(next, space))? {
-            Next::Candidate(candidate) => self.evict(&candidate, cause).map(|()| true),
+        match queue
+            .next(wait, protections, self.changed_at, |next| self.goal.is_worth(next, space))?
+        {
+            Next::Candidate(candidate) => self.evict(wait, &candidate, cause).map(|()| true),
             Next::Rescanned => Ok(true),
             Next::TooDear => Ok(false),
             Next::Nothing => Ok(self.wait()),
         }
     }
 
-    fn evict(&mut self, candidate: &Candidate, cause: Cause) -> Result<()> {
+    fn evict(&mut self, wait: Wait, candidate: &Candidate, cause: Cause) -> Result<()> {
         let Collector { store, protections, has_evicted, .. } = self.collector;
-        match evict(store, protections, candidate, cause, Duration::ZERO)? {
+        match evict(wait, store, protections, candidate, cause, Duration::ZERO)? {
             Outcome::Evicted => {
                 has_evicted.store(true, Ordering::Relaxed);
                 self.freed += candidate.disk;

@@ -12,6 +12,7 @@ use crate::error::{ErrorKind, Result};
 use crate::id::Id;
 use crate::store::{Area, FileId, Record, Store};
 use crate::tree;
+use crate::wait::Wait;
 
 const HEX: usize = 64;
 /// Each search for a misspelt digest lists a shard.
@@ -28,13 +29,13 @@ pub(crate) struct Cover {
 
 impl Cover {
     /// Changes nothing in the store. A root that is no tree covers itself.
-    pub fn of(store: &Store, root: Digest) -> Result<Self> {
+    pub fn of(wait: Wait, store: &Store, root: Digest) -> Result<Self> {
         let (mut cover, mut roots, mut seen) = (Self::default(), vec![root], HashSet::from([root]));
         while let Some(root) = roots.pop() {
             let mut unread = Vec::new();
             let walked = tree::walk(root, |digest| {
                 let mut damaged = None;
-                let loaded = tree::load_with(store, digest, |copy| {
+                let loaded = tree::load_with(*wait, &store.objects, digest, |copy| {
                     damaged = Some(copy.meta.id);
                     Ok(())
                 })?;

@@ -8,6 +8,7 @@ use crate::error::Result;
 use crate::namespace::NameKey;
 use crate::seam;
 use crate::store::{Cause, Removal, Store};
+use crate::wait::Wait;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Outcome {
@@ -21,6 +22,7 @@ pub(super) enum Outcome {
 
 /// Waits up to `patience` for a hold to end.
 pub(super) fn evict(
+    wait: Wait,
     store: &Store,
     protections: &Protections,
     candidate: &Candidate,
@@ -29,27 +31,27 @@ pub(super) fn evict(
 ) -> Result<Outcome> {
     seam::reach("victim-chosen");
     match &candidate.victim {
-        &Victim::Object(digest) => {
-            Ok(match protections.remove(store, digest, cause, Some(candidate.used), patience)? {
+        &Victim::Object(digest) => Ok(
+            match protections.remove(wait, store, digest, cause, Some(candidate.used), patience)? {
                 Removal::Removed => Outcome::Evicted,
                 Removal::Absent => Outcome::Gone,
                 Removal::Protected(_) => Outcome::Protected,
                 Removal::Used => Outcome::Spared,
-            })
-        }
+            },
+        ),
         Victim::Quarantined(name) => {
-            Ok(store.quarantine.discard(name)?.map_or(Outcome::Gone, |_| Outcome::Evicted))
+            Ok(store.quarantine.discard(wait, name)?.map_or(Outcome::Gone, |_| Outcome::Evicted))
         }
-        Victim::Name(key) => evict_name(store, key, candidate),
+        Victim::Name(key) => evict_name(wait, store, key, candidate),
     }
 }
 
-fn evict_name(store: &Store, key: &NameKey, candidate: &Candidate) -> Result<Outcome> {
+fn evict_name(wait: Wait, store: &Store, key: &NameKey, candidate: &Candidate) -> Result<Outcome> {
     let version = store.names.version(key);
     let Some(used) = store.names.last_use(key)? else { return Ok(Outcome::Gone) };
     if used > candidate.used || standing(store, key)? == Standing::Needed {
         return Ok(Outcome::Spared);
     }
-    let is_gone = store.names.discard(key, version, "it was evicted before its turn")?;
+    let is_gone = store.names.discard(wait, key, version, "it was evicted before its turn")?;
     Ok(if is_gone { Outcome::Evicted } else { Outcome::Spared })
 }

@@ -14,6 +14,7 @@ use crate::digest::Digest;
 use crate::error::Result;
 use crate::seam;
 use crate::store::{Area, Cause, Look, PinReader, Protector, Removal, Store};
+use crate::wait::Wait;
 
 /// How long a last look waits for the view.
 const GLANCE: Duration = Duration::from_millis(10);
@@ -30,19 +31,19 @@ pub(super) struct Protections {
 impl Protections {
     /// Every protection that began before this call and has not ended, and perhaps holds on trees
     /// that have.
-    pub fn current(&self, store: &Store) -> Result<MutexGuard<'_, View>> {
+    pub fn current(&self, wait: Wait, store: &Store) -> Result<MutexGuard<'_, View>> {
         loop {
             // Each thread waits for a stopped editor by itself, so that the waits do not add up.
-            store.areas.audit(Area::PINS)?;
+            store.areas.audit(wait, Area::PINS)?;
             let mut reader = self.reader.lock();
             let mut view = self.view.lock();
             let Some(lack) = view.refresh(store)? else { return Ok(view) };
             drop(view);
             match lack {
-                Lack::Pins => self.read_pins(store, &mut reader)?,
+                Lack::Pins => self.read_pins(wait, store, &mut reader)?,
                 Lack::Trees(roots) => {
                     for root in roots {
-                        let cover = Cover::of(store, root)?;
+                        let cover = Cover::of(wait, store, root)?;
                         self.view.lock().adopt_tree(root, cover);
                     }
                 }
@@ -50,8 +51,8 @@ impl Protections {
         }
     }
 
-    fn read_pins(&self, store: &Store, reader: &mut PinReader) -> Result<()> {
-        let (version, changes) = reader.changes(&store.names)?;
+    fn read_pins(&self, wait: Wait, store: &Store, reader: &mut PinReader) -> Result<()> {
+        let (version, changes) = reader.changes(wait, &store.names)?;
         seam::reach("pins-read");
         let pins = changes.iter().map(|(name, bytes)| {
             let pin = bytes.as_ref().map(|bytes| Pin::from_record(store, bytes));
@@ -70,6 +71,7 @@ impl Protections {
     /// As [`Store::remove`], with a look at what claims, held trees and pins protect.
     pub fn remove(
         &self,
+        wait: Wait,
         store: &Store,
         digest: Digest,
         cause: Cause,
@@ -81,9 +83,9 @@ impl Protections {
             None => Ok(Look::Unsure),
         };
         for _ in 0..MOST_LOOKS {
-            match store.remover.remove(digest, cause, last_used, patience, look)? {
+            match store.remover.remove(wait, digest, cause, last_used, patience, look)? {
                 Some(removal) => return Ok(removal),
-                None => drop(self.current(store)?),
+                None => drop(self.current(wait, store)?),
             }
         }
         Ok(Removal::Protected(Protector::Hold(None)))

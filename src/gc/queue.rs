@@ -10,6 +10,7 @@ use super::candidates::{Candidate, Class, Scan};
 use super::protection::Protections;
 use crate::error::{Error, ErrorKind, Result};
 use crate::store::{Area, Counter, Store};
+use crate::wait::Wait;
 
 /// Up to this many objects, every one is looked at, and the order of eviction is exact.
 const EXACT_UP_TO: u64 = 50_000;
@@ -75,6 +76,7 @@ impl Queue {
     /// `since`.
     pub fn next(
         &self,
+        wait: Wait,
         protections: &Protections,
         since: Instant,
         may_go: impl Fn(&Candidate) -> bool,
@@ -82,7 +84,8 @@ impl Queue {
         self.in_turn(|state| {
             let is_empty = state.candidates.is_empty();
             if !state.was_scanned_after(since) && (is_empty || !state.is_current(&self.store)) {
-                self.kept_bytes.store(state.rescan(&self.store, protections)?, Ordering::Relaxed);
+                self.kept_bytes
+                    .store(state.rescan(wait, &self.store, protections)?, Ordering::Relaxed);
                 return Ok(Next::Rescanned);
             }
             Ok(match state.candidates.pop_if(|candidate| may_go(candidate)) {
@@ -149,19 +152,19 @@ impl State {
     }
 
     /// Returns how many bytes no eviction can free.
-    fn rescan(&mut self, store: &Store, protections: &Protections) -> Result<u64> {
+    fn rescan(&mut self, wait: Wait, store: &Store, protections: &Protections) -> Result<u64> {
         let started = Instant::now();
         self.candidates = Vec::new();
         store.uses.flush();
         store.events.fit();
         store.session.sweep_leftovers(false)?;
-        store.areas.audit_all()?;
+        store.areas.audit_all(wait)?;
         let (pin_edits, quarantine_edits) =
             (store.areas.edits(Area::PINS), store.areas.edits(Area::Quarantine));
-        let (candidates, kept_bytes) = search(store, protections)?;
+        let (candidates, kept_bytes) = search(wait, store, protections)?;
         self.candidates = candidates;
         self.candidates.reverse();
-        let broken = protections.current(store)?.broken_pins(store)?;
+        let broken = protections.current(wait, store)?.broken_pins(store)?;
         for pin in broken.iter().filter(|pin| self.broken_pins.binary_search(pin).is_err()) {
             log::error!("{pin}");
         }
@@ -173,14 +176,14 @@ impl State {
 }
 
 /// The next candidates in their order, and about how many bytes no eviction can free.
-fn search(store: &Store, protections: &Protections) -> Result<(Vec<Candidate>, u64)> {
+fn search(wait: Wait, store: &Store, protections: &Protections) -> Result<(Vec<Candidate>, u64)> {
     let started = Instant::now();
     let has_many_uploads = store.areas.entries(Area::Uploads) > SAMPLE_OF_UPLOADS as u64;
     let has_only_uploads = has_many_uploads && store.backlog.has_only_uploads();
     let is_large = store.areas.object_count() > EXACT_UP_TO;
     let mut scan = match has_only_uploads {
-        true => Scan::without_uploads(store, protections, LONGEST_QUEUE),
-        false => Scan::new(store, protections, LONGEST_QUEUE)?,
+        true => Scan::without_uploads(wait, store, protections, LONGEST_QUEUE),
+        false => Scan::new(wait, store, protections, LONGEST_QUEUE)?,
     };
     let is_enough = |scan: &Scan<'_>| {
         has_only_uploads && scan.found >= SAMPLE_OF_UPLOADS || is_large && scan.ready >= SAMPLE

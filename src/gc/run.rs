@@ -11,6 +11,7 @@ use crate::digest::Digest;
 use crate::error::Result;
 use crate::progress::Progress;
 use crate::store::{Area, Cause, Space};
+use crate::wait::Wait;
 
 /// How many candidates one pass over the store keeps in memory.
 const PASS: usize = 100_000;
@@ -67,13 +68,14 @@ impl Collector {
     /// Calls `on_object` with the digest and disk use of each object that it evicts.
     pub fn collect(
         &self,
+        wait: Wait,
         options: &GcOptions,
         on_object: &dyn Fn(Digest, u64),
         progress: &dyn Progress,
     ) -> Result<GcReport> {
         let store = &self.store;
         let (removed_other, freed_bytes) = store.session.sweep_leftovers(options.dry_run)?;
-        Area::all().try_for_each(|area| store.areas.recount(area))?;
+        Area::all().try_for_each(|area| store.areas.recount(wait, area))?;
         if !options.dry_run {
             store.events.fit();
         }
@@ -81,11 +83,15 @@ impl Collector {
         run.report = GcReport { removed_other, freed_bytes, ..GcReport::default() };
         let dead_writers = store.session.reserved_by_the_dead()?;
         run.pretended_bytes = dead_writers;
-        run.passes(Area::all(), progress)?;
+        run.passes(wait, Area::all(), progress)?;
         if !options.dry_run {
             // Links whose targets have just gone.
             let kept = (run.report.pinned_bytes, run.report.held_bytes);
-            run.passes(Area::all().filter(|&area| has_links(area) && area != Area::PINS), &())?;
+            run.passes(
+                wait,
+                Area::all().filter(|&area| has_links(area) && area != Area::PINS),
+                &(),
+            )?;
             (run.report.pinned_bytes, run.report.held_bytes) = kept;
         }
         let space = run.space()?;
@@ -93,13 +99,13 @@ impl Collector {
             usage_bytes: space.usage,
             shortfall_bytes: space.shortfall(0),
             staged_bytes: store.limits.staged_bytes().saturating_sub(dead_writers),
-            broken_pins: self.broken_pins()?,
+            broken_pins: self.broken_pins(wait)?,
             ..run.report
         })
     }
 
     /// Clears dead names, and evicts what is past `max-age`.
-    pub fn sweep(&self) -> Result<()> {
+    pub fn sweep(&self, wait: Wait) -> Result<()> {
         let has_max_age = self.store.settings.get().max_age.is_some();
         let areas = Area::all().filter(|&area| has_max_age || has_links(area));
         let mut run = Run::new(
@@ -108,7 +114,7 @@ impl Collector {
             &|_, _| {},
         );
         run.holds_end_by = Some(Instant::now());
-        run.passes(areas, &())
+        run.passes(wait, areas, &())
     }
 }
 
@@ -150,6 +156,7 @@ impl<'a> Run<'a> {
 
     fn passes(
         &mut self,
+        wait: Wait,
         areas: impl Iterator<Item = Area> + Clone,
         progress: &dyn Progress,
     ) -> Result<()> {
@@ -157,20 +164,20 @@ impl<'a> Run<'a> {
         store.uses.flush();
         let (mut after, mut found_held) = (None, 0);
         loop {
-            let mut scan = Scan::new(store, protections, PASS)?;
+            let mut scan = Scan::new(wait, store, protections, PASS)?;
             scan.after = after;
             areas.clone().try_for_each(|area| scan.add(area))?;
             self.report.pinned_bytes = scan.pinned_bytes;
             self.report.held_bytes = scan.held_bytes + found_held;
             let candidates = scan.finish();
             for candidate in &candidates {
-                let Some(cause) = self.cause(candidate)? else {
+                let Some(cause) = self.cause(wait, candidate)? else {
                     match candidate.class {
                         Class::Quarantined => continue,
                         _ => return Ok(()),
                     }
                 };
-                match self.evict(candidate, cause)? {
+                match self.evict(wait, candidate, cause)? {
                     Outcome::Evicted => self.count(candidate),
                     Outcome::Protected => {
                         found_held += candidate.disk;
@@ -188,23 +195,24 @@ impl<'a> Run<'a> {
     }
 
     /// Why `candidate` has to go, if it does.
-    fn cause(&self, candidate: &Candidate) -> Result<Option<Cause>> {
+    fn cause(&self, wait: Wait, candidate: &Candidate) -> Result<Option<Cause>> {
         let is_old = self.options.max_age.is_some_and(|age| clock::since(candidate.used) >= age);
         if candidate.class == Class::Dead || is_old && candidate.class != Class::AwaitingUpload {
             return Ok(Some(Cause::MaxAge));
         }
         let mut space = self.space()?;
-        if space.shortfall(0) > space.over_max_size(0) && self.collector.store.freeing.show()? {
+        if space.shortfall(0) > space.over_max_size(0) && self.collector.store.freeing.show(wait)? {
             space = self.space()?;
         }
         Ok((space.shortfall(0) > 0).then(|| cause_of(&space, 0)))
     }
 
-    fn evict(&mut self, candidate: &Candidate, cause: Cause) -> Result<Outcome> {
+    fn evict(&mut self, wait: Wait, candidate: &Candidate, cause: Cause) -> Result<Outcome> {
         let Collector { store, protections, .. } = self.collector;
         let deadline = *self.holds_end_by.get_or_insert_with(|| Instant::now() + HOLD_PATIENCE);
         if !self.options.dry_run {
             return evict(
+                wait,
                 store,
                 protections,
                 candidate,

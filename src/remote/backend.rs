@@ -55,6 +55,9 @@ pub(super) struct Download {
     pub chunks: BoxStream<'static, Attempt<Bytes>>,
 }
 
+/// The variable that holds a bearer token.
+pub(super) const TOKEN: &str = "DIGESTFS_TOKEN";
+
 /// The environment variables that configure backends. None is empty.
 pub(super) type Environment = BTreeMap<String, String>;
 

@@ -63,6 +63,21 @@ impl Body {
         }
     }
 
+    /// The whole body, if it is no longer than `limit`.
+    pub fn read_all(&mut self, limit: u64) -> Result<Vec<u8>> {
+        let mut bytes = Vec::new();
+        while let Some(chunk) = self.next_chunk()? {
+            if (bytes.len() + chunk.len()) as u64 > limit {
+                return Err(err!(
+                    Unavailable,
+                    "the remote's entry is longer than the limit of {limit} bytes"
+                ));
+            }
+            bytes.extend_from_slice(chunk);
+        }
+        Ok(bytes)
+    }
+
     fn advance(&mut self) -> Attempt<Option<Bytes>> {
         // Letting go of the last chunk first lets the connection reuse its buffer.
         self.chunk = Bytes::new();

@@ -7,13 +7,11 @@ use reqwest::header::{AUTHORIZATION, CONTENT_LENGTH, HeaderValue, LOCATION};
 use reqwest::{Method, Request, Response, StatusCode};
 use url::Url;
 
-use super::backend::{Attempt, Backend, Download, Environment, Failure, Key};
+use super::backend::{Attempt, Backend, Download, Environment, Failure, Key, TOKEN};
 use super::upload::Source;
 use super::wire::{self, Wire};
 use crate::address::Login;
 
-/// The variable that holds a bearer token.
-pub(super) const TOKEN: &str = "DIGESTFS_TOKEN";
 const ACCESS: &str = "check the user and password in the remote's URL, or DIGESTFS_TOKEN";
 const MOST_REDIRECTS: usize = 5;
 /// How bazel-remote words the 500 with which it rejects bytes that do not match their key.

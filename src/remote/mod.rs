@@ -1,20 +1,24 @@
 //! The transport to a shared store: S3, an HTTP cache or a directory.
 //!
-//! Every call blocks, so none may be made from an async task. Backends make single attempts;
-//! this file adds the retries and keeps track of outages. No bytes are verified here.
+//! Every call blocks its thread. Backends make single attempts; this file adds the retries and keeps
+//! track of outages. No bytes are verified here.
 
 mod backend;
 mod body;
 mod directory;
+#[cfg(feature = "network")]
 mod http_cache;
 mod owner;
 mod retry;
 mod runtime;
+#[cfg(feature = "network")]
 mod s3;
+#[cfg(feature = "network")]
 mod s3_settings;
-#[cfg(test)]
+#[cfg(all(test, feature = "network"))]
 mod tests;
 mod upload;
+#[cfg(feature = "network")]
 mod wire;
 
 use std::sync::OnceLock;
@@ -25,12 +29,13 @@ pub use self::backend::Key;
 use self::backend::{Attempt, Backend, Environment, Failure};
 pub use self::body::Body;
 use self::owner::OtherOwner;
-use self::retry::Budget;
-pub use self::retry::Patience;
+use self::retry::Attempts;
+pub(crate) use self::retry::BRIEF;
 pub use self::upload::Source;
 use crate::address::{Address, Location};
 use crate::digest::Digest;
 use crate::error::{Error, ErrorKind, Result, err};
+use crate::wait::Wait;
 
 /// A remote and its health.
 ///
@@ -52,7 +57,7 @@ impl Remote {
         let other_owner = OtherOwner::of(owner);
         let environment = std::env::vars_os()
             .filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)))
-            .filter(|(name, _)| name.starts_with("AWS_") || name == http_cache::TOKEN)
+            .filter(|(name, _)| name.starts_with("AWS_") || name == backend::TOKEN)
             .filter(|(name, _)| other_owner.is_none() || OtherOwner::may_see(name))
             .filter(|(_, value)| !value.is_empty());
         let instance_credentials = instance_credentials && other_owner.is_none();
@@ -75,9 +80,9 @@ impl Remote {
     }
 
     /// The size that the remote claims for `key`, or `None` for a miss.
-    pub fn size(&self, key: Key, patience: Patience) -> Result<Option<u64>> {
-        self.call(key, self.admit(patience)?, |backend, budget| {
-            budget.deadline.wait(backend.size(key))
+    pub fn size(&self, wait: Wait, key: Key) -> Result<Option<u64>> {
+        self.call(wait, key, self.admit(wait)?, |backend, attempts| {
+            attempts.deadline.wait(backend.size(key))
         })
     }
 
@@ -87,15 +92,15 @@ impl Remote {
     /// byte. Its own errors are returned as they are.
     pub fn get<T>(
         &self,
+        wait: Wait,
         key: Key,
-        patience: Patience,
         mut receive: impl FnMut(&mut Body) -> Result<T>,
     ) -> Result<Option<T>> {
-        let received = self.call(key, self.admit(patience)?, |backend, budget| {
-            let Some(download) = budget.deadline.wait(backend.get(key))? else { return Ok(None) };
-            let mut body = Body::new(download, budget.deadline);
+        let received = self.call(wait, key, self.admit(wait)?, |backend, attempts| {
+            let Some(download) = attempts.deadline.wait(backend.get(key))? else { return Ok(None) };
+            let mut body = Body::new(download, attempts.deadline);
             let received = receive(&mut body);
-            budget.progressed(body.last_progress);
+            attempts.progressed(body.last_progress);
             body.end.transpose()?;
             Ok(Some(received))
         });
@@ -104,8 +109,8 @@ impl Remote {
 
     /// Stores `source` under `key`, replacing what was there. A failure that may pass starts an
     /// outage only if a probe fails too.
-    pub fn put(&self, key: Key, source: Source<'_>) -> Result<()> {
-        self.call(key, Budget::for_upload(), |backend, _| {
+    pub fn put(&self, wait: Wait, key: Key, source: Source<'_>) -> Result<()> {
+        self.call(wait, key, Attempts::for_upload(wait), |backend, _| {
             runtime::block_on(backend.put(key, source))
         })
     }
@@ -116,11 +121,11 @@ impl Remote {
     }
 
     /// Asks the remote once, even during an outage, to see whether it answers.
-    pub fn probe(&self) -> Result<()> {
+    pub fn probe(&self, wait: Wait) -> Result<()> {
         // Not the empty object, which some servers report without looking at their storage.
         let key = Key::Object(Digest::of("digestfs probe"));
-        self.call(key, Budget::single_attempt(), |backend, budget| {
-            budget.deadline.wait(backend.size(key)).map(drop)
+        self.call(wait, key, Attempts::single(wait), |backend, attempts| {
+            attempts.deadline.wait(backend.size(key)).map(drop)
         })
     }
 
@@ -130,38 +135,39 @@ impl Remote {
         self.outage().is_some() && self.backend.get().is_some_and(Result::is_ok)
     }
 
-    fn admit(&self, patience: Patience) -> Result<Budget> {
-        match (patience, self.outage()) {
-            (Patience::Brief, Some(cause)) => {
+    fn admit(&self, wait: Wait) -> Result<Attempts> {
+        match (wait.is_brief, self.outage()) {
+            (true, Some(cause)) => {
                 Err(err!(Unavailable, "remote {} is down: {cause}", self.address))
             }
-            _ => Ok(Budget::of(patience)),
+            _ => Ok(Attempts::of(wait)),
         }
     }
 
     fn call<T>(
         &self,
+        wait: Wait,
         key: Key,
-        mut budget: Budget,
-        mut attempt: impl FnMut(&dyn Backend, &mut Budget) -> Attempt<T>,
+        mut attempts: Attempts,
+        mut attempt: impl FnMut(&dyn Backend, &mut Attempts) -> Attempt<T>,
     ) -> Result<T> {
         loop {
             let outcome = match self.backend.get_or_init(|| self.open()) {
-                Ok(backend) => attempt(backend.as_ref(), &mut budget),
+                Ok(backend) => attempt(backend.as_ref(), &mut attempts),
                 Err(failure) => Err(failure.clone()),
             };
             // A server that is full, or chokes on one object, still serves reads.
-            if !(budget.is_upload && matches!(outcome, Err(Failure::Transient(_)))) {
+            if !(attempts.is_upload && matches!(outcome, Err(Failure::Transient(_)))) {
                 self.record(outcome.as_ref().err());
             }
             let (kind, cause) = match outcome {
                 Ok(value) => return Ok(value),
-                Err(Failure::Transient(cause)) if budget.back_off() => {
+                Err(Failure::Transient(cause)) if attempts.back_off() => {
                     log::debug!("remote {}: {key}: {cause}; trying again", self.address);
                     continue;
                 }
-                Err(Failure::Transient(cause)) if budget.is_upload => {
-                    let _ = self.probe();
+                Err(Failure::Transient(cause)) if attempts.is_upload => {
+                    let _ = self.probe(wait);
                     (ErrorKind::Unavailable, cause)
                 }
                 Err(Failure::Refused(cause)) => (ErrorKind::Refused, cause),
@@ -187,15 +193,25 @@ impl Remote {
     }
 
     fn open(&self) -> Attempt<Box<dyn Backend>> {
-        let login = self.address.login.as_ref();
         Ok(match &self.address.location {
             Location::Directory(root) => {
                 Box::new(directory::Directory::new(root, self.other_owner))
             }
-            Location::Http(base) => {
-                Box::new(http_cache::HttpCache::new(base, login, &self.environment)?)
+            #[cfg(feature = "network")]
+            Location::Http(base) => Box::new(http_cache::HttpCache::new(
+                base,
+                self.address.login.as_ref(),
+                &self.environment,
+            )?),
+            #[cfg(not(feature = "network"))]
+            _ => {
+                return Err(Failure::Unusable(
+                    "this program was built without the feature `network`".into(),
+                ));
             }
+            #[cfg(feature = "network")]
             Location::S3 { bucket, prefix } => {
+                let login = self.address.login.as_ref();
                 if let (Some(owner), None) = (self.other_owner, login) {
                     return Err(Failure::Unusable(owner.explain("no credentials for S3")));
                 }

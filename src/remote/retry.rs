@@ -3,22 +3,14 @@
 use std::time::{Duration, Instant};
 
 use super::runtime::Deadline;
+use crate::wait::Wait;
 
 /// Attempts stop once this long has passed without progress: a stall is tried again only once.
 const MOST_IDLE: Duration = Duration::from_secs(12);
-const BRIEF: Duration = Duration::from_millis(1750);
-
-/// How long a caller can wait.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Patience {
-    /// The call ends within 1.8 seconds, body included, and fails at once during an outage.
-    Brief,
-    /// The call is retried with backoff, and a transfer lasts as long as it makes progress.
-    Full,
-}
+pub(crate) const BRIEF: Duration = Duration::from_millis(1750);
 
 /// What is left of one call's time and attempts.
-pub(super) struct Budget {
+pub(super) struct Attempts {
     pub deadline: Deadline,
     pub is_upload: bool,
     /// The longest pause before each remaining retry, in milliseconds.
@@ -27,20 +19,22 @@ pub(super) struct Budget {
     last_progress: Instant,
 }
 
-impl Budget {
-    pub fn of(patience: Patience) -> Self {
-        match patience {
+impl Attempts {
+    /// A brief call ends within 1.8 seconds, body included. Any other is retried with backoff, and
+    /// lasts as long as it makes progress.
+    pub fn of(wait: Wait) -> Self {
+        match wait.is_brief {
             // One retry, lest a kept connection that the server has just closed start an outage.
-            Patience::Brief => Self::new(Deadline::after(BRIEF), &[20]),
-            Patience::Full => Self::new(Deadline::NONE, &[100, 400, 1200]),
+            true => Self::new(Deadline::after(BRIEF), &[20]),
+            false => Self::new(Deadline::NONE, &[100, 400, 1200]),
         }
     }
 
-    pub fn for_upload() -> Self {
-        Self { is_upload: true, ..Self::of(Patience::Full) }
+    pub fn for_upload(wait: Wait) -> Self {
+        Self { is_upload: true, ..Self::of(wait.afresh()) }
     }
 
-    pub fn single_attempt() -> Self {
+    pub fn single(_: Wait) -> Self {
         Self::new(Deadline::after(BRIEF), &[])
     }
 

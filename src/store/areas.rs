@@ -19,6 +19,7 @@ use super::{Freeing, Locks, Mapping, Session, Settings};
 use crate::digest::Digest;
 use crate::error::Result;
 use crate::namespace::{NameKey, Namespace};
+use crate::wait::Wait;
 use crate::{clock, seam};
 
 /// The stamp of an area that has no directory. An empty area has none, and so takes no space.
@@ -185,19 +186,18 @@ impl Areas {
         })
     }
 
-    pub(super) fn edit(&self, area: Area) -> Result<Edit<'_>> {
-        self.edit_under(area, self.locks.lock(area.lock_key())?)
-    }
-
-    /// As [`Self::edit`], unless the area, or the quarantine that an edit may lead to, stays locked.
-    pub(super) fn edit_within(&self, area: Area, patience: Duration) -> Result<Option<Edit<'_>>> {
-        let is_free = self.locks.lock_within(Area::Quarantine.lock_key(), patience)?.is_some();
-        if is_free { self.try_edit(area, patience) } else { Ok(None) }
+    pub(super) fn edit(&self, wait: Wait, area: Area) -> Result<Edit<'_>> {
+        self.edit_under(area, self.locks.lock(wait, area.lock_key())?)
     }
 
     /// As [`Self::edit`], unless another keeps the lock for longer than `patience`.
-    pub(super) fn try_edit(&self, area: Area, patience: Duration) -> Result<Option<Edit<'_>>> {
-        let lock = self.locks.lock_within(area.lock_key(), patience)?;
+    pub(super) fn edit_within(
+        &self,
+        wait: Wait,
+        area: Area,
+        patience: Duration,
+    ) -> Result<Option<Edit<'_>>> {
+        let lock = self.locks.lock_within(wait, area.lock_key(), patience)?;
         lock.map(|lock| self.edit_under(area, lock)).transpose()
     }
 
@@ -220,29 +220,29 @@ impl Areas {
     }
 
     /// Recounts `area` if its directory has changed behind its count. One `stat` if not.
-    pub fn audit(&self, area: Area) -> Result<()> {
+    pub fn audit(&self, wait: Wait, area: Area) -> Result<()> {
         if self.is_stale(area)? {
-            self.edit(area)?;
+            self.edit(wait, area)?;
         }
         Ok(())
     }
 
     /// Audits every area, but leaves one that stays locked to its editor, who recounts it anyway.
     /// So a process that is stopped in mid-edit holds up neither `status` nor all eviction.
-    pub fn audit_all(&self) -> Result<()> {
+    pub fn audit_all(&self, wait: Wait) -> Result<()> {
         const PATIENCE: Duration = Duration::from_millis(250);
         self.session.mend_state();
         for area in Area::all() {
             if self.is_stale(area)? {
-                self.try_edit(area, PATIENCE)?;
+                self.edit_within(wait, area, PATIENCE)?;
             }
         }
         Ok(())
     }
 
     /// Recounts `area` in any case, which also finds files that were changed in place.
-    pub fn recount(&self, area: Area) -> Result<()> {
-        self.edit(area)?.recount()
+    pub fn recount(&self, wait: Wait, area: Area) -> Result<()> {
+        self.edit(wait, area)?.recount()
     }
 
     /// A lost use only makes eviction less exact, and must not fail a read.
@@ -253,7 +253,7 @@ impl Areas {
     }
 
     /// Makes the changes so far survive power loss, if the settings ask for that.
-    pub(super) fn sync(&self, areas: &BTreeSet<Area>) -> Result<()> {
+    pub(super) fn sync(&self, _: Wait, areas: &BTreeSet<Area>) -> Result<()> {
         areas.iter().filter(|_| self.settings.get().sync).try_for_each(|&area| self.sync_area(area))
     }
 

@@ -7,15 +7,16 @@ use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
+use derive_new::new;
 use rustix::fs::OFlags;
 
 use super::dir::{Meta, attempt};
 use super::locks::{Domain, Hold, LockKey, Process};
-use derive_new::new;
 
 use super::{Dir, Locks, STAGING, Session};
 use crate::digest::Digest;
 use crate::error::Result;
+use crate::wait::Wait;
 
 pub(crate) struct Claim {
     claims: Arc<Claims>,
@@ -54,9 +55,9 @@ impl Claims {
         Ok(None)
     }
 
-    pub fn begin(self: &Arc<Self>) -> Result<Claim> {
+    pub fn begin(self: &Arc<Self>, wait: Wait) -> Result<Claim> {
         let key = LockKey::numbered(Domain::Claim, fastrand::u64(..));
-        let (name, _hold) = (self.claim_name(self.locks.slot, key), self.locks.hold(key)?);
+        let (name, _hold) = (self.claim_name(self.locks.slot, key), self.locks.hold(*wait, key)?);
         let file =
             self.session.staging_dir()?.open_writable(&name, OFlags::CREATE | OFlags::EXCL)?;
         Ok(Claim { claims: self.clone(), name, file, len: 0, _hold })

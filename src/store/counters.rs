@@ -1,7 +1,8 @@
 //! The counters that all processes add to.
 
-use derive_new::new;
 use std::sync::Arc;
+
+use derive_new::new;
 
 use super::Mapping;
 use super::events::Cause;

@@ -6,15 +6,16 @@
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom, Write};
+use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 
+use derive_new::new;
 use parking_lot::Mutex;
 use rustix::fs::OFlags;
 use serde::{Deserialize, Serialize};
 
 use super::counters::Counter;
 use super::dir::{Dir, attempt};
-use derive_new::new;
 
 use super::{Counters, EVENTS, Mapping, Settings};
 use crate::clock;
@@ -151,8 +152,10 @@ impl Events {
         let line = format!("\n{}\n", serde_json::to_string(event).cannot(|| "encode an event")?);
         let current = &self.shared.event_segment;
         let mut open = self.segment.lock();
+        // One that was removed by hand would swallow every event.
+        let is_linked = |file: &File| file.metadata().is_ok_and(|meta| meta.nlink() > 0);
         let (number, mut file) = match open.take() {
-            Some((number, file)) if number == current.get() => (number, file),
+            Some((number, file)) if number == current.get() && is_linked(&file) => (number, file),
             _ => self.open_segment()?,
         };
         let path = || self.root.path().join(EVENTS).join(number.to_string());

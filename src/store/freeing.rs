@@ -11,6 +11,7 @@ use derive_new::new;
 use super::{Dir, Mapping};
 use crate::clock;
 use crate::error::Result;
+use crate::wait::Wait;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Lag {
@@ -81,7 +82,7 @@ impl Freeing {
     }
 
     /// Makes the filesystem show removals that are no longer counted. True if there were any.
-    pub fn show(&self) -> Result<bool> {
+    pub fn show(&self, _: Wait) -> Result<bool> {
         let freed = &self.shared.freed.bytes;
         let bytes = freed.get();
         if self.lag != Lag::AtCommit || bytes == 0 || self.is_counting_freed() {

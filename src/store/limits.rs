@@ -1,7 +1,8 @@
 //! Usage, and reserving space within the limits.
 
-use derive_new::new;
 use std::sync::Arc;
+
+use derive_new::new;
 
 use super::{Dir, Events, Freeing, Mapping, Session, Settings};
 use crate::config::Config;

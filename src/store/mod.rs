@@ -45,7 +45,7 @@ pub(crate) use locks::{Domain, Hold, HoldCursor, LOCK_PATIENCE, LockKey, Locks};
 pub(crate) use names::{NameVersion, Names, PinReader, Record};
 pub(crate) use objects::{Health, MAPPABLE_SIZE, Objects, StoredFile};
 use presence::Presence;
-pub(crate) use publish::{Batch, Origin, Published, Publisher};
+pub(crate) use publish::{Batch, Origin, Publisher};
 use quarantine::Quarantine;
 pub(crate) use remote_state::{RemoteItem, RemoteState};
 pub(crate) use removals::{RemovalCursor, Removals};

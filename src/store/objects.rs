@@ -13,14 +13,15 @@ use super::dir::{Meta, attempt};
 use super::locks::LockKey;
 use super::{Areas, Dir, Quarantine};
 use crate::digest::{Blob, Digest, Hasher};
-use crate::error::Result;
+use crate::error::{Line, Result};
+use crate::wait::{Budget, Wait};
 
 /// From this size on, a mount may hand the kernel the object's file itself. A mapping of such a
 /// file outlives its descriptor unseen by the mount, so removers look for one themselves.
 pub(crate) const MAPPABLE_SIZE: u64 = 256 << 10;
 
 /// How long a lookup waits to set an empty file aside.
-const GLANCE: Duration = Duration::from_millis(2);
+const GLANCE: Duration = Duration::from_millis(20);
 
 /// An open file that lay under `digest`. Whether its bytes are right is another matter.
 pub(crate) struct StoredFile {
@@ -65,8 +66,11 @@ impl StoredFile {
         Ok(bytes)
     }
 
-    /// Hashes the whole file.
-    pub fn check(&self) -> Result<Health> {
+    /// Hashes the whole file. Only a small one takes no budget.
+    pub fn check(&self, budget: Budget) -> Result<Health> {
+        if self.meta.size >= MAPPABLE_SIZE {
+            budget.turn(Line::Check(self.digest.prefix()))?;
+        }
         let actual = with_second_try(|| {
             let mut hasher = Hasher::default();
             self.attempt("read", |file| hasher.catch_up(file, self.meta.size))?;
@@ -95,38 +99,37 @@ impl Objects {
         Ok(opened.map(|(file, meta)| StoredFile { digest, file, meta }))
     }
 
-    /// The object, if its size does not give it away as damaged. Power loss leaves empty files.
-    pub fn find(&self, digest: Digest) -> Result<Option<Meta>> {
-        match self.stat(digest)? {
-            Some(meta) if meta.size == 0 && digest != Digest::EMPTY => {
-                // It is a miss in any case, so it is not worth a wait. The next look tries again.
-                if let Ok(Some(shard)) =
-                    self.areas.edit_within(Area::Objects(digest.shard()), GLANCE)
-                    && let Err(error) =
-                        self.quarantine.add_from(shard, digest, &meta, Some(Digest::EMPTY))
-                {
-                    log::error!("{digest} is damaged, and cannot be quarantined: {error}");
-                }
-                Ok(None)
+    /// The object's size if it is here. The empty object always is. Any other that is empty is
+    /// damaged, as power loss leaves it.
+    pub fn size(&self, budget: Budget, digest: Digest) -> Result<Option<u64>> {
+        if digest == Digest::EMPTY {
+            return Ok(Some(0));
+        }
+        let Some(meta) = self.stat(digest)? else { return Ok(None) };
+        if meta.size == 0 {
+            let wait = budget.turn(Line::Check(digest.prefix()))?;
+            // It is a miss in any case, so it is not worth a long wait. The next look tries again.
+            if let Ok(Some(shard)) =
+                self.areas.edit_within(wait, Area::Objects(digest.shard()), GLANCE)
+            {
+                log_failure(
+                    digest,
+                    self.quarantine.add_from(wait, shard, digest, &meta, Some(Digest::EMPTY)),
+                );
             }
-            found => Ok(found),
         }
-    }
-
-    /// The object's size if it is here. The empty object always is.
-    pub fn size(&self, digest: Digest) -> Result<Option<u64>> {
-        match digest {
-            Digest::EMPTY => Ok(Some(0)),
-            _ => Ok(self.find(digest)?.map(|meta| meta.size)),
-        }
+        Ok(Some(meta.size).filter(|&size| size > 0))
     }
 
     /// Hashes `copy`, and quarantines it if it is damaged. True if it is sound.
-    pub fn vet(&self, copy: &StoredFile) -> Result<bool> {
-        match copy.check()? {
+    pub fn vet(&self, wait: Wait, copy: &StoredFile) -> Result<bool> {
+        match copy.check(*wait)? {
             Health::Sound => Ok(true),
             Health::Damaged(actual) => {
-                self.quarantine.add_on_sight(copy.digest, &copy.meta, actual);
+                log_failure(
+                    copy.digest,
+                    self.quarantine.add(wait, copy.digest, &copy.meta, Some(actual)),
+                );
                 Ok(false)
             }
         }
@@ -148,5 +151,12 @@ impl Objects {
         digests
             .retain(|&digest| LockKey::of(super::Domain::Object, digest).number() == key.number());
         Ok(digests)
+    }
+}
+
+/// A damaged copy is a miss to its reader even if it cannot be moved.
+fn log_failure(digest: Digest, quarantined: Result<()>) {
+    if let Err(error) = quarantined {
+        log::error!("{digest} is damaged, and cannot be quarantined: {error}");
     }
 }

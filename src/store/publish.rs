@@ -18,6 +18,7 @@ use super::{Areas, Dir, Events, Locks, Objects, Quarantine, Settings, Uploads, U
 use crate::digest::{Blob, Digest};
 use crate::error::{Result, err};
 use crate::id::Id;
+use crate::wait::{Budget, Wait};
 use crate::{clock, seam};
 
 /// Where an object comes from, which decides whether and how it is uploaded.
@@ -29,13 +30,6 @@ pub(crate) enum Origin {
     /// A name's content, which goes up under that name instead.
     Name,
     Remote,
-}
-
-/// An object that is in the store, and stays there while this exists.
-pub(crate) struct Published {
-    /// The copy that is known to be sound. The empty object has none.
-    pub copy: Option<FileId>,
-    pub hold: Hold,
 }
 
 #[derive(new)]
@@ -53,25 +47,34 @@ pub(crate) struct Publisher {
 }
 
 impl Publisher {
-    /// Makes the object visible to every process and, if the settings ask for it, durable.
-    pub fn publish(&self, mut file: Verified<'_>, origin: Origin) -> Result<Published> {
-        let blob = file.blob;
-        let hold = self.locks.hold_object(blob.digest)?;
-        if blob.digest == Digest::EMPTY {
-            return Ok(Published { copy: None, hold });
+    pub fn hold(&self, budget: Budget, digest: Digest) -> Result<Hold> {
+        self.locks.hold_object(budget, digest)
+    }
+
+    /// Makes the object visible to every process and, if the settings ask for it, durable. Gives the
+    /// copy that is known to be sound, of which the empty object has none, and a hold on it.
+    pub fn publish(
+        &self,
+        wait: Wait,
+        mut file: Verified<'_>,
+        origin: Origin,
+    ) -> Result<(Option<FileId>, Hold)> {
+        let digest = file.blob.digest;
+        let hold = self.hold(*wait, digest)?;
+        if digest == Digest::EMPTY {
+            return Ok((None, hold));
         }
-        let copy = self.link(&mut file, origin)?;
-        self.areas
-            .sync(&self.areas_changed_by(blob.digest, origin).collect())
-            .inspect_err(|_| file.staged.spoil())?;
-        Ok(Published { copy: Some(copy), hold })
+        let copy = self.link(wait, &mut file, origin)?;
+        let changed = self.areas_changed_by(digest, origin).collect();
+        self.areas.sync(wait, &changed).inspect_err(|_| file.staged.spoil())?;
+        Ok((Some(copy), hold))
     }
 
     /// Does the slow part of publishing ahead of time: checks a stored copy, or syncs the file.
-    pub fn prepare(&self, file: &mut Verified<'_>) -> Result<()> {
+    pub fn prepare(&self, wait: Wait, file: &mut Verified<'_>) -> Result<()> {
         file.staged.check_unspoilt()?;
         if file.staged.twin.is_none() {
-            let twin = self.sound_copy(file.blob.digest)?;
+            let twin = self.sound_copy(wait, file.blob.digest)?;
             twin.iter()
                 .try_for_each(|twin| self.sync_copy(twin))
                 .inspect_err(|_| file.staged.spoil())?;
@@ -79,21 +82,21 @@ impl Publisher {
         }
         match file.staged.twin {
             Some(_) => Ok(()),
-            None => file.staged.sync(),
+            None => file.staged.sync(wait),
         }
     }
 
     /// The stored copy, if it is sound. Anything else in its place is quarantined.
-    fn sound_copy(&self, digest: Digest) -> Result<Option<StoredFile>> {
+    fn sound_copy(&self, wait: Wait, digest: Digest) -> Result<Option<StoredFile>> {
         let Some(meta) = self.root.stat(object_path(digest))? else { return Ok(None) };
         let copy = self.objects.open(digest)?;
-        let actual = match copy.as_ref().map(StoredFile::check) {
+        let actual = match copy.as_ref().map(|copy| copy.check(*wait)) {
             Some(Ok(Health::Sound)) => return Ok(copy),
             Some(Ok(Health::Damaged(actual))) => Some(actual),
             // Unreadable, or no regular file. The caller has the right bytes at hand.
             Some(Err(_)) | None => None,
         };
-        self.quarantine.add(digest, &copy.map_or(meta, |copy| copy.meta), actual)?;
+        self.quarantine.add(wait, digest, &copy.map_or(meta, |copy| copy.meta), actual)?;
         Ok(None)
     }
 
@@ -107,22 +110,22 @@ impl Publisher {
     }
 
     /// Puts `file` under its digest, unless a sound copy is there. The caller holds the digest.
-    fn link(&self, file: &mut Verified<'_>, origin: Origin) -> Result<FileId> {
+    fn link(&self, wait: Wait, file: &mut Verified<'_>, origin: Origin) -> Result<FileId> {
         let Blob { digest, size } = file.blob;
         let name = OsString::from(digest.to_string());
         // A turn is lost only to another process that puts or quarantines this very object.
         for _ in 0..8 {
-            self.prepare(file)?;
+            self.prepare(wait, file)?;
             seam::reach("publish-prepared");
-            let mut shard = self.areas.edit(Area::Objects(digest.shard()))?;
+            let mut shard = self.areas.edit(wait, Area::Objects(digest.shard()))?;
             match shard.stat(&name)? {
                 Some(stored) if Some(stored.id) == file.staged.twin => {
-                    self.republish(digest, origin)?;
+                    self.republish(wait, digest, origin, file.staged.user)?;
                     return Ok(stored.id);
                 }
                 None if file.staged.is_ready_to_install() => {
                     // Queued first, so that no crash leaves an object that is never uploaded.
-                    self.queue_object(digest, origin)?;
+                    self.queue_object(wait, digest, origin, file.staged.user)?;
                     // The point of no return: every process can now see the object.
                     let meta = file.staged.install(&mut shard, &name)?;
                     file.staged.twin = Some(meta.id);
@@ -139,9 +142,15 @@ impl Publisher {
     }
 
     /// What publishing still means for an object that is there already.
-    fn republish(&self, digest: Digest, origin: Origin) -> Result<()> {
+    fn republish(
+        &self,
+        wait: Wait,
+        digest: Digest,
+        origin: Origin,
+        user: Option<u32>,
+    ) -> Result<()> {
         self.uses.write(digest, clock::now());
-        self.queue_object(digest, origin)
+        self.queue_object(wait, digest, origin, user)
     }
 
     fn upload_for(&self, digest: Digest, origin: Origin) -> Option<Upload> {
@@ -153,8 +162,15 @@ impl Publisher {
         self.settings.get().uploads().then_some(upload)
     }
 
-    fn queue_object(&self, digest: Digest, origin: Origin) -> Result<()> {
-        self.upload_for(digest, origin).map_or(Ok(()), |upload| self.uploads.enqueue(upload))
+    fn queue_object(
+        &self,
+        wait: Wait,
+        digest: Digest,
+        origin: Origin,
+        user: Option<u32>,
+    ) -> Result<()> {
+        self.upload_for(digest, origin)
+            .map_or(Ok(()), |upload| self.uploads.enqueue(wait, upload, b"", user))
     }
 
     fn areas_changed_by(&self, digest: Digest, origin: Origin) -> impl Iterator<Item = Area> {
@@ -165,13 +181,15 @@ impl Publisher {
     }
 
     /// Makes the names of what `id` covers survive power loss, which a fetch alone does not.
-    pub fn sync_names_of(&self, id: Id) -> Result<()> {
+    pub fn sync_names_of(&self, wait: Wait, id: Id) -> Result<()> {
         let shards = match id {
             Id::Object(digest) => digest.shard()..=digest.shard(),
             Id::Tree(_) => 0..=u8::MAX,
         };
-        self.areas
-            .sync(&shards.map(Area::Objects).filter(|&area| self.areas.entries(area) > 0).collect())
+        self.areas.sync(
+            wait,
+            &shards.map(Area::Objects).filter(|&area| self.areas.entries(area) > 0).collect(),
+        )
     }
 }
 
@@ -191,8 +209,8 @@ struct Member {
 
 enum Source {
     Staged(Box<Staged>),
-    /// A sound copy is in the store already.
-    Stored,
+    /// A sound copy is in the store already. With the user who waits for its upload.
+    Stored(Option<u32>),
 }
 
 impl Batch {
@@ -219,42 +237,50 @@ impl Batch {
 
     /// Lets go of all members but the last.
     pub fn keep_last(mut self) -> Self {
-        let last = self.members.pop().map(|member| Member { source: Source::Stored, ..member });
+        let last =
+            self.members.pop().map(|member| Member { source: Source::Stored(None), ..member });
         Self { members: last.into_iter().collect(), bytes: 0 }
     }
 
     /// A batch of the one object that `staged` hashes to.
-    pub fn of_staged(publisher: &Publisher, mut staged: Staged, origin: Origin) -> Result<Self> {
-        let blob = staged.verify()?.blob;
+    pub fn of_staged(
+        wait: Wait,
+        publisher: &Publisher,
+        mut staged: Staged,
+        origin: Origin,
+    ) -> Result<Self> {
+        let blob = staged.verify(wait)?.blob;
         if blob.digest == Digest::EMPTY {
             return Ok(Self::default());
         }
         staged.park();
         let (source, _hold) =
-            (Source::Staged(Box::new(staged)), publisher.locks.hold_object(blob.digest)?);
+            (Source::Staged(Box::new(staged)), publisher.locks.hold_object(*wait, blob.digest)?);
         let members = vec![Member { digest: blob.digest, origin, source, _hold }];
         Ok(Self { members, bytes: reservation_for(blob.size) })
     }
 
     /// A batch of the one object `digest`, if the store has a sound copy of it.
     pub fn of_stored(
+        wait: Wait,
         publisher: &Publisher,
         digest: Digest,
         origin: Origin,
+        user: Option<u32>,
     ) -> Result<Option<Self>> {
         if digest == Digest::EMPTY {
             return Ok(Some(Self::default()));
         }
-        let _hold = publisher.locks.hold_object(digest)?;
-        let member = Member { digest, origin, source: Source::Stored, _hold };
+        let _hold = publisher.locks.hold_object(*wait, digest)?;
+        let member = Member { digest, origin, source: Source::Stored(user), _hold };
         Ok(publisher
-            .sound_copy(digest)?
+            .sound_copy(wait, digest)?
             .map(|copy| Self { members: vec![member], bytes: copy.meta.disk }))
     }
 
     /// Publishes the members in order. They stay held until the batch is dropped. After an error
     /// it can be called again.
-    pub fn commit(&mut self, publisher: &Publisher) -> Result<()> {
+    pub fn commit(&mut self, wait: Wait, publisher: &Publisher) -> Result<()> {
         let sync_at_once = self.len() >= Self::MANY && publisher.settings.get().sync;
         if sync_at_once {
             let synced = publisher.root.sync_filesystem();
@@ -269,20 +295,20 @@ impl Batch {
         for Member { digest, origin, source, .. } in &mut self.members {
             match source {
                 Source::Staged(staged) => {
-                    publisher.link(&mut staged.verify()?, *origin)?;
+                    publisher.link(wait, &mut staged.verify(wait)?, *origin)?;
                 }
-                Source::Stored => {
+                Source::Stored(user) => {
                     if !sync_at_once && let Some(copy) = publisher.objects.open(*digest)? {
                         publisher.sync_copy(&copy)?;
                     }
-                    publisher.republish(*digest, *origin)?;
+                    publisher.republish(wait, *digest, *origin, *user)?;
                 }
             }
             changed.extend(publisher.areas_changed_by(*digest, *origin));
         }
         match sync_at_once {
             true if !changed.is_empty() => publisher.root.sync_filesystem(),
-            _ => publisher.areas.sync(&changed),
+            _ => publisher.areas.sync(wait, &changed),
         }
     }
 }

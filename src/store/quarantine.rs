@@ -12,6 +12,7 @@ use super::{Areas, Events, Removals, Uploads};
 use crate::digest::Digest;
 use crate::error::Result;
 use crate::seam;
+use crate::wait::Wait;
 
 #[derive(new)]
 #[new(visibility = "pub(super)")]
@@ -24,13 +25,26 @@ pub(crate) struct Quarantine {
 
 impl Quarantine {
     /// Moves whatever `seen` describes out of `digest`'s place, unless it has been replaced since.
-    pub fn add(&self, digest: Digest, seen: &Meta, actual: Option<Digest>) -> Result<()> {
+    pub fn add(
+        &self,
+        wait: Wait,
+        digest: Digest,
+        seen: &Meta,
+        actual: Option<Digest>,
+    ) -> Result<()> {
         seam::reach("damage-found");
-        self.add_from(self.areas.edit(Area::Objects(digest.shard()))?, digest, seen, actual)
+        self.add_from(
+            wait,
+            self.areas.edit(wait, Area::Objects(digest.shard()))?,
+            digest,
+            seen,
+            actual,
+        )
     }
 
     pub(super) fn add_from(
         &self,
+        wait: Wait,
         mut shard: Edit<'_>,
         digest: Digest,
         seen: &Meta,
@@ -40,31 +54,24 @@ impl Quarantine {
         let Some(meta) = shard.stat(&name)?.filter(|meta| meta.id == seen.id) else {
             return Ok(());
         };
-        shard.extract(&meta, |dir| self.set_aside(dir, &name, &meta))?;
+        shard.extract(&meta, |dir| self.set_aside(wait, dir, &name, &meta))?;
         self.removals.announce(digest);
         log::warn!("quarantined a damaged copy of {digest}");
         self.events.record(EventKind::Quarantined { digest, size: meta.size, actual });
-        self.uploads.abandon_object(digest, true, "its only copy was damaged");
+        self.uploads.abandon_object(wait, digest, true, "its only copy was damaged");
         Ok(())
     }
 
-    /// For readers: the damaged copy is a miss to them even if it cannot be moved.
-    pub(super) fn add_on_sight(&self, digest: Digest, seen: &Meta, actual: Digest) {
-        if let Err(error) = self.add(digest, seen, Some(actual)) {
-            log::error!("{digest} is damaged, and cannot be quarantined: {error}");
-        }
-    }
-
     /// Moves any entry of the store into `quarantine/`.
-    pub fn set_aside(&self, dir: &Dir, name: &OsStr, meta: &Meta) -> Result<()> {
+    pub fn set_aside(&self, wait: Wait, dir: &Dir, name: &OsStr, meta: &Meta) -> Result<()> {
         let stem: String = name.to_string_lossy().chars().filter(char::is_ascii).take(64).collect();
         let new_name = OsString::from(format!("{stem}.{:08x}", fastrand::u32(..)));
-        let mut quarantine = self.areas.edit(Area::Quarantine)?;
+        let mut quarantine = self.areas.edit(wait, Area::Quarantine)?;
         quarantine.insert(&new_name, |to| dir.rename(name, to, &new_name).map(|()| *meta))
     }
 
     /// Deletes a file in `quarantine/`, and says what it was.
-    pub fn discard(&self, name: &OsStr) -> Result<Option<Meta>> {
-        self.areas.edit(Area::Quarantine)?.remove(name)
+    pub fn discard(&self, wait: Wait, name: &OsStr) -> Result<Option<Meta>> {
+        self.areas.edit(wait, Area::Quarantine)?.remove(name)
     }
 }

@@ -1,7 +1,8 @@
 //! The latest removals by all processes, so that whoever holds a tree need not look at every member.
 
-use derive_new::new;
 use std::sync::Arc;
+
+use derive_new::new;
 
 use super::Mapping;
 use super::shared::word_for;

@@ -18,6 +18,7 @@ use crate::digest::Digest;
 use crate::error::Result;
 use crate::id::Name;
 use crate::seam;
+use crate::wait::Wait;
 
 /// Why an object has to stay.
 #[derive(Clone, Debug)]
@@ -82,6 +83,7 @@ impl Remover {
     /// `None` means that something slow stood in the way, and that the caller should try again.
     pub fn remove(
         &self,
+        wait: Wait,
         digest: Digest,
         cause: Cause,
         last_used: Option<SystemTime>,
@@ -89,7 +91,7 @@ impl Remover {
         look: impl Fn() -> Result<Look>,
     ) -> Result<Option<Removal>> {
         let key = LockKey::of(Domain::Object, digest);
-        let Some(lock) = self.locks.lock_within(key, patience)? else {
+        let Some(lock) = self.locks.lock_within(wait, key, patience)? else {
             return Ok(Some(Removal::Protected(Protector::Hold(self.locks.holder(key)?))));
         };
         let Some(meta) = self.objects.stat(digest)? else { return Ok(Some(Removal::Absent)) };
@@ -112,15 +114,16 @@ impl Remover {
         }
 
         let area = Area::Objects(digest.shard());
-        let Some(mut shard) = self.areas.try_edit(area, SHARD_PATIENCE)? else {
+        let Some(mut shard) = self.areas.edit_within(wait, area, SHARD_PATIENCE)? else {
             drop(lock);
-            return self.areas.edit(area).map(|_| None);
+            return self.areas.edit(wait, area).map(|_| None);
         };
         let Some(meta) = shard.remove(digest.to_string().as_ref())? else {
             return Ok(Some(Removal::Absent));
         };
         self.events.record(EventKind::Removed { digest, size: meta.size, cause });
         self.uploads.abandon_object(
+            wait,
             digest,
             cause != Cause::Request,
             "it was removed before its turn",

@@ -3,14 +3,14 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use parking_lot::{Mutex, RwLock};
-
 use derive_new::new;
+use parking_lot::{Mutex, RwLock};
 
 use super::locks::{Domain, LockKey};
 use super::{Dir, Locks, Session};
 use crate::config::{self, Config};
 use crate::error::{Error, Result, err};
+use crate::wait::Wait;
 
 const FILE: &str = "config.toml";
 const LONGEST: u64 = 1 << 20;
@@ -78,8 +78,8 @@ impl Settings {
     }
 
     /// Changes one setting, durably. It works in a full cache, since it may be the cure.
-    pub fn set(&self, key: &str, typed: &str) -> Result<()> {
-        let _editing = self.locks.lock(LockKey::numbered(Domain::Task, 0))?;
+    pub fn set(&self, wait: Wait, key: &str, typed: &str) -> Result<()> {
+        let _editing = self.locks.lock(wait, LockKey::numbered(Domain::Task, 0))?;
         let text = config::edit(&self.config_text()?, key, typed)?;
         self.session.staging_dir()?.write_to(
             &self.session.new_file_name(),

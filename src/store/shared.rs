@@ -76,6 +76,47 @@ pub(super) struct Slot {
     pub stuck: Word,
 }
 
+/// Which version of this file the process in a slot follows.
+#[repr(C)]
+pub(super) struct Greeting {
+    /// Its own version, above the oldest that it can work beside.
+    versions: Word,
+    /// Ties that to the slot's token, so that neither garbage nor an earlier process's greeting counts.
+    seal: Word,
+}
+
+/// A version of the shared state and the rules for using it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) struct Version {
+    pub number: u32,
+    pub oldest_peer: u32,
+}
+
+impl Version {
+    /// That of the first release, which writes no greeting.
+    pub const FIRST: Self = Self { number: 1, oldest_peer: 1 };
+    /// It adds all from `freed` on.
+    pub const OWN: Self = Self { number: 2, oldest_peer: 1 };
+}
+
+impl Greeting {
+    const SALT: u64 = u64::from_be_bytes(*b"digestfs");
+
+    pub fn write(&self, token: u64, Version { number, oldest_peer }: Version) {
+        let versions = u64::from(number) << 32 | u64::from(oldest_peer);
+        self.versions.set(versions);
+        self.seal.set(token ^ versions ^ Self::SALT);
+    }
+
+    pub fn read(&self, token: u64) -> Version {
+        let versions = self.versions.get();
+        match self.seal.get() == token ^ versions ^ Self::SALT {
+            true => Version { number: (versions >> 32) as u32, oldest_peer: versions as u32 },
+            false => Version::FIRST,
+        }
+    }
+}
+
 /// Removals that the filesystem may not show as free space yet.
 #[repr(C)]
 pub(super) struct Freed {
@@ -110,14 +151,21 @@ pub(super) struct State {
     pub tree_hold_count: Word,
     /// The latest holds on trees, as a ring.
     pub tree_holds: [Word; 1024],
-    /// For each slot, its token if that process announces its holds in the ring.
-    pub announcers: [Word; SLOTS],
+    pub greetings: [Greeting; SLOTS],
 }
 
 impl State {
     /// The slots that have ever been taken.
     pub fn used_slots(&self) -> &[Slot] {
         &self.slots[..self.slots_used.get().min(SLOTS as u64) as usize]
+    }
+
+    /// Each slot that has a token, with the version of the process that took it.
+    pub fn versions(&self) -> impl Iterator<Item = (usize, Version)> {
+        let tokens = self.used_slots().iter().map(|slot| slot.token.get()).enumerate();
+        tokens
+            .filter(|&(_, token)| token != 0)
+            .map(|(slot, token)| (slot, self.greetings[slot].read(token)))
     }
 
     pub fn staged_bytes(&self) -> u64 {

@@ -6,17 +6,18 @@ use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 use std::{io, thread};
 
+use derive_new::new;
 use rustix::fs::OFlags;
 
 use super::areas::Edit;
 use super::dir::{FileId, Meta, attempt};
 use super::limits::reservation_for;
 use super::trailing::TrailingHasher;
-use derive_new::new;
 
 use super::{Dir, Limits, STAGING, Session, Settings};
-use crate::digest::{Blob, Digest, Hasher};
+use crate::digest::{Blob, Hasher};
 use crate::error::{Result, err};
+use crate::wait::Wait;
 use crate::{clock, seam};
 
 /// Beyond this size, hashing moves to a thread of its own.
@@ -40,6 +41,8 @@ pub(crate) struct Staged {
     state: State,
     /// A stored copy that was found to have these very bytes.
     pub(super) twin: Option<FileId>,
+    /// Who waits for its upload, unless that is root or the store's owner.
+    pub(super) user: Option<u32>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -76,7 +79,7 @@ pub(crate) struct Staging {
 
 impl Staging {
     /// A new, empty staged file.
-    pub fn create(self: &Arc<Self>) -> Result<Staged> {
+    pub fn create(self: &Arc<Self>, user: Option<u32>) -> Result<Staged> {
         let reserved = reservation_for(0);
         self.limits.reserve(reserved)?;
         let mut staged = Staged {
@@ -90,6 +93,7 @@ impl Staging {
             written_since_hash: None,
             state: State::Dirty,
             twin: None,
+            user,
         };
         let file = self
             .session
@@ -162,7 +166,7 @@ impl Staged {
     /// it can be written again under the same scratch name.
     fn start_over_if_spoilt(&mut self, bytes_kept: u64) -> Result<()> {
         if bytes_kept == 0 && self.check_unspoilt().is_err() {
-            *self = self.staging.create()?;
+            *self = self.staging.create(self.user)?;
         }
         Ok(())
     }
@@ -238,7 +242,7 @@ impl Staged {
     }
 
     /// Finishes the hash of the bytes so far.
-    pub fn verify(&mut self) -> Result<Verified<'_>> {
+    pub fn verify(&mut self, _: Wait) -> Result<Verified<'_>> {
         if let Some(trailing) = self.trailing.take() {
             self.hasher = trailing.finish();
         }
@@ -255,21 +259,8 @@ impl Staged {
         Ok(Verified { staged: self, blob })
     }
 
-    /// As [`Self::verify`], but the bytes must hash to `expected`.
-    pub fn verify_as(&mut self, expected: Digest) -> Result<Verified<'_>> {
-        let verified = self.verify()?;
-        let Blob { digest, size } = verified.blob;
-        if digest != expected {
-            return Err(err!(
-                Mismatch,
-                "digest mismatch: expected {expected}, but the {size} bytes hash to {digest}"
-            ));
-        }
-        Ok(verified)
-    }
-
     /// Puts the bytes on disk, if the settings ask for that.
-    pub(super) fn sync(&mut self) -> Result<()> {
+    pub(super) fn sync(&mut self, _: Wait) -> Result<()> {
         if self.state == State::Dirty && self.staging.settings.get().sync {
             let synced = self.attempt("sync", File::sync_all);
             self.note_sync(synced.is_ok());

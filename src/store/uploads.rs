@@ -1,14 +1,17 @@
 //! The upload queue: one file in `uploads/` for each thing that the remote should get.
 
+use std::collections::BTreeSet;
 use std::ffi::{OsStr, OsString};
+use std::io::Write;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileExt;
+use std::path::PathBuf;
 use std::sync::Arc;
 
+use derive_new::new;
 use rustix::fs::OFlags;
 
-use derive_new::new;
-
+use super::RUN;
 use super::areas::Area;
 use super::dir::{Meta, attempt};
 use super::events::EventKind;
@@ -16,6 +19,7 @@ use super::{Areas, Dir, Events, Mapping};
 use crate::digest::Digest;
 use crate::error::Result;
 use crate::namespace::{NameKey, Namespace};
+use crate::wait::Wait;
 
 /// In the order in which they go up.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -57,6 +61,30 @@ impl Upload {
     }
 }
 
+/// What an entry's file holds, if anything: a name that is no digest, which spares the uploader a
+/// search for its hash, and then a NUL and a uid for each user who waits for the upload.
+#[derive(Default)]
+struct Entry {
+    name: Vec<u8>,
+    users: BTreeSet<u32>,
+}
+
+impl Entry {
+    fn from_bytes(bytes: &[u8]) -> Self {
+        let mut fields = bytes.split(|&byte| byte == 0);
+        let name = fields.next().unwrap_or_default().into();
+        Self {
+            name,
+            users: fields.filter_map(|uid| str::from_utf8(uid).ok()?.parse().ok()).collect(),
+        }
+    }
+
+    fn to_bytes(&self) -> Vec<u8> {
+        let users = self.users.iter().flat_map(|uid| format!("\0{uid}").into_bytes());
+        self.name.iter().copied().chain(users).collect()
+    }
+}
+
 #[derive(new)]
 #[new(visibility = "pub(super)")]
 pub(crate) struct Uploads {
@@ -67,21 +95,36 @@ pub(crate) struct Uploads {
 }
 
 impl Uploads {
-    pub(super) fn enqueue(&self, upload: Upload) -> Result<()> {
-        self.enqueue_named(upload, b"")
-    }
-
-    /// A ref's entry holds its `name`, which spares the uploader a search for it by its hash.
-    pub(super) fn enqueue_named(&self, upload: Upload, name: &[u8]) -> Result<()> {
-        let entry = upload.file_name();
-        self.areas.edit(Area::Uploads)?.insert(&entry, |dir| {
-            let (file, path) =
-                (dir.open_writable(&entry, OFlags::CREATE)?, || dir.path().join(&entry));
-            if !name.is_empty() {
-                attempt("write", path, || file.write_all_at(name, 0))?;
+    /// Queues `upload`, for `user` if that is not root or the store's owner.
+    pub(super) fn enqueue(
+        &self,
+        wait: Wait,
+        upload: Upload,
+        name: &[u8],
+        user: Option<u32>,
+    ) -> Result<()> {
+        let (mut queue, file_name) = (self.areas.edit(wait, Area::Uploads)?, upload.file_name());
+        let is_plain = name.is_empty() && user.is_none();
+        let mut entry = if is_plain { Entry::default() } else { self.entry(upload)? };
+        entry.name = name.into();
+        entry.users.extend(user);
+        queue.insert(&file_name, |dir| {
+            let path = || dir.path().join(&file_name);
+            let file = dir.open_writable(&file_name, OFlags::CREATE)?;
+            if !is_plain {
+                attempt("write", path, || file.write_all_at(&entry.to_bytes(), 0))?;
             }
             attempt("stat", path, || Meta::of(&file))
         })
+    }
+
+    fn entry(&self, upload: Upload) -> Result<Entry> {
+        let bytes = self.root.read(Area::Uploads.path().join(upload.file_name()), 1 << 20)?;
+        Ok(Entry::from_bytes(&bytes.unwrap_or_default()))
+    }
+
+    pub fn is_queued_for(&self, upload: Upload, user: u32) -> Result<bool> {
+        Ok(self.entry(upload)?.users.contains(&user))
     }
 
     /// The name that `upload` stands for, unless its entry has gone, is damaged, or is from the first
@@ -91,15 +134,14 @@ impl Uploads {
         if namespace.is_sharded {
             return Ok(namespace.key(hash.to_string()));
         }
-        let name = self.root.read(Area::Uploads.path().join(upload.file_name()), 4096)?;
-        let key = name.and_then(|name| namespace.key(OsStr::from_bytes(&name)));
+        let key = namespace.key(OsStr::from_bytes(&self.entry(upload)?.name));
         Ok(key.filter(|key| key.hash() == hash))
     }
 
     /// Takes `upload` off the queue. False if it was not on it.
-    pub fn dequeue(&self, upload: Upload) -> Result<bool> {
+    pub fn dequeue(&self, wait: Wait, upload: Upload) -> Result<bool> {
         Ok(self.is_queued(upload)?
-            && self.areas.edit(Area::Uploads)?.remove(&upload.file_name())?.is_some())
+            && self.areas.edit(wait, Area::Uploads)?.remove(&upload.file_name())?.is_some())
     }
 
     pub fn is_queued(&self, upload: Upload) -> Result<bool> {
@@ -123,25 +165,39 @@ impl Uploads {
     /// out a writer that is between the two steps.
     pub fn dequeue_orphan(
         &self,
+        wait: Wait,
         upload: Upload,
         exists: impl FnOnce() -> Result<bool>,
     ) -> Result<()> {
-        let _edit = self.areas.edit(match upload {
-            Upload::Object(digest) | Upload::Directory(digest) => Area::Objects(digest.shard()),
-            Upload::Name(namespace, hash) => Area::of_name(namespace, hash),
-        })?;
+        let _edit = self.areas.edit(
+            wait,
+            match upload {
+                Upload::Object(digest) | Upload::Directory(digest) => Area::Objects(digest.shard()),
+                Upload::Name(namespace, hash) => Area::of_name(namespace, hash),
+            },
+        )?;
         if !exists()? {
-            self.dequeue(upload)?;
+            self.dequeue(wait, upload)?;
         }
         Ok(())
     }
 
-    /// Says that `upload` has left the queue without reaching the remote.
+    /// Says that `upload`, whose entry is about to go, will not reach the remote.
     pub fn report_lost(&self, upload: Upload, is_failure: bool, reason: &str) {
         let (digest, kind) = (upload.digest(), upload.kind());
         if is_failure {
             log::warn!("the {kind} {digest} will not be uploaded: {reason}");
             self.shared.failed_uploads.add(1);
+            let users = self.entry(upload).map(|entry| entry.users);
+            let count = |user| {
+                let file = self
+                    .root
+                    .open_writable(failures_path(user), OFlags::CREATE | OFlags::APPEND)?;
+                attempt("append to", || failures_path(user), || (&file).write_all(b"\n"))
+            };
+            if let Err(error) = users.and_then(|users| users.into_iter().try_for_each(count)) {
+                log::error!("its user will not be told: {error}");
+            }
         }
         self.events.record(EventKind::UploadFailed {
             digest,
@@ -152,9 +208,15 @@ impl Uploads {
 
     /// Takes `upload` off the queue for good, if it is on it. The report comes first, or a `push`
     /// could find the queue empty and nothing failed.
-    pub fn abandon(&self, upload: Upload, is_failure: bool, reason: &str) -> Result<()> {
+    pub fn abandon(
+        &self,
+        wait: Wait,
+        upload: Upload,
+        is_failure: bool,
+        reason: &str,
+    ) -> Result<()> {
         if self.is_queued(upload)? {
-            let (mut queue, name) = (self.areas.edit(Area::Uploads)?, upload.file_name());
+            let (mut queue, name) = (self.areas.edit(wait, Area::Uploads)?, upload.file_name());
             if queue.stat(&name)?.is_some() {
                 self.report_lost(upload, is_failure, reason);
                 queue.remove(&name)?;
@@ -163,10 +225,16 @@ impl Uploads {
         Ok(())
     }
 
-    pub(super) fn abandon_object(&self, digest: Digest, is_failure: bool, reason: &str) {
+    pub(super) fn abandon_object(
+        &self,
+        wait: Wait,
+        digest: Digest,
+        is_failure: bool,
+        reason: &str,
+    ) {
         for upload in [Upload::Object(digest), Upload::Directory(digest)] {
             if self.areas.entries(Area::Uploads) > 0
-                && let Err(error) = self.abandon(upload, is_failure, reason)
+                && let Err(error) = self.abandon(wait, upload, is_failure, reason)
             {
                 // The entry is dropped when its turn comes.
                 self.report_lost(upload, is_failure, &format!("{reason}; {error}"));
@@ -179,7 +247,16 @@ impl Uploads {
         self.shared.failed_uploads.get()
     }
 
-    pub fn take_failures(&self) -> u64 {
-        self.shared.failed_uploads.take()
+    /// Those of `user`, or else of all. Each is told of a failure once, whoever else has been.
+    pub fn take_failures(&self, user: Option<u32>) -> Result<u64> {
+        let Some(user) = user else { return Ok(self.shared.failed_uploads.take()) };
+        let Some((file, _)) = self.root.open(failures_path(user))? else { return Ok(0) };
+        self.root.require_dir(RUN)?.remove(failures_path(user).file_name().unwrap_or_default())?;
+        attempt("stat", || failures_path(user), || Meta::of(&file)).map(|meta| meta.size)
     }
+}
+
+/// It has a byte for each failure that the user has not been told of.
+fn failures_path(user: u32) -> PathBuf {
+    format!("{RUN}/failed.{user}").into()
 }

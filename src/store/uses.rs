@@ -4,9 +4,8 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use parking_lot::Mutex;
-
 use derive_new::new;
+use parking_lot::Mutex;
 
 use super::areas::Area;
 use super::{Areas, Objects};

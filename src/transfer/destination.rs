@@ -66,6 +66,13 @@ pub(super) fn must_stay(path: &Path) -> bool {
         || identity(path) == identity(Path::new("."))
         || is_mount_point(path)
         || sys::access(parent_of(path), sys::Access::WRITE_OK).is_err()
+        || is_anothers_below_sticky(path)
+}
+
+fn is_anothers_below_sticky(path: &Path) -> bool {
+    let is_anothers = |meta: fs::Metadata| meta.uid() != rustix::process::geteuid().as_raw();
+    fs::metadata(parent_of(path)).is_ok_and(|parent| parent.mode() & libc::S_ISVTX != 0)
+        && fs::metadata(path).is_ok_and(is_anothers)
 }
 
 fn is_mount_point(path: &Path) -> bool {

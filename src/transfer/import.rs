@@ -1,10 +1,14 @@
 //! Storing files and directories.
 
+use std::collections::HashSet;
 use std::fs::{File, Metadata};
 use std::io::{Read, Seek};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::Path;
 use std::sync::OnceLock;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use parking_lot::Mutex;
 
 use super::Sink;
 use super::scan::Shape;
@@ -12,7 +16,7 @@ use crate::digest::{Blob, Digest, Hasher};
 use crate::error::{Context, Result, err};
 use crate::id::Id;
 use crate::progress::Progress;
-use crate::store::Origin;
+use crate::store::{BLOCK, Origin};
 use crate::tree::{Directory, Entry, Kind};
 use crate::{parallel, seam};
 
@@ -114,11 +118,14 @@ fn import_directory(
     progress: &dyn Progress,
 ) -> Result<Digest> {
     let shape = Shape::of(root)?;
+    if shape.disk > SMALL && !(sink.has_room(shape.disk) && sink.make_room(shape.disk).is_ok()) {
+        make_room_for_new(sink, &shape).map_err(|error| error.about(format_args!("{root:?}")))?;
+    }
     progress.expect(shape.files.len() as u64);
     let stored: Vec<OnceLock<Kind>> = shape.files.iter().map(|_| OnceLock::new()).collect();
     let work = shape.files.iter().zip(&stored);
-    parallel::for_each(2 * parallel::cores(), work, |((directory, name), stored)| {
-        let path = shape.directories[*directory].path.join(&**name);
+    parallel::for_each(2 * parallel::cores(), work, |(file, stored)| {
+        let path = shape.path_of(file);
         let kind =
             import_member(sink, &path).map_err(|error| error.about(format_args!("{path:?}")))?;
         stored.get_or_init(|| kind);
@@ -150,7 +157,27 @@ fn import_directory(
     Ok(messages.last().map_or(Digest::EMPTY, |root| root.digest))
 }
 
-fn import_member(sink: &dyn Sink, path: &Path) -> Result<Kind> {
+/// Keeps the members that are stored already, and makes room for the rest together. Otherwise a tree
+/// that cannot fit would empty the cache before it was refused.
+fn make_room_for_new(sink: &dyn Sink, shape: &Shape) -> Result<()> {
+    let (seen, needed) = (Mutex::new(HashSet::new()), AtomicU64::new(0));
+    parallel::for_each(2 * parallel::cores(), &shape.files, |file| {
+        // The import meets any error again, and names the file.
+        let Ok((file, meta)) = open_member(&shape.path_of(file)) else { return Ok(()) };
+        let mut hasher = Hasher::default();
+        if hasher.catch_up(&file, meta.len()).is_ok()
+            && let Blob { digest, size } = hasher.blob()
+            && { seen.lock().insert(digest) }
+            && !sink.reuse(digest, Origin::File)?
+        {
+            needed.fetch_add(size.next_multiple_of(BLOCK), Ordering::Relaxed);
+        }
+        Ok(())
+    })?;
+    sink.make_room(needed.into_inner())
+}
+
+fn open_member(path: &Path) -> Result<(File, Metadata)> {
     // It was a regular file when listed. These flags and the check are for if it is one no longer.
     let flags = libc::O_NOFOLLOW | libc::O_NONBLOCK;
     let file = File::options().read(true).custom_flags(flags).open(path).cannot(|| "open it")?;
@@ -158,6 +185,11 @@ fn import_member(sink: &dyn Sink, path: &Path) -> Result<Kind> {
     if !meta.is_file() {
         return Err(err!(Io, "it was replaced while the directory was read; try again"));
     }
+    Ok((file, meta))
+}
+
+fn import_member(sink: &dyn Sink, path: &Path) -> Result<Kind> {
+    let (file, meta) = open_member(path)?;
     seam::reach("member-opened");
     let blob = import(sink, &file, &meta, None, |_| true)?;
     Ok(Kind::File { blob, executable: meta.mode() & 0o100 != 0 })

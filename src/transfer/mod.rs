@@ -17,7 +17,7 @@ pub(crate) use import::{import_file, import_path};
 
 use crate::digest::{Blob, Digest};
 use crate::error::Result;
-use crate::store::{Hold, Origin};
+use crate::store::Origin;
 use crate::tree::Directory;
 
 /// Takes objects in, in batches. None is sure to be published before [`Sink::commit`].
@@ -34,31 +34,37 @@ pub(crate) trait Sink: Sync {
         expected: Option<Digest>,
     ) -> Result<Blob>;
 
-    /// Whether `size` more bytes fit without evicting anything.
+    /// Whether taking `size` more bytes would evict nothing.
     fn has_room(&self, size: u64) -> bool;
+
+    /// Evicts until `size` more bytes fit. If they cannot be made to, it evicts nothing.
+    fn make_room(&self, size: u64) -> Result<()>;
 
     /// Publishes all that was taken. The last object stays held until the sink is dropped.
     fn commit(&self) -> Result<()>;
 }
 
 /// An object's checked bytes, held while this exists.
-pub(crate) struct Verified {
+pub(crate) trait Verified {
     /// The empty object may have none.
-    pub file: Option<File>,
-    /// An open file of a mount is a hold already.
-    pub _hold: Option<Hold>,
+    fn file(&self) -> Option<&File>;
+
+    /// Writes the bytes where `destination` stands.
+    fn copy_to(&self, destination: &File) -> io::Result<()> {
+        self.file().map_or(Ok(()), |file| sparse::copy(file, destination))
+    }
 }
 
-impl Verified {
-    /// Writes the bytes where `destination` stands.
-    pub fn copy_to(&self, destination: &File) -> io::Result<()> {
-        self.file.as_ref().map_or(Ok(()), |file| sparse::copy(file, destination))
+/// An open file of a mount is checked and held.
+impl Verified for File {
+    fn file(&self) -> Option<&File> {
+        Some(self)
     }
 }
 
 /// Gives objects out, verified.
 pub(crate) trait Source: Sync {
-    fn open(&self, digest: Digest) -> Result<Verified>;
+    fn open(&self, digest: Digest) -> Result<Box<dyn Verified>>;
 
     fn directory(&self, digest: Digest) -> Result<Arc<Directory>>;
 }

@@ -6,6 +6,7 @@ use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
 
 use crate::error::{Context, Result, err};
+use crate::store::BLOCK;
 use crate::tree::{MAX_DEPTH, MAX_ENTRIES};
 
 #[derive(Default)]
@@ -14,6 +15,8 @@ pub(super) struct Shape {
     pub directories: Vec<Listing>,
     /// The directory and the name of each regular file.
     pub files: Vec<(usize, Box<str>)>,
+    /// About how much disk the files take in a store, if no two are the same.
+    pub disk: u64,
     entries: u64,
 }
 
@@ -31,6 +34,10 @@ impl Shape {
         let mut shape = Self::default();
         shape.visit(root.to_owned(), 0)?;
         Ok(shape)
+    }
+
+    pub fn path_of(&self, (directory, name): &(usize, Box<str>)) -> PathBuf {
+        self.directories[*directory].path.join(&**name)
     }
 
     fn visit(&mut self, path: PathBuf, depth: usize) -> Result<usize> {
@@ -59,6 +66,8 @@ impl Shape {
             let name = text("name", entry.file_name())?;
             let kind = entry.file_type().cannot(|| format!("stat {:?}", entry.path()))?;
             if kind.is_file() {
+                let size = entry.metadata().cannot(|| format!("stat {:?}", entry.path()))?.len();
+                self.disk = self.disk.saturating_add(size.next_multiple_of(BLOCK));
                 files.push(name);
             } else if kind.is_dir() {
                 below.push(name);

@@ -3,9 +3,12 @@
 use parking_lot::{Condvar, Mutex};
 
 use super::MAX_MESSAGE;
+use crate::digest::Blob;
+use crate::error::{Line, Result};
+use crate::wait::Budget;
 
 /// Messages up to this size never wait.
-pub(crate) const SMALL_MESSAGE: u64 = 128 << 10;
+const SMALL_MESSAGE: u64 = 128 << 10;
 const MOST_BYTES: u64 = 2 * MAX_MESSAGE;
 
 static IN_PROGRESS: Mutex<u64> = Mutex::new(0);
@@ -15,13 +18,15 @@ static ENDED: Condvar = Condvar::new();
 pub(super) struct Decoding(u64);
 
 impl Decoding {
-    pub fn admit(size: u64) -> Option<Self> {
-        (size > SMALL_MESSAGE).then(|| {
-            let mut bytes = IN_PROGRESS.lock();
-            ENDED.wait_while(&mut bytes, |bytes| *bytes + size > MOST_BYTES);
-            *bytes += size;
-            Self(size)
-        })
+    pub fn admit(budget: Budget, Blob { digest, size }: Blob) -> Result<Option<Self>> {
+        if size <= SMALL_MESSAGE {
+            return Ok(None);
+        }
+        budget.turn(Line::Check(digest.prefix()))?;
+        let mut bytes = IN_PROGRESS.lock();
+        ENDED.wait_while(&mut bytes, |bytes| *bytes + size > MOST_BYTES);
+        *bytes += size;
+        Ok(Some(Self(size)))
     }
 }
 

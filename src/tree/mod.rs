@@ -4,7 +4,6 @@ mod decoding;
 mod message;
 mod walk;
 
-pub(crate) use decoding::SMALL_MESSAGE;
 pub(crate) use message::{Directory, Entry, Kind, MAX_MESSAGE};
 pub(crate) use walk::{load, load_with, walk};
 

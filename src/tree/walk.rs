@@ -7,7 +7,8 @@ use super::message::{Directory, Kind, check_size};
 use super::{MAX_DEPTH, MAX_ENTRIES};
 use crate::digest::{Blob, Digest};
 use crate::error::{Error, Result, err};
-use crate::store::{Store, StoredFile};
+use crate::store::{Objects, StoredFile};
+use crate::wait::{Budget, Wait};
 
 /// The distinct objects of a tree, as far as its messages could be read.
 #[derive(Default)]
@@ -30,22 +31,27 @@ impl Members {
 }
 
 /// Reads a directory and its message's size from the store. A damaged message is quarantined.
-pub(crate) fn load(store: &Store, digest: Digest) -> Result<Option<(Directory, u64)>> {
-    load_with(store, digest, |damaged| store.objects.vet(damaged).map(drop))
+pub(crate) fn load(
+    wait: Wait,
+    objects: &Objects,
+    digest: Digest,
+) -> Result<Option<(Directory, u64)>> {
+    load_with(*wait, objects, digest, |damaged| objects.vet(wait, damaged).map(drop))
 }
 
 pub(crate) fn load_with(
-    store: &Store,
+    budget: Budget,
+    objects: &Objects,
     digest: Digest,
     on_damage: impl FnOnce(&StoredFile) -> Result<()>,
 ) -> Result<Option<(Directory, u64)>> {
     if digest == Digest::EMPTY {
         return Ok(Some((Directory::default(), 0)));
     }
-    let Some(copy) = store.objects.open(digest)? else { return Ok(None) };
+    let Some(copy) = objects.open(digest)? else { return Ok(None) };
     let no_tree = |error: Error| error.about(format_args!("{digest} is not a tree"));
     check_size(copy.meta.size).map_err(no_tree)?;
-    let _room = Decoding::admit(copy.meta.size);
+    let _room = Decoding::admit(budget, copy.blob())?;
     let bytes = copy.read(0, usize::MAX)?;
     if Digest::of(&bytes) != digest {
         drop((bytes, _room));

@@ -16,6 +16,7 @@ use crate::id::Id;
 use crate::parallel;
 use crate::progress::Progress;
 use crate::store::{Area, Health, Store};
+use crate::wait::Wait;
 
 pub(crate) enum Mode<'a> {
     Check,
@@ -24,6 +25,7 @@ pub(crate) enum Mode<'a> {
 }
 
 pub(crate) fn verify(
+    wait: Wait,
     store: &Store,
     mode: &Mode<'_>,
     progress: &dyn Progress,
@@ -31,7 +33,7 @@ pub(crate) fn verify(
     let findings = Findings::new(store, matches!(mode, Mode::Repair(_)));
     let (objects, bytes) = (AtomicU64::new(0), AtomicU64::new(0));
     progress.expect(store.areas.object_count());
-    structure::check(store, &findings)?;
+    structure::check(wait, store, &findings)?;
 
     // A shard at a time is listed, and the threads share its objects.
     let digests = (0..=u8::MAX).flat_map(|shard| match store.objects.in_shard(shard) {
@@ -39,7 +41,7 @@ pub(crate) fn verify(
         Err(error) => vec![Err(error)],
     });
     parallel::for_each(parallel::cores(), digests, |digest| {
-        if let Some(size) = check_object(store, digest?, &findings)? {
+        if let Some(size) = check_object(wait, store, digest?, &findings)? {
             objects.fetch_add(1, Ordering::Relaxed);
             bytes.fetch_add(size, Ordering::Relaxed);
         }
@@ -47,10 +49,10 @@ pub(crate) fn verify(
         Ok(())
     })?;
 
-    names::check(store, mode, &findings)?;
+    names::check(wait, store, mode, &findings)?;
     if let Mode::Repair(_) = mode {
         store.session.sweep_leftovers(false)?;
-        Area::all().try_for_each(|area| store.areas.recount(area))?;
+        Area::all().try_for_each(|area| store.areas.recount(wait, area))?;
     }
     let quarantined = store.areas.names(Area::Quarantine)?;
     Ok(VerifyReport {
@@ -64,11 +66,17 @@ pub(crate) fn verify(
 }
 
 /// Returns the object's size, unless it has gone.
-fn check_object(store: &Store, digest: Digest, findings: &Findings<'_>) -> Result<Option<u64>> {
+fn check_object(
+    wait: Wait,
+    store: &Store,
+    digest: Digest,
+    findings: &Findings<'_>,
+) -> Result<Option<u64>> {
     let (meta, health) = match store.objects.open(digest) {
-        Ok(copy) => {
-            (copy.as_ref().map(|copy| copy.meta), copy.map_or(Ok(Health::Sound), |c| c.check()))
-        }
+        Ok(copy) => (
+            copy.as_ref().map(|copy| copy.meta),
+            copy.map_or(Ok(Health::Sound), |c| c.check(*wait)),
+        ),
         // A stopped remover's lease, or a lack of descriptors, says nothing about the object.
         Err(error) if matches!(error.errno(), Some(libc::EAGAIN | libc::EMFILE | libc::ENFILE)) => {
             return Err(error);
@@ -82,6 +90,6 @@ fn check_object(store: &Store, digest: Digest, findings: &Findings<'_>) -> Resul
         Err(error) => (Fault::Unreadable(error), None),
     };
     let path = Area::Objects(digest.shard()).path().join(digest.to_string());
-    findings.add(&path, &fault, || store.quarantine.add(digest, &meta, actual));
+    findings.add(&path, &fault, || store.quarantine.add(wait, digest, &meta, actual));
     Ok(Some(meta.size))
 }

@@ -9,8 +9,14 @@ use crate::id::Id;
 use crate::namespace::NameKey;
 use crate::store::{Area, Store};
 use crate::tree;
+use crate::wait::Wait;
 
-pub(super) fn check(store: &Store, mode: &Mode<'_>, findings: &Findings<'_>) -> Result<()> {
+pub(super) fn check(
+    wait: Wait,
+    store: &Store,
+    mode: &Mode<'_>,
+    findings: &Findings<'_>,
+) -> Result<()> {
     for area in Area::all().filter(|area| area.namespace().is_some()) {
         for key in store.names.keys(area)? {
             let (version, record) = store.names.read_versioned(&key)?;
@@ -30,13 +36,13 @@ pub(super) fn check(store: &Store, mode: &Mode<'_>, findings: &Findings<'_>) -> 
                                 || Err(err!(Invalid, "that would end what it still protects"));
                             findings.add(&path, &Fault::BadPin, keep);
                         } else {
-                            let set_aside = || store.quarantine.set_aside(&dir, name, &meta);
+                            let set_aside = || store.quarantine.set_aside(wait, &dir, name, &meta);
                             findings.add(&path, &Fault::BadRecord, set_aside);
                         }
                     }
                 }
                 Some(pin) if key.namespace.protects => {
-                    if let Some(cause) = gap_in(store, pin.target)?
+                    if let Some(cause) = gap_in(wait, store, pin.target)?
                         && !pin.is_expired()
                         && is_unchanged()
                     {
@@ -62,11 +68,13 @@ fn still_protects(store: &Store, key: &NameKey) -> Result<bool> {
 }
 
 /// What keeps `id` from being whole, if anything does.
-fn gap_in(store: &Store, id: Id) -> Result<Option<String>> {
+fn gap_in(wait: Wait, store: &Store, id: Id) -> Result<Option<String>> {
     let digests = match id {
         Id::Object(digest) => vec![digest],
         Id::Tree(root) => {
-            match tree::walk(root, |digest| tree::load_with(store, digest, |_| Ok(()))) {
+            match tree::walk(root, |digest| {
+                tree::load_with(*wait, &store.objects, digest, |_| Ok(()))
+            }) {
                 Ok(members) => match members.unread.first() {
                     Some(gap) if store.objects.stat(*gap)?.is_some() => {
                         return Ok(Some(format!("its directory {gap} is damaged")));

@@ -6,12 +6,14 @@ use super::finding::{Fault, Findings};
 use crate::digest::Digest;
 use crate::error::Result;
 use crate::store::{Area, Dir, Meta, Store, Upload, fixed_dirs, sharded_dirs};
+use crate::wait::Wait;
 
-pub(super) fn check(store: &Store, findings: &Findings<'_>) -> Result<()> {
+pub(super) fn check(wait: Wait, store: &Store, findings: &Findings<'_>) -> Result<()> {
     let root = &*store.root;
     let report = |dir: &Dir, name: &OsStr, meta: &Meta, fault: Fault| {
-        findings
-            .add(&dir.path().join(name), &fault, || store.quarantine.set_aside(dir, name, meta));
+        findings.add(&dir.path().join(name), &fault, || {
+            store.quarantine.set_aside(wait, dir, name, meta)
+        });
     };
 
     // Quarantine first, since the other repairs need it.

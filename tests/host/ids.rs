@@ -59,3 +59,13 @@ fn every_command_and_flag_takes_them() {
     test.run(&["rm", "refs/none", "refs/gcc/refs/lib"]).exits(1).says("refs/none");
     assert!(!test.stores(&Blob::of("lib\n")));
 }
+
+#[test]
+fn a_path_may_reach_a_mount_by_a_symlink_or_the_working_directory() {
+    let test = Sandbox::begin();
+    let (_, _mount) = (toolchain(&test), test.mount_at("mnt", &[]));
+    let script = "ln -s mnt/pins/gcc link; digestfs get $PWD/link/bin/cc
+        cd mnt/pins/gcc; digestfs has .; digestfs get ./bin/cc; digestfs get bin/cc";
+    assert_eq!(test.shell(script).ok().stdout, "gcc\n".repeat(3));
+    test.run(&["has", "tree/bin/cc"]).exits(2).says("not an ID");
+}

@@ -18,6 +18,7 @@ mod metrics;
 mod mishaps;
 mod rootless;
 mod systemd;
+mod through_mount;
 mod unit;
 mod users;
 

@@ -87,7 +87,7 @@ fn others_do_not_reach_the_store() {
     let store = host.store_of(OWNER).store;
     host.shell_as(ALICE, &format!("ls {store:?}")).exits(2).says("Permission denied");
     host.shell_as(ALICE, &format!("digestfs --store {store:?} ls")).exits(2).says("mount point");
-    for command in ["gc", "status", "config max-size 1M"] {
+    for command in ["gc", "config", "config max-size 1M"] {
         let outcome = host.shell_as(ALICE, &format!("digestfs --store mnt {command}"));
         outcome.exits(2).says("as the store's owner");
     }
@@ -170,4 +170,17 @@ fn a_read_only_mount_takes_no_changes_from_commands() {
     through.run(&["pin", "x", &blob.hex]).exits(2).says("read-only");
     through.run_with_input(&["put", "-"], "new").exits(2).says("read-only");
     assert_eq!(fs::read_dir(mount.path("pins")).unwrap().count(), 0);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn get_fills_another_users_empty_directory_below_a_sticky_one() {
+    let host = Host::begin();
+    host.shell("mkdir -m 1777 sticky; mkdir -m 777 sticky/out").ok();
+    let out = host.path("sticky/out");
+    let script = format!(
+        "mkdir tree; echo text > tree/file; digestfs put --pin tree tree; digestfs get pins/tree {out:?}"
+    );
+    host.shell_as(ALICE, &script).ok();
+    assert_eq!(std::fs::read(out.join("file")).unwrap(), b"text\n");
 }

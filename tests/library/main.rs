@@ -9,6 +9,7 @@ mod documented;
 mod names;
 mod objects;
 mod runtimes;
+mod traits;
 mod upkeep;
 mod values;
 

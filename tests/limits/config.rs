@@ -121,3 +121,15 @@ fn verify_reads_false_leaves_damage_to_verify() {
     sandbox.configure("verify-reads", "true");
     assert!(!sandbox.mount(&[]).serves(&blob));
 }
+
+#[test]
+fn a_remote_with_a_huge_address_is_refused_briefly() {
+    let sandbox = Sandbox::begin();
+    sandbox.put(&Blob::of("any"));
+    let setting = format!("remote = \"file:///{}\"\n", "x".repeat(900_000));
+    sandbox.write(sandbox.store.join("config.toml"), setting);
+    for command in ["status", "config"] {
+        let refused = sandbox.run(&[command]).exits(2).says("longer than");
+        assert!(refused.stdout.len() + refused.stderr.len() < 2000);
+    }
+}

@@ -128,3 +128,14 @@ fn a_long_log_takes_its_share_of_max_size() {
     file.set_len((LIMIT - 4 * MIB) as u64).unwrap();
     assert!(sandbox.events().len() > 20_000);
 }
+
+#[test]
+fn a_mount_starts_the_log_again_when_it_has_been_removed() {
+    let sandbox = Sandbox::begin();
+    let mount = sandbox.mount(&[]);
+    mount.publish(&Blob::of("before")).unwrap();
+    std::fs::remove_dir_all(sandbox.store.join("events")).unwrap();
+    let after = Blob::of("after");
+    mount.publish(&after).unwrap();
+    assert_eq!(sandbox.events_of("published").last().unwrap()["digest"], after.hex);
+}

@@ -76,3 +76,28 @@ fn a_mount_that_is_nearly_all_pinned_keeps_what_fits_and_stays_idle() {
     assert!(sandbox.stores(&fresh));
     assert!(count("open") <= 1, "{} scans", count("open"));
 }
+
+#[test]
+fn a_directory_that_cannot_fit_evicts_nothing_and_one_that_repeats_itself_fits() {
+    let sandbox = Sandbox::begin();
+    sandbox.configure("max-size", "12M");
+    let (pinned, old) = (Blob::seeded(0, 4 * MIB), blobs(1..9, 512 * KIB));
+    sandbox.run_with_input(&["put", "--pin", "keep", "-"], &pinned.bytes).ok();
+    put_aged(&sandbox, &old);
+    for (directory, files) in [("over-the-limit", 15), ("beside-the-pin", 10)] {
+        for blob in blobs(10..10 + files, 900 * KIB) {
+            sandbox.write(format!("{directory}/{}", blob.hex), &blob.bytes);
+        }
+    }
+    for copy in 0..4 {
+        sandbox.write(format!("repeats/pinned{copy}"), &pinned.bytes);
+        sandbox.write(format!("repeats/new{copy}"), Blob::seeded(99, MIB).bytes);
+    }
+    let mount = sandbox.mount(&[]);
+    for way in [sandbox.clone(), sandbox.with_store(&mount.root)] {
+        way.run(&["put", "over-the-limit"]).exits(2).says("over-the-limit");
+        way.run(&["put", "beside-the-pin"]).exits(2).says("beside-the-pin");
+        way.run(&["put", "repeats"]).ok();
+        assert_eq!(stored(&sandbox, &old), [true; 8]);
+    }
+}

@@ -217,3 +217,19 @@ fn a_reader_never_gets_estale() {
     second_open.resume();
     reader.wait().exits(1).says("No such file");
 }
+
+#[test]
+fn mv_succeeds_if_the_object_that_it_has_unlinked_is_published_again() {
+    let test = Sandbox::begin();
+    let (sandbox, seams) = test.steered();
+    let (mount, blob) = (sandbox.mount(&[]), Blob::of("moved"));
+    test.put(&blob);
+    let unlinked = seams.pause("object-unlinked");
+    let source = test.write("source", &blob.bytes);
+    let mut mv = test.spawn(test.program("mv").args([&source, &mount.object(&blob)]));
+    unlinked.wait_until_reached();
+    test.put(&blob);
+    unlinked.resume();
+    mv.wait().ok();
+    assert!(mount.serves(&blob));
+}

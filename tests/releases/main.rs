@@ -11,6 +11,7 @@ mod collectors;
 mod mounts;
 mod remote;
 mod store;
+mod users;
 
 use std::path::PathBuf;
 

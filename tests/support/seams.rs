@@ -58,6 +58,11 @@ impl Seams {
         }
     }
 
+    /// Makes the program claim a version of the shared state that works beside no earlier one.
+    pub fn pose_as_later_release(&self) {
+        self.set("later-release", "");
+    }
+
     /// Logs disk operations from now on, and fails the `nth` of them, counted from 1.
     /// `mode` is `once`, `forever` or `kill`.
     pub fn fail_disk(&self, nth: usize, errno: i32, mode: &str) {

@@ -2,13 +2,14 @@
 
 use std::io::Write;
 
+use super::FULL;
 use super::servers::{HttpCache, Minio, Nginx};
 use super::*;
 use crate::error::err;
 use crate::remote::Source;
 
 fn keeps_the_contract(remote: &Remote) {
-    remote.probe().unwrap();
+    remote.probe(FULL).unwrap();
     // The last size takes three parts on S3.
     for size in [0, 1, 64 << 10, 256 << 10, 300_001, (16 << 20) + 7] {
         stores_and_serves(remote, size);
@@ -24,15 +25,15 @@ fn stores_and_serves(remote: &Remote, size: u64) {
     let mut bytes = vec![0; size as usize];
     fastrand::Rng::with_seed(size).fill(&mut bytes);
     let key = Key::Object(Digest::of(&bytes));
-    assert_eq!(remote.size(key, Patience::Full).unwrap(), None);
+    assert_eq!(remote.size(FULL, key).unwrap(), None);
     assert_eq!(fetch(remote, key).unwrap(), None);
 
     let mut file = tempfile::tempfile().unwrap();
     file.write_all(&bytes).unwrap();
     for source in [Source::File(&|| file.try_clone(), size), Source::Bytes(&bytes)] {
-        remote.put(key, source).unwrap();
-        assert_eq!(remote.size(key, Patience::Full).unwrap(), Some(size));
-        let got = remote.get(key, Patience::Full, |body| Ok((body.announced(), drain(body)?)));
+        remote.put(FULL, key, source).unwrap();
+        assert_eq!(remote.size(FULL, key).unwrap(), Some(size));
+        let got = remote.get(FULL, key, |body| Ok((body.announced(), drain(body)?)));
         assert!(got.unwrap() == Some((Some(size), bytes.clone())), "{size} bytes differ");
     }
 }
@@ -40,17 +41,17 @@ fn stores_and_serves(remote: &Remote, size: u64) {
 fn replaces_actions(remote: &Remote) {
     let name = Digest::of("name");
     for value in [&b"the first value"[..], b"second"] {
-        remote.put(Key::Name(name), Source::Bytes(value)).unwrap();
+        remote.put(FULL, Key::Name(name), Source::Bytes(value)).unwrap();
         assert_eq!(fetch(remote, Key::Name(name)).unwrap().unwrap(), value);
     }
     assert_eq!(fetch(remote, Key::Object(name)).unwrap(), None);
 }
 
 fn passes_on_the_receivers_error(remote: &Remote) {
-    remote.put(key(), Source::Bytes(BYTES)).unwrap();
+    remote.put(FULL, key(), Source::Bytes(BYTES)).unwrap();
     for kind in [ErrorKind::Mismatch, ErrorKind::Unavailable] {
         let mut calls = 0;
-        let outcome = remote.get(key(), Patience::Full, |_| {
+        let outcome = remote.get(FULL, key(), |_| {
             calls += 1;
             Err::<(), _>(crate::Error::new(kind, "mine"))
         });
@@ -58,8 +59,7 @@ fn passes_on_the_receivers_error(remote: &Remote) {
         assert_eq!((error.kind(), &*error.to_string(), calls), (kind, "mine", 1));
         assert_eq!(remote.outage(), None);
     }
-    let outcome =
-        remote.get(key(), Patience::Full, |body| drain(body).and(Err::<(), _>(err!(Full, "late"))));
+    let outcome = remote.get(FULL, key(), |body| drain(body).and(Err::<(), _>(err!(Full, "late"))));
     assert_fails(outcome, ErrorKind::Full, "late");
 }
 
@@ -68,11 +68,11 @@ fn stores_nothing_of_a_short_file(remote: &Remote) {
     for size in [100_000, 9 << 20] {
         file.set_len(size - 1).unwrap();
         assert_fails(
-            remote.put(key, Source::File(&|| file.try_clone(), size)),
+            remote.put(FULL, key, Source::File(&|| file.try_clone(), size)),
             ErrorKind::Io,
             "local file",
         );
-        assert_eq!(remote.size(key, Patience::Full).unwrap(), None);
+        assert_eq!(remote.size(FULL, key).unwrap(), None);
     }
 }
 
@@ -82,7 +82,7 @@ fn serves_many_threads(remote: &Remote) {
             scope.spawn(move || {
                 let bytes = vec![thread / 2; 5000];
                 let key = Key::Object(Digest::of(&bytes));
-                remote.put(key, Source::Bytes(&bytes)).unwrap();
+                remote.put(FULL, key, Source::Bytes(&bytes)).unwrap();
                 assert_eq!(fetch(remote, key).unwrap(), Some(bytes));
             });
         }

@@ -9,6 +9,7 @@ use fuser::ReplyEntry;
 use rustix::fs::{CWD, Mode, mkfifoat};
 
 use super::*;
+use super::{FULL, brief};
 use crate::remote::Source;
 
 fn at(root: &Path) -> Remote {
@@ -21,7 +22,7 @@ fn the_layout_is_bazels_and_open_to_others() {
     fs::set_permissions(&root, Permissions::from_mode(0o770)).unwrap();
     let hex = Digest::of(BYTES).to_string();
     for (key, space) in [(key(), "cas"), (Key::Name(Digest::of(BYTES)), "ac")] {
-        at(root.path()).put(key, Source::Bytes(BYTES)).unwrap();
+        at(root.path()).put(FULL, key, Source::Bytes(BYTES)).unwrap();
         let file = root.path().join(space).join(&hex[..2]).join(&hex);
         assert_eq!(fs::read(&file).unwrap(), BYTES);
         let modes = file.ancestors().map(|path| path.metadata().unwrap().permissions().mode());
@@ -35,13 +36,13 @@ fn a_missing_root_is_an_outage_and_is_not_created() {
     let parent = tempfile::tempdir().unwrap();
     let root = parent.path().join("share");
     let remote = at(&root);
-    assert_fails(remote.size(key(), Patience::Full), ErrorKind::Unavailable, "mount it");
+    assert_fails(remote.size(FULL, key()), ErrorKind::Unavailable, "mount it");
     assert_fails(fetch(&remote, key()), ErrorKind::Unavailable, "mount it");
-    assert_fails(remote.put(key(), Source::Bytes(BYTES)), ErrorKind::Unavailable, "mount it");
+    assert_fails(remote.put(FULL, key(), Source::Bytes(BYTES)), ErrorKind::Unavailable, "mount it");
     assert!(remote.outage().is_some());
 
     fs::create_dir(&root).unwrap();
-    remote.probe().unwrap();
+    remote.probe(FULL).unwrap();
     assert_eq!(remote.outage(), None);
 }
 
@@ -59,7 +60,7 @@ fn only_regular_files_count() {
         fs::create_dir_all(path.parent().unwrap()).unwrap();
         fs::write(parent.path().join("real"), BYTES).unwrap();
         make(&path);
-        assert_eq!(at(&root).size(key(), Patience::Full).unwrap(), None);
+        assert_eq!(at(&root).size(FULL, key()).unwrap(), None);
         assert_eq!(fetch(&at(&root), key()).unwrap(), None);
     }
 }
@@ -81,7 +82,7 @@ fn a_hung_filesystem_is_an_outage() {
     // Bound again, so that the replies go before the mount.
     let _replies = replies;
     let (remote, (done, outcome)) = (at(share.path()), mpsc::channel());
-    std::thread::spawn(move || done.send(remote.get(key(), Patience::Brief, drain)));
+    std::thread::spawn(move || done.send(remote.get(brief(), key(), drain)));
     let outcome = outcome.recv_timeout(Duration::from_secs(60)).unwrap();
     assert_fails(outcome, ErrorKind::Unavailable, "timed out");
 }

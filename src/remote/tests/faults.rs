@@ -6,6 +6,7 @@ use futures_util::{StreamExt, stream};
 
 use super::servers::{Fault, Gate};
 use super::*;
+use super::{FULL, brief};
 use crate::ErrorKind::{Refused, Unavailable};
 use crate::remote::Source;
 use crate::remote::backend::Download;
@@ -35,7 +36,7 @@ fn a_passing_fault_is_retried() {
 fn a_retried_upload_starts_again() {
     for_both(|server, remote| {
         server.fail_times(1, "PUT", "", Fault::Status(503));
-        remote.put(key(), Source::Bytes(&[7; 200_000])).unwrap();
+        remote.put(FULL, key(), Source::Bytes(&[7; 200_000])).unwrap();
         assert!(fetch(&remote, key()).unwrap().unwrap() == [7; 200_000]);
     });
 }
@@ -47,13 +48,13 @@ fn a_lasting_fault_is_an_outage_until_the_remote_answers() {
             server.fail("", "", fault.clone());
             assert_fails(fetch(&remote, key()), Unavailable, &key().to_string());
             assert!(!remote.outage().unwrap().contains(SECRET));
-            assert_fails(remote.size(key(), Patience::Brief), Unavailable, "is down");
-            assert_fails(remote.get(key(), Patience::Brief, drain), Unavailable, "is down");
+            assert_fails(remote.size(brief(), key()), Unavailable, "is down");
+            assert_fails(remote.get(brief(), key(), drain), Unavailable, "is down");
             assert_eq!(server.count("", ""), 4);
 
             server.heal();
-            remote.probe().unwrap();
-            assert_eq!(remote.size(key(), Patience::Brief).unwrap(), Some(BYTES.len() as u64));
+            remote.probe(FULL).unwrap();
+            assert_eq!(remote.size(brief(), key()).unwrap(), Some(BYTES.len() as u64));
         });
     }
 }
@@ -62,7 +63,7 @@ fn a_lasting_fault_is_an_outage_until_the_remote_answers() {
 fn a_stopped_server_is_an_outage() {
     for_both(|server, remote| {
         drop(server);
-        assert_fails(remote.put(key(), Source::Bytes(BYTES)), Unavailable, "cannot connect");
+        assert_fails(remote.put(FULL, key(), Source::Bytes(BYTES)), Unavailable, "cannot connect");
         assert!(remote.outage().is_some());
     });
 }
@@ -73,8 +74,8 @@ fn a_denial_is_not_retried_and_blocks_nothing_else() {
         for_both(|server, remote| {
             server.fail("", "", Fault::Reply(status, format!("<Code>{SECRET}</Code>")));
             assert_fails(fetch(&remote, key()), Unavailable, "check the");
-            assert_fails(remote.size(key(), Patience::Full), Unavailable, "check the");
-            assert_fails(remote.put(key(), Source::Bytes(BYTES)), Unavailable, "check the");
+            assert_fails(remote.size(FULL, key()), Unavailable, "check the");
+            assert_fails(remote.put(FULL, key(), Source::Bytes(BYTES)), Unavailable, "check the");
             assert_eq!((server.count("", ""), remote.outage()), (3, None));
         });
     }
@@ -85,7 +86,11 @@ fn some_uploads_are_refused_for_good() {
     for status in [400, 405, 413, 507] {
         for_both(|server, remote| {
             server.fail("PUT", "", Fault::Status(status));
-            assert_fails(remote.put(key(), Source::Bytes(BYTES)), Refused, &status.to_string());
+            assert_fails(
+                remote.put(FULL, key(), Source::Bytes(BYTES)),
+                Refused,
+                &status.to_string(),
+            );
             assert_eq!((server.count("", ""), remote.outage()), (1, None));
         });
     }
@@ -96,7 +101,7 @@ fn a_brief_call_gives_up_on_a_silent_or_slow_server() {
     for fault in [Fault::Hold(Gate::default()), Fault::Trickle(Duration::from_millis(200))] {
         let (server, remote) = http();
         server.fail("GET", "", fault);
-        assert_fails(remote.get(key(), Patience::Brief, drain), Unavailable, "timed out");
+        assert_fails(remote.get(brief(), key(), drain), Unavailable, "timed out");
         assert!(remote.outage().is_some());
     }
 }
@@ -116,7 +121,7 @@ fn a_stalled_body_is_tried_twice() {
 fn a_stalled_upload_is_given_up() {
     for_both(|server, remote| {
         server.hold("PUT", "");
-        assert_fails(remote.put(key(), Source::Bytes(BYTES)), Unavailable, "stalled");
+        assert_fails(remote.put(FULL, key(), Source::Bytes(BYTES)), Unavailable, "stalled");
         assert_eq!(server.count("PUT", ""), 1);
     });
 }

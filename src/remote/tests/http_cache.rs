@@ -1,3 +1,4 @@
+use super::FULL;
 use super::servers::Fault;
 use super::*;
 use crate::ErrorKind::{Refused, Unavailable};
@@ -15,7 +16,7 @@ fn authorizations(server: &HttpCache) -> Vec<Option<String>> {
 fn the_urls_login_comes_before_the_token() {
     let server = HttpCache::start();
     for address in [server.url(), server.url().replace("://", "://a:b%2F@")] {
-        remote(&address, &[("DIGESTFS_TOKEN", "token\n")]).probe().unwrap();
+        remote(&address, &[("DIGESTFS_TOKEN", "token\n")]).probe(FULL).unwrap();
     }
     assert_eq!(
         authorizations(&server),
@@ -27,7 +28,7 @@ fn the_urls_login_comes_before_the_token() {
 fn a_malformed_token_is_named() {
     let server = HttpCache::start();
     let remote = remote(&server.url(), &[("DIGESTFS_TOKEN", "hunter2\nmore")]);
-    assert_fails(remote.probe(), Unavailable, "DIGESTFS_TOKEN");
+    assert_fails(remote.probe(FULL), Unavailable, "DIGESTFS_TOKEN");
 }
 
 #[test]
@@ -37,7 +38,7 @@ fn credentials_stay_with_their_origin() {
     server.fail("", "/moved", Fault::Redirect(308, format!("{}/first", other.url())));
     other.fail("", "/first", Fault::Redirect(307, "/second".into()));
 
-    remote.put(key(), Source::Bytes(BYTES)).unwrap();
+    remote.put(FULL, key(), Source::Bytes(BYTES)).unwrap();
     assert_eq!(other.entry("/second").unwrap(), BYTES);
     assert_eq!(fetch(&remote, key()).unwrap().unwrap(), BYTES);
     assert!(authorizations(&server).iter().all(Option::is_some));
@@ -50,7 +51,7 @@ fn an_upload_sent_to_a_login_page_is_not_a_success() {
     let (server, remote) = http();
     server.insert("/login", "welcome");
     server.fail("PUT", "/cas/", Fault::Redirect(303, "/login".into()));
-    assert_fails(remote.put(key(), Source::Bytes(BYTES)), Unavailable, "303");
+    assert_fails(remote.put(FULL, key(), Source::Bytes(BYTES)), Unavailable, "303");
 }
 
 #[test]
@@ -64,7 +65,7 @@ fn a_redirect_loop_ends() {
 fn a_server_need_not_announce_lengths() {
     let (server, remote) = http();
     server.fail("", "", Fault::NoLength);
-    assert_eq!(remote.size(key(), Patience::Full).unwrap(), Some(BYTES.len() as u64));
+    assert_eq!(remote.size(FULL, key()).unwrap(), Some(BYTES.len() as u64));
     assert_eq!(fetch(&remote, key()).unwrap().unwrap(), BYTES);
 }
 
@@ -73,14 +74,14 @@ fn bazel_remotes_mismatch_is_a_refusal() {
     for words in ["checksums don't match. Expected a, found b", "error: expected hash a, got b"] {
         let (server, remote) = http();
         server.fail("PUT", "", Fault::Reply(500, words.into()));
-        assert_fails(remote.put(key(), Source::Bytes(BYTES)), Refused, "do not match");
+        assert_fails(remote.put(FULL, key(), Source::Bytes(BYTES)), Refused, "do not match");
     }
 }
 
 #[test]
 fn a_long_body_that_is_cut_is_fetched_again() {
     let ((server, remote), bytes) = (http(), vec![7; 4 << 20]);
-    remote.put(key(), Source::Bytes(&bytes)).unwrap();
+    remote.put(FULL, key(), Source::Bytes(&bytes)).unwrap();
     server.fail_times(1, "GET", "", Fault::CutAfter(3 << 20));
     assert!(fetch(&remote, key()).unwrap() == Some(bytes));
     assert_eq!(server.count("GET", ""), 2);

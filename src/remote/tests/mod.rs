@@ -10,15 +10,21 @@ mod s3;
 mod servers;
 
 use self::servers::HttpCache;
-use super::{Body, Key, Patience, Remote};
+use super::{Body, Key, Remote};
+use crate::wait::Wait;
 use crate::{Digest, ErrorKind, Result};
 
 const BYTES: &[u8] = b"some bytes to share";
+const FULL: Wait = Wait::COMMAND;
 const SECRET: &str = "hunter2";
 
 fn remote(address: &str, variables: &[(&str, &str)]) -> Remote {
     let environment = variables.iter().map(|&(name, value)| (name.into(), value.into()));
     Remote::with_environment(address.parse().unwrap(), false, environment.collect())
+}
+
+fn brief() -> Wait {
+    FULL.briefly()
 }
 
 fn key() -> Key {
@@ -57,7 +63,7 @@ fn drain(body: &mut Body) -> Result<Vec<u8>> {
 }
 
 fn fetch(remote: &Remote, key: Key) -> Result<Option<Vec<u8>>> {
-    remote.get(key, Patience::Full, drain)
+    remote.get(FULL, key, drain)
 }
 
 /// Also checks that the error keeps [`SECRET`].

@@ -1,5 +1,6 @@
 use super::servers::{Fault, Minio};
 use super::*;
+use super::{FULL, brief};
 use crate::ErrorKind::{Refused, Unavailable};
 use crate::remote::Source;
 
@@ -19,8 +20,12 @@ fn missing_credentials_cause_no_request() {
     let server = HttpCache::start();
     let remote = keyless(&server, false);
     assert_fails(fetch(&remote, key()), Unavailable, "AWS_ACCESS_KEY_ID");
-    assert_fails(remote.size(key(), Patience::Brief), Unavailable, "AWS_ACCESS_KEY_ID");
-    assert_fails(remote.put(key(), Source::Bytes(BYTES)), Unavailable, "instance-credentials");
+    assert_fails(remote.size(brief(), key()), Unavailable, "AWS_ACCESS_KEY_ID");
+    assert_fails(
+        remote.put(FULL, key(), Source::Bytes(BYTES)),
+        Unavailable,
+        "instance-credentials",
+    );
     assert_eq!(server.count("", ""), 0);
 }
 
@@ -29,7 +34,7 @@ fn the_machines_role_is_used_when_allowed() {
     let (server, _) = s3();
     let remote = keyless(&server, true);
     server.fail("PUT", "/latest/api/token", Fault::Reply(200, "session".into()));
-    assert_fails(remote.probe(), Unavailable, "role");
+    assert_fails(remote.probe(FULL), Unavailable, "role");
 
     let roles = "/latest/meta-data/iam/security-credentials/";
     server.insert(roles, "builder");
@@ -83,7 +88,7 @@ fn a_malformed_setting_is_named() {
             ("AWS_SECRET_ACCESS_KEY", SECRET),
             (name, value),
         ];
-        assert_fails(remote("s3://bucket", &variables).probe(), Unavailable, name);
+        assert_fails(remote("s3://bucket", &variables).probe(FULL), Unavailable, name);
     }
 }
 
@@ -93,7 +98,7 @@ fn a_curable_400_keeps_an_upload() {
     {
         let (server, remote) = s3();
         server.fail("PUT", "", coded(400, code));
-        assert_fails(remote.put(key(), Source::Bytes(BYTES)), Unavailable, cure);
+        assert_fails(remote.put(FULL, key(), Source::Bytes(BYTES)), Unavailable, cure);
     }
 }
 
@@ -101,7 +106,7 @@ fn a_curable_400_keeps_an_upload() {
 fn a_403_mentions_list_rights() {
     let (server, remote) = s3();
     server.fail("", "", coded(403, "AccessDenied"));
-    assert_fails(remote.size(key(), Patience::Full), Unavailable, "s3:ListBucket");
+    assert_fails(remote.size(FULL, key()), Unavailable, "s3:ListBucket");
 }
 
 #[test]
@@ -116,8 +121,8 @@ fn a_redirect_is_not_followed() {
 fn a_missing_bucket_is_an_outage() {
     let (server, remote) = s3();
     server.fail("", "", coded(404, "NoSuchBucket"));
-    assert_fails(remote.size(key(), Patience::Full), Unavailable, "bucket does not exist");
-    assert_fails(remote.probe(), Unavailable, "bucket does not exist");
+    assert_fails(remote.size(FULL, key()), Unavailable, "bucket does not exist");
+    assert_fails(remote.probe(FULL), Unavailable, "bucket does not exist");
     assert!(remote.outage().is_some());
 }
 
@@ -126,7 +131,7 @@ fn a_failed_multipart_upload_is_aborted() {
     let (server, remote) = s3();
     server.fail("POST", "?uploads", Fault::Reply(200, "<R><UploadId>up1</UploadId></R>".into()));
     server.fail("PUT", "partNumber=2", Fault::Status(413));
-    assert_fails(remote.put(key(), Source::Bytes(&vec![0; 9 << 20])), Refused, "413");
+    assert_fails(remote.put(FULL, key(), Source::Bytes(&vec![0; 9 << 20])), Refused, "413");
     assert_eq!((server.count("DELETE", "uploadId=up1"), server.count("POST", "uploadId")), (1, 0));
 }
 
@@ -135,7 +140,11 @@ fn an_error_inside_a_200_is_not_a_stored_upload() {
     let (server, remote) = s3();
     server.fail("POST", "?uploads", Fault::Reply(200, "<R><UploadId>up1</UploadId></R>".into()));
     server.fail("POST", "uploadId", coded(200, "InvalidPart"));
-    assert_fails(remote.put(key(), Source::Bytes(&vec![0; 9 << 20])), Unavailable, "valid answer");
+    assert_fails(
+        remote.put(FULL, key(), Source::Bytes(&vec![0; 9 << 20])),
+        Unavailable,
+        "valid answer",
+    );
 }
 
 #[test]
@@ -147,10 +156,14 @@ fn minio_reports_a_wrong_secret_and_a_missing_bucket() {
     {
         let address = format!("s3://{}:{secret}@{bucket}", Minio::KEY);
         let remote = remote(&address, &[("AWS_ENDPOINT_URL", &server.endpoint())]);
-        assert_fails(remote.size(key(), Patience::Full), Unavailable, words);
+        assert_fails(remote.size(FULL, key()), Unavailable, words);
         assert_fails(fetch(&remote, key()), Unavailable, words);
         for size in [10, 8 << 20, 9 << 20] {
-            assert_fails(remote.put(key(), Source::Bytes(&vec![0; size])), Unavailable, words);
+            assert_fails(
+                remote.put(FULL, key(), Source::Bytes(&vec![0; size])),
+                Unavailable,
+                words,
+            );
         }
     }
 }

@@ -26,7 +26,8 @@ use super::dir::Dir;
 use super::shared::{Mapping, SLOTS, open_runtime_file};
 use crate::clock::Backoff;
 use crate::digest::Digest;
-use crate::error::{Context, Result};
+use crate::error::{Context, Line, Result};
+use crate::wait::{Budget, Wait};
 
 const RANGE: u64 = 2 * SLOTS as u64;
 const KEY_BITS: u32 = 50;
@@ -147,19 +148,24 @@ impl Locks {
     }
 
     pub fn try_lock(&self, key: LockKey) -> Result<Option<Lock>> {
-        self.lock_within(key, Duration::ZERO)
-    }
-
-    pub fn lock_within(&self, key: LockKey, patience: Duration) -> Result<Option<Lock>> {
         // A description of its own makes the kernel exclude this process's other threads too.
         let file = open_file(&self.run, key.file())?;
+        Ok(set(&file, libc::F_WRLCK, key.start(), (SLOTS + self.slot) as u64)?.then(|| Lock(file)))
+    }
+
+    pub(super) fn lock_within(
+        &self,
+        _: Wait,
+        key: LockKey,
+        patience: Duration,
+    ) -> Result<Option<Lock>> {
         let mut backoff = Backoff::new(patience);
-        while !set(&file, libc::F_WRLCK, key.start(), (SLOTS + self.slot) as u64)? {
-            if !backoff.wait() {
-                return Ok(None);
+        loop {
+            match self.try_lock(key)? {
+                None if backoff.wait() => {}
+                lock => return Ok(lock),
             }
         }
-        Ok(Some(Lock(file)))
     }
 
     /// Someone who holds or has locked `key`, this process included.
@@ -190,7 +196,7 @@ impl Locks {
     }
 
     /// Holds `key`, unless someone has it locked at this moment.
-    pub fn try_hold(self: &Arc<Self>, key: LockKey) -> Result<Option<Hold>> {
+    pub(super) fn try_hold(self: &Arc<Self>, key: LockKey) -> Result<Option<Hold>> {
         let LockFile { file, holds } = &self.files[key.file()];
         let mut holds = holds.lock();
         let byte = key.start() + self.slot as u64;
@@ -203,20 +209,24 @@ impl Locks {
             }
         }
         *holds.entry(key.number).or_default() += 1;
+        self.note_progress();
         Ok(Some(Hold { locks: self.clone(), key }))
     }
 
-    pub fn hold(self: &Arc<Self>, key: LockKey) -> Result<Hold> {
-        self.wait_for(key, || self.try_hold(key))
+    pub fn hold(self: &Arc<Self>, budget: Budget, key: LockKey) -> Result<Hold> {
+        match self.try_hold(key)? {
+            Some(hold) => Ok(hold),
+            None => self.wait_for(budget.turn(Line::Hold(key.number))?, key, || self.try_hold(key)),
+        }
     }
 
     /// Keeps removers away from `digest`, whether or not the object is there yet.
-    pub fn hold_object(self: &Arc<Self>, digest: Digest) -> Result<Hold> {
-        self.hold(LockKey::of(Domain::Object, digest))
+    pub fn hold_object(self: &Arc<Self>, budget: Budget, digest: Digest) -> Result<Hold> {
+        self.hold(budget, LockKey::of(Domain::Object, digest))
     }
 
-    pub(super) fn lock(&self, key: LockKey) -> Result<Lock> {
-        self.wait_for(key, || self.try_lock(key))
+    pub(super) fn lock(&self, wait: Wait, key: LockKey) -> Result<Lock> {
+        self.wait_for(wait, key, || self.try_lock(key))
     }
 
     /// The keys in `domain` that are locked, not just held, throughout the call.

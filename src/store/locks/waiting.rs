@@ -10,6 +10,7 @@ use super::slot_key;
 use super::{LockKey, Locks, Process};
 use crate::clock::Backoff;
 use crate::error::{Result, err};
+use crate::wait::Wait;
 
 /// How long anything waits for a lock. Only a stopped process keeps one for so long.
 pub(crate) const LOCK_PATIENCE: Duration = Duration::from_secs(20);
@@ -20,6 +21,7 @@ impl Locks {
     /// Calls `take` until it gets `key`.
     pub(super) fn wait_for<T>(
         &self,
+        _: Wait,
         key: LockKey,
         mut take: impl FnMut() -> Result<Option<T>>,
     ) -> Result<T> {
@@ -27,7 +29,7 @@ impl Locks {
         let mut first_holder = None;
         let holder = loop {
             if let Some(taken) = take()? {
-                self.shared.slots[self.slot].stuck.replace_if(1, 0);
+                self.note_progress();
                 return Ok(taken);
             }
             let mut holder = None;
@@ -54,6 +56,11 @@ impl Locks {
             Stuck,
             "{culprit} does not let go of a lock on the store {path:?}; if it is stopped, continue or kill it"
         ))
+    }
+
+    /// This process has got a lock, so it is not stopped.
+    pub(super) fn note_progress(&self) {
+        self.shared.slots[self.slot].stuck.replace_if(1, 0);
     }
 
     fn is_stuck(&self, slot: usize) -> bool {

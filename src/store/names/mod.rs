@@ -7,9 +7,8 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use serde::{Deserialize, Serialize};
-
 use derive_new::new;
+use serde::{Deserialize, Serialize};
 
 use super::areas::Area;
 use super::shared::{Word, word_for};
@@ -21,6 +20,7 @@ use crate::clock;
 use crate::error::{Context, Result};
 use crate::id::Id;
 use crate::namespace::NameKey;
+use crate::wait::Wait;
 pub(crate) use pins::PinReader;
 
 fn path_of(key: &NameKey) -> PathBuf {
@@ -104,12 +104,12 @@ impl Names {
         Ok(names.iter().filter_map(|name| area.key(name)).collect())
     }
 
-    pub fn prepare(self: &Arc<Self>, record: &Record) -> Result<Prepared> {
-        let mut staged = self.staging.create()?;
+    pub fn prepare(&self, wait: Wait, record: &Record, user: Option<u32>) -> Result<Prepared> {
+        let mut staged = self.staging.create(user)?;
         let mut text = serde_json::to_vec(record).cannot(|| "write a name's record")?;
         text.push(b'\n');
         staged.write(0, &text)?;
-        staged.sync()?;
+        staged.sync(wait)?;
         Ok(Prepared { staged, is_local_write: record.synced.is_none() })
     }
 
@@ -117,24 +117,22 @@ impl Names {
     /// `still_wanted` agrees. Keeps the upload queue in step. False if nothing was done.
     pub fn swap(
         &self,
+        wait: Wait,
         key: &NameKey,
         version: NameVersion,
         new: Option<&mut Prepared>,
         still_wanted: impl FnOnce() -> bool,
     ) -> Result<bool> {
         let (area, name) = (Area::from(key), key.name.as_os_str());
-        let mut edit = self.areas.edit(area)?;
+        let mut edit = self.areas.edit(wait, area)?;
         if self.version(key) != version || !still_wanted() {
             return Ok(false);
         }
         let upload = Upload::of(key).filter(|_| self.settings.get().uploads());
         let queued = upload.filter(|_| new.as_ref().is_some_and(|new| new.is_local_write));
-        match queued {
-            Some(upload) if !key.namespace.is_sharded => {
-                self.uploads.enqueue_named(upload, name.as_encoded_bytes())?
-            }
-            Some(upload) => self.uploads.enqueue(upload)?,
-            None => {}
+        if let (Some(upload), Some(new)) = (queued, &new) {
+            let name = if key.namespace.is_sharded { b"" } else { name.as_encoded_bytes() };
+            self.uploads.enqueue(wait, upload, name, new.staged.user)?;
         }
 
         // Before, in case this process dies; and after, for whoever read the old record meanwhile.
@@ -146,28 +144,32 @@ impl Names {
         self.version_word(key).add(1);
         swapped?;
         if queued.is_none() {
-            Upload::of(key).map_or(Ok(false), |upload| self.uploads.dequeue(upload))?;
+            Upload::of(key).map_or(Ok(false), |upload| self.uploads.dequeue(wait, upload))?;
         }
         Ok(true)
     }
 
     /// Removes a record that nobody asked to have removed, if the name is still at `version`. An
     /// upload that goes with it is reported as lost, for `reason`.
-    pub fn discard(&self, key: &NameKey, version: NameVersion, reason: &str) -> Result<bool> {
-        let mut lost = None;
-        let is_removed = self.swap(key, version, None, || {
-            lost =
+    pub fn discard(
+        &self,
+        wait: Wait,
+        key: &NameKey,
+        version: NameVersion,
+        reason: &str,
+    ) -> Result<bool> {
+        self.swap(wait, key, version, None, || {
+            let lost =
                 Upload::of(key).filter(|&upload| self.uploads.is_queued(upload).unwrap_or(false));
+            lost.inspect(|&upload| self.uploads.report_lost(upload, true, reason));
             true
-        })?;
-        lost.inspect(|&upload| self.uploads.report_lost(upload, true, reason));
-        Ok(is_removed)
+        })
     }
 
     /// Makes a swap of `key` survive power loss.
-    pub fn sync(&self, key: &NameKey) -> Result<()> {
+    pub fn sync(&self, wait: Wait, key: &NameKey) -> Result<()> {
         let queue =
             Upload::of(key).filter(|_| self.settings.get().uploads()).map(|_| Area::Uploads);
-        self.areas.sync(&queue.into_iter().chain([key.into()]).collect())
+        self.areas.sync(wait, &queue.into_iter().chain([key.into()]).collect())
     }
 }

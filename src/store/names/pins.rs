@@ -9,6 +9,7 @@ use crate::id::Name;
 use crate::namespace::{NameKey, Namespace};
 use crate::store::areas::Area;
 use crate::store::shared::Word;
+use crate::wait::Wait;
 
 /// A record that is replaced by hand moves no version, and other names' versions can hide that.
 const REREAD_ALL_AFTER: Duration = Duration::from_secs(10);
@@ -28,8 +29,8 @@ pub(crate) struct PinReader {
 
 impl PinReader {
     /// The pins that may have changed since the last call, and [`Store::edits`] of this instant.
-    pub fn changes(&mut self, names: &Names) -> Result<(u64, PinChanges)> {
-        let _frozen = names.areas.edit(Area::PINS)?;
+    pub fn changes(&mut self, wait: Wait, names: &Names) -> Result<(u64, PinChanges)> {
+        let _frozen = names.areas.edit(wait, Area::PINS)?;
         let edits = names.areas.edits(Area::PINS);
         let versions: Vec<u64> = names.shared.name_versions.iter().map(Word::get).collect();
         // A write moves its version by two. Any other edit is a recount, after who knows what.
@@ -86,12 +87,12 @@ impl Names {
     }
 
     /// All pins that can be parsed, in order, as they were at one instant.
-    pub fn read_pins(&self) -> Result<Vec<(Name, Record)>> {
+    pub fn read_pins(&self, wait: Wait) -> Result<Vec<(Name, Record)>> {
         let parse = |(name, bytes): (Name, Option<Vec<u8>>)| {
             Some((name, serde_json::from_slice(&bytes?).ok()?))
         };
         let mut pins: Vec<_> =
-            PinReader::default().changes(self)?.1.into_iter().filter_map(parse).collect();
+            PinReader::default().changes(wait, self)?.1.into_iter().filter_map(parse).collect();
         pins.sort_by(|a, b| a.0.cmp(&b.0));
         Ok(pins)
     }

@@ -18,9 +18,10 @@ use serde::{Deserialize, Serialize};
 
 use super::dir::Dir;
 use super::locks::{Domain, Hold, Lock, Locks, Process, slot_key, unannounced_holds};
-use super::shared::{Mapping, SLOTS, Slot};
+use super::shared::{Mapping, SLOTS, Slot, Version};
 use super::{Presence, RUN, STAGING};
 use crate::error::{Context, Result, err};
+use crate::seam;
 
 const LOG: &str = "log";
 /// Stands in for the token of a live process after `run/state` was overwritten.
@@ -52,6 +53,13 @@ pub(crate) struct MountInfo {
     pub remote_outage: Option<String>,
 }
 
+fn own_version() -> Version {
+    match seam::is_set("later-release") {
+        true => Version { number: 99, oldest_peer: 99 },
+        false => Version::OWN,
+    }
+}
+
 impl Session {
     pub(super) fn join(
         root: &Arc<Dir>,
@@ -68,7 +76,7 @@ impl Session {
             if let Some(alive) = locks.try_lock(slot_key(slot))? {
                 let token = u64::from(fastrand::u32(1..)) << 32 | u64::from(std::process::id());
                 shared.slots_used.raise_to(slot as u64 + 1);
-                shared.announcers[slot].set(token);
+                shared.greetings[slot].write(token, own_version());
                 shared.slots[slot].token.set(token);
                 shared.slots[slot].staged.set(0);
                 shared.slots[slot].stuck.set(0);
@@ -87,6 +95,7 @@ impl Session {
                     _unannounced: unannounced.transpose()?.flatten(),
                 };
                 session.mend_state();
+                session.check_peers()?;
                 return Ok((session, locks));
             }
         }
@@ -94,6 +103,26 @@ impl Session {
             Busy,
             "{SLOTS} processes have this store open, which is the limit; try again later"
         ))
+    }
+
+    /// Each process greets before it looks, so of two that cannot work together, one sees the other.
+    fn check_peers(&self) -> Result<()> {
+        let own = own_version();
+        for (slot, peer) in self.shared.versions() {
+            if (peer.oldest_peer > own.number || own.oldest_peer > peer.number)
+                && let Some(process) = self.locks.holder(slot_key(slot))?
+            {
+                return Err(err!(
+                    Invalid,
+                    "{process} has {:?} open with version {} of its shared state, which cannot work \
+                     beside this program's version {}; use the newer release for both",
+                    self.root.path(),
+                    peer.number,
+                    own.number
+                ));
+            }
+        }
+        Ok(())
     }
 
     fn own_slot(&self) -> &Slot {
@@ -116,7 +145,7 @@ impl Session {
                 || self.shared.used_slots().len() <= index)
         {
             self.shared.slots_used.raise_to(index as u64 + 1);
-            self.shared.announcers[index].set(token);
+            self.shared.greetings[index].write(token, own_version());
             slot.token.set(token);
             slot.staged.set(reserved);
         }

@@ -1,0 +1,69 @@
+//! Hashing a stored copy before the first of its bytes is served.
+
+use std::sync::Arc;
+
+use derive_new::new;
+
+use super::recent::Recent;
+use crate::digest::Digest;
+use crate::error::{Line, Result};
+use crate::seam;
+use crate::store::{FileId, Health, MAPPABLE_SIZE, Meta, Objects, Settings, StoredFile};
+use crate::wait::Budget;
+
+/// Whether `verify-reads = false` may spare a check.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Rigour {
+    AsSet,
+    Always,
+}
+
+#[derive(new)]
+pub(super) struct Checks {
+    settings: Arc<Settings>,
+    objects: Arc<Objects>,
+    /// The copies that this process has hashed or written. Each entry records which copy it applies
+    /// to, so one that arrives after a removal cannot vouch for whatever lies there next.
+    #[new(default)]
+    checked: Recent<FileId, 65_536>,
+}
+
+impl Checks {
+    /// Whether the copy that `meta` describes may be served without hashing it first.
+    pub fn is_trusted(&self, digest: Digest, meta: &Meta, rigour: Rigour) -> bool {
+        self.checked.get(digest) == Some(meta.checked_as())
+            || rigour == Rigour::AsSet && meta.size > 0 && !self.settings.get().verify_reads
+    }
+
+    pub fn trust(&self, digest: Digest, copy: FileId) {
+        self.checked.put(digest, copy, 1);
+    }
+
+    /// The local copy, if it is sound. A damaged one is quarantined.
+    pub fn sound_file(
+        &self,
+        budget: Budget,
+        digest: Digest,
+        rigour: Rigour,
+    ) -> Result<Option<StoredFile>> {
+        let Some(file) = self.objects.open(digest)? else { return Ok(None) };
+        let is_trusted = || self.is_trusted(digest, &file.meta, rigour);
+        if is_trusted() {
+            return Ok(Some(file));
+        }
+        let mut _turn = None;
+        if file.meta.size >= MAPPABLE_SIZE || !matches!(file.check(budget)?, Health::Sound) {
+            let wait = budget.turn(Line::Check(digest.prefix()))?;
+            _turn = Some(self.checked.turn(digest));
+            if is_trusted() {
+                return Ok(Some(file));
+            }
+            if !self.objects.vet(wait, &file)? {
+                return Ok(None);
+            }
+        }
+        seam::reach("copy-checked");
+        self.trust(digest, file.meta.checked_as());
+        Ok(Some(file))
+    }
+}

@@ -1,0 +1,192 @@
+//! What a job's commands ask of the cache. The same requests run in the command's own process, or
+//! travel through a mount and run in its daemon.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use derive_new::new;
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+
+use super::catalog::Catalog;
+use super::names::{NameEditor, NameWrite};
+use super::resolve::Resolver;
+use super::status::{Inspector, Status};
+use super::upload::Uploader;
+use super::upstream::Upstream;
+use super::{Caller, Hold};
+use crate::clock;
+use crate::digest::{Blob, Digest};
+use crate::error::{Error, Result, err};
+use crate::id::Id;
+use crate::namespace::NameKey;
+use crate::progress::Progress;
+use crate::store::{Event, EventReader, Events, Objects, Record};
+use crate::wait::{Budget, Wait};
+
+/// The spelling of each request is part of the control protocol, and never changes.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum Request {
+    Has {
+        id: Id,
+        local: bool,
+    },
+    /// The hold lasts as long as the session.
+    Hold(Id),
+    WriteName(NameWrite),
+    /// With `local`, as a listing shows it.
+    ReadName {
+        key: NameKey,
+        local: bool,
+    },
+    RemoveName(NameKey),
+    Fetch(Id),
+    /// Whether this process has seen the remote fail.
+    HasTrouble,
+    /// The local objects of one shard.
+    List(u8),
+    Status,
+    /// Those since the session last asked.
+    Events,
+    /// Returns once none of the caller's uploads is queued.
+    Push,
+    /// Fails if one of them was given up since the last time. It is apart from the push, so that one
+    /// which is interrupted takes no report away.
+    ReportFailures,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum Response {
+    Done,
+    /// Who answers for a mount.
+    Hello {
+        version: u32,
+        pid: u32,
+        read_only: bool,
+    },
+    Found(bool),
+    Name(Option<Record>),
+    Stored(Blob),
+    Objects(Vec<Listed>),
+    Status(Box<Status>),
+    Events(Vec<Event>),
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Listed {
+    pub digest: Digest,
+    pub size: u64,
+    pub last_used: String,
+}
+
+/// What one command has, until it ends.
+#[derive(Default)]
+pub(crate) struct Session {
+    holds: Mutex<HashMap<Id, Hold>>,
+    events: Mutex<Option<EventReader>>,
+}
+
+impl Response {
+    /// The error for one that does not fit its request.
+    pub fn unexpected(self) -> Error {
+        err!(Io, "the mount answered {self:?}; is it another version of digestfs?")
+    }
+}
+
+impl Request {
+    /// Whether a read-only mount refuses it.
+    pub fn is_write(&self) -> bool {
+        matches!(self, Self::WriteName(_) | Self::RemoveName(_) | Self::Push)
+    }
+
+    /// Whether the answer may be long.
+    pub fn is_report(&self) -> bool {
+        matches!(self, Self::List(_) | Self::Status | Self::Events)
+    }
+}
+
+#[derive(new)]
+#[new(visibility = "pub(super)")]
+pub(crate) struct Operations {
+    objects: Arc<Objects>,
+    events: Arc<Events>,
+    upstream: Arc<Upstream>,
+    catalog: Arc<Catalog>,
+    resolver: Arc<Resolver>,
+    name_editor: Arc<NameEditor>,
+    uploader: Arc<Uploader>,
+    inspector: Arc<Inspector>,
+}
+
+impl Operations {
+    /// What any request may have to wait for.
+    pub fn reach(&self, budget: Budget) -> Result<Wait> {
+        self.upstream.reach(budget).map(Wait::afresh)
+    }
+
+    pub fn run(
+        &self,
+        wait: Wait,
+        session: &Session,
+        caller: Caller,
+        request: &Request,
+        progress: &dyn Progress,
+    ) -> Result<Response> {
+        match request {
+            Request::WriteName(NameWrite { key, .. }) | Request::RemoveName(key)
+                if key.namespace.content.is_some() =>
+            {
+                return Err(err!(
+                    Denied,
+                    "the {key} is changed only by the tool that it belongs to"
+                ));
+            }
+            &Request::Has { id, local } => {
+                let wait = if local { wait.locally().disk()? } else { wait };
+                return self.catalog.has(wait, id).map(Response::Found);
+            }
+            Request::ReadName { key, local: true } => {
+                return Ok(Response::Name(self.resolver.resolve_listed(wait, key)));
+            }
+            Request::ReadName { key, .. } => {
+                let record = self.resolver.resolve(*wait, key)?;
+                self.resolver.record_use(key);
+                return Ok(Response::Name(record));
+            }
+            Request::HasTrouble => return Ok(Response::Found(self.upstream.trouble().is_some())),
+            &Request::List(shard) => return self.list(shard).map(Response::Objects),
+            Request::Status => return Ok(Response::Status(self.inspector.status(wait)?.into())),
+            Request::Events => {
+                let mut reader = session.events.lock();
+                return reader
+                    .get_or_insert_with(|| self.events.reader())
+                    .read()
+                    .map(Response::Events);
+            }
+            &Request::Hold(id) => {
+                let hold = self.catalog.obtain(wait, id, progress)?;
+                session.holds.lock().insert(id, hold);
+            }
+            &Request::Fetch(id) => drop(self.catalog.obtain(wait, id, progress)?),
+            Request::WriteName(write) => self.name_editor.write(*wait, write, caller, progress)?,
+            Request::RemoveName(key) => self.name_editor.remove(*wait, key, caller)?,
+            Request::Push => self.uploader.drain(wait, caller.user(), progress)?,
+            Request::ReportFailures => self.uploader.report_failures(caller.user())?,
+        }
+        Ok(Response::Done)
+    }
+
+    fn list(&self, shard: u8) -> Result<Vec<Listed>> {
+        let mut listed = Vec::new();
+        for digest in self.objects.in_shard(shard)? {
+            let meta =
+                self.objects.stat(digest)?.filter(|it| it.size > 0 || digest == Digest::EMPTY);
+            listed.extend(meta.map(|meta| Listed {
+                digest,
+                size: meta.size,
+                last_used: clock::format(meta.used.min(clock::now())),
+            }));
+        }
+        Ok(listed)
+    }
+}

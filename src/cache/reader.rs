@@ -1,0 +1,194 @@
+//! The one way for bytes out of the cache: held, checked, fetched if need be, and counted.
+
+use std::fs::File;
+use std::sync::Arc;
+
+use derive_new::new;
+
+use super::Hold;
+use super::checks::{Checks, Rigour};
+use super::fetch::Fetcher;
+use super::upstream::Upstream;
+use super::writer::Published;
+use crate::digest::{Blob, Digest};
+use crate::error::{Result, err};
+use crate::store::{
+    self, Counter, Counters, FileId, Locks, MAPPABLE_SIZE, Objects, RemoteItem, StoredFile, Uses,
+};
+use crate::wait::Budget;
+
+#[derive(new)]
+#[new(visibility = "pub(super)")]
+pub(crate) struct Readers {
+    locks: Arc<Locks>,
+    objects: Arc<Objects>,
+    uses: Arc<Uses>,
+    counters: Arc<Counters>,
+    upstream: Arc<Upstream>,
+    checks: Arc<Checks>,
+    fetcher: Arc<Fetcher>,
+}
+
+/// An object that is held. It gives no byte that has not been checked.
+pub(crate) struct Reader {
+    readers: Arc<Readers>,
+    pub blob: Blob,
+    /// The copy that was checked when it was opened, if one was.
+    pub copy: Option<FileId>,
+    /// Without it, each read opens a checked copy.
+    file: Option<StoredFile>,
+    /// Last, so that a remover who gets past it finds the file closed.
+    _hold: store::Hold,
+}
+
+impl Readers {
+    /// Opens an object, which is thought to have `size` bytes. `None` is a miss, and is not counted.
+    pub fn open(
+        self: &Arc<Self>,
+        budget: Budget,
+        digest: Digest,
+        size: Option<u64>,
+        rigour: Rigour,
+    ) -> Result<Option<Reader>> {
+        let mut reader = self.reopen(Published {
+            blob: Blob { digest, size: size.unwrap_or(0) },
+            hold: self.locks.hold_object(budget, digest)?,
+        });
+        // The usual case, a small object that was checked before, takes one `stat` and no descriptor.
+        let stored = match size {
+            Some(1..MAPPABLE_SIZE) => self.objects.stat(digest)?,
+            _ => None,
+        };
+        match stored {
+            _ if digest == Digest::EMPTY => {}
+            Some(meta)
+                if Some(meta.size) == size && self.checks.is_trusted(digest, &meta, rigour) =>
+            {
+                reader.copy = Some(meta.id);
+            }
+            _ => {
+                let Some(file) = self.sound_file(budget, digest, size, rigour)? else {
+                    return Ok(None);
+                };
+                (reader.blob, reader.copy, reader.file) =
+                    (file.blob(), Some(file.meta.id), Some(file));
+            }
+        }
+        if size.is_none_or(|size| size == reader.blob.size) {
+            reader.count_use();
+        }
+        Ok(Some(reader))
+    }
+
+    /// Holds an object, and leaves checking and fetching it to the first read, and counting to the caller.
+    pub fn open_later(self: &Arc<Self>, budget: Budget, digest: Digest) -> Result<Option<Reader>> {
+        let hold = self.locks.hold_object(budget, digest)?;
+        Ok(self.fetcher.blob(budget, digest)?.map(|blob| self.reopen(Published { blob, hold })))
+    }
+
+    pub fn reopen(self: &Arc<Self>, Published { blob, hold }: Published) -> Reader {
+        Reader { readers: self.clone(), blob, copy: None, file: None, _hold: hold }
+    }
+
+    /// Reads from a member of a tree that is held. Its use is recorded with the whole tree's.
+    pub fn read_member(
+        &self,
+        budget: Budget,
+        _tree: &Hold,
+        blob: Blob,
+        offset: u64,
+        len: usize,
+    ) -> Result<Vec<u8>> {
+        let bytes = self.read(budget, blob, offset, len)?;
+        if offset == 0 {
+            self.count_hit(blob);
+        }
+        Ok(bytes)
+    }
+
+    /// Whether the object can be read, as far as that shows without fetching it.
+    pub fn is_sound(&self, budget: Budget, digest: Digest) -> Result<bool> {
+        Ok(match self.objects.stat(digest)? {
+            Some(meta) if self.checks.is_trusted(digest, &meta, Rigour::AsSet) => true,
+            Some(_) => {
+                self.checks.sound_file(budget, digest, Rigour::AsSet)?.is_some()
+                    || self.fetcher.size(budget, digest)?.is_some()
+            }
+            // With a remote, the caller has just found it there.
+            None => {
+                digest == Digest::EMPTY
+                    || self.upstream.would_ask(budget, RemoteItem::Object(digest))
+            }
+        })
+    }
+
+    fn read(&self, budget: Budget, blob: Blob, offset: u64, len: usize) -> Result<Vec<u8>> {
+        if offset >= blob.size {
+            return Ok(Vec::new());
+        }
+        let file = self.sound_file(budget.afresh(), blob.digest, Some(blob.size), Rigour::AsSet)?;
+        file.filter(|file| file.blob() == blob).ok_or_else(|| lost(blob))?.read(offset, len)
+    }
+
+    fn sound_file(
+        &self,
+        budget: Budget,
+        digest: Digest,
+        size: Option<u64>,
+        rigour: Rigour,
+    ) -> Result<Option<StoredFile>> {
+        if let Some(file) = self.checks.sound_file(budget, digest, rigour)? {
+            return Ok(Some(file));
+        }
+        if self.upstream.would_ask(budget, RemoteItem::Object(digest)) {
+            self.fetcher.fetch(budget.remote()?, digest, size)?;
+        }
+        // Also without a remote: a damaged copy may just have been replaced by a sound one.
+        self.checks.sound_file(budget, digest, rigour)
+    }
+
+    fn count_hit(&self, blob: Blob) {
+        self.counters.add(Counter::Hits, 1);
+        self.counters.add(Counter::HitBytes, blob.size);
+    }
+}
+
+/// The error for something that has to exist. A miss would be a wrong answer: a compiler would go on
+/// to the next directory of its search path.
+pub(crate) fn lost(Blob { digest, size }: Blob) -> crate::Error {
+    err!(Io, "{digest} is in use, but is damaged, gone or not {size} bytes long; publish it again")
+}
+
+impl Reader {
+    /// Up to `len` bytes at `offset`.
+    pub fn read(&self, budget: Budget, offset: u64, len: usize) -> Result<Vec<u8>> {
+        match &self.file {
+            Some(file) => file.read(offset, len),
+            None => self.readers.read(budget, self.blob, offset, len),
+        }
+    }
+
+    /// The checked file, if that is open.
+    pub fn file(&self) -> Option<&File> {
+        self.file.as_ref().map(|stored| &stored.file)
+    }
+
+    /// Whether the kernel may be given the file. Removers look for mappings of only such objects.
+    pub fn is_mappable(&self) -> bool {
+        self.blob.size >= MAPPABLE_SIZE
+    }
+
+    /// Closes the descriptor. Each read then opens one of its own.
+    pub fn park(&mut self) {
+        self.file = None;
+    }
+
+    pub fn count_use(&self) {
+        self.record_use();
+        self.readers.count_hit(self.blob);
+    }
+
+    pub fn record_use(&self) {
+        self.readers.uses.record(self.blob.digest);
+    }
+}
