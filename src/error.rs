@@ -54,6 +54,9 @@ pub(crate) enum Line {
     Hold(u64),
     /// Whatever needs the content of this staged inode.
     Draft(u64),
+    /// `status`, `ls` and `events` through a mount.
+    Report,
+    Push,
 }
 
 /// An error whose text names the thing, the cause and, where there is one, the cure.

@@ -2,7 +2,7 @@
 //!
 //! Whatever can block takes a [`Wait`], and the only way to one is through a budget that allows it. A
 //! FUSE thread has [`Budget::NONE`], which allows nothing. A call that needs more than its budget fails
-//! with that [`Need`] before it has changed anything, and is run again where it can have it.
+//! with that [`Need`] while it is still safe to repeat, and is run again where it can have it.
 
 use std::ops::Deref;
 

@@ -36,7 +36,10 @@ impl Directories {
             return Ok(directory);
         }
         if self.objects.size(budget, digest)?.is_none() && self.upstream.is_set() {
-            self.fetcher.fetch_message(budget.remote()?, digest)?;
+            let wait = budget.remote()?;
+            let _hold = self.locks.hold_object(*wait, digest)?;
+            self.fetcher.fetch_message(wait, digest)?;
+            return self.load(wait, digest);
         }
         let loaded = match budget.turn(Line::Check(digest.prefix())) {
             Ok(wait) => return self.load(wait, digest),

@@ -17,7 +17,7 @@ use super::upstream::Upstream;
 use super::{Caller, Hold};
 use crate::clock;
 use crate::digest::{Blob, Digest};
-use crate::error::{Error, Result, err};
+use crate::error::{Error, Line, Result, err};
 use crate::id::Id;
 use crate::namespace::NameKey;
 use crate::progress::Progress;
@@ -119,9 +119,14 @@ pub(crate) struct Operations {
 }
 
 impl Operations {
-    /// What any request may have to wait for.
-    pub fn reach(&self, budget: Budget) -> Result<Wait> {
-        self.upstream.reach(budget).map(Wait::afresh)
+    /// The right to wait as `request` may have to. What is costly takes turns.
+    pub fn admit(&self, budget: Budget, request: &Request) -> Result<Wait> {
+        match request {
+            Request::Push => budget.turn(Line::Push),
+            _ if request.is_report() => budget.turn(Line::Report),
+            _ => self.upstream.reach(budget),
+        }
+        .map(Wait::afresh)
     }
 
     pub fn run(

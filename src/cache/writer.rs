@@ -126,20 +126,21 @@ impl Writer {
     }
 
     pub fn write(&mut self, budget: Budget, offset: u64, bytes: &[u8]) -> Result<()> {
+        let end = offset.saturating_add(bytes.len() as u64);
+        self.change(budget, end, |staged| staged.write(offset, bytes))
+    }
+
+    pub fn append(&mut self, wait: Wait, bytes: &[u8]) -> Result<()> {
         const CHECK_EVERY: u64 = 1 << 20;
-        let (end, limits) =
-            (offset.saturating_add(bytes.len() as u64), self.writers.limits.clone());
-        self.change(budget, end, |staged| {
+        let (offset, limits) = (self.size(), self.writers.limits.clone());
+        let end = offset.saturating_add(bytes.len() as u64);
+        self.change(*wait, end, |staged| {
             // The filesystem knows nothing of a reservation, so others may have taken its blocks.
             if offset / CHECK_EVERY != end / CHECK_EVERY {
                 limits.check_min_free()?;
             }
             staged.write(offset, bytes)
         })
-    }
-
-    pub fn append(&mut self, wait: Wait, bytes: &[u8]) -> Result<()> {
-        self.write(*wait, self.size(), bytes)
     }
 
     pub fn set_size(&mut self, budget: Budget, size: u64) -> Result<()> {

@@ -54,6 +54,9 @@ impl Client {
             Err(Errno::INVAL) if !matches!(request, ControlRequest::Hello) => {
                 return Err(self.too_old());
             }
+            Err(Errno::NOTCONN | Errno::CONNABORTED) => {
+                return Err(err!(Io, "the daemon of {mount_point:?} has ended; mount it again"));
+            }
             json => json.cannot(|| format!("ask the mount {mount_point:?}"))?,
         };
         let reply: ControlReply =

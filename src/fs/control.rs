@@ -89,7 +89,7 @@ impl Control {
         let request = serde_json::from_slice(json).map_err(|_| Errno::INVAL)?;
         let wait = match &request {
             ControlRequest::More => return Ok(next_part(open).ok_or(Errno::NODATA)?),
-            ControlRequest::Cache(_) => self.operations.reach(op.budget)?,
+            ControlRequest::Cache(request) => self.operations.admit(op.budget, request)?,
             _ => op.budget.disk()?,
         };
         let reply: ControlReply = self

@@ -130,7 +130,7 @@ impl Store {
         let areas = wire!(Areas: root, shared, locks, session, settings, freeing);
         let limits = wire!(Limits: root, shared, session, settings, events, freeing);
         let staging = wire!(Staging: root, session, settings, limits);
-        let uploads = wire!(Uploads: root, shared, events, areas);
+        let uploads = wire!(Uploads: root, shared, events, areas, limits);
         let backlog = wire!(Backlog: shared, settings, counters, areas);
         let removals = wire!(Removals: shared);
         let quarantine = wire!(Quarantine: events, areas, uploads, removals);

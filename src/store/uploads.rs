@@ -1,10 +1,9 @@
 //! The upload queue: one file in `uploads/` for each thing that the remote should get.
 
-use std::collections::BTreeSet;
 use std::ffi::{OsStr, OsString};
 use std::io::Write;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -15,7 +14,7 @@ use super::RUN;
 use super::areas::Area;
 use super::dir::{Meta, attempt};
 use super::events::EventKind;
-use super::{Areas, Dir, Events, Mapping};
+use super::{Areas, BLOCK, Dir, Events, Limits, Mapping};
 use crate::digest::Digest;
 use crate::error::Result;
 use crate::namespace::{NameKey, Namespace};
@@ -66,7 +65,8 @@ impl Upload {
 #[derive(Default)]
 struct Entry {
     name: Vec<u8>,
-    users: BTreeSet<u32>,
+    /// Only ever added to at the end, since readers take no lock.
+    users: Vec<u32>,
 }
 
 impl Entry {
@@ -92,6 +92,7 @@ pub(crate) struct Uploads {
     shared: Arc<Mapping>,
     events: Arc<Events>,
     areas: Arc<Areas>,
+    limits: Arc<Limits>,
 }
 
 impl Uploads {
@@ -106,16 +107,23 @@ impl Uploads {
         let (mut queue, file_name) = (self.areas.edit(wait, Area::Uploads)?, upload.file_name());
         let is_plain = name.is_empty() && user.is_none();
         let mut entry = if is_plain { Entry::default() } else { self.entry(upload)? };
+        // An empty file takes no block.
+        let space = if is_plain || !entry.to_bytes().is_empty() { 0 } else { BLOCK };
         entry.name = name.into();
-        entry.users.extend(user);
-        queue.insert(&file_name, |dir| {
+        entry.users.extend(user.filter(|user| !entry.users.contains(user)));
+        if space > 0 {
+            self.limits.reserve(space)?;
+        }
+        let inserted = queue.insert(&file_name, |dir| {
             let path = || dir.path().join(&file_name);
             let file = dir.open_writable(&file_name, OFlags::CREATE)?;
             if !is_plain {
                 attempt("write", path, || file.write_all_at(&entry.to_bytes(), 0))?;
             }
             attempt("stat", path, || Meta::of(&file))
-        })
+        });
+        self.limits.unreserve(space);
+        inserted
     }
 
     fn entry(&self, upload: Upload) -> Result<Entry> {
@@ -189,12 +197,7 @@ impl Uploads {
             log::warn!("the {kind} {digest} will not be uploaded: {reason}");
             self.shared.failed_uploads.add(1);
             let users = self.entry(upload).map(|entry| entry.users);
-            let count = |user| {
-                let file = self
-                    .root
-                    .open_writable(failures_path(user), OFlags::CREATE | OFlags::APPEND)?;
-                attempt("append to", || failures_path(user), || (&file).write_all(b"\n"))
-            };
+            let count = |user| self.count_failure(user);
             if let Err(error) = users.and_then(|users| users.into_iter().try_for_each(count)) {
                 log::error!("its user will not be told: {error}");
             }
@@ -238,6 +241,18 @@ impl Uploads {
             {
                 // The entry is dropped when its turn comes.
                 self.report_lost(upload, is_failure, &format!("{reason}; {error}"));
+            }
+        }
+    }
+
+    fn count_failure(&self, user: u32) -> Result<()> {
+        let path = || failures_path(user);
+        loop {
+            let mut file = self.root.open_writable(path(), OFlags::CREATE | OFlags::APPEND)?;
+            let written = || file.write_all(b"\n").and_then(|()| file.metadata());
+            // If a push has taken the file meanwhile, it may have missed this.
+            if attempt("append to", path, written)?.nlink() > 0 {
+                return Ok(());
             }
         }
     }

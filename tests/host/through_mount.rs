@@ -305,3 +305,33 @@ fn a_push_succeeds_while_another_users_upload_is_stalled() {
     waiting.wait().ok();
     assert!(shared.is_uploaded(&stalled));
 }
+
+#[test]
+#[ignore = "needs root"]
+fn a_users_queue_entries_keep_to_the_limit() {
+    let shared = Shared::begin_after(
+        "mkdir files; for n in $(seq 200); do echo $n > files/$n; done
+        digestfs put --pin files files; digestfs config max-size 1700K",
+    );
+    shared.server.fail("", "", Fault::Status(403));
+    shared.host.shell(&format!("cp -r home/{OWNER}/files .; chmod -R a+rX files")).ok();
+    shared.run(ALICE, "put ../../files").exits(2).says("max-size");
+    assert!(shared.store.status()["usage_bytes"].as_u64().unwrap() <= 1700 << 10);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_users_pushes_take_turns_and_end_with_the_daemon() {
+    let (shared, blob) = (Shared::begin(), Blob::of("stalled"));
+    let gate = shared.server.hold("PUT", &blob.hex);
+    shared.put(ALICE, &blob);
+    gate.await_arrivals(1);
+    let pushes = [(); 60].map(|()| shared.start(ALICE, "push"));
+    let syscall = |push: &Process| std::fs::read_to_string(format!("/proc/{}/syscall", push.pid()));
+    let is_waiting = |push| syscall(push).unwrap().starts_with(&format!("{} ", libc::SYS_ioctl));
+    eventually("all wait", || pushes.iter().all(is_waiting));
+    let threads = std::fs::read_dir(format!("/proc/{}/task", shared.daemon.pid())).unwrap().count();
+    assert!(threads < 100, "{threads} threads");
+    shared.daemon.signal(rustix::process::Signal::KILL);
+    pushes.into_iter().for_each(|mut push| drop(push.wait().exits(2).says("mount it again")));
+}
