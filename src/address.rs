@@ -9,7 +9,7 @@ use url::{Position, Url};
 
 use crate::error::{Error, Result, err};
 
-/// `s3://bucket/prefix`, `http(s)://[user:password@]host/prefix` or `file:///directory`.
+/// `s3://bucket/prefix`, `az://container/prefix`, `http(s)://host/prefix` or `file:///directory`.
 ///
 /// `Display` and `Debug` leave out the credentials and the query.
 #[derive(Clone, PartialEq, Eq)]
@@ -21,9 +21,17 @@ pub(crate) struct Address {
 
 #[derive(Clone, PartialEq, Eq)]
 pub(crate) enum Location {
-    S3 { bucket: String, prefix: String },
+    S3(Bucket),
+    Azure(Bucket),
     Http(Url),
     Directory(PathBuf),
+}
+
+/// A bucket or a container, and the place in it.
+#[derive(Clone, PartialEq, Eq)]
+pub(crate) struct Bucket {
+    pub name: String,
+    pub prefix: String,
 }
 
 /// The credentials of a URL, decoded.
@@ -54,10 +62,11 @@ impl FromStr for Address {
         let login = take_login(&mut url)?;
         let location = match url.scheme() {
             "http" | "https" => Location::Http(url.clone()),
-            "s3" | "file" if url.query().is_some() => {
+            "s3" | "az" | "file" if url.query().is_some() => {
                 return Err(invalid("only an HTTP remote takes a query"));
             }
-            "s3" => s3_location(&url)?,
+            "s3" => Location::S3(bucket(&url)?),
+            "az" => Location::Azure(bucket(&url)?),
             "file" => Location::Directory(
                 url.to_file_path().map_err(|()| invalid("the directory is not absolute"))?,
             ),
@@ -79,10 +88,12 @@ fn take_login(url: &mut Url) -> Result<Option<Login>> {
     Ok(Some(Login { user, password }))
 }
 
-fn s3_location(url: &Url) -> Result<Location> {
+fn bucket(url: &Url) -> Result<Bucket> {
     let bucket = url.host_str().unwrap_or_default().to_owned();
     if url.port().is_some() {
-        return Err(invalid("a bucket has no port (name the server in AWS_ENDPOINT_URL)"));
+        return Err(invalid(
+            "a bucket has no port (name the server in AWS_ENDPOINT_URL or AZURE_STORAGE_ENDPOINT)",
+        ));
     }
     if !bucket.starts_with(|c: char| c.is_ascii_alphanumeric())
         || !bucket.chars().all(|c| c.is_ascii_alphanumeric() || "-._".contains(c))
@@ -94,7 +105,7 @@ fn s3_location(url: &Url) -> Result<Location> {
     if !prefix.is_empty() && prefix.split('/').any(malformed) {
         return Err(invalid("the prefix has an empty or malformed part"));
     }
-    Ok(Location::S3 { bucket, prefix })
+    Ok(Bucket { name: bucket, prefix })
 }
 
 fn decode(text: &str) -> Result<String> {
@@ -102,8 +113,9 @@ fn decode(text: &str) -> Result<String> {
 }
 
 fn invalid(why: impl fmt::Display) -> Error {
-    err!(Invalid, "the remote's address is not valid: {why}")
-        .cure("use s3://BUCKET/PREFIX, http(s)://HOST/PREFIX or file:///DIRECTORY")
+    err!(Invalid, "the remote's address is not valid: {why}").cure(
+        "use s3://BUCKET/PREFIX, az://CONTAINER/PREFIX, http(s)://HOST/PREFIX or file:///DIRECTORY",
+    )
 }
 
 impl fmt::Display for Address {

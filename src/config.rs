@@ -4,17 +4,18 @@ use std::time::Duration;
 
 use toml_edit::{Document, DocumentMut, Value};
 
-use crate::address::Address;
+use crate::address::{Address, Location};
 use crate::error::{Result, err};
 use crate::units::{parse_size, parse_time};
 
-pub(crate) const KEYS: [&str; 8] = [
+pub(crate) const KEYS: [&str; 9] = [
     "max-size",
     "min-free",
     "max-age",
     "sync",
     "verify-reads",
     "remote",
+    "transfers",
     "upload",
     "instance-credentials",
 ];
@@ -28,6 +29,8 @@ pub(crate) struct Config {
     pub sync: bool,
     pub verify_reads: bool,
     pub remote: Option<Address>,
+    /// `None` is the default, which depends on the limit on open files.
+    pub transfers: Option<usize>,
     pub upload: bool,
     pub instance_credentials: bool,
 }
@@ -41,6 +44,7 @@ impl Default for Config {
             sync: true,
             verify_reads: true,
             remote: None,
+            transfers: None,
             upload: true,
             instance_credentials: false,
         }
@@ -80,6 +84,7 @@ impl Config {
             "sync" => self.sync.into(),
             "verify-reads" => self.verify_reads.into(),
             "remote" => self.remote.as_ref().map(Address::to_string).into(),
+            "transfers" => self.transfers.map_or("default".into(), Into::into),
             "upload" => self.upload.into(),
             "instance-credentials" => self.instance_credentials.into(),
             _ => return Err(unknown(key)),
@@ -99,6 +104,7 @@ impl Config {
             "sync" => parse_flag(typed).map(|flag| self.sync = flag),
             "verify-reads" => parse_flag(typed).map(|flag| self.verify_reads = flag),
             "remote" => given.map(str::parse).transpose().map(|address| self.remote = address),
+            "transfers" => parse_transfers(typed).map(|count| self.transfers = Some(count)),
             "upload" => parse_flag(typed).map(|flag| self.upload = flag),
             "instance-credentials" => {
                 parse_flag(typed).map(|flag| self.instance_credentials = flag)
@@ -107,6 +113,14 @@ impl Config {
         };
         parsed.map_err(|error| error.about(key))
     }
+}
+
+/// Whether the first release would refuse this setting.
+pub(crate) fn needs_format_2(key: &str, typed: &str) -> bool {
+    let mut config = Config::default();
+    config.set(key, typed).is_ok()
+        && (config.transfers.is_some()
+            || config.remote.is_some_and(|remote| matches!(remote.location, Location::Azure(_))))
 }
 
 /// `text` with one setting changed, or taken out if `typed` is `default`. Comments stay.
@@ -144,6 +158,11 @@ fn read_document(text: &str) -> Result<Document<&str>> {
 
 fn line_at(text: &str, offset: usize) -> usize {
     1 + text.bytes().take(offset).filter(|&byte| byte == b'\n').count()
+}
+
+fn parse_transfers(typed: &str) -> Result<usize> {
+    let count = typed.parse().ok().filter(|count| (1..=1024).contains(count));
+    count.ok_or_else(|| err!(Invalid, "{typed:?} is not a whole number from 1 to 1024"))
 }
 
 fn parse_flag(typed: &str) -> Result<bool> {

@@ -41,6 +41,8 @@ pub(crate) enum Need {
     Disk,
     Turn(Line),
     Remote,
+    /// For two seconds at most.
+    RemoteBriefly,
 }
 
 /// Work that many requests may need at once. They take turns, and only the first has a thread.

@@ -66,6 +66,7 @@ mod namespace;
 mod parallel;
 mod progress;
 mod seam;
+mod turnstile;
 mod units;
 mod wait;
 mod wire;

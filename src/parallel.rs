@@ -1,28 +1,69 @@
 //! Spreading a list of work over threads.
 
+use std::iter::Peekable;
 use std::num::NonZero;
-use std::thread;
+use std::sync::Arc;
+use std::thread::{self, Scope};
 
 use parking_lot::Mutex;
 
 use crate::error::Result;
+use crate::turnstile::Turnstile;
 
 pub(crate) fn cores() -> usize {
     thread::available_parallelism().map_or(1, NonZero::get)
 }
 
 /// Runs `work` on every item, on up to `threads` threads. The first error ends the run.
-pub(crate) fn for_each<I: Iterator + Send>(
+pub(crate) fn for_each<I: Iterator<Item: Send> + Send>(
     threads: usize,
     items: impl IntoIterator<IntoIter = I>,
     work: impl Fn(I::Item) -> Result<()> + Sync,
 ) -> Result<()> {
-    let items = items.into_iter();
-    let threads = threads.min(items.size_hint().1.unwrap_or(usize::MAX));
-    let remaining: Mutex<Result<I>> = Mutex::new(Ok(items));
-    let next = || remaining.lock().as_mut().ok()?.next();
-    let drain = || {
-        while let Some(item) = next() {
+    Crew::of(threads).for_each(items, work)
+}
+
+/// A number of threads that several lists share, also lists within lists.
+pub(crate) struct Crew {
+    /// Apart from the caller's own thread.
+    helpers: Arc<Turnstile>,
+}
+
+impl Crew {
+    pub fn of(threads: usize) -> Self {
+        Self { helpers: Turnstile::new(threads.saturating_sub(1)) }
+    }
+
+    /// As [`for_each`], on this thread and as many more as are spare.
+    pub fn for_each<I: Iterator<Item: Send> + Send>(
+        &self,
+        items: impl IntoIterator<IntoIter = I>,
+        work: impl Fn(I::Item) -> Result<()> + Sync,
+    ) -> Result<()> {
+        let remaining = Mutex::new(Ok(items.into_iter().peekable()));
+        thread::scope(|scope| self.drain(scope, &remaining, &work));
+        remaining.into_inner().map(drop)
+    }
+
+    fn drain<'scope, I: Iterator<Item: Send> + Send>(
+        &'scope self,
+        scope: &'scope Scope<'scope, '_>,
+        remaining: &'scope Mutex<Result<Peekable<I>>>,
+        work: &'scope (impl Fn(I::Item) -> Result<()> + Sync),
+    ) {
+        let next = || {
+            let mut remaining = remaining.lock();
+            let items = remaining.as_mut().ok()?;
+            Some((items.next()?, items.peek().is_some()))
+        };
+        while let Some((item, has_more)) = next() {
+            if let Some(pass) = has_more.then(|| self.helpers.try_enter()).flatten() {
+                // Without a further thread the work only takes longer.
+                let _ = thread::Builder::new().spawn_scoped(scope, move || {
+                    self.drain(scope, remaining, work);
+                    drop(pass);
+                });
+            }
             if let Err(error) = work(item) {
                 let mut remaining = remaining.lock();
                 if remaining.is_ok() {
@@ -30,13 +71,5 @@ pub(crate) fn for_each<I: Iterator + Send>(
                 }
             }
         }
-    };
-    thread::scope(|scope| {
-        for _ in 1..threads {
-            // Without a further thread the work only takes longer.
-            let _ = thread::Builder::new().spawn_scoped(scope, drain);
-        }
-        drain();
-    });
-    remaining.into_inner().map(drop)
+    }
 }

@@ -47,8 +47,14 @@ pub(crate) fn parse_time(text: &str) -> Result<Duration> {
 }
 
 /// A size for people to read, such as `1.50 GiB`.
-pub(crate) fn size(bytes: u64) -> indicatif::HumanBytes {
-    indicatif::HumanBytes(bytes)
+pub(crate) fn size(bytes: u64) -> String {
+    match bytes.checked_ilog(1024).unwrap_or(0) as usize {
+        0 => format!("{bytes} B"),
+        power => {
+            let prefix = &"KMGTPE"[power - 1..power];
+            format!("{:.2} {prefix}iB", bytes as f64 / (1u64 << (10 * power)) as f64)
+        }
+    }
 }
 
 /// A size that [`parse_size`] reads back exactly, in the largest unit that divides it.

@@ -39,6 +39,7 @@ impl Budget {
 
     /// The budget of the same request, on a thread that can meet `need`.
     pub fn allowing(self, need: Need) -> Self {
+        let need = if need == Need::RemoteBriefly { Need::Remote } else { need };
         Self { allowed: Some(need), moves: self.moves.saturating_add(1), ..self }
     }
 
@@ -71,7 +72,7 @@ impl Budget {
     }
 
     pub fn remote(self) -> Result<Wait> {
-        self.grant(false, Need::Remote)
+        self.grant(false, if self.is_brief { Need::RemoteBriefly } else { Need::Remote })
     }
 
     fn grant(self, is_met: bool, need: Need) -> Result<Wait> {

@@ -20,7 +20,7 @@ const ROWS: [&[&str]; 9] = [
 ];
 
 /// The bottom row. These may import each other, but not in a cycle.
-const VALUES: [&str; 13] = [
+const VALUES: [&str; 14] = [
     "config",
     "address",
     "namespace",
@@ -32,6 +32,7 @@ const VALUES: [&str; 13] = [
     "parallel",
     "progress",
     "seam",
+    "turnstile",
     "units",
     "wire",
 ];

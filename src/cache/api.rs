@@ -71,7 +71,7 @@ impl Cache {
     /// Publishes all that `content` has, and holds it. With `expected`, other bytes are an error of
     /// the kind [`Mismatch`](crate::ErrorKind::Mismatch), and publish nothing.
     pub fn put(&self, mut content: impl Read, expected: Option<Digest>) -> Result<Hold> {
-        let import = self.parts.imports.begin(WAIT, Caller::own(), false)?;
+        let import = self.parts.imports.begin(WAIT, Some(Caller::own()), false)?;
         let blob = import.add(&mut content, None, Origin::File, expected)?;
         import.commit()?;
         self.hold(blob.digest.into())
@@ -80,7 +80,7 @@ impl Cache {
     /// Publishes the file at `path`, or the directory as a tree, and holds it.
     pub fn put_path(&self, path: impl AsRef<Path>) -> Result<Hold> {
         let path = path.as_ref();
-        let import = self.parts.imports.begin(WAIT, Caller::own(), path.is_dir())?;
+        let import = self.parts.imports.begin(WAIT, Some(Caller::own()), path.is_dir())?;
         let id = transfer::import_path(&import, path, None, &())?;
         import.commit()?;
         self.hold(id)
@@ -175,12 +175,11 @@ impl Cache {
         )
     }
 
-    /// What the ref `name` points at. With a remote, a value from over a minute ago is refreshed
-    /// for the next call.
+    /// What the ref `name` points at. With a remote, a value from over a minute ago is checked
+    /// there first, and used as it is only in an outage.
     pub fn get_ref(&self, name: &Name) -> Result<Option<Id>> {
         let record =
             self.parts.resolver.resolve(*WAIT, &NameKey::new(Namespace::REFS, name.clone()))?;
-        self.loader.refresh(WAIT);
         Ok(record.map(|record| record.target))
     }
 
@@ -231,6 +230,6 @@ impl Source for Cache {
     }
 
     fn directory(&self, digest: Digest) -> Result<Arc<Directory>> {
-        self.parts.directories.get(*WAIT, digest)
+        self.parts.directories.get(*WAIT, None, digest)
     }
 }

@@ -7,6 +7,7 @@ use derive_new::new;
 use super::fetch::Fetcher;
 use super::missing;
 use super::recent::Recent;
+use super::unpacking::Unpacker;
 use super::upstream::Upstream;
 use crate::digest::Digest;
 use crate::error::{Line, Result};
@@ -25,19 +26,27 @@ pub(crate) struct Directories {
     objects: Arc<Objects>,
     upstream: Arc<Upstream>,
     fetcher: Arc<Fetcher>,
+    unpacker: Arc<Unpacker>,
     /// Weighed in bytes. The largest directory that a tree may have fits.
     #[new(default)]
     decoded: Recent<Arc<Directory>, { 128 << 20 }, 0>,
 }
 
 impl Directories {
-    pub fn get(&self, budget: Budget, digest: Digest) -> Result<Arc<Directory>> {
+    /// A directory of the tree at `root`, if that is known.
+    pub fn get(
+        &self,
+        budget: Budget,
+        root: Option<Digest>,
+        digest: Digest,
+    ) -> Result<Arc<Directory>> {
         if let Some(directory) = self.decoded.get(digest) {
             return Ok(directory);
         }
         if self.objects.size(budget, digest)?.is_none() && self.upstream.is_set() {
             let wait = budget.remote()?;
             let _hold = self.locks.hold_object(*wait, digest)?;
+            root.map_or(Ok(()), |root| self.unpacker.fetch_around(wait, root, digest))?;
             self.fetcher.fetch_message(wait, digest)?;
             return self.load(wait, digest);
         }

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use derive_new::new;
 
+use super::recent::Recent;
 use super::transfers::{Direction, Transfers};
 use super::upstream::Upstream;
 use super::writer::{Writer, Writers};
@@ -23,6 +24,9 @@ pub(super) struct Fetcher {
     upstream: Arc<Upstream>,
     transfers: Arc<Transfers>,
     writers: Arc<Writers>,
+    /// What this process has downloaded, and nobody has read through it yet.
+    #[new(default)]
+    unread: Recent<(), 65_536>,
 }
 
 impl Fetcher {
@@ -35,15 +39,14 @@ impl Fetcher {
         let wait = budget.remote()?;
         let size =
             self.upstream.ask(wait, item, |remote| remote.size(wait, Key::Object(digest)))?;
-        // The object may have been published or removed here in the meantime.
-        let size = size.filter(|_| self.upstream.would_ask(budget, item));
+        // The object may have been published or removed here in the meantime. And an empty copy is
+        // none, since no read would ever expose it.
+        let size = size.filter(|&size| size > 0 && self.upstream.would_ask(budget, item));
         Ok(self.objects.size(budget, digest)?.or(size))
     }
 
-    /// As [`Self::size`], for one who will read no more than that: nothing would expose a remote's
-    /// claim that an object is empty.
     pub fn blob(&self, budget: Budget, digest: Digest) -> Result<Option<Blob>> {
-        let size = self.size(budget, digest)?.filter(|&size| size > 0 || digest == Digest::EMPTY);
+        let size = self.size(budget, digest)?;
         Ok(size.map(|size| Blob { digest, size: size.min(i64::MAX as u64) }))
     }
 
@@ -83,6 +86,15 @@ impl Fetcher {
         is_here()
     }
 
+    pub fn note_download(&self, digest: Digest) {
+        self.unread.put(digest, (), 1);
+    }
+
+    /// Whether this is the first read since the object was downloaded.
+    pub fn take_download(&self, digest: Digest) -> bool {
+        self.unread.forget(digest)
+    }
+
     /// Takes in a download, and cuts it off beyond `size`.
     fn receive(&self, wait: Wait, body: &mut Body, item: RemoteItem, size: u64) -> Result<Writer> {
         let mut writer = self.writers.begin(None);
@@ -106,16 +118,24 @@ impl Fetcher {
             Err(error) if error.kind() == ErrorKind::Mismatch => {
                 self.remote_state.note_bad_copy(digest);
                 self.counters.add(Counter::RemoteErrors, 1);
-                let remote = self.upstream.remote().map(|remote| remote.address().to_string());
+                let remote = self.upstream.remote();
+                // What says yes to anything has no bytes at all.
+                if let Some(remote) = &remote
+                    && let Err(error) = remote.probe(wait)
+                    && remote.outage().is_some()
+                {
+                    return Err(error.about(digest));
+                }
+                let remote = remote.map(|remote| remote.address().to_string());
                 Err(err!(
                     Unavailable,
                     "the remote {} has wrong bytes for {digest}: they hash to {}; publish the right \
-                     ones on this host, which uploads them",
+                     ones on this host, which uploads them, or check that no proxy compresses them",
                     remote.unwrap_or_default(),
                     writer.blob(*wait)?.digest
                 ))
             }
-            published => published.map(drop),
+            published => published.map(|_| self.note_download(digest)),
         }
     }
 }

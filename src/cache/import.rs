@@ -31,8 +31,11 @@ pub(crate) struct Imports {
 pub(crate) struct Import {
     imports: Arc<Imports>,
     wait: Wait,
-    caller: Caller,
+    /// `None` is the remote.
+    caller: Option<Caller>,
     pending: Mutex<Batch>,
+    /// The latest message. If no other follows before the commit, it is the root.
+    last_message: Mutex<Option<Batch>>,
     most_objects: usize,
     most_bytes: u64,
     /// Protects all that was committed, if it is to stay together as a tree.
@@ -44,7 +47,12 @@ pub(crate) struct Import {
 
 impl Imports {
     /// With `keep_all`, nothing that it takes is evicted before it is dropped.
-    pub fn begin(self: &Arc<Self>, wait: Wait, caller: Caller, keep_all: bool) -> Result<Import> {
+    pub fn begin(
+        self: &Arc<Self>,
+        wait: Wait,
+        caller: Option<Caller>,
+        keep_all: bool,
+    ) -> Result<Import> {
         // Staged files cannot be evicted, so a batch takes only a small part of a small cache.
         let space = self.limits.space()?;
         let most_bytes = MOST_BYTES.min(space.capacity() / 32);
@@ -61,6 +69,7 @@ impl Imports {
             wait,
             caller,
             pending,
+            last_message: Mutex::default(),
             most_objects,
             most_bytes,
             claim: claim.map(Mutex::new),
@@ -73,10 +82,14 @@ impl Import {
     /// Takes all that `writer` has.
     pub fn adopt(&self, writer: Writer, origin: Origin, expected: Option<Digest>) -> Result<Blob> {
         let (blob, one) = writer.into_batch(self.wait, expected, origin)?;
-        self.push(one).map(|()| blob)
+        self.push(one, origin).map(|()| blob)
     }
 
-    fn push(&self, one: Batch) -> Result<()> {
+    fn push(&self, one: Batch, origin: Origin) -> Result<()> {
+        let one = match origin {
+            Origin::Directory => self.last_message.lock().replace(one).unwrap_or_default(),
+            _ => one,
+        };
         let mut pending = self.pending.lock();
         pending.append(one);
         if pending.len() < self.most_objects && pending.bytes() < self.most_bytes {
@@ -126,9 +139,9 @@ impl Sink for Import {
             &self.imports.publisher,
             digest,
             origin,
-            self.caller.user(),
+            self.caller.and_then(Caller::user),
         )?;
-        stored.map_or(Ok(false), |one| self.push(one).map(|()| true))
+        stored.map_or(Ok(false), |one| self.push(one, origin).map(|()| true))
     }
 
     fn add(
@@ -138,7 +151,7 @@ impl Sink for Import {
         origin: Origin,
         expected: Option<Digest>,
     ) -> Result<Blob> {
-        let mut writer = self.imports.writers.begin(Some(self.caller));
+        let mut writer = self.imports.writers.begin(self.caller);
         self.writing(&mut writer, |writer| writer.expect(self.wait, size))?;
         let mut buffer = vec![0; size.map_or(CHUNK, |size| (size as usize).clamp(1, CHUNK))];
         loop {
@@ -164,11 +177,12 @@ impl Sink for Import {
     fn make_room(&self, size: u64) -> Result<()> {
         // What is pending may be in the store already, and must be protected first.
         self.commit()?;
-        self.imports.writers.begin(Some(self.caller)).reserve(*self.wait, size)
+        self.imports.writers.begin(self.caller).reserve(*self.wait, size)
     }
 
     fn commit(&self) -> Result<()> {
-        let pending = std::mem::take(&mut *self.pending.lock());
+        let mut pending = std::mem::take(&mut *self.pending.lock());
+        pending.append(self.last_message.lock().take().unwrap_or_default().into_root());
         self.publish(pending)?;
         self.committed.lock().as_ref().map(drop).map_err(Clone::clone)
     }

@@ -59,12 +59,17 @@ impl Loader {
     /// Refreshes the names that were served stale.
     pub fn refresh(&self, wait: Wait) {
         let due = std::mem::take(&mut *self.stale.lock());
-        let _ = parallel::for_each(8, &due, |key| {
+        let _ = parallel::for_each(self.upstream.width().div_ceil(4), &due, |key| {
             if let Err(error) = self.load(wait.briefly(), key) {
                 log::warn!("cannot refresh the {key}: {error}");
             }
             Ok(())
         });
+    }
+
+    /// Whether the name is here, and due to be checked against the remote.
+    pub fn is_stale(&self, key: &NameKey) -> Result<bool> {
+        Ok(self.would_load(key)? && self.names.read(key)?.is_some())
     }
 
     /// Takes the remote's value for `key`, once for all who ask at the same time.

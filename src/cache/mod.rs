@@ -3,6 +3,7 @@
 //! A door gets [`Parts`], and nothing below them. `api` is the library's face.
 
 mod api;
+mod backfill;
 mod caller;
 mod catalog;
 mod checks;
@@ -13,6 +14,7 @@ mod import;
 mod loading;
 mod names;
 mod operations;
+mod packing;
 mod reader;
 mod recent;
 mod resolve;
@@ -21,6 +23,7 @@ mod status;
 mod surveys;
 mod transfers;
 mod trees;
+mod unpacking;
 mod upkeep;
 mod upload;
 mod upstream;
@@ -30,6 +33,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 pub use api::Object;
+use backfill::Backfill;
 pub(crate) use caller::Caller;
 pub(crate) use catalog::{Catalog, is_present};
 use checks::Checks;
@@ -41,7 +45,9 @@ pub(crate) use import::{Import, Imports};
 use loading::Loader;
 pub(crate) use names::{Condition, NameEditor, NameWrite};
 pub(crate) use operations::{Listed, Operations, Request, Response, Session};
-pub(crate) use reader::{Reader, Readers, lost};
+use packing::Packer;
+use reader::lost;
+pub(crate) use reader::{Reader, Readers};
 pub(crate) use resolve::Resolver;
 use room::Room;
 use status::Inspector;
@@ -49,6 +55,7 @@ pub(crate) use status::Status;
 use surveys::Surveys;
 use transfers::Transfers;
 pub(crate) use trees::Trees;
+use unpacking::Unpacker;
 pub(crate) use upkeep::Upkeep;
 use upload::Uploader;
 use upstream::Upstream;
@@ -107,19 +114,23 @@ impl Cache {
         let writers = wire!(Writers: limits, staging, publisher, events, room, checks);
         let fetcher =
             wire!(Fetcher: locks, objects, counters, remote_state, upstream, transfers, writers);
-        let readers = wire!(Readers: locks, objects, uses, counters, upstream, checks, fetcher);
+        let imports = wire!(Imports: limits, publisher, claims, room, writers);
         let surveys = wire!(Surveys: locks, areas, removals, objects, uses, checks);
-        let trees = wire!(Trees: locks, limits, objects, upstream, fetcher, surveys);
-        let directories = wire!(Directories: locks, objects, upstream, fetcher);
+        let unpacker = wire!(Unpacker: locks, limits, objects, remote_state, upstream, transfers, fetcher, surveys, imports);
+        let readers =
+            wire!(Readers: locks, objects, uses, counters, upstream, checks, fetcher, unpacker);
+        let trees = wire!(Trees: locks, limits, objects, upstream, fetcher, surveys, unpacker);
+        let directories = wire!(Directories: locks, objects, upstream, fetcher, unpacker);
         let catalog = wire!(Catalog: locks, areas, limits, objects, uses, counters, collector, upstream, fetcher, trees);
         let loader = wire!(Loader: names, upstream, transfers, room, writers);
         let resolver = wire!(Resolver: names, upstream, fetcher, trees, loader);
         let name_editor =
             wire!(NameEditor: names, objects, publisher, upstream, room, catalog, resolver);
-        let imports = wire!(Imports: limits, publisher, claims, room, writers);
-        let uploader = wire!(Uploader: objects, names, uploads, events, remote_state, upstream, transfers, room, checks);
+        let packer = wire!(Packer: objects, remote_state, checks);
+        let backfill = wire!(Backfill: settings, objects, names, uploads, publisher, room);
+        let uploader = wire!(Uploader: objects, names, uploads, events, remote_state, upstream, transfers, room, checks, packer);
         let inspector = wire!(Inspector: store, collector, upstream);
-        let operations = wire!(Operations: objects, events, upstream, catalog, resolver, name_editor, uploader, inspector);
+        let operations = wire!(Operations: objects, events, upstream, catalog, resolver, name_editor, uploader, backfill, inspector);
         let parts = Parts {
             owner: root.owner(),
             readers,

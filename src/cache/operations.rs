@@ -8,6 +8,7 @@ use derive_new::new;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
+use super::backfill::Backfill;
 use super::catalog::Catalog;
 use super::names::{NameEditor, NameWrite};
 use super::resolve::Resolver;
@@ -48,6 +49,8 @@ pub(crate) enum Request {
     Status,
     /// Those since the session last asked.
     Events,
+    /// Queues all that is here.
+    QueueAll,
     /// Returns once none of the caller's uploads is queued.
     Push,
     /// Fails if one of them was given up since the last time. It is apart from the push, so that one
@@ -96,7 +99,7 @@ impl Response {
 impl Request {
     /// Whether a read-only mount refuses it.
     pub fn is_write(&self) -> bool {
-        matches!(self, Self::WriteName(_) | Self::RemoveName(_) | Self::Push)
+        matches!(self, Self::WriteName(_) | Self::RemoveName(_) | Self::QueueAll | Self::Push)
     }
 
     /// Whether the answer may be long.
@@ -115,6 +118,7 @@ pub(crate) struct Operations {
     resolver: Arc<Resolver>,
     name_editor: Arc<NameEditor>,
     uploader: Arc<Uploader>,
+    backfill: Arc<Backfill>,
     inspector: Arc<Inspector>,
 }
 
@@ -122,7 +126,7 @@ impl Operations {
     /// The right to wait as `request` may have to. What is costly takes turns.
     pub fn admit(&self, budget: Budget, request: &Request) -> Result<Wait> {
         match request {
-            Request::Push => budget.turn(Line::Push),
+            Request::QueueAll | Request::Push => budget.turn(Line::Push),
             _ if request.is_report() => budget.turn(Line::Report),
             _ => self.upstream.reach(budget),
         }
@@ -175,6 +179,7 @@ impl Operations {
             &Request::Fetch(id) => drop(self.catalog.obtain(wait, id, progress)?),
             Request::WriteName(write) => self.name_editor.write(*wait, write, caller, progress)?,
             Request::RemoveName(key) => self.name_editor.remove(*wait, key, caller)?,
+            Request::QueueAll => self.backfill.queue_all(wait, caller.user())?,
             Request::Push => self.uploader.drain(wait, caller.user(), progress)?,
             Request::ReportFailures => self.uploader.report_failures(caller.user())?,
         }

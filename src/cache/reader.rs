@@ -8,6 +8,7 @@ use derive_new::new;
 use super::Hold;
 use super::checks::{Checks, Rigour};
 use super::fetch::Fetcher;
+use super::unpacking::Unpacker;
 use super::upstream::Upstream;
 use super::writer::Published;
 use crate::digest::{Blob, Digest};
@@ -27,6 +28,7 @@ pub(crate) struct Readers {
     upstream: Arc<Upstream>,
     checks: Arc<Checks>,
     fetcher: Arc<Fetcher>,
+    unpacker: Arc<Unpacker>,
 }
 
 /// An object that is held. It gives no byte that has not been checked.
@@ -90,15 +92,42 @@ impl Readers {
         Reader { readers: self.clone(), blob, copy: None, file: None, _hold: hold }
     }
 
+    /// Opens a member of a tree that is held.
+    pub fn open_member(
+        self: &Arc<Self>,
+        budget: Budget,
+        tree: &Hold,
+        blob: Blob,
+    ) -> Result<Reader> {
+        let open = |budget| self.open(budget, blob.digest, Some(blob.size), Rigour::AsSet);
+        let reader = match open(budget.locally())? {
+            None if self.fetch_with_neighbours(budget, tree, blob)? => open(budget.afresh())?,
+            reader => reader,
+        };
+        reader.filter(|reader| reader.blob == blob).ok_or_else(|| lost(blob))
+    }
+
+    /// False if there is no remote.
+    fn fetch_with_neighbours(&self, budget: Budget, tree: &Hold, member: Blob) -> Result<bool> {
+        if self.upstream.is_set() {
+            self.unpacker.fetch_around(budget.remote()?, tree.id().digest(), member.digest)?;
+        }
+        Ok(self.upstream.is_set())
+    }
+
     /// Reads from a member of a tree that is held. Its use is recorded with the whole tree's.
     pub fn read_member(
         &self,
         budget: Budget,
-        _tree: &Hold,
+        tree: &Hold,
         blob: Blob,
         offset: u64,
         len: usize,
     ) -> Result<Vec<u8>> {
+        // Only a request that has found the member absent gets this budget.
+        if budget.remote().is_ok() && self.objects.stat(blob.digest)?.is_none() {
+            self.fetch_with_neighbours(budget, tree, blob)?;
+        }
         let bytes = self.read(budget, blob, offset, len)?;
         if offset == 0 {
             self.count_hit(blob);
@@ -150,12 +179,15 @@ impl Readers {
     fn count_hit(&self, blob: Blob) {
         self.counters.add(Counter::Hits, 1);
         self.counters.add(Counter::HitBytes, blob.size);
+        if self.fetcher.take_download(blob.digest) {
+            self.counters.add(Counter::DownloadedHits, 1);
+        }
     }
 }
 
 /// The error for something that has to exist. A miss would be a wrong answer: a compiler would go on
 /// to the next directory of its search path.
-pub(crate) fn lost(Blob { digest, size }: Blob) -> crate::Error {
+pub(super) fn lost(Blob { digest, size }: Blob) -> crate::Error {
     err!(Io, "{digest} is in use, but is damaged, gone or not {size} bytes long; publish it again")
 }
 

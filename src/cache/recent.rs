@@ -41,9 +41,10 @@ impl<V: Clone, const BUDGET: usize, const ALWAYS_KEPT: usize> Recent<V, BUDGET, 
         }
     }
 
-    pub fn forget(&self, digest: Digest) {
+    /// Whether there was anything to forget.
+    pub fn forget(&self, digest: Digest) -> bool {
         let (values, total) = &mut *self.values.lock();
-        *total -= values.pop(&digest).map_or(0, |(_, weight)| weight);
+        values.pop(&digest).map(|(_, weight)| *total -= weight).is_some()
     }
 
     /// Waits until no other thread works on `digest`, and keeps them off until the result is dropped.

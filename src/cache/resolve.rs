@@ -29,8 +29,20 @@ pub(crate) struct Resolver {
 impl Resolver {
     /// The name's record, if the name exists: here, or else on the remote.
     pub fn resolve(&self, budget: Budget, key: &NameKey) -> Result<Option<Record>> {
+        if budget.asks == Asks::Always && self.loader.is_stale(key)? {
+            let wait = budget.remote()?;
+            // Without an answer, the old value is better than none. A known outage takes no time.
+            let wait = if self.upstream.outage().is_some() { wait.briefly() } else { wait };
+            match self.loader.load(wait, key) {
+                Err(error) if error.kind() == ErrorKind::Unavailable => {
+                    log::warn!("the {key} may be out of date: {error}");
+                }
+                loaded => loaded?,
+            }
+            return Ok(self.resolve_here(budget, key)?.1);
+        }
         let (version, mut record) = self.resolve_here(budget, key)?;
-        if record.is_none() {
+        if record.is_none() && budget.asks != Asks::Never {
             seam::reach("name-missed");
             if self.loader.would_load(key)? {
                 self.loader.load(budget.remote()?, key)?;

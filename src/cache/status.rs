@@ -33,6 +33,9 @@ pub(crate) struct Status {
     pub staged_bytes: u64,
     pub quarantine_bytes: u64,
     pub hits: u64,
+    /// The hits apart: a read of what was here, or the first of what had to be downloaded.
+    pub local_hits: u64,
+    pub downloaded_hits: u64,
     pub misses: u64,
     pub hit_rate: Option<f64>,
     pub published: u64,
@@ -91,6 +94,7 @@ impl Inspector {
         let mut counted = HashSet::new();
         let (hits, misses) =
             (store.counters.get(Counter::Hits), store.counters.get(Counter::Misses));
+        let downloaded_hits = store.counters.get(Counter::DownloadedHits);
         let dead_writers = store.session.reserved_by_the_dead()?;
         Ok(Status {
             store: store.root.path().to_string_lossy().into_owned(),
@@ -110,6 +114,8 @@ impl Inspector {
             staged_bytes: store.limits.staged_bytes().saturating_sub(dead_writers),
             quarantine_bytes: store.areas.bytes(Area::Quarantine),
             hits,
+            local_hits: hits.saturating_sub(downloaded_hits),
+            downloaded_hits,
             misses,
             hit_rate: (hits > 0 || misses > 0).then(|| hits as f64 / (hits as f64 + misses as f64)),
             published: store.counters.get(Counter::Published),

@@ -56,6 +56,11 @@ impl Survey {
             .or(self.absent_files.first().map(|blob| blob.digest))
     }
 
+    /// In order.
+    pub fn members(&self) -> &[Digest] {
+        &self.sorted_members
+    }
+
     fn is_use_due(&self) -> bool {
         self.use_recorded.lock().is_none_or(|at| at.elapsed() >= self.lasts)
     }
@@ -110,6 +115,11 @@ impl Surveys {
         let changed = self.areas.changed(Area::Objects(shard))?;
         shards.lock().insert(shard, (changed, now));
         Ok(changed)
+    }
+
+    /// The latest survey, however old: what a tree is made of never changes.
+    pub fn any(&self, wait: Wait, root: Digest) -> Result<Arc<Survey>> {
+        self.latest.get(root).map_or_else(|| self.current(wait, root, |_| true), Ok)
     }
 
     pub fn make(&self, wait: Wait, root: Digest) -> Result<Arc<Survey>> {
@@ -199,12 +209,19 @@ impl Surveys {
         self.latest.get(root).is_some_and(|survey| survey.is_use_due())
     }
 
-    /// Records a use of every member of a tree that has been found present.
-    pub fn record_use(&self, _: Wait, root: Digest) {
+    /// Records a use of every member of a tree that has been found present. The `fresh` files, which are in
+    /// order, have just been stored, and need none.
+    pub fn record_use(&self, _: Wait, root: Digest, fresh: &[Blob]) {
         let Some(survey) = self.latest.get(root) else { return };
         *survey.use_recorded.lock() = Some(Instant::now());
         let now = clock::now();
-        survey.sorted_members.iter().for_each(|&digest| self.uses.write(digest, now));
+        let is_old =
+            |digest: &&Digest| fresh.binary_search_by_key(*digest, |it| it.digest).is_err();
+        survey
+            .sorted_members
+            .iter()
+            .filter(is_old)
+            .for_each(|&digest| self.uses.write(digest, now));
     }
 
     /// Drops what is known about a tree, one of whose members turned out not to be here.

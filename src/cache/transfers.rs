@@ -7,11 +7,13 @@ use std::time::{Duration, Instant};
 use derive_new::new;
 
 use super::recent::Recent;
+use super::upstream::most_transfers;
 use crate::clock::Backoff;
 use crate::digest::Digest;
 use crate::error::{ErrorKind, Result, err};
 use crate::remote::BRIEF;
 use crate::store::{Domain, LockKey, Locks, RemoteItem, RemoteState};
+use crate::turnstile::Turnstile;
 use crate::wait::Wait;
 
 /// How long a transfer may show no sign of life before a waiter starts its own.
@@ -29,6 +31,9 @@ pub(super) enum Direction {
 pub(super) struct Transfers {
     locks: Arc<Locks>,
     remote_state: Arc<RemoteState>,
+    /// A download that has its lock keeps descriptors, so a crowd waits here first.
+    #[new(value = "Turnstile::new(most_transfers())")]
+    downloads: Arc<Turnstile>,
     /// How this process's latest transfers ended. Those who waited for one take its outcome, where
     /// they would otherwise each try in turn, and fail as slowly.
     #[new(default)]
@@ -55,7 +60,13 @@ impl Transfers {
             Backoff::new(if wait.is_brief { BRIEF } else { Duration::from_secs(u32::MAX.into()) });
         // A stopped process keeps its lock, so taking over means moving on to the next turn's.
         let (mut turn, mut last_heartbeat) = (0, (self.remote_state.last_heartbeat(item), began));
-        let _lock = loop {
+        let _rights = loop {
+            let pass = match direction {
+                Direction::Up => None,
+                Direction::Down if let Some(pass) = self.downloads.try_enter() => Some(pass),
+                Direction::Down if is_done()? => return Ok(()),
+                Direction::Down => Some(self.downloads.enter(wait.is_brief)),
+            };
             let lock = self.locks.try_lock(LockKey::of(Domain::Task, key(turn)))?;
             if is_done()? {
                 return Ok(());
@@ -66,8 +77,9 @@ impl Transfers {
                 return outcome;
             }
             if let Some(lock) = lock {
-                break lock;
+                break (lock, pass);
             }
+            drop(pass);
             let heartbeat = self.remote_state.last_heartbeat(item);
             if heartbeat.is_some() && heartbeat != last_heartbeat.0 {
                 last_heartbeat = (heartbeat, Instant::now());

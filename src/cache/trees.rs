@@ -1,11 +1,13 @@
 //! Whether a tree is present, holding it, and bringing all of it here.
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use derive_new::new;
 
 use super::fetch::Fetcher;
 use super::surveys::{Survey, Surveys};
+use super::unpacking::Unpacker;
 use super::upstream::Upstream;
 use super::{Hold, missing};
 use crate::digest::Digest;
@@ -16,9 +18,6 @@ use crate::store::{Domain, Limits, LockKey, Locks, Objects, RemoteItem};
 use crate::wait::{Asks, Budget, Wait};
 use crate::{parallel, tree};
 
-/// How many requests a whole tree has under way at once.
-const TRANSFERS: usize = 16;
-
 #[derive(new)]
 #[new(visibility = "pub(super)")]
 pub(crate) struct Trees {
@@ -28,6 +27,7 @@ pub(crate) struct Trees {
     upstream: Arc<Upstream>,
     fetcher: Arc<Fetcher>,
     surveys: Arc<Surveys>,
+    unpacker: Arc<Unpacker>,
 }
 
 fn incomplete(root: Digest, gap: Digest) -> Error {
@@ -89,7 +89,7 @@ impl Trees {
     }
 
     pub fn record_use_now(&self, wait: Wait, root: Digest) {
-        self.surveys.record_use(wait, root);
+        self.surveys.record_use(wait, root, &[]);
     }
 
     /// Drops what is known about a tree, one of whose members turned out not to be here.
@@ -99,7 +99,7 @@ impl Trees {
 
     /// Holds the tree, with every member here. That counts as a use.
     pub(super) fn obtain(&self, wait: Wait, root: Digest, progress: &dyn Progress) -> Result<Hold> {
-        let hold = self.protect(*wait, root)?;
+        let (hold, began, mut fresh) = (self.protect(*wait, root)?, Instant::now(), Vec::new());
         // The second round is for members that were being evicted when the hold began.
         for round in 0.. {
             let survey = match self.surveys.standing(root) {
@@ -117,30 +117,39 @@ impl Trees {
             let size = absent.iter().fold(0, |sum, blob| blob.size.saturating_add(sum));
             self.limits.check_fits(size).map_err(|error| error.about(Id::Tree(root)))?;
             progress.expect(absent.len() as u64);
-            parallel::for_each(TRANSFERS, absent, |blob| {
+            let loose = self.unpacker.fetch_files(wait, root, absent, progress)?;
+            parallel::for_each(self.upstream.width(), loose, |blob| {
                 let is_here = self.fetcher.fetch(wait, blob.digest, Some(blob.size))?;
                 progress.advance();
                 if is_here { Ok(()) } else { Err(incomplete(root, blob.digest)) }
             })?;
+            fresh.clone_from(absent);
         }
-        self.record_use_now(wait, root);
+        // After a long fetch, the first files would count as older than the rest of the tree.
+        let fresh = if began.elapsed().as_secs() < 5 { &fresh[..] } else { &[] };
+        self.surveys.record_use(wait, root, fresh);
         Ok(hold)
     }
 
-    /// Fetches the messages that `survey` lacks, level by level. The caller holds the tree.
+    /// Fetches the messages that `survey` lacks: from packs, or else level by level. The caller holds the tree.
     fn fetch_directories(
         &self,
         wait: Wait,
         root: Digest,
         survey: Arc<Survey>,
     ) -> Result<Arc<Survey>> {
+        if survey.unread_directories.is_empty() {
+            return Ok(survey);
+        }
+        self.unpacker.fetch_directories(wait, root, &survey.unread_directories)?;
+        let survey = self.surveys.make(wait, root)?;
         let mut level = survey.unread_directories.clone();
         if level.is_empty() {
             return Ok(survey);
         }
         // Each walk also enforces the limits on what has come so far.
         for _ in 0..=2 * tree::MAX_DEPTH {
-            parallel::for_each(TRANSFERS, &level, |&digest| {
+            parallel::for_each(self.upstream.width(), &level, |&digest| {
                 match self.fetcher.fetch_message(wait, digest)? {
                     true => Ok(()),
                     false => Err(incomplete(root, digest)),
@@ -163,7 +172,7 @@ impl Trees {
         }
         let _hold = self.protect(*wait, root)?;
         let absent = &self.fetch_directories(wait, root, survey)?.absent_files;
-        parallel::for_each(TRANSFERS, absent, |blob| {
+        parallel::for_each(self.upstream.width(), absent, |blob| {
             let size = self.fetcher.size(*wait, blob.digest)?.filter(|&size| size == blob.size);
             size.map(drop).ok_or_else(|| incomplete(root, blob.digest))
         })

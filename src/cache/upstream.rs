@@ -4,12 +4,21 @@ use std::sync::Arc;
 
 use derive_new::new;
 use parking_lot::Mutex;
+use rustix::process::{Resource, getrlimit};
 
 use super::transfers::Direction;
 use crate::error::{Error, ErrorKind, Result};
 use crate::remote::Remote;
 use crate::store::{Area, Areas, Counter, Counters, Dir, RemoteItem, RemoteState, Settings};
 use crate::wait::{Asks, Budget, Wait};
+
+const DEFAULT_TRANSFERS: usize = 128;
+
+/// A transfer takes up to five descriptors, and all together get half of those that the process may have.
+pub(super) fn most_transfers() -> usize {
+    let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+    (descriptors / 10).clamp(1, 1024) as usize
+}
 
 #[derive(new)]
 #[new(visibility = "pub(super)")]
@@ -19,6 +28,8 @@ pub(crate) struct Upstream {
     areas: Arc<Areas>,
     counters: Arc<Counters>,
     remote_state: Arc<RemoteState>,
+    #[new(value = "most_transfers()")]
+    most_transfers: usize,
     /// With the `instance-credentials` that it was made with.
     #[new(default)]
     current: Mutex<Option<(Arc<Remote>, bool)>>,
@@ -48,7 +59,14 @@ impl Upstream {
             *self.faults.lock() = Default::default();
         }
         let make = || Arc::new(Remote::new(address.clone(), instance, self.root.owner().0));
-        Some(current.get_or_insert_with(|| (make(), instance)).0.clone())
+        let (remote, _) = current.get_or_insert_with(|| (make(), instance));
+        remote.set_transfers(self.width());
+        Some(remote.clone())
+    }
+
+    /// How many requests to the remote may be under way at once.
+    pub fn width(&self) -> usize {
+        self.settings.get().transfers.unwrap_or(DEFAULT_TRANSFERS).min(self.most_transfers)
     }
 
     /// Whether the remote would be asked about `item` now.

@@ -11,6 +11,7 @@ use crate::daemon;
 use crate::error::{Result, err};
 use crate::id::Id;
 use crate::namespace::Namespace;
+use crate::parallel;
 use crate::progress::Progress;
 use crate::store::IfAbsent;
 use crate::transfer::{Sink, Source};
@@ -73,6 +74,15 @@ impl Access {
         }
     }
 
+    /// How many requests about a list of IDs are worth having under way at once.
+    pub fn width(&self) -> usize {
+        match self {
+            Self::Direct(cache, _) if cache.upstream.is_set() => cache.upstream.width(),
+            Self::Direct(..) => parallel::cores(),
+            Self::Mounted(_) => 128,
+        }
+    }
+
     pub fn has(&self, id: Id, local: bool) -> Result<bool> {
         Ok(matches!(self.request(Request::Has { id, local }, &())?, Response::Found(true)))
     }
@@ -90,7 +100,7 @@ impl Access {
     pub fn import(&self, keep_all: bool) -> Result<Box<dyn Sink>> {
         Ok(match self {
             Self::Direct(cache, _) => {
-                Box::new(cache.parts.imports.begin(WAIT, Caller::own(), keep_all)?)
+                Box::new(cache.parts.imports.begin(WAIT, Some(Caller::own()), keep_all)?)
             }
             Self::Mounted(client) => Box::new(client.import(keep_all)?),
         })

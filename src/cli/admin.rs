@@ -103,10 +103,19 @@ pub(super) fn config(globals: &Globals, key: Option<&str>, value: Option<&str>) 
         // A typo should not leave a new store behind.
         config::edit("", key, value)?;
         let store = Store::open(&path, IfAbsent::Create)?;
+        let before = store.settings.load().ok().map(|()| store.settings.get());
         store.settings.set(WAIT, key, value)?;
         match store.settings.load() {
             Ok(()) => store.events.fit(),
             Err(error) => log::warn!("{key} is set, but another setting is faulty: {error}"),
+        }
+        let now = store.settings.get();
+        let uploaded_there = before.is_some_and(|it| it.uploads() && it.remote == now.remote);
+        if now.uploads() && !uploaded_there && store.areas.object_count() > 0 {
+            log::warn!(
+                "only what is published from now on is uploaded; to send what is here already, \
+                 run `digestfs push --all`"
+            );
         }
         return Ok(YES);
     }
@@ -115,7 +124,7 @@ pub(super) fn config(globals: &Globals, key: Option<&str>, value: Option<&str>) 
         Ok(match config.get(key)? {
             Value::Null => "none".to_owned(),
             Value::String(text) => text,
-            Value::Number(bytes) => {
+            Value::Number(bytes) if key != "transfers" => {
                 bytes.as_u64().map_or(bytes.to_string(), crate::units::exact_size)
             }
             other => other.to_string(),
@@ -137,8 +146,11 @@ pub(super) fn config(globals: &Globals, key: Option<&str>, value: Option<&str>) 
     Ok(YES)
 }
 
-pub(super) fn push(globals: &Globals) -> Result<u8> {
+pub(super) fn push(globals: &Globals, all: bool) -> Result<u8> {
     let access = Access::for_transfer(globals)?;
+    if all {
+        access.request(Request::QueueAll, &())?;
+    }
     access.request(Request::Push, &Bar::new("uploading"))?;
     access.request(Request::ReportFailures, &())?;
     Ok(YES)

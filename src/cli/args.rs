@@ -150,8 +150,8 @@ pub(super) enum Command {
 
     /// Show or change the settings
     ///
-    /// The settings are max-size, min-free, max-age, sync, verify-reads, remote, upload and
-    /// instance-credentials. Running mounts adopt a change within a second.
+    /// The settings are max-size, min-free, max-age, sync, verify-reads, remote, transfers, upload
+    /// and instance-credentials. Running mounts adopt a change within a second.
     Config {
         /// The setting [default: all]
         key: Option<String>,
@@ -161,7 +161,11 @@ pub(super) enum Command {
     },
 
     /// Upload until the queue is empty
-    Push,
+    Push {
+        /// First queue all that is here, such as what was published before the remote was set
+        #[arg(long)]
+        all: bool,
+    },
 
     /// Write man pages and shell completions into a directory, for packaging
     #[command(hide = true)]

@@ -158,7 +158,7 @@ fn run(Cli { store, json, command }: Cli) -> Result<u8> {
         Command::Status => status::status(globals),
         Command::Events { follow } => status::events(globals, follow),
         Command::Config { key, value } => admin::config(globals, key.as_deref(), value.as_deref()),
-        Command::Push => admin::push(globals),
+        Command::Push { all } => admin::push(globals, all),
         Command::Generate { directory } => generate::generate(&directory),
     }
 }

@@ -20,9 +20,6 @@ use crate::progress::Progress;
 use crate::store::IfAbsent;
 use crate::{parallel, transfer};
 
-/// How many requests to the remote a list of IDs has under way at once.
-const REQUESTS: usize = 16;
-
 pub(super) fn get(globals: &Globals, id: &Locator, destination: Option<PathBuf>) -> Result<u8> {
     let destination = destination.filter(|path| path.as_os_str() != "-");
     // First, while no descriptor is one of the store's.
@@ -58,7 +55,7 @@ pub(super) fn has(globals: &Globals, ids: &[Locator], local: bool) -> Result<u8>
     let access = Access::open(globals, IfAbsent::Fail)?;
     let found: Vec<AtomicBool> = ids.iter().map(|_| AtomicBool::new(false)).collect();
     let resolver = access.resolver(local);
-    parallel::for_each(REQUESTS, ids.iter().zip(&found), |(id, found)| {
+    parallel::for_each(access.width(), ids.iter().zip(&found), |(id, found)| {
         match resolver.id(id) {
             Err(error) if error.kind() == ErrorKind::Missing => {}
             id => found.store(access.has(id?, local)?, Ordering::Relaxed),
@@ -120,7 +117,7 @@ pub(super) fn fetch(globals: &Globals, ids: &[Locator]) -> Result<u8> {
     let resolver = access.resolver(false);
     let has_trouble =
         || matches!(access.request(Request::HasTrouble, &()), Ok(Response::Found(true)));
-    parallel::for_each(REQUESTS, ids, |id| {
+    parallel::for_each(access.width(), ids, |id| {
         match resolver.id(id).and_then(|id| access.request(Request::Fetch(id), &bar)) {
             // The rest would only fail as slowly.
             Err(error) if error.kind() == ErrorKind::Unavailable && has_trouble() => {

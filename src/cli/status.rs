@@ -50,6 +50,9 @@ fn print_status(status: &Status) -> io::Result<()> {
     let rate =
         status.hit_rate.map_or(String::new(), |rate| format!(", hit rate {:.1}%", rate * 100.0));
     row("reads", format!("{} hits, {} misses{rate}", status.hits, status.misses))?;
+    if status.remote.is_some() || status.downloaded_hits > 0 {
+        row("hits", format!("{} local, {} downloaded", status.local_hits, status.downloaded_hits))?;
+    }
     row("writes", format!("{} published, {} rejected", status.published, status.rejected))?;
     let removed: Vec<_> =
         status.removed.iter().map(|(cause, count)| format!("{count} by {cause}")).collect();

@@ -24,8 +24,9 @@ use crate::store::{Area, Cause, Counter, Domain};
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
 /// Each counts for all processes of the store.
-const COUNTERS: [(&str, &str, Counter); 12] = [
+const COUNTERS: [(&str, &str, Counter); 13] = [
     ("hits", "Opens of objects", Counter::Hits),
+    ("downloaded_hits", "Those of the opens that took a download", Counter::DownloadedHits),
     ("misses", "Lookups that found no object", Counter::Misses),
     ("hit_bytes", "Size of the objects that were opened", Counter::HitBytes),
     ("published", "Objects published", Counter::Published),

@@ -131,7 +131,7 @@ impl Control {
                 let share = self.quotas.open_staged_file(caller.uid).map_err(|_| {
                     err!(Full, "uid {} has 1,024 files open for writing; close some", caller.uid)
                 })?;
-                let import = Arc::new(self.imports.begin(wait, caller, *keep_all)?);
+                let import = Arc::new(self.imports.begin(wait, Some(caller), *keep_all)?);
                 *open.import.lock() = Some((import, share));
                 Ok(Response::Done)
             }

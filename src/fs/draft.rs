@@ -57,6 +57,9 @@ pub(super) struct DraftState {
     /// When it was last opened, closed or changed.
     pub touched: SystemTime,
     pub handles: usize,
+    /// The thread that last closed it, and what it hashed to then, unless it has changed since.
+    pub closed_by: Option<u32>,
+    pub hashed: Option<Digest>,
     /// Whether it is a scratch file that still has a name.
     pub is_scratch: bool,
     pub is_sealed: bool,
@@ -86,6 +89,8 @@ impl Draft {
                 modified: now,
                 touched: now,
                 handles: 0,
+                closed_by: None,
+                hashed: None,
                 is_scratch,
                 is_sealed: false,
                 is_abandoned: false,

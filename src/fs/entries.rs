@@ -8,6 +8,7 @@ use derive_new::new;
 use rustix::fs::RenameFlags;
 use rustix::io::Errno;
 
+use super::creation::is_for_creation;
 use super::layout::{Meaning, MountDir};
 use super::node::Node;
 use super::{
@@ -52,7 +53,16 @@ impl Entries {
     }
 
     fn lookup_in(&self, op: &Op, dir: MountDir, name: &OsStr) -> Answer<Found> {
-        match dir.meaning(name) {
+        let (mut op, meaning) = (*op, dir.meaning(name));
+        // Only a lookup that is about to ask the remote has this budget.
+        if let (Meaning::Object(_) | Meaning::Content(_), Ok(wait)) = (&meaning, op.budget.remote())
+            && dir.is_writable()
+            && is_for_creation(wait, &op, &meaning, &self.scratch_names)
+        {
+            op.budget = op.budget.locally();
+        }
+        let op = &op;
+        match meaning {
             Meaning::Object(digest) => match self.drafts.lookup(op, dir, digest)? {
                 Some(draft) => Ok(draft),
                 None => self.objects.lookup(op, dir, digest),

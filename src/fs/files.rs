@@ -69,7 +69,11 @@ impl Files {
 
     pub fn flush(&self, op: &Op, handle: u64) -> Answer<()> {
         match &*self.handles.get(handle)? {
-            Handle::Draft { draft, .. } => Ok(self.verdicts.flush(op.budget, draft)?),
+            Handle::Draft { draft, .. } => {
+                self.verdicts.flush(op.budget, draft)?;
+                draft.touch(|state| state.closed_by = Some(op.thread));
+                Ok(())
+            }
             _ => Ok(()),
         }
     }

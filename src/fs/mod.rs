@@ -6,6 +6,7 @@
 
 mod attr;
 mod control;
+mod creation;
 mod draft;
 mod entries;
 mod files;

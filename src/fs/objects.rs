@@ -11,7 +11,7 @@ use super::last_answers::Told;
 use super::layout::MountDir;
 use super::node::{ObjectNode, View};
 use super::{Answer, Found, Inodes, LastAnswers, Op, Quotas, TreeDirs};
-use crate::cache::{Catalog, Reader, Readers, Resolver, Rigour, lost};
+use crate::cache::{Catalog, Reader, Readers, Resolver, Rigour};
 use crate::digest::{Blob, Digest};
 
 #[derive(new)]
@@ -47,9 +47,7 @@ impl ObjectFiles {
             View::Content(..) => (open(op.budget.locally())?, None),
             View::Member { root, .. } => {
                 let tree = self.tree_dirs.enter(op, root, true)?;
-                let member = open(op.budget.afresh()).and_then(|reader| {
-                    reader.filter(|reader| reader.blob == node.blob).ok_or_else(|| lost(node.blob))
-                });
+                let member = self.readers.open_member(op.budget, &tree, node.blob);
                 (Some(member.inspect_err(|error| self.tree_dirs.doubt(root, error))?), Some(tree))
             }
         };

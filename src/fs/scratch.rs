@@ -9,7 +9,7 @@ use derive_new::new;
 use parking_lot::Mutex;
 use rustix::io::Errno;
 
-use super::draft::{Content, Draft};
+use super::draft::{Content, Draft, DraftState};
 use super::last_answers::Told;
 use super::layout::{Meaning, MountDir};
 use super::quota::Share;
@@ -59,6 +59,13 @@ impl ScratchNames {
         let files = self.0.lock();
         let keys = files.range((uid, dir, OsString::new())..).map(|(key, _)| key);
         keys.take_while(|key| (key.0, key.1) == (uid, dir)).map(|key| key.2.clone()).collect()
+    }
+
+    /// Whether `is_it` holds for any of the user's files.
+    pub fn any(&self, uid: u32, is_it: impl Fn(DraftState) -> bool) -> bool {
+        let files = self.0.lock();
+        let files = files.range((uid, MountDir::Root, OsString::new())..);
+        files.take_while(|(key, _)| key.0 == uid).any(|(_, (draft, _))| is_it(draft.state()))
     }
 
     pub fn expire(&self) {

@@ -66,7 +66,7 @@ impl TreeDirs {
     }
 
     pub fn entries_of(&self, op: &Op, dir: &TreeDir) -> Answer<Arc<Directory>> {
-        match self.directories.get(op.budget, dir.digest) {
+        match self.directories.get(op.budget, Some(dir.root), dir.digest) {
             // Its parent names it, so it is not a miss.
             Err(error) if error.is_absence() => {
                 self.doubt(dir.root, &error);

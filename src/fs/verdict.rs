@@ -57,7 +57,10 @@ impl Verdicts {
         let Some(digest) = draft.expected() else {
             // A rename has its directory locked, so the slow part of publishing is done now.
             if draft.state().is_scratch && writer.is_worth_preparing() {
-                writer.prepare(budget.turn(draft.line())?)?;
+                let wait = budget.turn(draft.line())?;
+                writer.prepare(wait)?;
+                let digest = writer.blob(*wait)?.digest;
+                draft.touch(|state| state.hashed = Some(digest));
             }
             return Ok(());
         };

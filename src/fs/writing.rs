@@ -174,7 +174,10 @@ impl Drafts {
             }
             let Content::Writing(writer) = content else { return Err(Errno::PERM.into()) };
             change(writer)?;
-            draft.touch(|state| (state.size, state.modified) = (writer.size(), clock::now()));
+            draft.touch(|state| {
+                (state.size, state.modified) = (writer.size(), clock::now());
+                (state.closed_by, state.hashed) = (None, None);
+            });
             Ok(())
         })
     }

@@ -46,9 +46,10 @@ pub(super) struct Dispatcher {
     pub fs: Arc<Fs>,
     pub linger: Linger,
     observer: Option<Observer>,
-    /// Apart, so that a slow remote never keeps local work waiting.
+    /// Apart, so that a slow remote keeps no local work waiting, and a crowd of readers no lookup.
     disk: Pool,
     remote: Pool,
+    lookups: Pool,
     /// Each user has their own, or one user's backlog would hold up a line for all.
     lines: Lines<(u32, Line), Job>,
     /// By uid, and by whether the work is for a read.
@@ -72,6 +73,7 @@ impl Dispatcher {
             observer,
             disk: Pool::new("disk", 2048),
             remote: Pool::new("remote", 1024),
+            lookups: Pool::new("remote", 512),
             lines: Lines::new(1),
             users: Lines::new(THREADS_FOR_A_USER),
             waiting: Arc::default(),
@@ -185,9 +187,10 @@ impl Dispatcher {
             stuck
         });
         match need {
-            Need::Remote => {
+            Need::Remote | Need::RemoteBriefly => {
                 self.waiting.waits_for_remote(id);
-                self.remote.run(move || drop(job(None)));
+                let pool = if need == Need::Remote { &self.remote } else { &self.lookups };
+                pool.run(move || drop(job(None)));
             }
             Need::Disk => self.run_for((uid, false), move || drop(job(None))),
             Need::Turn(line) => {

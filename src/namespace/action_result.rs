@@ -23,6 +23,8 @@ pub(crate) const REF_SIZES: RangeInclusive<u64> = TREE_PATH.len() as u64 + 64..=
 /// The path of a ref's one output file says what kind of target it has.
 const OBJECT_PATH: &str = "digestfs-object";
 const TREE_PATH: &str = "digestfs-tree";
+/// The entry that names the index of a tree's packs has the same form.
+const PACKS_PATH: &str = "digestfs-packs";
 
 /// The numbers of the fields that lead to blobs: in an `ActionResult`,
 const OUTPUT_FILES: &[u32] = &[2];
@@ -89,13 +91,15 @@ fn files_of_inline_tree(tree: &[u8]) -> BTreeSet<Digest> {
 /// a server may rewrite a result and drop what it does not know.
 pub(crate) fn resembles_ref(result: &[u8]) -> bool {
     let mut paths = fields(result, OUTPUT_FILES).flat_map(|file| fields(file, PATH));
-    paths.any(|path| path == OBJECT_PATH.as_bytes() || path == TREE_PATH.as_bytes())
+    paths.any(|path| [OBJECT_PATH, TREE_PATH, PACKS_PATH].iter().any(|own| path == own.as_bytes()))
 }
 
 /// Refs and actions share their keys on a remote, so only the value tells them apart.
 pub(crate) fn check_is_no_ref(result: &[u8], kind: ErrorKind) -> Result<()> {
     if resembles_ref(result) {
-        let why = format!("an output named {OBJECT_PATH} or {TREE_PATH} marks a ref; rename it");
+        let why = format!(
+            "an output named {OBJECT_PATH}, {TREE_PATH} or {PACKS_PATH} marks a ref; rename it"
+        );
         return Err(Error::new(kind, why));
     }
     Ok(())
@@ -107,17 +111,28 @@ pub(crate) fn encode_ref(target: Id, size: u64) -> Vec<u8> {
         Id::Object(_) => OBJECT_PATH,
         Id::Tree(_) => TREE_PATH,
     };
-    let digest = Some(Blob { digest: target.digest(), size }.into());
-    let output_files = vec![OutputFile { path: path.to_owned(), digest }];
-    ActionResult { output_files }.encode_to_vec()
+    encode_link(path, Blob { digest: target.digest(), size })
 }
 
 pub(crate) fn decode_ref(result: &[u8]) -> Option<Id> {
+    let target = |path| decode_link(path, result).map(|blob| blob.digest);
+    target(OBJECT_PATH).map(Id::Object).or_else(|| target(TREE_PATH).map(Id::Tree))
+}
+
+pub(crate) fn encode_packs(index: Blob) -> Vec<u8> {
+    encode_link(PACKS_PATH, index)
+}
+
+pub(crate) fn decode_packs(result: &[u8]) -> Option<Blob> {
+    decode_link(PACKS_PATH, result)
+}
+
+fn encode_link(path: &str, target: Blob) -> Vec<u8> {
+    let output_files = vec![OutputFile { path: path.to_owned(), digest: Some(target.into()) }];
+    ActionResult { output_files }.encode_to_vec()
+}
+
+fn decode_link(path: &str, result: &[u8]) -> Option<Blob> {
     let [file] = &ActionResult::decode(result).ok()?.output_files[..] else { return None };
-    let digest = file.digest.as_ref()?.blob()?.digest;
-    match file.path.as_str() {
-        OBJECT_PATH => Some(Id::Object(digest)),
-        TREE_PATH => Some(Id::Tree(digest)),
-        _ => None,
-    }
+    file.digest.as_ref().filter(|_| file.path == path)?.blob()
 }

@@ -35,10 +35,12 @@ pub(crate) struct Format {
     /// The longest content that is read into memory.
     pub longest: u64,
     /// Plain objects, and objects that list further ones.
-    pub mentions: fn(&[u8]) -> (BTreeSet<Digest>, BTreeSet<Digest>),
+    pub mentions: fn(&[u8]) -> (Digests, Digests),
     /// What one of the latter lists.
-    pub listed: fn(&[u8]) -> BTreeSet<Digest>,
+    pub listed: fn(&[u8]) -> Digests,
 }
+
+type Digests = BTreeSet<Digest>;
 
 static TABLE: [Row; 3] = [
     Row {

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::time::Duration;
 
 use async_trait::async_trait;
 use bytes::Bytes;
@@ -17,13 +18,15 @@ pub enum Key {
     Object(Digest),
     /// A name's value, under `ac/`. Its digest is not the hash of its bytes.
     Name(Digest),
+    /// Like a name, but its reader checks all that it leads to, so it need not be trusted.
+    Hint(Digest),
 }
 
 impl Key {
     pub(super) fn parts(self) -> (&'static str, Digest) {
         match self {
             Self::Object(digest) => ("cas", digest),
-            Self::Name(digest) => ("ac", digest),
+            Self::Name(digest) | Self::Hint(digest) => ("ac", digest),
         }
     }
 
@@ -45,14 +48,54 @@ impl fmt::Display for Key {
 /// Callers set the deadlines of reads. `put` gives up by itself once it makes no progress.
 #[async_trait]
 pub(super) trait Backend: Send + Sync {
-    async fn size(&self, key: Key) -> Attempt<Option<u64>>;
-    async fn get(&self, key: Key) -> Attempt<Option<Download>>;
-    async fn put(&self, key: Key, source: Source<'_>) -> Attempt<()>;
+    async fn head(&self, key: Key) -> Attempt<Head>;
+
+    /// A server may send the whole object in place of `span`.
+    async fn get(&self, key: Key, span: Option<Span>) -> Attempt<Option<Download>>;
+
+    /// With up to `width` requests at once.
+    async fn put(&self, key: Key, source: Source<'_>, width: usize) -> Attempt<Receipt>;
+
+    /// Whether a web page has come as an answer since the last call, as a sign-in page would.
+    fn has_seen_page(&self) -> bool {
+        false
+    }
+
+    /// Takes note that GET has found what HEAD did not.
+    fn distrust_head(&self) {}
+}
+
+pub(super) enum Head {
+    Absent,
+    Size(u64),
+    /// Only a GET can tell.
+    Unsure,
+}
+
+/// The bytes from `start` to before `end`, or to the object's end.
+#[derive(Clone, Copy)]
+pub(super) struct Span {
+    pub start: u64,
+    pub end: Option<u64>,
 }
 
 pub(super) struct Download {
-    pub announced: Option<u64>,
-    pub chunks: BoxStream<'static, Attempt<Bytes>>,
+    /// The whole object's, if the remote says it.
+    pub size: Option<u64>,
+    /// Where the chunks start, if they are only the span that was asked for.
+    pub start: Option<u64>,
+    pub takes_ranges: bool,
+    pub chunks: Chunks,
+}
+
+pub(super) type Chunks = BoxStream<'static, Attempt<Bytes>>;
+
+/// What a remote's acceptance of an upload shows.
+#[derive(PartialEq)]
+pub(super) enum Receipt {
+    Stored,
+    /// Anything may say "OK".
+    Unproven,
 }
 
 /// The variable that holds a bearer token.
@@ -67,9 +110,12 @@ pub(super) type Attempt<T> = Result<T, Failure>;
 /// since each of them may hold a secret.
 #[derive(Clone, Debug, thiserror::Error)]
 pub(super) enum Failure {
-    /// No proper answer. It is an outage, and worth another attempt.
+    /// No proper answer, and worth another attempt. If all fail, and a probe too, it is an outage.
     #[error("{0}")]
     Transient(String),
+    /// The remote asks for fewer requests, and may say for how long to send none.
+    #[error("{0}")]
+    Throttled(String, Option<Duration>),
     /// An outage that takes an operator, such as a missing bucket.
     #[error("{0}")]
     Unusable(String),

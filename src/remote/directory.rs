@@ -5,7 +5,7 @@
 //! root is followed.
 
 use std::fs::{File, Metadata};
-use std::io::{self, Read, Write};
+use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::sync::Arc;
@@ -18,7 +18,7 @@ use rustix::io::Errno;
 use tokio::sync::{Semaphore, mpsc, oneshot};
 use tokio::task::JoinHandle;
 
-use super::backend::{Attempt, Backend, Download, Failure, Key};
+use super::backend::{Attempt, Backend, Download, Failure, Head, Key, Receipt, Span};
 use super::owner::OtherOwner;
 use super::upload::Source;
 use crate::digest::CHUNK;
@@ -60,17 +60,20 @@ async fn finish<T>(job: JoinHandle<Attempt<T>>) -> Attempt<T> {
 
 #[async_trait]
 impl Backend for Directory {
-    async fn size(&self, key: Key) -> Attempt<Option<u64>> {
-        finish(self.start(move |root| size(root, key)).await).await
+    async fn head(&self, key: Key) -> Attempt<Head> {
+        let size = finish(self.start(move |root| size(root, key)).await).await?;
+        Ok(size.map_or(Head::Absent, Head::Size))
     }
 
-    async fn get(&self, key: Key) -> Attempt<Option<Download>> {
+    async fn get(&self, key: Key, span: Option<Span>) -> Attempt<Option<Download>> {
+        let start = span.map(|span| span.start);
         let (announce, announced) = oneshot::channel();
         let (sender, mut chunks) = mpsc::channel(2);
         let job = self.start(move |root| {
-            if let Some((file, size)) = open(root, key)?
+            if let Some((mut file, size)) = open(root, key)?
                 && announce.send(size).is_ok()
             {
+                file.seek(SeekFrom::Start(start.unwrap_or(0))).map_err(failure)?;
                 send_chunks(&file, &sender);
             }
             Ok(None)
@@ -78,16 +81,16 @@ impl Backend for Directory {
         let job = job.await;
         let Ok(size) = announced.await else { return finish(job).await };
         let chunks = stream::poll_fn(move |context| chunks.poll_recv(context)).boxed();
-        Ok(Some(Download { announced: Some(size), chunks }))
+        Ok(Some(Download { size: Some(size), start, takes_ranges: false, chunks }))
     }
 
-    async fn put(&self, key: Key, source: Source<'_>) -> Attempt<()> {
+    async fn put(&self, key: Key, source: Source<'_>, _: usize) -> Attempt<Receipt> {
         let size = source.size();
         let upload = source.feed(|chunks| async move {
             let job = self.start(move |root| store(root, key, size, chunks).map_err(failure));
             finish(job.await).await
         });
-        upload.await
+        upload.await.map(|()| Receipt::Stored)
     }
 }
 
@@ -215,9 +218,10 @@ fn failure(cause: io::Error) -> Failure {
         PermissionDenied | ReadOnlyFilesystem => {
             Failure::Denied(format!("{cause}; give this user access to the directory"))
         }
-        StorageFull | QuotaExceeded | FileTooLarge | IsADirectory | NotADirectory => {
-            Failure::Refused(format!("the directory cannot take the file: {cause}"))
-        }
+        StorageFull | QuotaExceeded | IsADirectory | NotADirectory => Failure::Denied(format!(
+            "the directory cannot take the file: {cause}; make room for it"
+        )),
+        FileTooLarge => Failure::Refused(format!("the directory cannot take the file: {cause}")),
         _ => Failure::Transient(format!("cannot use the directory: {cause}")),
     }
 }

@@ -1,13 +1,18 @@
 //! Bazel's HTTP cache protocol: GET, HEAD and PUT on `cas/<hex>` and `ac/<hex>`.
 
+use std::sync::atomic::{AtomicBool, Ordering};
+
 use async_trait::async_trait;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use futures_util::{StreamExt, TryStreamExt};
-use reqwest::header::{AUTHORIZATION, CONTENT_LENGTH, HeaderValue, LOCATION};
-use reqwest::{Method, Request, Response, StatusCode};
+use reqwest::header::{
+    ACCEPT_RANGES, AUTHORIZATION, CONTENT_LENGTH, CONTENT_RANGE, HeaderValue, LOCATION, RANGE,
+};
+use reqwest::{Method, Request, Response};
 use url::Url;
 
-use super::backend::{Attempt, Backend, Download, Environment, Failure, Key, TOKEN};
+use super::backend::{Attempt, Backend, Download, Failure, Head, Key, Receipt, Span, TOKEN};
+use super::connect::Connector;
 use super::upload::Source;
 use super::wire::{self, Wire};
 use crate::address::Login;
@@ -16,16 +21,19 @@ const ACCESS: &str = "check the user and password in the remote's URL, or DIGEST
 const MOST_REDIRECTS: usize = 5;
 /// How bazel-remote words the 500 with which it rejects bytes that do not match their key.
 const MISMATCHES: [&str; 2] = ["sums don't match", "expected hash"];
+const CURABLE: [&str; 4] =
+    ["RequestExpired", "RequestTimeout", "RequestTimeTooSkewed", "ExpiredToken"];
 
 pub(super) struct HttpCache {
     wire: Wire,
     base: Url,
     authorization: Option<HeaderValue>,
+    skips_head: AtomicBool,
 }
 
 impl HttpCache {
-    pub fn new(base: &Url, login: Option<&Login>, environment: &Environment) -> Attempt<Self> {
-        let basic = login.map(|Login { user, password }| {
+    pub fn new(base: &Url, Connector { address, environment, .. }: &Connector) -> Attempt<Self> {
+        let basic = address.login.as_ref().map(|Login { user, password }| {
             format!("Basic {}", BASE64_STANDARD.encode(format!("{user}:{password}")))
         });
         let bearer = environment.get(TOKEN).map(|token| format!("Bearer {}", token.trim()));
@@ -36,7 +44,12 @@ impl HttpCache {
         if let Some(value) = &mut authorization {
             value.set_sensitive(true);
         }
-        Ok(Self { wire: Wire::default(), base: base.clone(), authorization })
+        Ok(Self {
+            wire: Wire::new(environment),
+            base: base.clone(),
+            authorization,
+            skips_head: false.into(),
+        })
     }
 
     /// Follows redirects here rather than in the client, which cannot send a streamed body twice
@@ -45,6 +58,7 @@ impl HttpCache {
         &self,
         method: Method,
         key: Key,
+        span: Option<Span>,
         source: Option<Source<'_>>,
     ) -> Attempt<Response> {
         let mut url = self.base.clone();
@@ -56,6 +70,7 @@ impl HttpCache {
             {
                 request.headers_mut().insert(AUTHORIZATION, value.clone());
             }
+            request.headers_mut().extend(span.and_then(range_header).map(|range| (RANGE, range)));
             let response = self.wire.send(request, source).await?;
             match (response.status().as_u16(), source) {
                 (307 | 308, _) | (301..=303, None) => url = redirected(&url, &response)?,
@@ -64,18 +79,21 @@ impl HttpCache {
         }
         Err(Failure::Unusable("too many redirects; check the remote's address".into()))
     }
+}
 
-    async fn read(&self, method: Method, key: Key) -> Attempt<Option<Response>> {
-        let mut response = self.send(method.clone(), key, None).await?;
-        match response.status() {
-            StatusCode::OK => Ok(Some(response)),
-            StatusCode::NOT_FOUND | StatusCode::GONE => {
-                wire::complaint(&mut response).await;
-                Ok(None)
-            }
-            status => Err(wire::judge(&method, status, ACCESS)),
-        }
-    }
+fn range_header(Span { start, end }: Span) -> Option<HeaderValue> {
+    let last = end.map_or(String::new(), |end| (end - 1).to_string());
+    format!("bytes={start}-{last}").try_into().ok()
+}
+
+/// The first byte and the whole size, from `bytes FIRST-LAST/SIZE`.
+fn content_range(response: &Response) -> Option<(u64, Option<u64>)> {
+    let range = wire::header(response.headers(), CONTENT_RANGE)?.strip_prefix("bytes ")?;
+    Some((range.split_once('-')?.0.parse().ok()?, range.split_once('/')?.1.parse().ok()))
+}
+
+fn judge(method: &Method, response: &Response) -> Failure {
+    wire::judge(method, response, format!("the server answered {}", response.status()), ACCESS)
 }
 
 fn redirected(from: &Url, response: &Response) -> Attempt<Url> {
@@ -83,43 +101,97 @@ fn redirected(from: &Url, response: &Response) -> Attempt<Url> {
     location
         .and_then(|location| from.join(location).ok())
         .filter(|to| to.scheme() == "https" || to.scheme() == from.scheme())
+        // That is where clouds keep their metadata services.
+        .filter(|to| to.host() == from.host() || !wire::is_link_local(to))
         .ok_or_else(|| {
-            Failure::Unusable("a redirect is malformed or leaves TLS; check the server".into())
+            Failure::Unusable("a redirect is malformed, leaves TLS or leads to a link-local address; check the server".into())
         })
 }
 
 #[async_trait]
 impl Backend for HttpCache {
-    async fn size(&self, key: Key) -> Attempt<Option<u64>> {
-        let Some(response) = self.read(Method::HEAD, key).await? else { return Ok(None) };
-        let length = response.headers().get(CONTENT_LENGTH);
-        if let Some(size) = length.and_then(|value| value.to_str().ok()?.parse().ok()) {
-            return Ok(Some(size));
+    async fn head(&self, key: Key) -> Attempt<Head> {
+        if self.skips_head.load(Ordering::Relaxed) {
+            return Ok(Head::Unsure);
         }
-        // HTTP lets a server leave the length out of its answer to HEAD.
-        let Some(Download { announced, chunks }) = self.get(key).await? else { return Ok(None) };
-        if announced.is_some() {
-            return Ok(announced);
+        let response = self.send(Method::HEAD, key, None, None).await?;
+        let size = wire::header(response.headers(), CONTENT_LENGTH).and_then(|it| it.parse().ok());
+        match response.status().as_u16() {
+            // HTTP lets a server leave the length out, and some put 0.
+            200 => Ok(size.filter(|&size| size > 0).map_or(Head::Unsure, Head::Size)),
+            204 | 404 | 410 => Ok(Head::Absent),
+            // A redirect to a signed URL, for one, is good for GET alone.
+            400 | 403 => Ok(Head::Unsure),
+            405 | 501 => {
+                self.distrust_head();
+                Ok(Head::Unsure)
+            }
+            _ => Err(judge(&Method::HEAD, &response)),
         }
-        chunks.try_fold(0, async |size, chunk| Ok(size + chunk.len() as u64)).await.map(Some)
     }
 
-    async fn get(&self, key: Key) -> Attempt<Option<Download>> {
-        Ok(self.read(Method::GET, key).await?.map(|response| Download {
-            announced: response.content_length(),
-            chunks: response.bytes_stream().map_err(wire::broken).boxed(),
-        }))
+    async fn get(&self, key: Key, span: Option<Span>) -> Attempt<Option<Download>> {
+        let mut response = self.send(Method::GET, key, span, None).await?;
+        let (start, size) = match response.status().as_u16() {
+            200 => (None, response.content_length()),
+            206 if let (Some(_), Some((start, size))) = (span, content_range(&response)) => {
+                (Some(start), size)
+            }
+            416 if span.is_some() => return self.get(key, None).await,
+            204 | 404 | 410 => {
+                wire::complaint(&mut response).await;
+                return Ok(None);
+            }
+            _ => return Err(judge(&Method::GET, &response)),
+        };
+        let takes_ranges = wire::header(response.headers(), ACCEPT_RANGES) == Some("bytes");
+        let chunks = response.bytes_stream().map_err(wire::broken).boxed();
+        Ok(Some(Download { size, start, takes_ranges, chunks }))
     }
 
-    async fn put(&self, key: Key, source: Source<'_>) -> Attempt<()> {
-        let mut response = self.send(Method::PUT, key, Some(source)).await?;
+    async fn put(&self, key: Key, source: Source<'_>, _: usize) -> Attempt<Receipt> {
+        let mut response = self.send(Method::PUT, key, None, Some(source)).await?;
         let complaint = wire::complaint(&mut response).await;
         match response.status().as_u16() {
-            200..=202 | 204 => Ok(()),
+            // A look afterwards would take a name's old value for its new one.
+            200 if wire::is_page(&response)
+                && complaint.contains('<')
+                && !matches!(key, Key::Object(_)) =>
+            {
+                Err(Failure::Denied(format!("a sign-in page or a proxy answered; {ACCESS}")))
+            }
+            200..=202 | 204 => Ok(Receipt::Unproven),
             500 if MISMATCHES.iter().any(|words| complaint.contains(words)) => {
                 Err(Failure::Refused("the server says that the bytes do not match the key".into()))
             }
-            _ => Err(wire::judge(&Method::PUT, response.status(), ACCESS)),
+            // S3, behind a redirect to a signed URL.
+            400 if let Some(code) = CURABLE.iter().find(|code| complaint.contains(**code)) => {
+                Err(Failure::Transient(format!("the server answered 400 ({code})")))
+            }
+            _ => Err(judge(&Method::PUT, &response)),
         }
+    }
+
+    fn has_seen_page(&self) -> bool {
+        self.wire.has_seen_page()
+    }
+
+    fn distrust_head(&self) {
+        self.skips_head.store(true, Ordering::Relaxed);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_redirect_leads_to_a_link_local_address() {
+        let follows = |location| {
+            let response = http::Response::builder().header(LOCATION, location).body("").unwrap();
+            redirected(&"http://cache.example/".parse().unwrap(), &response.into()).is_ok()
+        };
+        let places = ["http://169.254.0.1/", "http://[fe80::1]/", "http://[::ffff:169.254.0.1]/"];
+        assert!(follows("http://other.example/") && !places.into_iter().any(follows));
     }
 }

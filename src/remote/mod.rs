@@ -1,22 +1,30 @@
-//! The transport to a shared store: S3, an HTTP cache or a directory.
+//! The transport to a shared store: S3, Azure, an HTTP cache or a directory.
 //!
-//! Every call blocks its thread. Backends make single attempts; this file adds the retries and keeps
-//! track of outages. No bytes are verified here.
+//! Every call blocks its thread. Backends make single attempts; this file adds the turns and the
+//! retries, and keeps track of outages. No bytes are verified here.
 
+#[cfg(feature = "network")]
+mod azure_settings;
 mod backend;
 mod body;
+#[cfg(feature = "network")]
+mod cloud;
+#[cfg(feature = "network")]
+mod cloud_transport;
+mod connect;
 mod directory;
 #[cfg(feature = "network")]
 mod http_cache;
 mod owner;
+mod pace;
+mod ranges;
 mod retry;
 mod runtime;
-#[cfg(feature = "network")]
-mod s3;
 #[cfg(feature = "network")]
 mod s3_settings;
 #[cfg(all(test, feature = "network"))]
 mod tests;
+mod trust;
 mod upload;
 #[cfg(feature = "network")]
 mod wire;
@@ -26,27 +34,30 @@ use std::sync::OnceLock;
 use parking_lot::Mutex;
 
 pub use self::backend::Key;
-use self::backend::{Attempt, Backend, Environment, Failure};
+use self::backend::{Attempt, Failure, Receipt};
 pub use self::body::Body;
-use self::owner::OtherOwner;
-use self::retry::Attempts;
+use self::connect::Connector;
+use self::pace::Pace;
 pub(crate) use self::retry::BRIEF;
+use self::retry::{Attempts, Effort};
+use self::trust::Trusted;
 pub use self::upload::Source;
-use crate::address::{Address, Location};
-use crate::digest::Digest;
-use crate::error::{Error, ErrorKind, Result, err};
+use crate::address::Address;
+use crate::error::{Error, ErrorKind, Result};
 use crate::wait::Wait;
+
+/// Only a few uploads beyond this size are under way at once, each with up to this many requests.
+const LARGE: u64 = 1 << 20;
+const WIDEST: usize = 4;
 
 /// A remote and its health.
 ///
 /// Errors are `Unavailable` if time or an operator can cure them, `Refused` for an upload that
 /// will never be taken, and `Io` if this host is at fault.
 pub struct Remote {
-    address: Address,
-    instance_credentials: bool,
-    environment: Environment,
-    other_owner: Option<OtherOwner>,
-    backend: OnceLock<Attempt<Box<dyn Backend>>>,
+    connector: Connector,
+    link: OnceLock<Attempt<Trusted>>,
+    pace: Pace,
     outage: Mutex<Option<String>>,
 }
 
@@ -54,64 +65,84 @@ impl Remote {
     /// Does no I/O. A cloud's metadata service is asked only with `instance_credentials`.
     /// `owner` is the user whose store names the address.
     pub fn new(address: Address, instance_credentials: bool, owner: u32) -> Self {
-        let other_owner = OtherOwner::of(owner);
-        let environment = std::env::vars_os()
-            .filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)))
-            .filter(|(name, _)| name.starts_with("AWS_") || name == backend::TOKEN)
-            .filter(|(name, _)| other_owner.is_none() || OtherOwner::may_see(name))
-            .filter(|(_, value)| !value.is_empty());
-        let instance_credentials = instance_credentials && other_owner.is_none();
-        let remote = Self::with_environment(address, instance_credentials, environment.collect());
-        Self { other_owner, ..remote }
+        Self::with(Connector::new(address, instance_credentials, owner))
     }
 
-    fn with_environment(
-        address: Address,
-        instance_credentials: bool,
-        environment: Environment,
-    ) -> Self {
-        let (backend, outage) = Default::default();
-        Self { address, instance_credentials, environment, other_owner: None, backend, outage }
+    fn with(connector: Connector) -> Self {
+        Self { connector, link: OnceLock::new(), pace: Pace::new(16), outage: Mutex::default() }
     }
 
     /// Where the remote is.
     pub fn address(&self) -> &Address {
-        &self.address
+        &self.connector.address
+    }
+
+    /// Sets how many requests may be under way at once.
+    pub fn set_transfers(&self, most: usize) {
+        self.pace.set_most(most);
     }
 
     /// The size that the remote claims for `key`, or `None` for a miss.
     pub fn size(&self, wait: Wait, key: Key) -> Result<Option<u64>> {
-        self.call(wait, key, self.admit(wait)?, |backend, attempts| {
-            attempts.deadline.wait(backend.size(key))
-        })
+        self.call(wait, key, |link, attempts| link.size(key, &self.pace, attempts))
     }
 
-    /// Hands the bytes of `key` to `receive`, or returns `None` for a miss.
-    ///
-    /// After a failure of the body, `receive` may be called again with a new one, from its first
-    /// byte. Its own errors are returned as they are.
+    /// Hands the bytes of `key` to `receive`, or returns `None` for a miss. The errors of `receive`
+    /// are returned as they are. For a name, it is called anew after a failure of the body.
     pub fn get<T>(
         &self,
         wait: Wait,
         key: Key,
         mut receive: impl FnMut(&mut Body) -> Result<T>,
     ) -> Result<Option<T>> {
-        let received = self.call(wait, key, self.admit(wait)?, |backend, attempts| {
-            let Some(download) = attempts.deadline.wait(backend.get(key))? else { return Ok(None) };
-            let mut body = Body::new(download, attempts.deadline);
+        let received = self.call(wait, key, |link, attempts| {
+            let Some(download) = attempts.deadline.wait(link.backend.get(key, None))? else {
+                link.note_no();
+                return Ok(None);
+            };
+            // An object vouches for itself, by its digest.
+            if link.backend.has_seen_page() {
+                link.probe(attempts.deadline)?;
+            } else if let Key::Name(_) = key {
+                link.vouch(attempts.deadline)?;
+            }
+            let mut body = Body::new((&link.backend, &self.pace, key), attempts, download);
             let received = receive(&mut body);
-            attempts.progressed(body.last_progress);
             body.end.transpose()?;
             Ok(Some(received))
         });
         received?.transpose()
     }
 
-    /// Stores `source` under `key`, replacing what was there. A failure that may pass starts an
-    /// outage only if a probe fails too.
+    /// Stores `source` under `key`, replacing what was there. It succeeds only once the remote has
+    /// shown that it is a cache, and has it.
     pub fn put(&self, wait: Wait, key: Key, source: Source<'_>) -> Result<()> {
-        self.call(wait, key, Attempts::for_upload(wait), |backend, _| {
-            runtime::block_on(backend.put(key, source))
+        let (wait, is_large) = (wait.afresh(), source.size() > LARGE);
+        let turn = is_large.then(|| self.pace.large_uploads.enter(false));
+        let receipt = self.call(wait, key, |link, _| {
+            let more = (1..WIDEST).filter(|_| source.size() > upload::PART);
+            let more = Vec::from_iter(more.map_while(|_| self.pace.spare()));
+            runtime::block_on(link.backend.put(key, source, 1 + more.len()))
+        })?;
+        drop(turn);
+        // A server may rewrite a name's value.
+        let is_it = |size| !matches!(key, Key::Object(_)) || size == source.size();
+        self.call(wait, key, |link, attempts| {
+            if receipt == Receipt::Stored {
+                return link.vouch(attempts.deadline);
+            }
+            if link.size(key, &self.pace, attempts)?.is_some_and(is_it) {
+                return Ok(());
+            }
+            if link.size_by_get(key, &self.pace, attempts)?.is_some_and(is_it) {
+                link.backend.distrust_head();
+                return Ok(());
+            }
+            Err(Failure::Denied(
+                "the server took the upload, but does not have it; check that it stores what is put, \
+                 and that no sign-in page or proxy answers in its place"
+                    .into(),
+            ))
         })
     }
 
@@ -120,27 +151,30 @@ impl Remote {
         self.outage.lock().clone()
     }
 
-    /// Asks the remote once, even during an outage, to see whether it answers.
-    pub fn probe(&self, wait: Wait) -> Result<()> {
-        // Not the empty object, which some servers report without looking at their storage.
-        let key = Key::Object(Digest::of("digestfs probe"));
-        self.call(wait, key, Attempts::single(wait), |backend, attempts| {
-            attempts.deadline.wait(backend.size(key)).map(drop)
-        })
+    /// Asks the remote, even during an outage, to see whether it answers as a cache does.
+    pub fn probe(&self, _: Wait) -> Result<()> {
+        self.probe_within(Attempts::new(Effort::Probe)).map_err(|failure| self.explain(failure))
     }
 
     /// Whether the last request got no proper answer, for a cause other than this process's own
     /// settings or credentials.
     pub fn is_unreachable(&self) -> bool {
-        self.outage().is_some() && self.backend.get().is_some_and(Result::is_ok)
+        self.outage().is_some() && self.link.get().is_some_and(Result::is_ok)
     }
 
-    fn admit(&self, wait: Wait) -> Result<Attempts> {
-        match (wait.is_brief, self.outage()) {
-            (true, Some(cause)) => {
-                Err(err!(Unavailable, "remote {} is down: {cause}", self.address))
+    fn link(&self) -> Attempt<&Trusted> {
+        let link = self.link.get_or_init(|| self.connector.connect().map(Trusted::new));
+        link.as_ref().map_err(Failure::clone)
+    }
+
+    fn probe_within(&self, mut attempts: Attempts) -> Attempt<()> {
+        loop {
+            self.pace.sit_out_pause(attempts.deadline)?;
+            let outcome = self.link().and_then(|link| link.probe(attempts.deadline));
+            if !outcome.as_ref().is_err_and(|failure| attempts.back_off(failure, &self.pace)) {
+                self.record(outcome.as_ref().err());
+                return outcome;
             }
-            _ => Ok(Attempts::of(wait)),
         }
     }
 
@@ -148,77 +182,63 @@ impl Remote {
         &self,
         wait: Wait,
         key: Key,
-        mut attempts: Attempts,
-        mut attempt: impl FnMut(&dyn Backend, &mut Attempts) -> Attempt<T>,
+        mut attempt: impl FnMut(&Trusted, &mut Attempts) -> Attempt<T>,
     ) -> Result<T> {
+        let effort = if wait.is_brief { Effort::Brief } else { Effort::Full };
+        let admit = || match self.outage().filter(|_| wait.is_brief) {
+            Some(cause) => Err(Failure::Unusable(format!("it is down: {cause}"))),
+            None => Ok(()),
+        };
+        let (refuse, mut attempts) =
+            (|failure| self.explain(failure).about(key), Attempts::new(effort));
         loop {
-            let outcome = match self.backend.get_or_init(|| self.open()) {
-                Ok(backend) => attempt(backend.as_ref(), &mut attempts),
-                Err(failure) => Err(failure.clone()),
-            };
-            // A server that is full, or chokes on one object, still serves reads.
-            if !(attempts.is_upload && matches!(outcome, Err(Failure::Transient(_)))) {
-                self.record(outcome.as_ref().err());
+            let pass =
+                admit().and_then(|()| self.pace.enter(wait.is_brief, &mut attempts.deadline));
+            let pass = pass.and_then(|pass| admit().map(|()| pass)).map_err(refuse)?;
+            attempts.progressed();
+            let outcome = self.link().and_then(|link| attempt(link, &mut attempts));
+            drop(pass);
+            match outcome {
+                Ok(value) => {
+                    self.record(None);
+                    self.pace.note_success();
+                    return Ok(value);
+                }
+                Err(failure) if attempts.back_off(&failure, &self.pace) => {
+                    log::debug!("remote {}: {key}: {failure}; trying again", self.address());
+                }
+                // A server that chokes on one object may still serve the others.
+                Err(failure @ Failure::Transient(_)) if !attempts.deadline.left().is_zero() => {
+                    let mut probe = Attempts::new(Effort::Probe);
+                    probe.deadline = probe.deadline.or_sooner(attempts.deadline);
+                    let _ = self.probe_within(probe);
+                    return Err(refuse(failure));
+                }
+                Err(failure) => {
+                    self.record(Some(&failure));
+                    return Err(refuse(failure));
+                }
             }
-            let (kind, cause) = match outcome {
-                Ok(value) => return Ok(value),
-                Err(Failure::Transient(cause)) if attempts.back_off() => {
-                    log::debug!("remote {}: {key}: {cause}; trying again", self.address);
-                    continue;
-                }
-                Err(Failure::Transient(cause)) if attempts.is_upload => {
-                    let _ = self.probe(wait);
-                    (ErrorKind::Unavailable, cause)
-                }
-                Err(Failure::Refused(cause)) => (ErrorKind::Refused, cause),
-                Err(Failure::Local(cause)) => (ErrorKind::Io, cause),
-                Err(Failure::Denied(cause)) => {
-                    let explained = self.other_owner.map(|owner| owner.explain(&cause));
-                    (ErrorKind::Unavailable, explained.unwrap_or(cause))
-                }
-                Err(failure) => (ErrorKind::Unavailable, failure.to_string()),
-            };
-            return Err(Error::new(kind, cause)
-                .about(key)
-                .about(format!("remote {}", self.address)));
         }
     }
 
     fn record(&self, failure: Option<&Failure>) {
         *self.outage.lock() = match failure {
             Some(Failure::Transient(cause) | Failure::Unusable(cause)) => Some(cause.clone()),
-            None | Some(Failure::Denied(_) | Failure::Refused(_)) => None,
+            None | Some(Failure::Throttled(..) | Failure::Denied(_) | Failure::Refused(_)) => None,
             Some(Failure::Local(_)) => return,
         };
     }
 
-    fn open(&self) -> Attempt<Box<dyn Backend>> {
-        Ok(match &self.address.location {
-            Location::Directory(root) => {
-                Box::new(directory::Directory::new(root, self.other_owner))
+    fn explain(&self, failure: Failure) -> Error {
+        let (kind, cause) = match (failure, self.connector.other_owner) {
+            (Failure::Refused(cause), _) => (ErrorKind::Refused, cause),
+            (Failure::Local(cause), _) => (ErrorKind::Io, cause),
+            (Failure::Denied(cause), Some(owner)) => {
+                (ErrorKind::Unavailable, owner.explain(&cause))
             }
-            #[cfg(feature = "network")]
-            Location::Http(base) => Box::new(http_cache::HttpCache::new(
-                base,
-                self.address.login.as_ref(),
-                &self.environment,
-            )?),
-            #[cfg(not(feature = "network"))]
-            _ => {
-                return Err(Failure::Unusable(
-                    "this program was built without the feature `network`".into(),
-                ));
-            }
-            #[cfg(feature = "network")]
-            Location::S3 { bucket, prefix } => {
-                let login = self.address.login.as_ref();
-                if let (Some(owner), None) = (self.other_owner, login) {
-                    return Err(Failure::Unusable(owner.explain("no credentials for S3")));
-                }
-                let settings =
-                    s3_settings::read(login, &self.environment, self.instance_credentials)?;
-                Box::new(s3::S3::new(settings, bucket, prefix)?)
-            }
-        })
+            (failure, _) => (ErrorKind::Unavailable, failure.to_string()),
+        };
+        Error::new(kind, cause).about(format!("remote {}", self.address()))
     }
 }

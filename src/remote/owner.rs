@@ -10,9 +10,16 @@ use rustix::thread::{set_thread_groups, set_thread_res_gid, set_thread_res_uid};
 
 use super::backend::{Attempt, Failure};
 
-/// They say where S3 is, and prove nothing to it.
-const HARMLESS_VARIABLES: [&str; 5] =
-    ["AWS_REGION", "AWS_DEFAULT_REGION", "AWS_ENDPOINT", "AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3"];
+/// They say where a cloud is, and prove nothing to it.
+const HARMLESS_VARIABLES: [&str; 7] = [
+    "AWS_REGION",
+    "AWS_DEFAULT_REGION",
+    "AWS_ENDPOINT",
+    "AWS_ENDPOINT_URL",
+    "AWS_ENDPOINT_URL_S3",
+    "AWS_CA_BUNDLE",
+    "AZURE_STORAGE_ENDPOINT",
+];
 const NO_GROUP: u32 = 65_534;
 
 /// The owner of a store, who is neither root nor the user of this process.

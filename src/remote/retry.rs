@@ -2,66 +2,111 @@
 
 use std::time::{Duration, Instant};
 
+use super::backend::Failure;
+use super::pace::{LONGEST_PAUSE, Pace};
 use super::runtime::Deadline;
-use crate::wait::Wait;
 
 /// Attempts stop once this long has passed without progress: a stall is tried again only once.
 const MOST_IDLE: Duration = Duration::from_secs(12);
+/// A call that is throttled gives up once no request at all has succeeded for this long.
+const MOST_THROTTLED: Duration = Duration::from_secs(30);
+const MOST_THROTTLES: u32 = 20;
 pub(crate) const BRIEF: Duration = Duration::from_millis(1750);
+
+/// How hard a call tries.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Effort {
+    /// As long as it makes progress.
+    Full,
+    /// For under two seconds.
+    Brief,
+    /// Briefly, during an outage too, and without waiting for its turn.
+    Probe,
+}
+
+impl Effort {
+    /// The longest pause before each retry, in milliseconds.
+    pub fn pauses(self) -> &'static [u64] {
+        match self {
+            Self::Full => &[100, 400, 1200],
+            Self::Brief => &[20, 60, 200, 500],
+            Self::Probe => &[20],
+        }
+    }
+
+    pub fn deadline(self) -> Deadline {
+        if self == Self::Full { Deadline::NONE } else { Deadline::after(BRIEF) }
+    }
+}
 
 /// What is left of one call's time and attempts.
 pub(super) struct Attempts {
     pub deadline: Deadline,
-    pub is_upload: bool,
-    /// The longest pause before each remaining retry, in milliseconds.
-    pauses: &'static [u64],
+    effort: Effort,
+    retries: usize,
+    throttles: u32,
     idle: Duration,
     last_progress: Instant,
+    began: Instant,
+    is_spent: bool,
 }
 
 impl Attempts {
-    /// A brief call ends within 1.8 seconds, body included. Any other is retried with backoff, and
-    /// lasts as long as it makes progress.
-    pub fn of(wait: Wait) -> Self {
-        match wait.is_brief {
-            // One retry, lest a kept connection that the server has just closed start an outage.
-            true => Self::new(Deadline::after(BRIEF), &[20]),
-            false => Self::new(Deadline::NONE, &[100, 400, 1200]),
-        }
-    }
-
-    pub fn for_upload(wait: Wait) -> Self {
-        Self { is_upload: true, ..Self::of(wait.afresh()) }
-    }
-
-    pub fn single(_: Wait) -> Self {
-        Self::new(Deadline::after(BRIEF), &[])
-    }
-
-    fn new(deadline: Deadline, pauses: &'static [u64]) -> Self {
+    pub fn new(effort: Effort) -> Self {
         Self {
-            deadline,
-            is_upload: false,
-            pauses,
+            deadline: effort.deadline(),
+            effort,
+            retries: 0,
+            throttles: 0,
             idle: Duration::ZERO,
             last_progress: Instant::now(),
+            began: Instant::now(),
+            is_spent: false,
         }
     }
 
-    pub fn progressed(&mut self, at: Instant) {
-        self.last_progress = at;
+    /// The time until now does not count as idle.
+    pub fn progressed(&mut self) {
+        self.last_progress = Instant::now();
+    }
+
+    /// What was gained is kept, so the failures until now no longer count.
+    pub fn renew(&mut self) {
+        *self = Self { deadline: self.deadline, ..Self::new(self.effort) };
     }
 
     /// After a failed attempt, pauses and returns true if another is allowed.
-    pub fn back_off(&mut self) -> bool {
+    pub fn back_off(&mut self, failure: &Failure, pace: &Pace) -> bool {
+        let longest = match failure {
+            _ if self.is_spent => None,
+            Failure::Transient(_) => self.after_fault(),
+            &Failure::Throttled(_, asked) => self.after_throttle(asked, pace),
+            _ => None,
+        };
+        let pause = longest.map(|longest| longest.mul_f32(0.5 + fastrand::f32() / 2.0));
+        let pause = pause.filter(|&pause| pause < self.deadline.left());
+        self.is_spent = pause.is_none();
+        self.progressed();
+        pause.map(std::thread::sleep).is_some()
+    }
+
+    fn after_fault(&mut self) -> Option<Duration> {
         self.idle += self.last_progress.elapsed();
-        let Some(&longest) = self.pauses.split_off_first() else { return false };
-        let pause = Duration::from_millis(fastrand::u64(longest / 2..=longest));
-        if self.idle > MOST_IDLE || pause >= self.deadline.left() {
-            return false;
-        }
-        self.last_progress = Instant::now();
-        std::thread::sleep(pause);
-        true
+        self.retries += 1;
+        let longest = self.effort.pauses().get(self.retries - 1).filter(|_| self.idle <= MOST_IDLE);
+        longest.copied().map(Duration::from_millis)
+    }
+
+    fn after_throttle(&mut self, asked: Option<Duration>, pace: &Pace) -> Option<Duration> {
+        pace.slow_down(asked);
+        self.throttles += 1;
+        let in_vain = pace.last_success().map_or(self.began, |at| at.max(self.began)).elapsed();
+        let pause = match asked {
+            Some(asked) if asked > LONGEST_PAUSE.min(self.deadline.left()) => return None,
+            // The next attempt sits out the rest, along with all others.
+            Some(_) => Duration::from_millis(200),
+            None => Duration::from_millis(100 << self.throttles.min(6)),
+        };
+        (in_vain < MOST_THROTTLED && self.throttles <= MOST_THROTTLES).then_some(pause)
     }
 }

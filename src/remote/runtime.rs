@@ -23,6 +23,11 @@ pub(super) fn block_on<T>(work: impl Future<Output = Attempt<T>>) -> Attempt<T> 
     }
 }
 
+/// Runs `work` on the runtime's own threads.
+pub(super) fn spawn(work: impl Future<Output = ()> + Send + 'static) -> Attempt<()> {
+    runtime().map(|runtime| drop(runtime.spawn(work)))
+}
+
 fn runtime() -> Attempt<&'static Runtime> {
     static RUNTIME: OnceLock<Runtime> = OnceLock::new();
     if let Some(runtime) = RUNTIME.get() {
@@ -85,16 +90,32 @@ impl Deadline {
         Self(Some(Instant::now() + limit))
     }
 
+    pub fn postpone(&mut self, by: Duration) {
+        self.0 = self.0.map(|end| end + by);
+    }
+
+    pub fn or_sooner(self, other: Self) -> Self {
+        if other.left() < self.left() { other } else { self }
+    }
+
     pub fn left(self) -> Duration {
         self.0.map_or(Duration::MAX, |end| end.saturating_duration_since(Instant::now()))
     }
 
     /// Waits for one step of a read, until the deadline or a stall.
     pub fn wait<T>(self, step: impl Future<Output = Attempt<T>>) -> Attempt<T> {
-        match self.left() {
+        self.wait_at_most(STALL, step)
+    }
+
+    pub fn wait_at_most<T>(
+        self,
+        most: Duration,
+        step: impl Future<Output = Attempt<T>>,
+    ) -> Attempt<T> {
+        match self.left().min(most) {
             // A timer alone would let a body that is always ready run on for ever.
             Duration::ZERO => Err(timed_out()),
-            left => block_on(within(left.min(STALL), step)),
+            left => block_on(within(left, step)),
         }
     }
 }

@@ -1,20 +1,50 @@
 //! The settings of an S3 client, from the `AWS_*` variables and the remote's URL.
 
-use object_store::aws::{AmazonS3Builder, AmazonS3ConfigKey as Setting};
-use url::Url;
+use object_store::aws::{AmazonS3, AmazonS3Builder, AmazonS3ConfigKey as Setting, AwsCredential};
+use reqwest::header::HeaderValue;
 
-use super::backend::{Attempt, Environment, Failure};
-use crate::address::Login;
+use super::backend::{Attempt, Failure};
+use super::cloud::{Cloud, no_retries};
+use super::cloud_transport::{Cures, Transport, fits_header, is_endpoint, malformed};
+use super::connect::Connector;
+use crate::address::{Bucket, Login};
+
+const CURES: Cures = Cures {
+    access: "check the credentials and this machine's clock, and allow s3:GetObject, s3:PutObject \
+        and s3:ListBucket (without the last, S3 answers 403 for a missing key)",
+    credentials: "correct or renew the AWS_* credentials",
+    place: "check AWS_REGION and AWS_ENDPOINT_URL",
+};
+const ROLE_TOKEN: &str = "AWS_CONTAINER_AUTHORIZATION_TOKEN";
+
+pub(super) fn connect(
+    bucket: &Bucket,
+    from: &Connector,
+) -> Attempt<Cloud<AmazonS3, AwsCredential>> {
+    let (mut builder, mut role_token) = (read(from)?, None);
+    if let Some(place) = builder.get_config_value(&Setting::ContainerCredentialsFullUri)
+        && builder.get_config_value(&Setting::ContainerAuthorizationTokenFile).is_none()
+    {
+        let token =
+            from.environment.get(ROLE_TOKEN).map(|token| HeaderValue::try_from(token.trim()));
+        let token = token.transpose().map_err(|_| malformed(ROLE_TOKEN))?;
+        role_token = place.parse().ok().map(|place| (place, token));
+        // Without a file, the client would turn to the machine's metadata service instead.
+        builder = builder.with_config(Setting::ContainerAuthorizationTokenFile, "/dev/null");
+    }
+    let transport = Transport::new(&from.environment, CURES, role_token);
+    let builder = builder.with_bucket_name(&bucket.name).with_retry(no_retries());
+    let store = builder.with_http_connector(transport.clone()).build();
+    let store = store.map_err(|_| malformed("an AWS_* variable"))?;
+    Ok(Cloud::new(store.credentials().clone(), store, transport, &bucket.prefix))
+}
 
 /// Checks the settings as well, because the client panics on one that does not fit in a request,
 /// and asks the metadata service whenever it finds no credentials.
-pub(super) fn read(
-    login: Option<&Login>,
-    environment: &Environment,
-    instance_credentials: bool,
-) -> Attempt<AmazonS3Builder> {
+fn read(from: &Connector) -> Attempt<AmazonS3Builder> {
+    let login = from.address.login.as_ref();
     let mut builder = AmazonS3Builder::new();
-    for (name, value) in environment {
+    for (name, value) in &from.environment {
         let Ok(setting) = name.to_ascii_lowercase().parse() else { continue };
         let value = value.trim();
         let fits = match setting {
@@ -32,7 +62,7 @@ pub(super) fn read(
             _ => true,
         };
         if !fits {
-            return Err(Failure::Unusable(format!("{name} is malformed; set it again")));
+            return Err(malformed(name));
         }
         builder = builder.with_config(setting, value);
     }
@@ -48,21 +78,11 @@ pub(super) fn read(
     let web_identity = has(Setting::WebIdentityTokenFile) && has(Setting::RoleArn);
     match (has(Setting::AccessKeyId), has(Setting::SecretAccessKey)) {
         (true, true) => Ok(builder),
-        (false, false) if web_identity || instance_credentials => Ok(builder),
+        (false, false) if web_identity || from.instance_credentials => Ok(builder),
         _ => Err(Failure::Unusable(
             "no credentials for S3; set both AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or \
              neither and use this machine's role with `digestfs config instance-credentials true`"
                 .into(),
         )),
     }
-}
-
-fn fits_header(value: &str) -> bool {
-    !value.is_empty() && value.bytes().all(|byte| byte.is_ascii_graphic())
-}
-
-fn is_endpoint(value: &str) -> bool {
-    value.parse::<http::Uri>().is_ok_and(|uri| uri.scheme().is_some())
-        && !value.contains(['@', '?', '#'])
-        && Url::parse(value).is_ok_and(|url| matches!(url.scheme(), "http" | "https"))
 }

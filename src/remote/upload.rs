@@ -13,6 +13,8 @@ use tokio::time::{sleep, timeout};
 
 use super::backend::{Attempt, Failure};
 
+/// A larger upload goes in parts of this size, where the remote takes parts.
+pub(super) const PART: u64 = 8 << 20;
 /// Small, because progress shows only when a whole chunk is taken.
 const CHUNK: u64 = 64 << 10;
 /// Twice a download's, because the buffers on the way hide an upload's progress.

@@ -11,6 +11,8 @@ use super::events::Cause;
 #[derive(Clone, Copy)]
 pub(crate) enum Counter {
     Hits,
+    /// Those of the hits for which the object had to be downloaded.
+    DownloadedHits,
     Misses,
     HitBytes,
     Published,
@@ -46,6 +48,7 @@ impl Counter {
             Self::RemoteErrors => 11,
             Self::SampledShards => 12,
             Self::LogBytes => 13,
+            Self::DownloadedHits => 14,
             Self::Removed(cause) => 16 + cause as usize,
         }
     }

@@ -10,7 +10,9 @@ use super::IfAbsent;
 use super::dir::Dir;
 use crate::error::{Context, Result, err};
 
-const VERSION: u64 = 1;
+/// A store has the oldest format that can hold what is in it, so that older releases can share it.
+pub(super) const FIRST: u64 = 1;
+pub(super) const NEWEST: u64 = 2;
 pub(super) const FORMAT: &str = "format";
 const TAG: &str = "CACHEDIR.TAG";
 const TAG_TEXT: &str = "Signature: 8a477f597d28d172789f06886806bc55
@@ -71,14 +73,18 @@ fn make_root(path: &Path) -> io::Result<Dir> {
 }
 
 pub(super) fn has_format(root: &Dir) -> Result<bool> {
-    let Some(bytes) = root.read(FORMAT, 64)? else { return Ok(false) };
+    version(root).map(|version| version.is_some())
+}
+
+pub(super) fn version(root: &Dir) -> Result<Option<u64>> {
+    let Some(bytes) = root.read(FORMAT, 64)? else { return Ok(None) };
     let path = root.path();
     match String::from_utf8_lossy(&bytes).trim().parse::<u64>() {
-        Ok(VERSION) => Ok(true),
-        Ok(newer) if newer > VERSION => Err(err!(
+        Ok(version @ FIRST..=NEWEST) => Ok(Some(version)),
+        Ok(newer) if newer > NEWEST => Err(err!(
             Invalid,
             "the store {path:?} has format {newer}, which is newer than this program's format \
-             {VERSION}; upgrade digestfs"
+             {NEWEST}; upgrade digestfs"
         )),
         _ => Err(err!(
             Invalid,
@@ -98,15 +104,19 @@ pub(super) fn restore(root: &Dir) -> Result<()> {
     Ok(())
 }
 
+pub(super) fn set_version(root: &Dir, version: u64) -> Result<()> {
+    write(root, FORMAT, &format!("{version}\n")).and_then(|()| root.sync())
+}
+
+fn write(root: &Dir, name: &str, text: &str) -> Result<()> {
+    root.write_to(&format!("{UNFINISHED}{:x}", fastrand::u64(..)), text.as_bytes(), root, name)
+}
+
 fn write_format(root: &Dir) -> Result<()> {
     root.make_private()?;
-    let write = |name, text: &str| {
-        let draft = format!("{UNFINISHED}{:x}", fastrand::u64(..));
-        root.write_to(&draft, text.as_bytes(), root, name)
-    };
-    write(FORMAT, &format!("{VERSION}\n"))?;
+    write(root, FORMAT, &format!("{FIRST}\n"))?;
     // Second, because a directory with anything but a `format` in it is refused.
-    write(TAG, TAG_TEXT)?;
+    write(root, TAG, TAG_TEXT)?;
     // This also covers the root's own entry, in parents that we may not be able to open.
     root.sync_filesystem()
 }

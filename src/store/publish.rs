@@ -13,7 +13,7 @@ use super::limits::reservation_for;
 use super::locks::Hold;
 use super::objects::{Health, StoredFile, object_path};
 use super::staged::{Staged, Verified};
-use super::uploads::Upload;
+use super::uploads::{ROOT, Upload};
 use super::{Areas, Dir, Events, Locks, Objects, Quarantine, Settings, Uploads, Uses};
 use crate::digest::{Blob, Digest};
 use crate::error::{Result, err};
@@ -27,6 +27,8 @@ pub(crate) enum Origin {
     File,
     /// A tree's message, which goes up after what it names.
     Directory,
+    /// The message of a whole tree, whose packs go up with it.
+    Root,
     /// A name's content, which goes up under that name instead.
     Name,
     Remote,
@@ -156,21 +158,22 @@ impl Publisher {
     fn upload_for(&self, digest: Digest, origin: Origin) -> Option<Upload> {
         let upload = match origin {
             Origin::File => Upload::Object(digest),
-            Origin::Directory => Upload::Directory(digest),
+            Origin::Directory | Origin::Root => Upload::Directory(digest),
             Origin::Name | Origin::Remote => return None,
         };
         self.settings.get().uploads().then_some(upload)
     }
 
-    fn queue_object(
+    pub fn queue_object(
         &self,
         wait: Wait,
         digest: Digest,
         origin: Origin,
         user: Option<u32>,
     ) -> Result<()> {
+        let note = if origin == Origin::Root { ROOT } else { b"" };
         self.upload_for(digest, origin)
-            .map_or(Ok(()), |upload| self.uploads.enqueue(wait, upload, b"", user))
+            .map_or(Ok(()), |upload| self.uploads.enqueue(wait, upload, note, user))
     }
 
     fn areas_changed_by(&self, digest: Digest, origin: Origin) -> impl Iterator<Item = Area> {
@@ -233,6 +236,12 @@ impl Batch {
     pub fn append(&mut self, mut other: Self) {
         self.members.append(&mut other.members);
         self.bytes += other.bytes;
+    }
+
+    /// Takes note that its one member is a tree's root.
+    pub fn into_root(mut self) -> Self {
+        self.members.iter_mut().for_each(|member| member.origin = Origin::Root);
+        self
     }
 
     /// Lets go of all members but the last.

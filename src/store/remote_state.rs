@@ -7,11 +7,13 @@ use std::time::Duration;
 use derive_new::new;
 
 use super::Mapping;
-use super::shared::word_for;
+use super::shared::{Word, word_for};
+use crate::address::Address;
 use crate::clock;
 use crate::digest::Digest;
 
 const ABSENCE_LASTS: Duration = Duration::from_secs(5);
+const SENT_TREE_LASTS: Duration = Duration::from_secs(3600);
 /// A stamp is the top of a hash, over the low bits of the time in milliseconds.
 const TIME_MASK: u64 = (1 << 36) - 1;
 
@@ -33,17 +35,23 @@ impl RemoteItem {
     }
 }
 
-fn now_millis() -> u64 {
-    clock::since_epoch(clock::now()).as_millis() as u64
-}
-
 fn stamp(hash: u64) -> u64 {
-    hash & !TIME_MASK | now_millis() & TIME_MASK
+    hash & !TIME_MASK | clock::millis() & TIME_MASK
 }
 
 /// The time in `stamp`, if it was made for `hash`.
 fn time_in(stamp: u64, hash: u64) -> Option<u64> {
     ((stamp ^ hash) & !TIME_MASK == 0).then_some(stamp & TIME_MASK)
+}
+
+fn is_recent<const N: usize>(table: &[Word; N], hash: u64, lasts: Duration) -> bool {
+    time_in(word_for(table, hash).get(), hash).is_some_and(|time| {
+        Duration::from_millis(clock::millis().wrapping_sub(time) & TIME_MASK) < lasts
+    })
+}
+
+fn hash_of_tree(address: &Address, root: Digest) -> u64 {
+    Digest::of(format!("{address} {root}")).prefix()
 }
 
 #[derive(new)]
@@ -60,10 +68,17 @@ impl RemoteState {
     }
 
     pub fn is_noted_absent(&self, item: RemoteItem) -> bool {
-        let hash = item.hash();
-        time_in(word_for(&self.shared.absences, hash).get(), hash).is_some_and(|time| {
-            Duration::from_millis(now_millis().wrapping_sub(time) & TIME_MASK) < ABSENCE_LASTS
-        })
+        is_recent(&self.shared.absences, item.hash(), ABSENCE_LASTS)
+    }
+
+    /// Notes that every member of a tree was just seen on the remote at `address`.
+    pub fn note_tree_sent(&self, address: &Address, root: Digest) {
+        let hash = hash_of_tree(address, root);
+        word_for(&self.shared.sent_trees, hash).set(stamp(hash));
+    }
+
+    pub fn is_tree_sent(&self, address: &Address, root: Digest) -> bool {
+        is_recent(&self.shared.sent_trees, hash_of_tree(address, root), SENT_TREE_LASTS)
     }
 
     /// Tells those who wait for a transfer that it is getting on.

@@ -7,9 +7,10 @@ use derive_new::new;
 use parking_lot::{Mutex, RwLock};
 
 use super::locks::{Domain, LockKey};
-use super::{Dir, Locks, Session};
+use super::{Dir, Locks, Session, format};
 use crate::config::{self, Config};
 use crate::error::{Error, Result, err};
+use crate::seam;
 use crate::wait::Wait;
 
 const FILE: &str = "config.toml";
@@ -80,13 +81,30 @@ impl Settings {
     /// Changes one setting, durably. It works in a full cache, since it may be the cure.
     pub fn set(&self, wait: Wait, key: &str, typed: &str) -> Result<()> {
         let _editing = self.locks.lock(wait, LockKey::numbered(Domain::Task, 0))?;
-        let text = config::edit(&self.config_text()?, key, typed)?;
-        self.session.staging_dir()?.write_to(
-            &self.session.new_file_name(),
-            text.as_bytes(),
-            &self.root,
-            FILE,
-        )?;
+        let before = self.config_text()?;
+        let text = config::edit(&before, key, typed)?;
+        if !config::needs_format_2(key, typed)
+            || format::version(&self.root)? != Some(format::FIRST)
+        {
+            return self.write(&text);
+        }
+        let refuse_older = || self.session.check_no_first_release(wait).map_err(|it| it.about(key));
+        refuse_older()?;
+        seam::reach("peers-checked");
+        format::set_version(&self.root, format::NEWEST)?;
+        self.write(&text)?;
+        // One may have started since the first look. Any later one meets the setting, and exits.
+        refuse_older().or_else(|error| {
+            self.write(&before)?;
+            format::set_version(&self.root, format::FIRST).and(Err(error))
+        })?;
+        log::warn!("the store has format 2 from now on, which the first release cannot open");
+        Ok(())
+    }
+
+    fn write(&self, text: &str) -> Result<()> {
+        let (staging, draft) = (self.session.staging_dir()?, self.session.new_file_name());
+        staging.write_to(&draft, text.as_bytes(), &self.root, FILE)?;
         self.root.sync()
     }
 }

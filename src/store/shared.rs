@@ -152,6 +152,7 @@ pub(super) struct State {
     /// The latest holds on trees, as a ring.
     pub tree_holds: [Word; 1024],
     pub greetings: [Greeting; SLOTS],
+    pub sent_trees: [Word; 1024],
 }
 
 impl State {

@@ -20,6 +20,9 @@ use crate::error::Result;
 use crate::namespace::{NameKey, Namespace};
 use crate::wait::Wait;
 
+/// Stands in place of a name in the entry of a tree's root.
+pub(super) const ROOT: &[u8] = b"root";
+
 /// In the order in which they go up.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) enum Upload {
@@ -109,7 +112,9 @@ impl Uploads {
         let mut entry = if is_plain { Entry::default() } else { self.entry(upload)? };
         // An empty file takes no block.
         let space = if is_plain || !entry.to_bytes().is_empty() { 0 } else { BLOCK };
-        entry.name = name.into();
+        if !name.is_empty() {
+            entry.name = name.into();
+        }
         entry.users.extend(user.filter(|user| !entry.users.contains(user)));
         if space > 0 {
             self.limits.reserve(space)?;
@@ -129,6 +134,16 @@ impl Uploads {
     fn entry(&self, upload: Upload) -> Result<Entry> {
         let bytes = self.root.read(Area::Uploads.path().join(upload.file_name()), 1 << 20)?;
         Ok(Entry::from_bytes(&bytes.unwrap_or_default()))
+    }
+
+    /// Queues a name, if it is of a kind that travels.
+    pub fn enqueue_name(&self, wait: Wait, key: &NameKey, user: Option<u32>) -> Result<()> {
+        let name = if key.namespace.is_sharded { b"" } else { key.name.as_os_str().as_bytes() };
+        Upload::of(key).map_or(Ok(()), |upload| self.enqueue(wait, upload, name, user))
+    }
+
+    pub fn is_root(&self, upload: Upload) -> bool {
+        matches!(upload, Upload::Directory(_)) && self.entry(upload).is_ok_and(|it| it.name == ROOT)
     }
 
     pub fn is_queued_for(&self, upload: Upload, user: u32) -> Result<bool> {

@@ -198,6 +198,11 @@ fn named_twice(name: &str) -> Error {
     err!(NotATree, "it has the name {name:?} twice")
 }
 
+/// Whether `start` begins as a message does: with a file, a directory or a symlink.
+pub(crate) fn may_start_message(start: &[u8]) -> bool {
+    matches!(start, [0x0a | 0x12 | 0x1a, ..])
+}
+
 pub(super) fn check_size(size: u64) -> Result<()> {
     match size {
         ..=MAX_MESSAGE => Ok(()),

@@ -2,9 +2,10 @@
 
 mod decoding;
 mod message;
+pub(crate) mod pack;
 mod walk;
 
-pub(crate) use message::{Directory, Entry, Kind, MAX_MESSAGE};
+pub(crate) use message::{Directory, Entry, Kind, MAX_MESSAGE, may_start_message};
 pub(crate) use walk::{load, load_with, walk};
 
 /// How many directories may lie below a tree's root, one inside the other.

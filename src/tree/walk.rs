@@ -16,6 +16,8 @@ pub(crate) struct Members {
     pub files: Vec<Blob>,
     /// Each after all that lie below it.
     pub directories: Vec<Digest>,
+    /// For each of those, how many levels lie below it.
+    pub heights: Vec<usize>,
     /// Directories whose messages are not at hand.
     pub unread: Vec<Digest>,
 }
@@ -129,6 +131,7 @@ impl<L: FnMut(Digest) -> Result<Option<(Directory, u64)>>> Walk<L> {
                     self.check(depth, extent.entries)?;
                 }
                 self.members.directories.push(digest);
+                self.members.heights.push(extent.height);
             }
         }
         self.seen.insert(digest, extent);

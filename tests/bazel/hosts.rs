@@ -131,7 +131,7 @@ fn conditions_hold_per_host_and_the_last_upload_wins() {
     second.run(&["push"]).ok();
     first.run(&["push"]).ok();
     seams.set_clock_ahead(STALE);
-    assert_eq!([get(&second, "name"), get(&second, "name")], [late.hex.clone(), early.hex.clone()]);
+    assert_eq!(get(&second, "name"), early.hex);
 
     // A host that has not seen the name loads it before it judges a condition.
     let third = sandbox.with_store("third");

@@ -83,7 +83,6 @@ fn a_refresh_that_fails_or_finds_nothing_keeps_the_value() {
         seams.set_clock_ahead(STALE * round);
         server.heal();
         server.fail("GET", "/ac/", fault);
-        // A command refreshes before it exits.
         for _ in 0..2 {
             assert_eq!(sandbox.run(&["ref", "get", "name"]).ok().stdout.trim(), value.hex);
         }

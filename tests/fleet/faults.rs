@@ -43,7 +43,7 @@ fn a_length_that_is_too_large() {
 
 #[test]
 fn a_cut_body() {
-    fails_cleanly(Fault::CutAfter(SIZE / 2), "the connection failed");
+    fails_cleanly(Fault::CutAfter(SIZE / 2), "cannot be resumed");
 }
 
 #[test]
@@ -68,7 +68,7 @@ fn an_unavailable_server() {
 }
 
 #[test]
-fn passing_faults_are_retried_from_the_first_byte() {
+fn passing_faults_are_retried_also_without_ranges() {
     let (host, server) = begin();
     let (mount, blob) = (host.mount(&[]), offer(&server, 1, SIZE));
     for fault in [Fault::Status(503), Fault::CutAfter(SIZE / 2), Fault::Hangup] {
@@ -89,7 +89,7 @@ fn a_wrong_size_at_stat_neither_cuts_nor_pads_a_read() {
     }
     let blob = offer(&server, 0, SIZE);
     server.fail("HEAD", &blob.hex, Fault::WrongSize(0));
-    assert!(!mount.serves(&blob));
+    assert!(mount.serves(&blob));
 }
 
 #[test]

@@ -6,10 +6,13 @@ mod servers;
 mod support;
 
 mod backends;
+mod crowds;
+mod doubts;
 mod faults;
 mod hosts;
 mod neighbours;
 mod outages;
+mod packs;
 mod reading;
 mod secrets;
 mod sharing;

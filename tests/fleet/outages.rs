@@ -120,8 +120,9 @@ fn an_outage_ends_while_a_long_upload_is_under_way() {
     let gate = server.hold("PUT", "");
     host.put(&Blob::of("slow"));
     gate.await_arrivals(1);
-    server.fail_times(2, "HEAD", &blob.hex, Fault::Status(503));
+    server.fail("HEAD", "", Fault::Status(503));
     assert!(!mount.serves(&blob));
+    server.heal();
     eventually("the remote is asked again", || mount.serves(&blob));
     assert_eq!(server.count("PUT", ""), 1, "the first attempt is still under way");
 }

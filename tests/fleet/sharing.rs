@@ -107,9 +107,9 @@ fn a_waiter_takes_over_from_a_stopped_fetcher_while_other_fetches_get_on() {
     let (host, server) = begin();
     let (mount, blob) = (host.mount(&[]), offer(&server, 1, MIB));
     // These digits choose the word in which a transfer shows its signs of life.
-    let seed = (0..).find(|&seed| Blob::seeded(seed, KIB).hex[14..16] == blob.hex[14..16]);
-    let neighbour = offer(&server, seed.unwrap(), KIB);
-    server.fail("GET", &neighbour.hex, Fault::Trickle(Duration::from_millis(500)));
+    let seed = (0..).find(|&seed| Blob::seeded(seed, 40 * KIB).hex[14..16] == blob.hex[14..16]);
+    let neighbour = offer(&server, seed.unwrap(), 40 * KIB);
+    server.fail("GET", &neighbour.hex, Fault::Pieces(200, Duration::from_millis(500)));
     let _slow = host.start(&["fetch", &neighbour.hex]);
 
     let gate = hold_halfway(&server, &blob);
@@ -130,8 +130,8 @@ fn a_waiter_takes_over_from_a_stopped_fetcher_while_other_fetches_get_on() {
 #[ignore = "a download of 13 seconds"]
 fn a_slow_fetch_that_gets_on_is_not_taken_over() {
     let (host, server) = begin();
-    let (mount, blob) = (host.mount(&[]), offer(&server, 1, 26));
-    server.fail("GET", "", Fault::Trickle(Duration::from_millis(500)));
+    let (mount, blob) = (host.mount(&[]), offer(&server, 1, 26 * 200));
+    server.fail("GET", "", Fault::Pieces(200, Duration::from_millis(500)));
     let mut readers = [host.start(&["get", &blob.hex]), cat(&host, mount.object(&blob))];
     readers.iter_mut().for_each(|reader| assert_reads(reader, &blob));
     assert_eq!(server.count("GET", ""), 1);
@@ -178,8 +178,8 @@ fn what_is_too_long_for_a_tree_still_reaches_a_waiter_that_wants_a_file() {
 #[test]
 fn a_waiter_tries_less_often_the_longer_it_has_waited() {
     let (host, server) = begin();
-    let blob = offer(&server, 1, KIB);
-    server.fail("GET", "", Fault::Trickle(Duration::from_millis(100)));
+    let blob = offer(&server, 1, 100 * KIB);
+    server.fail("GET", "", Fault::Pieces(100, Duration::from_millis(100)));
     let _fetcher = host.start(&["fetch", &blob.hex]);
     eventually("the download begins", || server.count("GET", "") == 1);
     let await_attempts = |seams: &Seams, count| {

@@ -15,12 +15,12 @@ fn a_tree_loads_directory_by_directory() {
         let root = mount.path(if own_mount { "" } else { &tree });
         assert_eq!(fs::read_dir(&root).unwrap().count(), 6);
         assert_eq!(fs::metadata(root.join("top")).unwrap().len(), 4);
-        assert_eq!(server.count("GET", ""), 1);
+        assert_eq!(server.count("GET", "/cas/"), 1);
         assert_eq!(fs::read(root.join("a/inner")).unwrap(), b"inner\n");
-        assert_eq!(server.count("GET", ""), 3);
+        assert_eq!(server.count("GET", "/cas/"), 3);
         assert_eq!(errno(fs::metadata(root.join("a/absent"))), libc::ENOENT);
         assert_eq!(fs::read(root.join("nothing")).unwrap(), b"");
-        assert_eq!(server.count("GET", ""), 3);
+        assert_eq!(server.count("GET", "/cas/"), 3);
         host.run(&["has", "--local", &tree]).exits(1);
         host.run(&["has", &tree]).ok();
         assert!(!host.stores(&sample_files()[0]));
@@ -38,7 +38,7 @@ fn fetch_and_pin_bring_a_whole_tree_in_parallel() {
         gates.iter().for_each(|gate| gate.open());
         running.wait().ok();
         host.run(&["has", "--local", &tree]).ok();
-        assert_eq!((server.count("GET", ""), &host.status()["upload_queue"]), (8, &0.into()));
+        assert_eq!((server.count("GET", "/cas/"), &host.status()["upload_queue"]), (8, &0.into()));
     }
 }
 

@@ -148,6 +148,7 @@ fn uploads_that_keep_failing_do_not_starve_the_rest() {
 #[test]
 fn an_upload_that_succeeds_does_not_clear_an_earlier_failure_from_status() {
     let (host, server) = begin();
+    host.configure("transfers", "10");
     let mut blobs = Vec::from_iter((0..10).map(|seed| Blob::seeded(seed, KIB)));
     blobs.iter().for_each(|blob| host.put(blob));
     // They go up in this order, eight at once. With seven held, one thread takes the last three in

@@ -1,4 +1,4 @@
-//! `v1/` is a store of format 1. It is never changed or made again: a new format gets a new fixture.
+//! `v1/` and `v2/` are stores of those formats. Once released, one is never changed or made again.
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
@@ -9,10 +9,15 @@ use serde_json::json;
 use crate::support::{Blob, Sandbox, Test};
 
 const TREE: &str = "trees/9c19934145c88713a9a29d2fc256fb11cb50aa0d357ccc405851a26e8611b8a8";
+const PACKED_TREE: &str = "trees/842f3131f1e9aee46b4244818d65510d1dd2bacffd5b33a5cdd544a8d6162bdc";
 
 fn copy_of_fixture() -> Test {
+    copy_of("v1")
+}
+
+fn copy_of(version: &str) -> Test {
     let sandbox = Sandbox::begin();
-    let fixture = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/format/v1");
+    let fixture = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/format").join(version);
     sandbox.spawn(sandbox.program("cp").arg("-R").arg(fixture).arg(&sandbox.store)).wait().ok();
     sandbox
 }
@@ -75,7 +80,38 @@ fn its_queued_uploads_go_up() {
 #[test]
 fn a_newer_format_is_refused_untouched() {
     let sandbox = copy_of_fixture();
-    fs::write(sandbox.store.join("format"), "2\n").unwrap();
+    fs::write(sandbox.store.join("format"), "3\n").unwrap();
     sandbox.run(&["status"]).exits(2).says("newer");
     assert!(!sandbox.store.join("run").exists());
+}
+
+#[test]
+fn only_what_format_1_cannot_hold_takes_a_store_to_format_2() {
+    for (key, value) in [("transfers", "4"), ("remote", "az://cache/ci")] {
+        let sandbox = copy_of_fixture();
+        let format = || fs::read_to_string(sandbox.store.join("format")).unwrap();
+        let mount = sandbox.mount(&["--read-only"]);
+        sandbox.shell("digestfs config transfers default; digestfs config remote s3://bucket").ok();
+        sandbox.run(&["config", "transfers", "0"]).exits(2);
+        assert_eq!(format(), "1\n");
+        sandbox.configure(key, value);
+        assert_eq!(format(), "2\n");
+        assert_eq!(fs::read_to_string(mount.path("pins/tools/link")).unwrap(), "notes\n");
+        assert_eq!(sandbox.run(&["verify", "--json"]).ok().json()["objects"], 8);
+    }
+}
+
+#[test]
+fn a_store_of_format_2_is_read_and_so_are_packs() {
+    let sandbox = copy_of("v2/store");
+    let settings = sandbox.run(&["config", "--json"]).ok().json();
+    assert_eq!((&settings["remote"], &settings["transfers"]), (&json!("az://cache/ci"), &json!(4)));
+    sandbox.run(&["verify"]).ok();
+    assert_eq!(sandbox.run(&["get", "pins/greeting"]).ok().stdout, "hello\n");
+
+    // That remote has the tree's packs, and none of its plain keys.
+    let remote = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/format/v2/remote");
+    sandbox.configure("remote", &format!("file://{}", remote.display()));
+    sandbox.run(&["get", PACKED_TREE, "copy"]).ok();
+    assert_eq!(fs::read_to_string(sandbox.path("copy/sub/40")).unwrap(), "40\n");
 }

@@ -18,7 +18,7 @@ fn with_repair(world: &mut World) {
     world.advance(STALE);
     let refresh = world.hold("name-loaded", &["ref", "get", "name"]);
     world.advance(EXPIRED);
-    assert_eq!(refresh.finish().ok().stdout.trim(), old.hex);
+    refresh.finish().exits(1);
     world.check(&[(REF, None)], &[(&old, "published uploaded"), (&late, "")]);
 }
 

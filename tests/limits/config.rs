@@ -15,6 +15,7 @@ fn a_file_reads_the_same_however_it_was_saved() {
     let expected = json!({
         "max-size": 10u64 << 30, "min-free": 1_000_000_000, "max-age": "2h", "sync": false,
         "verify-reads": false, "remote": null, "upload": true, "instance-credentials": false,
+        "transfers": "default",
     });
     for text in [
         plain.to_owned(),

@@ -66,6 +66,9 @@ fn lay_out_tree(sandbox: &Sandbox) -> [Blob; 3] {
     for (name, blob) in ["top", "sub/inner", "sub/large"].iter().zip(&files) {
         sandbox.write(format!("tree/{name}"), &blob.bytes);
     }
+    // Enough of them for packs.
+    (0..40)
+        .for_each(|number| drop(sandbox.write(format!("tree/many/{number}"), number.to_string())));
     sandbox.shell("chmod +x tree/top; ln -s top tree/link; mkdir tree/empty").ok();
     files
 }

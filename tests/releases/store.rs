@@ -122,3 +122,33 @@ fn each_clears_up_after_the_others_dead_daemon() {
         one.run(&["verify"]).ok();
     });
 }
+
+#[test]
+#[ignore = "needs a released program"]
+fn the_step_to_format_2_waits_until_no_released_process_has_the_store_open() {
+    old_and_new(|old, new| {
+        let (mount, blob) = (old.mount(&[]), Blob::of("kept"));
+        mount.publish(&blob).unwrap();
+        let process = format!("process {}", mount.daemon.pid());
+        for (key, value) in [("transfers", "4"), ("remote", "az://cache")] {
+            new.run(&["config", key, value]).exits(2).says(&process).says("restart");
+        }
+        assert!(mount.serves(&blob));
+        mount.unmount();
+
+        // One that starts in the middle of the step undoes it.
+        let (steered, seams) = new.steered();
+        let checked = seams.pause("peers-checked");
+        let mut step = steered.start(&["config", "transfers", "4"]);
+        checked.wait_until_reached();
+        let mount = old.mount(&[]);
+        checked.resume();
+        step.wait().exits(2).says("restart");
+        old.run(&["status"]).ok();
+        mount.unmount();
+
+        new.configure("transfers", "4");
+        old.run(&["status"]).exits(2).says("newer");
+        assert!(new.mount(&[]).serves(&blob));
+    });
+}

@@ -32,6 +32,18 @@ pub enum Fault {
     CutAfter(usize),
     /// Sends the body a byte at a time, with this pause before each.
     Trickle(Duration),
+    /// Sends the body in pieces of this size, with this pause before each.
+    Pieces(usize, Duration),
+    /// As [`Self::NoLength`], and pauses before each half of the body.
+    SlowWithoutLength(Duration),
+    /// Answers with 200 and a sign-in page.
+    Page,
+    /// Answers with this status and this `Retry-After`.
+    RetryAfter(u16, String),
+    /// Encodes the body unless the client asks for `identity`.
+    Compress,
+    /// Refuses a body without a checksum, as S3 does under Object Lock.
+    WantChecksum,
     /// Decides on the answer, then holds it until the gate opens. A PUT is stored only then.
     Hold(Gate),
     /// Sends this many bytes of the body, and the rest when the gate opens.
@@ -85,6 +97,7 @@ struct State {
     rules: Vec<Rule>,
     gates: Vec<Gate>,
     connections: HashMap<usize, TcpStream>,
+    takes_ranges: bool,
     stopped: bool,
 }
 
@@ -110,6 +123,15 @@ impl HttpCache {
     /// Stores `bytes` under a path such as `/cas/<hex>`.
     pub fn insert(&self, path: &str, bytes: impl Into<Vec<u8>>) {
         self.state().entries.insert(path.into(), bytes.into());
+    }
+
+    /// From now on, answers a `Range` with those bytes alone.
+    pub fn take_ranges(&self) {
+        self.state().takes_ranges = true;
+    }
+
+    pub fn paths(&self) -> Vec<String> {
+        self.state().entries.keys().cloned().collect()
     }
 
     pub fn remove(&self, path: &str) {
@@ -203,7 +225,7 @@ fn accept(listener: &TcpListener, state: &Arc<Mutex<State>>) {
 fn serve(client: &mut BufReader<TcpStream>, state: &Mutex<State>) -> io::Result<bool> {
     let request = Request::read(client)?;
     let upload = request.read_body(client)?;
-    let (fault, entry) = {
+    let (fault, entry, takes_ranges) = {
         let mut state = state.lock().unwrap();
         state.log.push(request.clone());
         let mut rules = state.rules.iter_mut().filter(|rule| rule.times > 0);
@@ -211,15 +233,22 @@ fn serve(client: &mut BufReader<TcpStream>, state: &Mutex<State>) -> io::Result<
             rule.times -= 1;
             rule.fault.clone()
         });
-        (fault, state.entries.get(request.path()).cloned())
+        (fault, state.entries.get(request.path()).cloned(), state.takes_ranges)
     };
     if let Some(Fault::Hold(gate)) = &fault {
         gate.pass();
     }
-    let (status, body) = match (&fault, request.method.as_str()) {
+    let (mut status, mut body) = match (&fault, request.method.as_str()) {
         (Some(Fault::Hangup), _) => return Ok(false),
-        (Some(Fault::Status(status) | Fault::Redirect(status, _)), _) => (*status, Vec::new()),
+        (
+            Some(Fault::Status(status) | Fault::Redirect(status, _) | Fault::RetryAfter(status, _)),
+            _,
+        ) => (*status, Vec::new()),
         (Some(Fault::Reply(status, text)), _) => (*status, text.clone().into()),
+        (Some(Fault::Page), _) => (200, b"<html><form>Sign in</form></html>".into()),
+        (Some(Fault::WantChecksum), _) if request.header("content-md5").is_none() => {
+            (400, b"<Error><Code>InvalidRequest</Code></Error>".into())
+        }
         (_, "GET" | "HEAD") => entry.map_or((404, Vec::new()), |bytes| (200, bytes)),
         (_, "PUT") if request.header("content-length").is_none() => (411, Vec::new()),
         (_, "PUT") => {
@@ -229,33 +258,60 @@ fn serve(client: &mut BufReader<TcpStream>, state: &Mutex<State>) -> io::Result<
         _ => (405, Vec::new()),
     };
 
+    let mut more = String::new();
+    if takes_ranges && status == 200 && request.method == "GET" {
+        more += "Accept-Ranges: bytes\r\n";
+        if let Some((first, last)) = request.range() {
+            let last = last.unwrap_or(usize::MAX).min(body.len() - 1);
+            more += &format!("Content-Range: bytes {first}-{last}/{}\r\n", body.len());
+            (status, body) = (206, body[first..=last].to_vec());
+        }
+    }
+    if matches!(fault, Some(Fault::Compress))
+        && request.header("accept-encoding") != Some("identity")
+    {
+        more += "Content-Encoding: gzip\r\n";
+        body.truncate(body.len() / 2);
+    }
+
     let client = client.get_mut();
-    client.write_all(head(status, body.len(), fault.as_ref()).as_bytes())?;
+    client.write_all(head(status, body.len(), fault.as_ref(), &more).as_bytes())?;
     if request.method == "HEAD" {
         return Ok(true);
     }
     send_body(client, &body, fault.as_ref())?;
-    Ok(!matches!(fault, Some(Fault::CutAfter(_) | Fault::WrongSize(_) | Fault::NoLength)))
+    Ok(!matches!(
+        fault,
+        Some(
+            Fault::CutAfter(_)
+                | Fault::WrongSize(_)
+                | Fault::NoLength
+                | Fault::SlowWithoutLength(_)
+        )
+    ))
 }
 
-fn head(status: u16, length: usize, fault: Option<&Fault>) -> String {
+fn head(status: u16, length: usize, fault: Option<&Fault>, more: &str) -> String {
     let headers = match fault {
-        Some(Fault::NoLength) => "Connection: close".into(),
+        Some(Fault::NoLength | Fault::SlowWithoutLength(_)) => "Connection: close".into(),
+        Some(Fault::Page) => format!("Content-Length: {length}\r\nContent-Type: text/html"),
+        Some(Fault::RetryAfter(_, time)) => format!("Content-Length: 0\r\nRetry-After: {time}"),
         Some(Fault::WrongSize(size)) => format!("Content-Length: {size}\r\nConnection: close"),
         Some(Fault::Redirect(_, location)) => format!("Content-Length: 0\r\nLocation: {location}"),
         _ => format!("Content-Length: {length}"),
     };
-    format!("HTTP/1.1 {status} Test\r\nETag: \"test\"\r\n{headers}\r\n\r\n")
+    format!("HTTP/1.1 {status} Test\r\nETag: \"test\"\r\n{more}{headers}\r\n\r\n")
 }
 
 fn send_body(client: &mut TcpStream, body: &[u8], fault: Option<&Fault>) -> io::Result<()> {
     match fault {
         Some(Fault::WrongBytes) => client.write_all(&Vec::from_iter(body.iter().map(|byte| !byte))),
         Some(Fault::CutAfter(length)) => client.write_all(&body[..body.len().min(*length)]),
-        Some(Fault::Trickle(pause)) => body.chunks(1).try_for_each(|byte| {
-            thread::sleep(*pause);
-            client.write_all(byte)
-        }),
+        Some(Fault::Trickle(pause)) => send_slowly(client, body, 1, *pause),
+        Some(Fault::Pieces(size, pause)) => send_slowly(client, body, *size, *pause),
+        Some(Fault::SlowWithoutLength(pause)) => {
+            send_slowly(client, body, body.len() / 2 + 1, *pause)
+        }
         Some(Fault::HoldAfter(length, gate)) => {
             let (first, rest) = body.split_at(body.len().min(*length));
             client.write_all(first)?;
@@ -264,4 +320,16 @@ fn send_body(client: &mut TcpStream, body: &[u8], fault: Option<&Fault>) -> io::
         }
         _ => client.write_all(body),
     }
+}
+
+fn send_slowly(
+    client: &mut TcpStream,
+    body: &[u8],
+    size: usize,
+    pause: Duration,
+) -> io::Result<()> {
+    body.chunks(size).try_for_each(|piece| {
+        thread::sleep(pause);
+        client.write_all(piece)
+    })
 }

@@ -1,6 +1,7 @@
 //! Just enough of HTTP/1.1 to read a client's request.
 
 use std::io::{self, BufRead, Read};
+use std::time::Instant;
 
 #[derive(Clone, Debug)]
 pub struct Request {
@@ -8,6 +9,7 @@ pub struct Request {
     /// The path and the query, as they were sent.
     pub target: String,
     pub headers: Vec<(String, String)>,
+    pub arrived: Instant,
 }
 
 impl Request {
@@ -18,6 +20,12 @@ impl Request {
     pub fn header(&self, name: &str) -> Option<&str> {
         let found = self.headers.iter().find(|(other, _)| other.eq_ignore_ascii_case(name));
         found.map(|(_, value)| value.as_str())
+    }
+
+    /// The first byte that it asks for, and the last.
+    pub fn range(&self) -> Option<(usize, Option<usize>)> {
+        let (first, last) = self.header("range")?.strip_prefix("bytes=")?.split_once('-')?;
+        Some((first.parse().ok()?, last.parse().ok()))
     }
 
     pub(super) fn read(client: &mut impl BufRead) -> io::Result<Self> {
@@ -31,7 +39,7 @@ impl Request {
         while let Some((name, value)) = next()?.split_once(':') {
             headers.push((name.to_owned(), value.trim().to_owned()));
         }
-        Ok(Self { method: method.into(), target: target.into(), headers })
+        Ok(Self { method: method.into(), target: target.into(), headers, arrived: Instant::now() })
     }
 
     pub(super) fn read_body(&self, client: &mut impl Read) -> io::Result<Vec<u8>> {

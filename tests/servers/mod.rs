@@ -2,13 +2,15 @@
 
 #![allow(dead_code, unused_imports, reason = "each test program uses only some of this")]
 
+mod distance;
 mod http_cache;
 mod message;
 mod real;
 
+pub use distance::Distance;
 pub use http_cache::{Fault, Gate, HttpCache};
 pub use message::Request;
-pub use real::{Minio, Nginx};
+pub use real::{Azurite, Minio, Nginx};
 
 /// How long a test waits for something that should happen at once.
 const DEADLINE: std::time::Duration = std::time::Duration::from_secs(60);

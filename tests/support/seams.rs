@@ -58,6 +58,11 @@ impl Seams {
         }
     }
 
+    /// Makes a mount act as one that may not trace its callers.
+    pub fn hide_system_calls(&self) {
+        self.set("no-tracing", "");
+    }
+
     /// Makes the program claim a version of the shared state that works beside no earlier one.
     pub fn pose_as_later_release(&self) {
         self.set("later-release", "");

@@ -3,15 +3,15 @@
 use std::io::Write;
 
 use super::FULL;
-use super::servers::{HttpCache, Minio, Nginx};
+use super::servers::{Azurite, HttpCache, Minio, Nginx};
 use super::*;
 use crate::error::err;
 use crate::remote::Source;
 
 fn keeps_the_contract(remote: &Remote) {
     remote.probe(FULL).unwrap();
-    // The last size takes three parts on S3.
-    for size in [0, 1, 64 << 10, 256 << 10, 300_001, (16 << 20) + 7] {
+    // The last size goes up in parts, and comes down in ranges.
+    for size in [0, 1, 64 << 10, 256 << 10, 300_001, (40 << 20) + 7] {
         stores_and_serves(remote, size);
     }
     replaces_actions(remote);
@@ -116,4 +116,12 @@ fn minio() {
     let variables = server.environment();
     let variables = variables.each_ref().map(|(name, value)| (*name, value.as_str()));
     keeps_the_contract(&remote(&format!("s3://{}/ci/a b+ü", Minio::BUCKET), &variables));
+}
+
+#[test]
+#[ignore = "needs Azurite"]
+fn azurite() {
+    let server = Azurite::start();
+    let variables = [("AZURE_STORAGE_CONNECTION_STRING", &*server.connection_string())];
+    keeps_the_contract(&remote(&format!("az://{}/ci/a b+ü", Azurite::CONTAINER), &variables));
 }

@@ -34,7 +34,7 @@ fn a_malformed_token_is_named() {
 #[test]
 fn credentials_stay_with_their_origin() {
     let ((server, remote), other) = (http(), HttpCache::start());
-    server.fail("", "/cas/", Fault::Redirect(307, "/moved".into()));
+    server.fail("", &key().to_string(), Fault::Redirect(307, "/moved".into()));
     server.fail("", "/moved", Fault::Redirect(308, format!("{}/first", other.url())));
     other.fail("", "/first", Fault::Redirect(307, "/second".into()));
 
@@ -42,7 +42,7 @@ fn credentials_stay_with_their_origin() {
     assert_eq!(other.entry("/second").unwrap(), BYTES);
     assert_eq!(fetch(&remote, key()).unwrap().unwrap(), BYTES);
     assert!(authorizations(&server).iter().all(Option::is_some));
-    assert_eq!(authorizations(&other), [None, None, None, None]);
+    assert_eq!(authorizations(&other), [const { None }; 6]);
     assert!(!format!("{:?}", other.requests()).contains(SECRET));
 }
 

@@ -1,6 +1,7 @@
 //! Tests of the transport. No remote here sees the environment of the process.
 
 mod address;
+mod azure;
 mod contract;
 mod directory;
 mod faults;
@@ -10,7 +11,7 @@ mod s3;
 mod servers;
 
 use self::servers::HttpCache;
-use super::{Body, Key, Remote};
+use super::{Body, Connector, Key, Remote};
 use crate::wait::Wait;
 use crate::{Digest, ErrorKind, Result};
 
@@ -19,8 +20,13 @@ const FULL: Wait = Wait::COMMAND;
 const SECRET: &str = "hunter2";
 
 fn remote(address: &str, variables: &[(&str, &str)]) -> Remote {
-    let environment = variables.iter().map(|&(name, value)| (name.into(), value.into()));
-    Remote::with_environment(address.parse().unwrap(), false, environment.collect())
+    connect(address, variables, false)
+}
+
+fn connect(address: &str, variables: &[(&str, &str)], instance_credentials: bool) -> Remote {
+    let environment = variables.iter().map(|&(name, value)| (name.into(), value.into())).collect();
+    let address = address.parse().unwrap();
+    Remote::with(Connector { address, instance_credentials, environment, other_owner: None })
 }
 
 fn brief() -> Wait {

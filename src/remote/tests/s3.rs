@@ -10,9 +10,12 @@ fn coded(status: u16, code: &str) -> Fault {
 
 /// A client without keys, for which `server` is both S3 and the metadata service.
 fn keyless(server: &HttpCache, instance_credentials: bool) -> Remote {
-    let names = ["AWS_ENDPOINT_URL", "AWS_METADATA_ENDPOINT"];
-    let environment = names.map(|name| (name.to_owned(), server.url())).into();
-    Remote::with_environment("s3://bucket".parse().unwrap(), instance_credentials, environment)
+    let url = &*server.url();
+    connect(
+        "s3://bucket",
+        &[("AWS_ENDPOINT_URL", url), ("AWS_METADATA_ENDPOINT", url)],
+        instance_credentials,
+    )
 }
 
 #[test]
@@ -94,11 +97,98 @@ fn a_malformed_setting_is_named() {
 
 #[test]
 fn a_curable_400_keeps_an_upload() {
-    for (code, cure) in [("ExpiredToken", "renew"), ("AuthorizationHeaderMalformed", "AWS_REGION")]
-    {
+    for (code, cure) in [
+        ("ExpiredToken", "renew"),
+        ("AuthorizationHeaderMalformed", "AWS_REGION"),
+        ("RequestExpired", "clock"),
+        ("RequestTimeTooSkewed", "clock"),
+        ("KMS.DisabledException", "(KMS.DisabledException)"),
+    ] {
         let (server, remote) = s3();
         server.fail("PUT", "", coded(400, code));
         assert_fails(remote.put(FULL, key(), Source::Bytes(BYTES)), Unavailable, cure);
+        server.fail("", "", coded(400, code));
+        assert_fails(remote.size(FULL, key()), Unavailable, code);
+    }
+}
+
+#[test]
+fn a_container_gets_its_role_for_a_token() {
+    for token in [Some("container token"), None] {
+        let (server, _) = s3();
+        server.insert(
+            "/role",
+            r#"{"AccessKeyId": "rolekey", "SecretAccessKey": "s", "Token": "t",
+                "Expiration": "2999-01-01T00:00:00Z"}"#,
+        );
+        let (url, role) = (server.url(), format!("{}/role", server.url()));
+        let mut variables = vec![
+            ("AWS_ENDPOINT_URL", &*url),
+            ("AWS_METADATA_ENDPOINT", &*url),
+            ("AWS_CONTAINER_CREDENTIALS_FULL_URI", &*role),
+        ];
+        variables.extend(token.map(|token| ("AWS_CONTAINER_AUTHORIZATION_TOKEN", token)));
+        assert_fails(
+            fetch(&remote("s3://bucket", &variables), key()),
+            Unavailable,
+            "instance-cred",
+        );
+        assert_eq!(
+            fetch(&connect("s3://bucket", &variables, true), key()).unwrap().unwrap(),
+            BYTES
+        );
+        let [asked, signed] = &server.requests()[..] else { panic!("{:?}", server.requests()) };
+        assert_eq!((asked.path(), asked.header("authorization")), ("/role", token));
+        assert!(signed.header("authorization").unwrap().contains("Credential=rolekey/"));
+    }
+}
+
+#[test]
+fn a_bucket_that_wants_checksums_gets_them_from_then_on() {
+    let (server, remote) = s3();
+    server.fail("PUT", "", Fault::WantChecksum);
+    for puts in [2, 3] {
+        remote.put(FULL, key(), Source::Bytes(b"abc")).unwrap();
+        assert_eq!(server.count("PUT", ""), puts);
+    }
+    let last = server.requests().into_iter().rfind(|request| request.method == "PUT").unwrap();
+    assert_eq!(last.header("content-md5"), Some("kAFQmDzST7DWlj99KOF/cg=="));
+}
+
+#[test]
+fn only_the_part_that_failed_goes_again() {
+    let (server, remote) = s3();
+    server.fail("POST", "?uploads", Fault::Reply(200, "<R><UploadId>up1</UploadId></R>".into()));
+    server.fail("POST", "uploadId", Fault::Reply(200, "<R><ETag>done</ETag></R>".into()));
+    server.fail_times(1, "PUT", "partNumber=2", Fault::Status(500));
+    server.fail_times(1, "PUT", "partNumber=2", coded(503, "SlowDown"));
+    remote.put(FULL, key(), Source::Bytes(&vec![0; 17 << 20])).unwrap();
+    assert_eq!([1, 2, 3].map(|part| server.count("PUT", &format!("partNumber={part}"))), [1, 3, 1]);
+    assert_eq!(server.count("POST", "?uploads"), 1);
+}
+
+#[test]
+#[ignore = "needs MinIO"]
+fn minio_with_a_private_authority_is_trusted_by_its_bundle() {
+    let (server, authority) = Minio::start_with_tls();
+    let address = format!("s3://{}:{}@{}", Minio::KEY, Minio::SECRET, Minio::BUCKET);
+    let endpoint = ("AWS_ENDPOINT_URL", &*server.endpoint().replace("http:", "https:"));
+    let with = |bundle| remote(&address, &[endpoint, ("AWS_CA_BUNDLE", bundle)]);
+    assert_fails(remote(&address, &[endpoint]).probe(FULL), Unavailable, "certificate");
+    assert_fails(with("/dev/null").probe(FULL), Unavailable, "AWS_CA_BUNDLE holds no certificate");
+    with(authority.to_str().unwrap()).put(FULL, key(), Source::Bytes(BYTES)).unwrap();
+}
+
+#[test]
+#[ignore = "needs MinIO"]
+fn minio_with_object_lock_takes_uploads() {
+    let server = Minio::start();
+    server.make_locked_bucket("locked");
+    let address = format!("s3://{}:{}@locked", Minio::KEY, Minio::SECRET);
+    for size in [10, 9 << 20] {
+        let remote = remote(&address, &[("AWS_ENDPOINT_URL", &server.endpoint())]);
+        remote.put(FULL, key(), Source::Bytes(&vec![0; size])).unwrap();
+        assert_eq!(remote.size(FULL, key()).unwrap(), Some(size as u64));
     }
 }
 

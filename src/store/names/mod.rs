@@ -130,9 +130,8 @@ impl Names {
         }
         let upload = Upload::of(key).filter(|_| self.settings.get().uploads());
         let queued = upload.filter(|_| new.as_ref().is_some_and(|new| new.is_local_write));
-        if let (Some(upload), Some(new)) = (queued, &new) {
-            let name = if key.namespace.is_sharded { b"" } else { name.as_encoded_bytes() };
-            self.uploads.enqueue(wait, upload, name, new.staged.user)?;
+        if let (Some(_), Some(new)) = (queued, &new) {
+            self.uploads.enqueue_name(wait, key, new.staged.user)?;
         }
 
         // Before, in case this process dies; and after, for whoever read the old record meanwhile.

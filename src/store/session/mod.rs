@@ -5,6 +5,7 @@
 //! another token.
 
 mod mending;
+mod peers;
 
 use std::ffi::OsStr;
 use std::fs::File;
@@ -16,12 +17,12 @@ use parking_lot::Mutex;
 use rustix::fs::OFlags;
 use serde::{Deserialize, Serialize};
 
+use self::peers::own_version;
 use super::dir::Dir;
 use super::locks::{Domain, Hold, Lock, Locks, Process, slot_key, unannounced_holds};
-use super::shared::{Mapping, SLOTS, Slot, Version};
+use super::shared::{Mapping, SLOTS, Slot};
 use super::{Presence, RUN, STAGING};
 use crate::error::{Context, Result, err};
-use crate::seam;
 
 const LOG: &str = "log";
 /// Stands in for the token of a live process after `run/state` was overwritten.
@@ -51,13 +52,6 @@ pub(crate) struct MountInfo {
     pub log: Option<String>,
     /// Why it takes the remote to be down, if it does.
     pub remote_outage: Option<String>,
-}
-
-fn own_version() -> Version {
-    match seam::is_set("later-release") {
-        true => Version { number: 99, oldest_peer: 99 },
-        false => Version::OWN,
-    }
 }
 
 impl Session {
@@ -103,26 +97,6 @@ impl Session {
             Busy,
             "{SLOTS} processes have this store open, which is the limit; try again later"
         ))
-    }
-
-    /// Each process greets before it looks, so of two that cannot work together, one sees the other.
-    fn check_peers(&self) -> Result<()> {
-        let own = own_version();
-        for (slot, peer) in self.shared.versions() {
-            if (peer.oldest_peer > own.number || own.oldest_peer > peer.number)
-                && let Some(process) = self.locks.holder(slot_key(slot))?
-            {
-                return Err(err!(
-                    Invalid,
-                    "{process} has {:?} open with version {} of its shared state, which cannot work \
-                     beside this program's version {}; use the newer release for both",
-                    self.root.path(),
-                    peer.number,
-                    own.number
-                ));
-            }
-        }
-        Ok(())
     }
 
     fn own_slot(&self) -> &Slot {

@@ -1,0 +1,141 @@
+//! Sending names, each after what it points to.
+
+use std::collections::btree_map::Entry;
+
+use super::{Members, Round, Uploader, is_final};
+use crate::cache::checks::Rigour;
+use crate::digest::Digest;
+use crate::error::{ErrorKind, Result, err};
+use crate::id::Id;
+use crate::namespace::action_result::{self, MAX_REF, REF_SIZES};
+use crate::namespace::{Format, NameKey};
+use crate::remote::{Key, Source};
+use crate::store::{Area, Record, Upload};
+use crate::units::size;
+use crate::{clock, seam};
+
+impl Round<'_> {
+    pub(super) fn send_queued(&self, upload: Upload, area: Area) -> Result<()> {
+        let hash = upload.digest();
+        let exists = || Ok(self.uploader.names.keys(area)?.iter().any(|key| key.hash() == hash));
+        match self
+            .uploader
+            .uploads
+            .queued_key(upload)?
+            .map_or_else(|| self.search(area, hash), |key| Ok(Some(key)))?
+        {
+            Some(key) => self.send_name(upload, &key),
+            None => self.uploader.uploads.dequeue_orphan(self.wait, upload, exists),
+        }
+    }
+
+    /// For an entry that an older release has queued, or that power loss has emptied.
+    fn search(&self, area: Area, hash: Digest) -> Result<Option<NameKey>> {
+        let mut listed = self.listed.lock();
+        if let Entry::Vacant(unlisted) = listed.entry(area) {
+            let keys = self.uploader.names.keys(area)?.into_iter();
+            unlisted.insert(keys.map(|key| (key.hash(), key)).collect());
+        }
+        Ok(listed.get(&area).and_then(|keys| keys.get(&hash).cloned()))
+    }
+
+    fn send_name(&self, upload: Upload, key: &NameKey) -> Result<()> {
+        let (version, record) = self.uploader.names.read_versioned(key)?;
+        // A newer write has a claim on the same entry of the queue.
+        let give_up = || {
+            self.uploader.uploads.dequeue_orphan(self.wait, upload, || {
+                Ok(self.uploader.names.version(key) != version)
+            })
+        };
+        let Some(record) = record.filter(|record| !record.is_expired()) else { return give_up() };
+        // What came from a remote, or went to one, may have been replaced there since.
+        if record.synced.is_some() && self.remote.size(self.wait, Key::Name(key.hash()))?.is_some()
+        {
+            return give_up();
+        }
+        let value = match &key.namespace.content {
+            Some(format) => self.content_of(key, record.target.digest(), format),
+            None => self.ref_to(record.target),
+        };
+        match value.and_then(|value| {
+            self.remote.put(self.wait, Key::Name(key.hash()), Source::Bytes(&value))
+        }) {
+            Ok(()) => self.report(upload),
+            Err(error) if is_final(error.kind()) => {
+                self.uploader.uploads.report_lost(upload, true, &format!("the {key}: {error}"));
+                return give_up();
+            }
+            Err(error) => return Err(error),
+        }
+        seam::reach("name-uploaded");
+        let synced = Record { synced: Some(clock::now()), ..record };
+        match self
+            .uploader
+            .room
+            .with(*self.wait, 0, || self.uploader.names.prepare(self.wait, &synced, None))
+        {
+            Ok(mut prepared) => self
+                .uploader
+                .names
+                .swap(self.wait, key, version, Some(&mut prepared), || true)
+                .map(drop),
+            // It stays a local write, which only means that it is not refreshed.
+            Err(_) => give_up(),
+        }
+    }
+
+    fn ref_to(&self, target: Id) -> Result<Vec<u8>> {
+        let (digest, Uploader { remote_state, uploads, .. }) = (target.digest(), self.uploader);
+        let size = match target {
+            Id::Object(_) => self.ensure(Upload::Object(digest), Members::Sent)?,
+            Id::Tree(_)
+                if remote_state.is_tree_sent(self.remote.address(), digest)
+                    && !uploads.is_queued(Upload::Directory(digest))?
+                    && let Some(size) = self.remote.size(self.wait, Key::Object(digest))? =>
+            {
+                size
+            }
+            Id::Tree(_) => self.ensure(Upload::Directory(digest), Members::OfTarget)?,
+        };
+        Ok(action_result::encode_ref(target, size))
+    }
+
+    /// The bytes of a name's content, once all that they mention is on the remote.
+    fn content_of(&self, key: &NameKey, digest: Digest, format: &Format) -> Result<Vec<u8>> {
+        let content =
+            self.read(digest, format)?.ok_or_else(|| err!(Missing, "its result is gone"))?;
+        action_result::check_is_no_ref(&content, ErrorKind::Refused)?;
+        let (objects, lists) = (format.mentions)(&content);
+        self.ensure_objects(objects)?;
+        self.crew.for_each(&lists, |&list| {
+            self.ensure_objects(
+                self.read(list, format)?.map(|it| (format.listed)(&it)).unwrap_or_default(),
+            )
+        })?;
+        self.ensure_objects(lists)?;
+        if self.has_ref_at(Key::Name(key.hash()))? {
+            return Err(err!(Refused, "the remote has a ref under that key, which stays"));
+        }
+        Ok(content)
+    }
+
+    fn has_ref_at(&self, key: Key) -> Result<bool> {
+        if self.remote.size(self.wait, key)?.is_none_or(|size| !REF_SIZES.contains(&size)) {
+            return Ok(false);
+        }
+        let value = self.remote.get(self.wait, key, |body| body.read_all(MAX_REF))?;
+        Ok(value.is_some_and(|value| action_result::decode_ref(&value).is_some()))
+    }
+
+    fn read(&self, digest: Digest, format: &Format) -> Result<Option<Vec<u8>>> {
+        match self.uploader.checks.sound_file(*self.wait, digest, Rigour::Always)? {
+            Some(copy) if copy.meta.size > format.longest => Err(err!(
+                Refused,
+                "{digest} is over the limit of {} for a result",
+                size(format.longest)
+            )),
+            Some(copy) => copy.read(0, usize::MAX).map(Some),
+            None => Ok((digest == Digest::EMPTY).then(Vec::new)),
+        }
+    }
+}

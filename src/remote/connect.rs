@@ -1,0 +1,52 @@
+//! Choosing the backend for an address, and what it may know of this process's environment.
+
+use std::sync::Arc;
+
+use super::backend::{Attempt, Backend, Environment, Failure, TOKEN};
+use super::directory::Directory;
+use super::owner::OtherOwner;
+#[cfg(feature = "network")]
+use super::{azure_settings, http_cache::HttpCache, s3_settings};
+use crate::address::{Address, Location};
+
+pub(super) struct Connector {
+    pub address: Address,
+    /// Whether a cloud's metadata service may be asked.
+    pub instance_credentials: bool,
+    pub environment: Environment,
+    pub other_owner: Option<OtherOwner>,
+}
+
+impl Connector {
+    /// `owner` is the user whose store names the address.
+    pub fn new(address: Address, instance_credentials: bool, owner: u32) -> Self {
+        let other_owner = OtherOwner::of(owner);
+        let environment = std::env::vars_os()
+            .filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)))
+            .filter(|(name, _)| {
+                name.starts_with("AWS_") || name.starts_with("AZURE_") || name == TOKEN
+            })
+            .filter(|(name, _)| other_owner.is_none() || OtherOwner::may_see(name))
+            .filter(|(_, value)| !value.is_empty())
+            .collect();
+        let instance_credentials = instance_credentials && other_owner.is_none();
+        Self { address, instance_credentials, environment, other_owner }
+    }
+
+    pub fn connect(&self) -> Attempt<Arc<dyn Backend>> {
+        Ok(match (&self.address.location, self.other_owner) {
+            (Location::Directory(root), owner) => Arc::new(Directory::new(root, owner)),
+            (Location::S3(_) | Location::Azure(_), Some(owner)) if self.address.login.is_none() => {
+                return Err(Failure::Unusable(owner.explain("no credentials for S3 or Azure")));
+            }
+            #[cfg(feature = "network")]
+            (Location::Http(base), _) => Arc::new(HttpCache::new(base, self)?),
+            #[cfg(feature = "network")]
+            (Location::S3(bucket), _) => Arc::new(s3_settings::connect(bucket, self)?),
+            #[cfg(feature = "network")]
+            (Location::Azure(container), _) => Arc::new(azure_settings::connect(container, self)?),
+            #[cfg(not(feature = "network"))]
+            _ => return Err(Failure::Unusable("this build lacks the feature `network`".into())),
+        })
+    }
+}
