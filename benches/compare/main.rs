@@ -8,6 +8,7 @@ mod servers;
 #[path = "../../tests/support/mod.rs"]
 mod support;
 
+mod distance;
 mod growth;
 mod large;
 mod remote;
@@ -22,13 +23,14 @@ use support::Sandbox;
 
 type Group = (&'static str, fn(&Sandbox));
 
-const GROUPS: [Group; 8] = [
+const GROUPS: [Group; 9] = [
     ("small", small::reads),
     ("build", small::build),
     ("put", small::put),
     ("large", large::run),
     ("verify", large::verify),
     ("remote", remote::run),
+    ("distance", distance::run),
     ("scale", scale::run),
     ("growth", growth::run),
 ];

@@ -4,8 +4,8 @@ use std::fs;
 
 use crate::servers::Minio;
 use crate::support::Sandbox;
-use crate::timing::{can_run, report, rounds, timed};
-use crate::work::{GIB, PeerMount, large_file, quiesce, read_all, small_files};
+use crate::timing::{can_run, report, rounds};
+use crate::work::{GIB, PeerMount, large_file, quiesce, read_all};
 
 pub fn run(sandbox: &Sandbox) {
     if !can_run("Cold reads from MinIO", &["minio", "rclone"]) {
@@ -52,22 +52,4 @@ pub fn run(sandbox: &Sandbox) {
     };
     let [ours, theirs] = rounds(3, [&mut ours, &mut theirs]);
     report("Cold read of 1 GiB from MinIO", &ours, "rclone mount", &theirs, Some(1.0));
-
-    let files = small_files(&sandbox.path("source"), 5_000);
-    let ids: String = files.iter().map(|(_, blob)| format!("{}\n", blob.hex)).collect();
-    host("small").shell("digestfs put source/*/*; digestfs push").ok();
-    let mut ours = || {
-        let host = host("small");
-        timed(|| host.run_with_input(&["fetch", "-"], &ids).ok())
-    };
-    let mut theirs = || {
-        let copy = sandbox.fresh_path("copy");
-        quiesce();
-        // As many transfers as digestfs makes.
-        let script =
-            format!("rclone copy --transfers 16 minio:{}/small {}", Minio::BUCKET, copy.display());
-        timed(|| sandbox.shell(&script).ok())
-    };
-    let [ours, theirs] = rounds(3, [&mut ours, &mut theirs]);
-    report("fetch of 5,000 small objects from MinIO", &ours, "rclone copy", &theirs, Some(1.0));
 }

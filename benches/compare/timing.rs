@@ -48,6 +48,11 @@ pub fn report_memory(work: &str, mebibytes: f64, target: Option<f64>) {
     println!("| {work} | | {mebibytes:.0} MiB | | | {target} |");
 }
 
+pub fn report_count(work: &str, count: usize, target: Option<usize>) {
+    let target = target.map_or(String::new(), |target| verdict(count as f64, target as f64));
+    println!("| {work} | | {count} | | | {target} |");
+}
+
 fn verdict(figure: f64, target: f64) -> String {
     format!("{target:.2}, {}", if figure <= target { "met" } else { "missed" })
 }
