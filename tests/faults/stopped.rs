@@ -145,6 +145,7 @@ fn a_lock_that_a_stopped_process_keeps_ends_a_round_of_uploads() {
     const AT_ONCE: usize = 8;
     let (sandbox, server) = (Sandbox::begin(), HttpCache::start());
     sandbox.configure("remote", &server.url());
+    sandbox.configure("transfers", &AT_ONCE.to_string());
     let blobs = Vec::from_iter((0..25).map(|seed| Blob::seeded(seed, KIB)));
     blobs.iter().for_each(|blob| sandbox.put(blob));
     // It has the queue's lock, so no upload can be marked as done.
