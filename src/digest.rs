@@ -162,3 +162,14 @@ impl Hasher {
         Blob { digest: Digest(self.state.clone().finalize().into()), size: self.len }
     }
 }
+
+impl io::Write for Hasher {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.update(bytes);
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}

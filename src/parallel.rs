@@ -1,5 +1,6 @@
 //! Spreading a list of work over threads.
 
+use std::collections::BTreeMap;
 use std::iter::Peekable;
 use std::num::NonZero;
 use std::sync::Arc;
@@ -21,6 +22,19 @@ pub(crate) fn for_each<I: Iterator<Item: Send> + Send>(
     work: impl Fn(I::Item) -> Result<()> + Sync,
 ) -> Result<()> {
     Crew::of(threads).for_each(items, work)
+}
+
+/// As [`for_each`], with the results in the order of the items.
+pub(crate) fn map<I: Iterator<Item: Send> + Send, T: Send>(
+    threads: usize,
+    items: impl IntoIterator<IntoIter = I>,
+    work: impl Fn(I::Item) -> Result<T> + Sync,
+) -> Result<Vec<T>> {
+    let results = Mutex::new(BTreeMap::new());
+    for_each(threads, items.into_iter().enumerate(), |(index, item)| {
+        work(item).map(|result| drop(results.lock().insert(index, result)))
+    })?;
+    Ok(results.into_inner().into_values().collect())
 }
 
 /// A number of threads that several lists share, also lists within lists.

@@ -57,6 +57,13 @@ pub(crate) fn size(bytes: u64) -> String {
     }
 }
 
+/// A time for people to read, in its largest unit, such as `3h`.
+pub(crate) fn age(seconds: u64) -> String {
+    let units = [(24 * 3600, 'd'), (3600, 'h'), (60, 'm')];
+    let (length, unit) = units.into_iter().find(|unit| seconds >= unit.0).unwrap_or((1, 's'));
+    format!("{}{unit}", seconds / length)
+}
+
 /// A size that [`parse_size`] reads back exactly, in the largest unit that divides it.
 pub(crate) fn exact_size(bytes: u64) -> String {
     let units = ["TiB", "TB", "GiB", "GB", "MiB", "MB", "KiB", "KB"];

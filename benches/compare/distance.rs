@@ -1,27 +1,16 @@
-//! MinIO and nginx behind a proxy that adds 20 ms, beside curl, tar and rclone.
+//! Trees and objects to and from remotes at a distance, beside curl, tar and rclone.
 
 use std::fs;
-use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::path::Path;
 
-use crate::servers::{Distance, Minio, Nginx};
+use crate::far::{Far, install_tree};
+use crate::servers::{Minio, Nginx};
 use crate::support::Sandbox;
 use crate::timing::{can_run, report, report_count, rounds, timed};
-use crate::work::{GIB, large_file, quiesce, small_files};
+use crate::work::{GIB, large_file, small_files};
 
-const ROUND_TRIP: Duration = Duration::from_millis(20);
-/// What npm installs as the real tree, and a program in it.
-const PACKAGES: &str = "eslint@9 jest@29 webpack@5 typescript@5";
+/// A program in the real tree.
 const PROGRAM: &str = "node_modules/eslint/bin/eslint.js --no-config-lookup small.js";
-
-/// One server, as each client reaches it.
-struct Far {
-    name: &'static str,
-    sandbox: Sandbox,
-    proxy: Distance,
-    /// The start of a place on it: for digestfs, rclone, and curl with its options.
-    roots: [String; 3],
-}
 
 pub fn run(sandbox: &Sandbox) {
     let work = "Remotes at 20 ms";
@@ -31,13 +20,8 @@ pub fn run(sandbox: &Sandbox) {
     if !Path::new(Nginx::LISTING_MODULE).exists() {
         return println!("| {work} | not run: nginx lacks its module dav-ext | | | | |");
     }
-    let install = format!(
-        "mkdir tree; npm install --prefix tree --ignore-scripts --no-audit --no-fund {PACKAGES} >&2
-        tar --zstd -cf tree.tar.zst tree; echo 'let a = 1;' > small.js; find tree -type f | wc -l"
-    );
-    let mut online = sandbox.program("sh");
-    let files = sandbox.spawn(online.envs(std::env::vars_os()).args(["-ec", &install])).wait().ok();
-    report_count("Files in the real tree", files.stdout.trim().parse().unwrap(), None);
+    install_tree(sandbox);
+    sandbox.write("small.js", "let a = 1;\n");
     let hex = large_file(&sandbox.path("large"), 1, GIB);
     let loose = small_files(&sandbox.path("source"), 5_000);
     let ids: String = loose.iter().map(|(_, blob)| format!("{}\n", blob.hex)).collect();
@@ -52,54 +36,6 @@ pub fn run(sandbox: &Sandbox) {
 }
 
 impl Far {
-    fn nginx(sandbox: &Sandbox, server: &Nginx) -> Self {
-        let proxy = Distance::to(&server.url(), ROUND_TRIP);
-        let sandbox = sandbox
-            .with_variable("RCLONE_CONFIG_FAR_TYPE", "webdav")
-            // By default, it pauses 10 ms between any two requests.
-            .with_variable("RCLONE_CONFIG_FAR_PACER_MIN_SLEEP", "0s")
-            .with_variable("RCLONE_CONFIG_FAR_URL", proxy.url());
-        Self { name: "nginx", sandbox, roots: [proxy.url(), "far:".into(), proxy.url()], proxy }
-    }
-
-    fn minio(sandbox: &Sandbox, server: &Minio) -> Self {
-        let proxy = Distance::to(&server.endpoint(), ROUND_TRIP);
-        let (key, secret, bucket, url) = (Minio::KEY, Minio::SECRET, Minio::BUCKET, proxy.url());
-        let rclone = [
-            ("TYPE", "s3"),
-            ("PROVIDER", "Minio"),
-            ("ENDPOINT", &url),
-            ("ACCESS_KEY_ID", key),
-            ("SECRET_ACCESS_KEY", secret),
-        ];
-        let mut sandbox = sandbox.with_variable("AWS_ENDPOINT_URL", &url);
-        let variable =
-            |(name, value): (&str, &str)| (format!("RCLONE_CONFIG_FAR_{name}"), value.into());
-        sandbox.environment.extend(rclone.map(variable));
-        let signed = format!(
-            "--aws-sigv4 aws:amz:us-east-1:s3 -u {key}:{secret} \
-             -H x-amz-content-sha256:UNSIGNED-PAYLOAD {url}/{bucket}"
-        );
-        let roots = [format!("s3://{key}:{secret}@{bucket}"), format!("far:{bucket}"), signed];
-        Self { name: "MinIO", sandbox, proxy, roots }
-    }
-
-    /// A new store, whose remote is `place` on the server.
-    fn host(&self, place: &str) -> Sandbox {
-        let host = self.sandbox.with_store(self.sandbox.fresh_path("store"));
-        host.configure("remote", &format!("{}/{place}", self.roots[0]));
-        quiesce();
-        host
-    }
-
-    /// Times `script`, which gets a new directory as `$OUT`.
-    fn time_into(&self, script: &str) -> (Duration, PathBuf) {
-        let out = self.sandbox.fresh_path("out");
-        fs::create_dir(&out).unwrap();
-        quiesce();
-        (timed(|| self.sandbox.with_variable("OUT", out.display()).shell(script).ok()), out)
-    }
-
     fn trees(&self, most_for_upload: f64) {
         let (Self { name, sandbox, proxy, roots: [_, rclone, curl] }, mut round) = (self, 0..);
         let mut ours = || {

@@ -9,9 +9,11 @@ mod servers;
 mod support;
 
 mod distance;
+mod far;
 mod growth;
 mod large;
 mod remote;
+mod saves;
 mod scale;
 mod small;
 mod timing;
@@ -23,7 +25,7 @@ use support::Sandbox;
 
 type Group = (&'static str, fn(&Sandbox));
 
-const GROUPS: [Group; 9] = [
+const GROUPS: [Group; 10] = [
     ("small", small::reads),
     ("build", small::build),
     ("put", small::put),
@@ -31,6 +33,7 @@ const GROUPS: [Group; 9] = [
     ("verify", large::verify),
     ("remote", remote::run),
     ("distance", distance::run),
+    ("saves", saves::run),
     ("scale", scale::run),
     ("growth", growth::run),
 ];

@@ -53,6 +53,11 @@ pub fn report_count(work: &str, count: usize, target: Option<usize>) {
     println!("| {work} | | {count} | | | {target} |");
 }
 
+pub fn report_share(work: &str, bytes: u64, against: &str, whole: u64, target: f64) {
+    let share = bytes as f64 / whole as f64;
+    println!("| {work} | {against} | {share:.2} | | | {} |", verdict(share, target));
+}
+
 fn verdict(figure: f64, target: f64) -> String {
     format!("{target:.2}, {}", if figure <= target { "met" } else { "missed" })
 }

@@ -13,12 +13,15 @@ mod error;
 mod id;
 #[path = "../../src/tree/message.rs"]
 mod message;
+#[path = "../../src/tree/properties.rs"]
+mod properties;
 
 use message::Directory;
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let Ok(directory) = Directory::decode(bytes.to_vec()) else { return };
-    assert_eq!(Directory::encode(directory.entries().collect()).unwrap(), bytes);
+    let encoded = Directory::encode(directory.entries().collect(), directory.properties);
+    assert_eq!(encoded.unwrap(), bytes);
     assert!(directory.entries().is_sorted_by(|a, b| a.name < b.name));
     for entry in directory.entries() {
         assert!(!matches!(&*entry.name, "" | "." | "..") && !entry.name.contains(['/', '\0']));

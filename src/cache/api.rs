@@ -81,7 +81,7 @@ impl Cache {
     pub fn put_path(&self, path: impl AsRef<Path>) -> Result<Hold> {
         let path = path.as_ref();
         let import = self.parts.imports.begin(WAIT, Some(Caller::own()), path.is_dir())?;
-        let id = transfer::import_path(&import, path, None, &())?;
+        let id = transfer::import_path(&import, path, false, None, &())?;
         import.commit()?;
         self.hold(id)
     }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use derive_new::new;
 
 use super::room::Room;
+use super::saves::SaveList;
 use crate::digest::Digest;
 use crate::error::{Result, err};
 use crate::store::{Area, Names, Objects, Origin, Publisher, Settings, Uploads};
@@ -20,6 +21,7 @@ pub(super) struct Backfill {
     uploads: Arc<Uploads>,
     publisher: Arc<Publisher>,
     room: Arc<Room>,
+    save_list: Arc<SaveList>,
 }
 
 impl Backfill {
@@ -30,7 +32,8 @@ impl Backfill {
                 "this store uploads nothing; set a `remote`, and `upload` to true, with `digestfs config`"
             ));
         }
-        let messages = self.messages(wait)?;
+        let mut messages = self.messages(wait)?;
+        messages.extend(self.save_list.objects()?.into_iter().map(|part| (part, None)));
         for shard in 0..=u8::MAX {
             for digest in self.objects.in_shard(shard)? {
                 let Some(origin) = messages.get(&digest).copied().unwrap_or(Some(Origin::File))

@@ -17,6 +17,11 @@ impl Hold {
     pub fn id(&self) -> Id {
         self.id
     }
+
+    /// Lets `status` name the process that a door holds this for.
+    pub(crate) fn name_opener(&self, thread: u32) -> Option<store::Opener> {
+        self._lock.name_opener(thread)
+    }
 }
 
 impl fmt::Debug for Hold {

@@ -36,7 +36,7 @@ pub(super) struct Loader {
 
 /// Whether the remote's value should replace `record`. A local write that is not uploaded has no
 /// time of syncing, so it never is.
-fn is_due(record: &Record) -> bool {
+pub(super) fn is_due(record: &Record) -> bool {
     !record.is_expired() && record.synced.is_some_and(|synced| clock::since(synced) > FRESH_FOR)
 }
 
@@ -96,7 +96,7 @@ impl Loader {
         if !self.would_load(key)? {
             return Ok(true);
         }
-        let (hash, content) = (key.hash(), key.namespace.content.as_ref());
+        let (hash, content) = (key.hash(), key.namespace.content());
         let limit = content.map_or(MAX_REF, |format| format.longest);
         let value = self.upstream.ask(wait, RemoteItem::Name(hash), |remote| {
             remote.get(wait, Key::Name(hash), |body| body.read_all(limit))
@@ -120,7 +120,7 @@ impl Loader {
             }
         };
         let (owner, expires) = old.as_ref().map_or((None, None), |old| (old.owner, old.expires));
-        let record = Record { target, owner, expires, synced: Some(clock::now()) };
+        let record = Record { target, owner, expires, synced: Some(clock::now()), label: None };
         let mut prepared = self.room.with(*wait, 0, || self.names.prepare(wait, &record, None))?;
         seam::reach("name-loaded");
         self.names.swap(wait, key, version, Some(&mut prepared), || !record.is_expired())

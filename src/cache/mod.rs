@@ -16,9 +16,11 @@ mod names;
 mod operations;
 mod packing;
 mod reader;
+mod reasons;
 mod recent;
 mod resolve;
 mod room;
+mod saves;
 mod status;
 mod surveys;
 mod transfers;
@@ -48,10 +50,14 @@ pub(crate) use operations::{Listed, Operations, Request, Response, Session};
 use packing::Packer;
 use reader::lost;
 pub(crate) use reader::{Reader, Readers};
+use reasons::Reasons;
+pub(crate) use reasons::Why;
 pub(crate) use resolve::Resolver;
 use room::Room;
+pub(crate) use saves::SaveRequest;
+use saves::{Expander, Manifests, SaveKeys, SaveList, Saves};
 use status::Inspector;
-pub(crate) use status::Status;
+pub(crate) use status::{Holder, Pin, Status};
 use surveys::Surveys;
 use transfers::Transfers;
 pub(crate) use trees::Trees;
@@ -64,10 +70,10 @@ pub(crate) use writer::{Writer, Writers};
 use crate::error::{Error, Result, err};
 use crate::gc::Collector;
 use crate::id::Id;
-pub(crate) use crate::store::{FileId, Origin, Record};
+pub(crate) use crate::store::{FileId, Opener, Origin, Record};
 use crate::store::{IfAbsent, Store};
 pub(crate) use crate::transfer::Sink;
-pub(crate) use crate::tree::{Directory, Entry, Kind, MAX_DEPTH};
+pub(crate) use crate::tree::{Directory, Entry, Kind, MAX_DEPTH, Properties, Time};
 use crate::wire::wire;
 
 /// A handle on a store, which it shares with any number of mounts and other processes.
@@ -104,7 +110,16 @@ impl Cache {
         store.settings.load()?;
         let Store { root, locks, settings, counters, events, areas, limits, staging, .. } = &*store;
         let Store {
-            uploads, removals, objects, uses, publisher, names, claims, remote_state, ..
+            uploads,
+            removals,
+            objects,
+            uses,
+            publisher,
+            names,
+            claims,
+            remote_state,
+            upgrade,
+            ..
         } = &*store;
         let collector = wire!(Collector: store);
         let upstream = wire!(Upstream: root, settings, areas, counters, remote_state);
@@ -119,7 +134,12 @@ impl Cache {
         let unpacker = wire!(Unpacker: locks, limits, objects, remote_state, upstream, transfers, fetcher, surveys, imports);
         let readers =
             wire!(Readers: locks, objects, uses, counters, upstream, checks, fetcher, unpacker);
-        let trees = wire!(Trees: locks, limits, objects, upstream, fetcher, surveys, unpacker);
+        let manifests = wire!(Manifests: locks, remote_state, upstream, checks, fetcher);
+        let save_list = wire!(SaveList: names, objects, upstream);
+        let save_keys =
+            wire!(SaveKeys: names, objects, limits, upgrade, upstream, room, manifests, save_list);
+        let expander = wire!(Expander: names, limits, writers, imports, manifests);
+        let trees = wire!(Trees: locks, limits, objects, upgrade, upstream, fetcher, surveys, unpacker, expander);
         let directories = wire!(Directories: locks, objects, upstream, fetcher, unpacker);
         let catalog = wire!(Catalog: locks, areas, limits, objects, uses, counters, collector, upstream, fetcher, trees);
         let loader = wire!(Loader: names, upstream, transfers, room, writers);
@@ -127,10 +147,13 @@ impl Cache {
         let name_editor =
             wire!(NameEditor: names, objects, publisher, upstream, room, catalog, resolver);
         let packer = wire!(Packer: objects, remote_state, checks);
-        let backfill = wire!(Backfill: settings, objects, names, uploads, publisher, room);
-        let uploader = wire!(Uploader: objects, names, uploads, events, remote_state, upstream, transfers, room, checks, packer);
+        let backfill =
+            wire!(Backfill: settings, objects, names, uploads, publisher, room, save_list);
+        let uploader = wire!(Uploader: objects, names, uploads, events, remote_state, upstream, transfers, room, checks, packer, manifests, save_list);
+        let saves = wire!(Saves: manifests, save_list, save_keys, uploader);
+        let reasons = wire!(Reasons: store, upstream, surveys, expander, save_list);
         let inspector = wire!(Inspector: store, collector, upstream);
-        let operations = wire!(Operations: objects, events, upstream, catalog, resolver, name_editor, uploader, backfill, inspector);
+        let operations = wire!(Operations: objects, events, upgrade, upstream, catalog, resolver, name_editor, uploader, backfill, inspector, reasons, saves);
         let parts = Parts {
             owner: root.owner(),
             readers,

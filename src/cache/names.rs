@@ -58,7 +58,7 @@ impl NameEditor {
     ) -> Result<()> {
         let NameWrite { key, target, ttl, condition } = write;
         // The target of a name with content is here, or the name is absent.
-        let is_link = key.namespace.content.is_none();
+        let is_link = key.namespace.content().is_none();
         let wait = if is_link { self.upstream.reach(budget) } else { budget.disk() }?.afresh();
         // From before the check that the target is here until the pin has taken over.
         let _hold = match key.namespace.protects {
@@ -69,7 +69,7 @@ impl NameEditor {
         if key.namespace.protects {
             self.publisher.sync_names_of(wait, *target)?;
         }
-        if let Some(format) = &key.namespace.content {
+        if let Some(format) = key.namespace.content() {
             self.check_content(target.digest(), format).map_err(|error| error.about(key))?;
         }
         let expires = ttl.map(|ttl| {
@@ -80,6 +80,7 @@ impl NameEditor {
             owner: Some(caller.uid),
             expires: expires.transpose()?,
             synced: None,
+            label: None,
         };
         if *condition != Condition::None {
             self.resolver.resolve(*wait, key)?;

@@ -11,7 +11,9 @@ use serde::{Deserialize, Serialize};
 use super::backfill::Backfill;
 use super::catalog::Catalog;
 use super::names::{NameEditor, NameWrite};
+use super::reasons::{PinUse, Reasons, Why};
 use super::resolve::Resolver;
+use super::saves::{ListedKey, SaveRequest, Saves};
 use super::status::{Inspector, Status};
 use super::upload::Uploader;
 use super::upstream::Upstream;
@@ -22,7 +24,7 @@ use crate::error::{Error, Line, Result, err};
 use crate::id::Id;
 use crate::namespace::NameKey;
 use crate::progress::Progress;
-use crate::store::{Event, EventReader, Events, Objects, Record};
+use crate::store::{Event, EventReader, Events, Objects, Opener, Record, Upgrade};
 use crate::wait::{Budget, Wait};
 
 /// The spelling of each request is part of the control protocol, and never changes.
@@ -56,6 +58,15 @@ pub(crate) enum Request {
     /// Fails if one of them was given up since the last time. It is apart from the push, so that one
     /// which is interrupted takes no report away.
     ReportFailures,
+    /// Takes the store to the format that trees with times need.
+    Upgrade,
+    /// With `local`, it asks no remote.
+    Save {
+        request: SaveRequest,
+        local: bool,
+    },
+    Pins,
+    Why(Id),
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -73,6 +84,14 @@ pub(crate) enum Response {
     Objects(Vec<Listed>),
     Status(Box<Status>),
     Events(Vec<Event>),
+    /// With why the remote could not be asked, if so.
+    Saves {
+        found: Vec<Digest>,
+        outage: Option<String>,
+    },
+    Keys(Vec<ListedKey>),
+    Pins(Vec<PinUse>),
+    Why(Box<Why>),
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -85,8 +104,20 @@ pub(crate) struct Listed {
 /// What one command has, until it ends.
 #[derive(Default)]
 pub(crate) struct Session {
-    holds: Mutex<HashMap<Id, Hold>>,
+    /// The command's thread, if the session is in another process.
+    thread: u32,
+    holds: Mutex<HashMap<Id, (Option<Opener>, Hold)>>,
     events: Mutex<Option<EventReader>>,
+}
+
+impl Session {
+    pub fn for_thread(thread: u32) -> Self {
+        Self { thread, ..Self::default() }
+    }
+
+    pub(super) fn keep(&self, hold: Hold) {
+        self.holds.lock().insert(hold.id(), (hold.name_opener(self.thread), hold));
+    }
 }
 
 impl Response {
@@ -99,12 +130,28 @@ impl Response {
 impl Request {
     /// Whether a read-only mount refuses it.
     pub fn is_write(&self) -> bool {
-        matches!(self, Self::WriteName(_) | Self::RemoveName(_) | Self::QueueAll | Self::Push)
+        match self {
+            Self::WriteName(_)
+            | Self::RemoveName(_)
+            | Self::QueueAll
+            | Self::Push
+            | Self::Upgrade => true,
+            Self::Save { request, .. } => request.is_write(),
+            _ => false,
+        }
     }
 
     /// Whether the answer may be long.
     pub fn is_report(&self) -> bool {
-        matches!(self, Self::List(_) | Self::Status | Self::Events)
+        matches!(
+            self,
+            Self::List(_)
+                | Self::Status
+                | Self::Events
+                | Self::Pins
+                | Self::Why(_)
+                | Self::Save { request: SaveRequest::List { .. }, .. }
+        )
     }
 }
 
@@ -113,6 +160,7 @@ impl Request {
 pub(crate) struct Operations {
     objects: Arc<Objects>,
     events: Arc<Events>,
+    upgrade: Arc<Upgrade>,
     upstream: Arc<Upstream>,
     catalog: Arc<Catalog>,
     resolver: Arc<Resolver>,
@@ -120,6 +168,8 @@ pub(crate) struct Operations {
     uploader: Arc<Uploader>,
     backfill: Arc<Backfill>,
     inspector: Arc<Inspector>,
+    reasons: Arc<Reasons>,
+    saves: Arc<Saves>,
 }
 
 impl Operations {
@@ -143,13 +193,25 @@ impl Operations {
     ) -> Result<Response> {
         match request {
             Request::WriteName(NameWrite { key, .. }) | Request::RemoveName(key)
-                if key.namespace.content.is_some() =>
+                if !key.namespace.is_link() =>
             {
                 return Err(err!(
                     Denied,
                     "the {key} is changed only by the tool that it belongs to"
                 ));
             }
+            Request::ReadName { key, .. } if key.namespace.is_save() => {
+                return Err(err!(Denied, "the {key} is read only by its key"));
+            }
+            Request::Save { request, local } => {
+                let wait = if *local { wait.locally().disk()? } else { wait };
+                return self.saves.run(wait, session, caller, request);
+            }
+            Request::Pins => return self.reasons.pins(wait).map(Response::Pins),
+            &Request::Why(id) => {
+                return Ok(Response::Why(self.reasons.why(wait, caller, id)?.into()));
+            }
+            Request::Upgrade => self.upgrade.require(*wait)?,
             &Request::Has { id, local } => {
                 let wait = if local { wait.locally().disk()? } else { wait };
                 return self.catalog.has(wait, id).map(Response::Found);
@@ -172,10 +234,7 @@ impl Operations {
                     .read()
                     .map(Response::Events);
             }
-            &Request::Hold(id) => {
-                let hold = self.catalog.obtain(wait, id, progress)?;
-                session.holds.lock().insert(id, hold);
-            }
+            &Request::Hold(id) => session.keep(self.catalog.obtain(wait, id, progress)?),
             &Request::Fetch(id) => drop(self.catalog.obtain(wait, id, progress)?),
             Request::WriteName(write) => self.name_editor.write(*wait, write, caller, progress)?,
             Request::RemoveName(key) => self.name_editor.remove(*wait, key, caller)?,

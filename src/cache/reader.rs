@@ -215,6 +215,11 @@ impl Reader {
         self.file = None;
     }
 
+    /// Lets `status` name the process that a door holds this for.
+    pub fn name_opener(&self, thread: u32) -> Option<store::Opener> {
+        self._hold.name_opener(thread)
+    }
+
     pub fn count_use(&self) {
         self.record_use();
         self.readers.count_hit(self.blob);

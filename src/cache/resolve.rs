@@ -100,7 +100,7 @@ impl Resolver {
             let Some(record) = record.filter(|record| !record.is_expired()) else {
                 return Ok((version, None));
             };
-            let reach = if key.namespace.content.is_some() { budget.locally() } else { budget };
+            let reach = if key.namespace.content().is_some() { budget.locally() } else { budget };
             if key.namespace.protects || self.is_available(reach, record.target)? {
                 return Ok((version, Some(record)));
             }
@@ -120,7 +120,7 @@ impl Resolver {
     }
 
     fn may_lead_to_remote(&self, key: &NameKey) -> bool {
-        key.namespace.content.is_none() && self.upstream.is_set()
+        key.namespace.content().is_none() && self.upstream.is_set()
     }
 
     pub(super) fn is_available(&self, budget: Budget, target: Id) -> Result<bool> {

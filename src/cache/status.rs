@@ -11,8 +11,8 @@ use crate::clock;
 use crate::digest::Digest;
 use crate::error::Result;
 use crate::gc::{Collector, Cover};
-use crate::id::Id;
-use crate::store::{Area, Cause, Counter, Domain, LockKey, MountInfo, Store};
+use crate::id::{Id, Name};
+use crate::store::{Area, Cause, Counter, Domain, LockKey, MountInfo, Process, Record, Store};
 use crate::wait::Wait;
 
 /// Sizes are bytes of disk.
@@ -69,6 +69,19 @@ pub(crate) struct Pin {
     pub expires: Option<String>,
 }
 
+impl Holder {
+    pub(super) fn new(id: Id, process: Process) -> Self {
+        Self { id, pid: process.pid, command: process.command() }
+    }
+}
+
+impl Pin {
+    pub(super) fn new(name: &Name, pin: &Record) -> Self {
+        let name = name.as_os_str().to_string_lossy().into_owned();
+        Self { name, id: pin.target, uid: pin.owner, expires: pin.expires.map(clock::format) }
+    }
+}
+
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct RemoteHealth {
     pub address: String,
@@ -88,7 +101,7 @@ impl Inspector {
         let store = &self.store;
         store.areas.audit_all(wait)?;
         let (space, mounts, holders) =
-            (store.limits.space()?, store.session.mounts()?, self.holders()?);
+            (store.limits.space()?, store.session.mounts()?, holders(store)?);
         let mut pins = store.names.read_pins(wait)?;
         pins.retain(|(_, pin)| !pin.is_expired());
         let mut counted = HashSet::new();
@@ -129,48 +142,11 @@ impl Inspector {
             remote: self.remote_health(wait, &mounts),
             mounts,
             holders,
-            pins: Vec::from_iter(pins.iter().map(|(name, pin)| Pin {
-                name: name.as_os_str().to_string_lossy().into_owned(),
-                id: pin.target,
-                uid: pin.owner,
-                expires: pin.expires.map(clock::format),
-            })),
+            pins: pins.iter().map(|(name, pin)| Pin::new(name, pin)).collect(),
             broken_pins: self.collector.broken_pins(wait)?,
             upload_queue: store.areas.entries(Area::Uploads),
             failed_uploads: store.uploads.failures(),
         })
-    }
-
-    /// The local objects and trees that processes hold.
-    fn holders(&self) -> Result<Vec<Holder>> {
-        let mut holders = Vec::new();
-        for (domain, id) in
-            [(Domain::Tree, Id::Tree as fn(Digest) -> Id), (Domain::Object, Id::Object)]
-        {
-            let mut by_shard = BTreeMap::<u8, HashMap<u64, Vec<_>>>::new();
-            for (key, process) in self.store.locks.holders(domain)? {
-                by_shard
-                    .entry(key.shard())
-                    .or_default()
-                    .entry(key.number())
-                    .or_default()
-                    .push(process);
-            }
-            for (shard, held) in by_shard {
-                for digest in self.store.objects.in_shard(shard)? {
-                    for process in
-                        held.get(&LockKey::of(domain, digest).number()).into_iter().flatten()
-                    {
-                        holders.push(Holder {
-                            id: id(digest),
-                            pid: process.pid,
-                            command: process.command(),
-                        });
-                    }
-                }
-            }
-        }
-        Ok(holders)
     }
 
     /// The disk that `ids` take, leaving out what is in `counted` already.
@@ -182,10 +158,7 @@ impl Inspector {
     ) -> Result<u64> {
         let mut disk = 0;
         for id in ids.collect::<HashSet<_>>() {
-            let digests = match id {
-                Id::Object(digest) => vec![digest],
-                Id::Tree(root) => Cover::of(wait, &self.store, root)?.members,
-            };
+            let digests = members_of(wait, &self.store, id)?;
             for digest in digests.into_iter().filter(|&digest| counted.insert(digest)) {
                 disk += self.store.objects.stat(digest)?.map_or(0, |meta| meta.disk);
             }
@@ -210,5 +183,34 @@ impl Inspector {
             reachable: error.is_none(),
             error,
         })
+    }
+}
+
+/// The local objects and trees that processes hold. For a mount, it names the jobs.
+pub(super) fn holders(store: &Store) -> Result<Vec<Holder>> {
+    let (mut holders, openers) = (Vec::new(), store.locks.openers());
+    for (domain, id) in [(Domain::Tree, Id::Tree as fn(Digest) -> Id), (Domain::Object, Id::Object)]
+    {
+        let mut by_shard = BTreeMap::<u8, HashMap<u64, Vec<_>>>::new();
+        for (key, process) in store.locks.holders(domain)? {
+            let held = by_shard.entry(key.shard()).or_default();
+            held.entry(key.number()).or_default().extend(openers.behind(key, process));
+        }
+        for (shard, held) in by_shard {
+            for digest in store.objects.in_shard(shard)? {
+                let processes = held.get(&LockKey::of(domain, digest).number());
+                holders
+                    .extend(processes.into_iter().flatten().map(|&it| Holder::new(id(digest), it)));
+            }
+        }
+    }
+    Ok(holders)
+}
+
+/// The objects that `id` covers, as far as they can be told here.
+pub(super) fn members_of(wait: Wait, store: &Store, id: Id) -> Result<Vec<Digest>> {
+    match id {
+        Id::Object(digest) => Ok(vec![digest]),
+        Id::Tree(root) => Ok(Cover::of(wait, store, root)?.members),
     }
 }

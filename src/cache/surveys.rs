@@ -36,6 +36,8 @@ pub(super) struct Survey {
     sorted_members: Vec<Digest>,
     pub unread_directories: Vec<Digest>,
     pub absent_files: Vec<Blob>,
+    pub has_properties: bool,
+    pub is_of_save: bool,
     /// No member was removed before this point.
     cursor: Mutex<RemovalCursor>,
     /// When it last looked for removals by hand.
@@ -173,6 +175,8 @@ impl Surveys {
             sorted_members: members.sorted_digests(),
             unread_directories: members.unread,
             absent_files,
+            has_properties: members.has_properties,
+            is_of_save: members.is_of_save,
             cursor: Mutex::new(cursor),
             checked: Mutex::new(Instant::now()),
             stamps: Mutex::new(stamps),

@@ -6,15 +6,16 @@ use std::time::Instant;
 use derive_new::new;
 
 use super::fetch::Fetcher;
+use super::saves::{Expander, Save};
 use super::surveys::{Survey, Surveys};
 use super::unpacking::Unpacker;
 use super::upstream::Upstream;
 use super::{Hold, missing};
-use crate::digest::Digest;
-use crate::error::{Error, Line, Result, err};
+use crate::digest::{Blob, Digest};
+use crate::error::{Error, ErrorKind, Line, Result, err};
 use crate::id::Id;
 use crate::progress::Progress;
-use crate::store::{Domain, Limits, LockKey, Locks, Objects, RemoteItem};
+use crate::store::{Domain, Limits, LockKey, Locks, Objects, RemoteItem, Upgrade};
 use crate::wait::{Asks, Budget, Wait};
 use crate::{parallel, tree};
 
@@ -24,10 +25,12 @@ pub(crate) struct Trees {
     locks: Arc<Locks>,
     limits: Arc<Limits>,
     objects: Arc<Objects>,
+    upgrade: Arc<Upgrade>,
     upstream: Arc<Upstream>,
     fetcher: Arc<Fetcher>,
     surveys: Arc<Surveys>,
     unpacker: Arc<Unpacker>,
+    expander: Arc<Expander>,
 }
 
 fn incomplete(root: Digest, gap: Digest) -> Error {
@@ -41,11 +44,18 @@ impl Trees {
     /// Fails unless the tree is present: every member is here, or its root is and a remote can be
     /// asked for the rest. If the caller holds the tree, it stays so.
     pub fn require(&self, budget: Budget, root: Digest) -> Result<()> {
+        self.survey_of_present(budget, root).map(drop)
+    }
+
+    fn survey_of_present(&self, budget: Budget, root: Digest) -> Result<Arc<Survey>> {
+        // A remote has no member of a save under its own key.
         let suffices = |survey: &Survey| {
-            survey.first_gap().is_none_or(|gap| gap != root && self.upstream.is_set())
+            survey
+                .first_gap()
+                .is_none_or(|gap| gap != root && self.upstream.is_set() && !survey.is_of_save)
         };
-        if self.surveys.standing(root).is_some_and(|survey| suffices(&survey)) {
-            return Ok(());
+        if let Some(survey) = self.surveys.standing(root).filter(|survey| suffices(survey)) {
+            return Ok(survey);
         }
         let item = RemoteItem::Object(root);
         let wait = match self.upstream.would_ask(budget, item)
@@ -54,18 +64,62 @@ impl Trees {
             true => budget.remote()?,
             false => budget.turn(Line::Survey(root.prefix()))?,
         };
-        let mut survey = self.surveys.current(wait, root, suffices)?;
-        if survey.first_gap() == Some(root) && self.upstream.would_ask(budget, item) {
-            let _root = self.locks.hold_object(*wait, root)?;
-            if !self.fetcher.fetch_message(wait, root)? && budget.asks == Asks::Sparingly {
-                self.upstream.note_absence(item);
+        let look = || {
+            let mut survey = self.surveys.current(wait, root, suffices)?;
+            if survey.first_gap() == Some(root) && self.upstream.would_ask(budget, item) {
+                let _root = self.locks.hold_object(*wait, root)?;
+                if !self.fetcher.fetch_message(wait, root)? && budget.asks == Asks::Sparingly {
+                    self.upstream.note_absence(item);
+                }
+                survey = self.surveys.make(wait, root)?;
             }
-            survey = self.surveys.make(wait, root)?;
+            let gap = survey.first_gap().filter(|_| !suffices(&survey));
+            gap.map_or(Ok(survey), |gap| Err(incomplete(root, gap)))
+        };
+        self.or_from_save(wait, root, look, |save| self.expand(wait, save))
+    }
+
+    /// What `as_saved` gives for a save of the tree, or else what `plainly` does. The remote is asked for a
+    /// save only when the tree has turned out missing.
+    fn or_from_save<T>(
+        &self,
+        wait: Wait,
+        root: Digest,
+        plainly: impl FnOnce() -> Result<T>,
+        as_saved: impl Fn(&Save) -> Result<Option<T>>,
+    ) -> Result<T> {
+        let from = |save: Option<Save>| save.map_or(Ok(None), |save| as_saved(&save));
+        if let Some(found) = from(self.expander.known_here(wait, root)?)? {
+            return Ok(found);
         }
-        survey
-            .first_gap()
-            .filter(|_| !suffices(&survey))
-            .map_or(Ok(()), |gap| Err(incomplete(root, gap)))
+        match plainly() {
+            Err(error) if error.kind() == ErrorKind::Missing => {
+                from(self.expander.known_there(wait, root)?)?.ok_or(error)
+            }
+            found => found,
+        }
+    }
+
+    /// Brings every member of a save's tree here, unless the save is of no use.
+    fn expand(&self, wait: Wait, save: &Save) -> Result<Option<Arc<Survey>>> {
+        let root = save.manifest.tree.root.digest;
+        let _hold = self.protect(*wait, root)?;
+        let is_complete = |survey: &Survey| survey.first_gap().is_none();
+        let complete = || {
+            Ok(Some(self.surveys.current(wait, root, is_complete)?).filter(|it| is_complete(it)))
+        };
+        match self.expander.expand(wait, save, || Ok(complete()?.is_some()))? {
+            true => complete(),
+            false => Ok(None),
+        }
+    }
+
+    /// To the first release a tree with times is no tree, so its collector would take the members.
+    fn check_protectable(&self, budget: Budget, root: Digest, survey: &Survey) -> Result<()> {
+        match survey.has_properties {
+            true => self.upgrade.require(budget).map_err(|error| error.about(Id::Tree(root))),
+            false => Ok(()),
+        }
     }
 
     /// Protects whatever of the tree is here or comes here. It does not say that anything is.
@@ -77,7 +131,7 @@ impl Trees {
     /// Holds a tree that is present, though its members may yet have to be fetched.
     pub fn hold(&self, budget: Budget, root: Digest) -> Result<Hold> {
         let hold = self.protect(budget, root)?;
-        self.require(budget, root).map(|()| hold)
+        self.check_protectable(budget, root, &*self.survey_of_present(budget, root)?).map(|()| hold)
     }
 
     /// Records a use of every member of a tree that is held, unless that was just done.
@@ -100,18 +154,36 @@ impl Trees {
     /// Holds the tree, with every member here. That counts as a use.
     pub(super) fn obtain(&self, wait: Wait, root: Digest, progress: &dyn Progress) -> Result<Hold> {
         let (hold, began, mut fresh) = (self.protect(*wait, root)?, Instant::now(), Vec::new());
+        let fetch = || self.fetch_all(wait, root, &mut fresh, progress);
+        let survey = self.or_from_save(wait, root, fetch, |save| self.expand(wait, save))?;
+        self.check_protectable(*wait, root, &survey)?;
+        // After a long fetch, the first files would count as older than the rest of the tree.
+        let fresh = if began.elapsed().as_secs() < 5 { &fresh[..] } else { &[] };
+        self.surveys.record_use(wait, root, fresh);
+        Ok(hold)
+    }
+
+    /// Fetches what is absent of a tree that is held, and leaves those files in `fresh`.
+    fn fetch_all(
+        &self,
+        wait: Wait,
+        root: Digest,
+        fresh: &mut Vec<Blob>,
+        progress: &dyn Progress,
+    ) -> Result<Arc<Survey>> {
         // The second round is for members that were being evicted when the hold began.
-        for round in 0.. {
+        let mut round = 0;
+        loop {
             let survey = match self.surveys.standing(root) {
                 Some(survey) if survey.first_gap().is_none() => survey,
                 _ => self.surveys.make(wait, root)?,
             };
             match survey.first_gap() {
-                None => break,
+                None => return Ok(survey),
                 Some(gap) if !self.upstream.is_set() || round > 3 => {
                     return Err(incomplete(root, gap));
                 }
-                Some(_) => {}
+                Some(_) => round += 1,
             }
             let absent = &self.fetch_directories(wait, root, survey)?.absent_files;
             let size = absent.iter().fold(0, |sum, blob| blob.size.saturating_add(sum));
@@ -125,10 +197,6 @@ impl Trees {
             })?;
             fresh.clone_from(absent);
         }
-        // After a long fetch, the first files would count as older than the rest of the tree.
-        let fresh = if began.elapsed().as_secs() < 5 { &fresh[..] } else { &[] };
-        self.surveys.record_use(wait, root, fresh);
-        Ok(hold)
     }
 
     /// Fetches the messages that `survey` lacks: from packs, or else level by level. The caller holds the tree.
@@ -165,6 +233,11 @@ impl Trees {
 
     /// Fails unless every member is here or on the remote. Fetches only messages.
     pub(super) fn require_members(&self, wait: Wait, root: Digest) -> Result<()> {
+        let is_whole = |save: &Save| Ok(self.expander.is_whole(wait, save)?.then_some(()));
+        self.or_from_save(wait, root, || self.require_plain_members(wait, root), is_whole)
+    }
+
+    fn require_plain_members(&self, wait: Wait, root: Digest) -> Result<()> {
         let survey = self.surveys.make(wait, root)?;
         let Some(gap) = survey.first_gap() else { return Ok(()) };
         if !self.upstream.would_ask(*wait, RemoteItem::Object(gap)) {

@@ -43,6 +43,10 @@ impl Upstream {
         self.settings.get().remote.is_some()
     }
 
+    pub fn takes_uploads(&self) -> bool {
+        self.settings.get().uploads()
+    }
+
     /// The right to wait for the remote if there is one, and else for the disk.
     pub fn reach(&self, budget: Budget) -> Result<Wait> {
         if self.is_set() { budget.remote() } else { budget.disk() }

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use super::client::Client;
 use super::{Globals, WAIT};
-use crate::cache::{Cache, Caller, Request, Response, Session};
+use crate::cache::{Cache, Caller, Request, Response, SaveRequest, Session};
 use crate::daemon;
 use crate::error::{Result, err};
 use crate::id::Id;
@@ -85,6 +85,11 @@ impl Access {
 
     pub fn has(&self, id: Id, local: bool) -> Result<bool> {
         Ok(matches!(self.request(Request::Has { id, local }, &())?, Response::Found(true)))
+    }
+
+    /// With `local`, it asks no remote.
+    pub fn about_saves(&self, request: SaveRequest, local: bool) -> Result<Response> {
+        self.request(Request::Save { request, local }, &())
     }
 
     pub fn request(&self, request: Request, progress: &dyn Progress) -> Result<Response> {

@@ -11,6 +11,7 @@ use clap::{Args, Parser, Subcommand};
 
 use super::locator::Locator;
 use crate::id::Name;
+use crate::namespace::SaveKey;
 use crate::units::{parse_size, parse_time};
 
 const AFTER_HELP: &str = "\
@@ -69,7 +70,52 @@ pub(super) enum Command {
         /// Where it appears, whole or not at all [default: standard output]
         #[arg(value_name = "DEST")]
         destination: Option<PathBuf>,
+        /// Write a tree as a tar archive
+        #[arg(long)]
+        tar: bool,
     },
+
+    /// Store files and directories with their times and modes, under a key
+    ///
+    /// Prints "trees/<hex>  KEY", and returns once the remote has it. In an outage it warns, and leaves the
+    /// upload queued.
+    Save {
+        #[command(flatten)]
+        subject: Subject,
+        #[command(flatten)]
+        saving: Saving,
+    },
+
+    /// Restore what was saved under a key, or else under the first fallback that has a whole save
+    ///
+    /// Prints "trees/<hex>  KEY" for what it took. Exits with 0 only for KEY itself, with 1 for a
+    /// fallback or nothing, and with 2 if it took nothing and could not ask the remote.
+    Restore {
+        #[command(flatten)]
+        subject: Subject,
+        #[command(flatten)]
+        restoring: Restoring,
+    },
+
+    /// Restore, and unless that was exact, run a command and save what it made
+    ///
+    /// KEY gets a hash appended that covers --key-from, the platform, the paths' names and the command.
+    /// Exits as the command does. Trouble with the cache is only a warning.
+    Cached {
+        #[command(flatten)]
+        subject: Subject,
+        #[command(flatten)]
+        restoring: Restoring,
+        #[command(flatten)]
+        saving: Saving,
+        /// The command and its arguments
+        #[arg(last = true, required = true)]
+        command: Vec<OsString>,
+    },
+
+    /// List and remove the keys of saves
+    #[command(subcommand)]
+    Key(Key),
 
     /// Print the IDs that are missing, and exit with 1 if any is
     Has {
@@ -110,6 +156,15 @@ pub(super) enum Command {
 
     /// Remove a pin
     Unpin(NameArg),
+
+    /// List the pins: owner, expiry, size, and the bytes that only each one keeps
+    Pins,
+
+    /// Say whether an object or tree is here or on the remote, what protects it, and its last events
+    Why {
+        /// The object or tree
+        id: Locator,
+    },
 
     /// Set, read, remove and list mutable names, which show as refs/NAME
     #[command(subcommand)]
@@ -192,6 +247,12 @@ pub(super) struct Mount {
     /// Serve this one tree, read-only, as the root of MNT
     #[arg(long, value_name = "ID", conflicts_with = "bazel")]
     pub tree: Option<Locator>,
+    /// Show the tree's entries as this user's and writable by them, for an overlay: NAME, UID or UID:GID
+    #[arg(long, value_name = "USER", requires = "tree")]
+    pub owner: Option<String>,
+    /// Let every user write keys that all users and hosts believe
+    #[arg(long, conflicts_with = "tree")]
+    pub trust_users: bool,
     /// Add bazel/, a directory for Bazel's --disk_cache
     #[arg(long)]
     pub bazel: bool,
@@ -231,9 +292,72 @@ pub(super) struct Put {
     pub reference: Option<Name>,
     #[command(flatten)]
     pub ttl: Ttl,
+    /// Record the times and permission bits in a directory
+    #[arg(long)]
+    pub preserve: bool,
+    /// Make a tree, with times and permission bits, of each PATH, which is a plain tar archive
+    #[arg(long)]
+    pub tar: bool,
     /// Files or directories; - is standard input
     #[arg(required = true, value_name = "PATH")]
     pub paths: Vec<PathBuf>,
+}
+
+#[derive(Args)]
+pub(super) struct Subject {
+    /// Up to 512 bytes of text, like npm/main/1234
+    #[arg(value_parser = SaveKey::typed)]
+    pub key: SaveKey,
+    /// Files or directories. They pair up with the saved ones by their last component
+    #[arg(required = true, value_name = "PATH")]
+    pub paths: Vec<PathBuf>,
+    /// Append to KEY a hash of this file, and of the host's system and architecture; may be repeated
+    #[arg(long, value_name = "FILE")]
+    pub key_from: Vec<PathBuf>,
+    /// Record the sources here, and on a restore date them so that exactly the changed ones rebuild
+    #[arg(long, value_name = "DIR")]
+    pub sources: Vec<PathBuf>,
+}
+
+#[derive(Args)]
+pub(super) struct Saving {
+    /// Leave out what matches, like '*/incremental' or '*.log'; may be repeated
+    #[arg(long, value_name = "GLOB")]
+    pub exclude: Vec<String>,
+    /// Let the key expire after this long, like 2h or 7d
+    #[arg(long, value_name = "TIME", value_parser = parse_time)]
+    pub ttl: Option<Duration>,
+    /// Only if the key has no whole save
+    #[arg(long)]
+    pub if_absent: bool,
+    /// Leave the upload to a mount, or to `push`
+    #[arg(long)]
+    pub no_wait: bool,
+}
+
+#[derive(Args)]
+pub(super) struct Restoring {
+    /// Try this key next, or if it ends in / or -, the newest that begins so; may be repeated
+    #[arg(long, value_name = "KEY")]
+    pub fallback: Vec<SaveKey>,
+    /// Only say what would be restored
+    #[arg(long)]
+    pub check: bool,
+}
+
+#[derive(Subcommand)]
+pub(super) enum Key {
+    /// List the keys on this host: size, age, last use and key
+    Ls {
+        /// Only those that begin so
+        #[arg(default_value = "", hide_default_value = true)]
+        prefix: String,
+    },
+    /// Remove a key from this host
+    Rm {
+        /// The whole key, as `key ls` shows it
+        key: SaveKey,
+    },
 }
 
 #[derive(Subcommand)]

@@ -81,6 +81,9 @@ pub(super) fn translate_call(arguments: Vec<OsString>) -> Vec<OsString> {
                 command.push("--read-only".into());
             } else if SELINUX.contains(&name) {
                 command.push(format!("--selinux={option}").into());
+            } else if name == "owner" && !value.is_empty() {
+                // Without a value, it is mount(8)'s own option.
+                command.push(format!("--{option}").into());
             } else if !IGNORED.contains(&name) && !name.to_ascii_lowercase().starts_with("x-") {
                 // An unknown option becomes an unknown flag, which the parser reports.
                 command.push(format!("--{}{value}", name.replace('_', "-")).into());

@@ -1,24 +1,17 @@
 //! `hold`.
 
 use std::ffi::OsString;
-use std::io::{self, IsTerminal};
-use std::os::unix::process::ExitStatusExt;
-use std::process::Command;
 use std::thread;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use crossbeam_channel::{Receiver, RecvTimeoutError, bounded};
-use rustix::process::{Pid, Signal, kill_process};
-use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM};
-use signal_hook::iterator::Signals;
 
-use super::Globals;
 use super::access::Access;
 use super::locator::Locator;
 use super::output::Bar;
+use super::{Globals, child};
 use crate::cache::Request;
-use crate::daemon::is_ignored;
 use crate::id::Id;
 use crate::store::IfAbsent;
 
@@ -27,7 +20,6 @@ const CHECK_EVERY: Duration = Duration::from_millis(100);
 const LAST_CHECK: Duration = Duration::from_secs(1);
 
 pub(super) fn hold(globals: &Globals, ids: &[Locator], command: &[OsString]) -> Result<u8> {
-    let (program, arguments) = command.split_first().context("give a command after --")?;
     let access = Access::open(globals, IfAbsent::Fail)?;
     let bar = Bar::new("fetching");
     let (resolver, mut held) = (access.resolver(false), Vec::new());
@@ -47,7 +39,7 @@ pub(super) fn hold(globals: &Globals, ids: &[Locator], command: &[OsString]) -> 
         keep(&globals, access, &held, &ended);
         drop(keeping);
     })?;
-    let code = run(program, arguments);
+    let code = child::run(command);
     drop(running);
     let _ = kept.recv_timeout(LAST_CHECK);
     code
@@ -83,29 +75,4 @@ fn keep(globals: &Globals, mut access: Access, ids: &[Id], ended: &Receiver<()>)
             return;
         }
     }
-}
-
-fn run(program: &OsString, arguments: &[OsString]) -> Result<u8> {
-    // The holds must outlast the command, so a signal goes to it, and this process stays.
-    let passed_on = [SIGTERM, SIGHUP, SIGINT, SIGQUIT].into_iter().filter(|&it| !is_ignored(it));
-    let mut signals = Signals::new(passed_on.chain([SIGCHLD]))?;
-    let mut child = Command::new(program)
-        .args(arguments)
-        .spawn()
-        .with_context(|| format!("cannot run {program:?}"))?;
-    let status = loop {
-        if let Some(status) = child.try_wait()? {
-            break status;
-        }
-        for number in signals.wait() {
-            // A terminal sends these two to the command itself.
-            let has_it_too = matches!(number, SIGINT | SIGQUIT) && io::stdin().is_terminal();
-            if let Some(signal) =
-                Signal::from_named_raw(number).filter(|_| number != SIGCHLD && !has_it_too)
-            {
-                let _ = kill_process(Pid::from_child(&child), signal);
-            }
-        }
-    };
-    Ok(status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8)
 }

@@ -3,19 +3,26 @@
 mod access;
 mod admin;
 mod args;
+mod cached;
+mod child;
 mod client;
 mod generate;
 mod helper;
 mod hold;
 mod ids;
+mod keys;
 mod locator;
 mod mount;
 mod names;
 mod objects;
 mod output;
 mod put;
+mod reasons;
 mod resolve;
+mod restore;
+mod save;
 mod status;
+mod subject;
 
 use std::io;
 use std::path::PathBuf;
@@ -142,7 +149,15 @@ fn run(Cli { store, json, command }: Cli) -> Result<u8> {
         Command::Mount(arguments) => mount::mount(globals, arguments),
         Command::Unmount { mount_point } => Ok(daemon::unmount(&mount_point).map(|()| YES)?),
         Command::Put(arguments) => put::put(globals, &arguments),
-        Command::Get { id, destination } => objects::get(globals, &id, destination),
+        Command::Get { id, destination, tar } => objects::get(globals, &id, destination, tar),
+        Command::Save { subject, saving } => save::save(globals, &subject, &saving),
+        Command::Restore { subject, restoring } => restore::restore(globals, &subject, &restoring),
+        Command::Cached { subject, restoring, saving, command } => {
+            cached::cached(globals, &subject, &restoring, &saving, &command)
+        }
+        Command::Key(command) => keys::key(globals, command),
+        Command::Pins => reasons::pins(globals),
+        Command::Why { id } => reasons::why(globals, &id),
         Command::Has { local, ids } => objects::has(globals, &ids.read()?, local),
         Command::Ls => objects::list(globals),
         Command::Rm(ids) => objects::remove(globals, &ids.read()?),

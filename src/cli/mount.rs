@@ -2,7 +2,8 @@
 
 use std::path::Path;
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
+use nix::unistd::{Group, User};
 
 use super::access::Access;
 use super::args::Mount;
@@ -36,6 +37,8 @@ pub(super) fn mount(globals: &Globals, arguments: Mount) -> Result<u8> {
             read_only: arguments.read_only || tree.is_some(),
             bazel: arguments.bazel,
             tree,
+            owner: arguments.owner.as_deref().map(parse_owner).transpose()?,
+            trust_users: arguments.trust_users,
         },
         allow_other: arguments.allow_other,
         no_exec: arguments.noexec,
@@ -45,4 +48,22 @@ pub(super) fn mount(globals: &Globals, arguments: Mount) -> Result<u8> {
     };
     daemon::serve(&globals.store_path()?, options)?;
     Ok(YES)
+}
+
+/// `USER` or `USER:GROUP`, each a name or a number. A container's user may have no entry on the host.
+fn parse_owner(typed: &str) -> Result<fs::Owner> {
+    let (user, group) = typed.trim().split_once(':').unwrap_or((typed.trim(), ""));
+    let number = |text: &str| text.parse::<u32>().ok().filter(|&id| id != u32::MAX);
+    let entry =
+        number(user).map_or_else(|| User::from_name(user), |uid| User::from_uid(uid.into()))?;
+    let uid = number(user).or(entry.as_ref().map(|entry| entry.uid.into()));
+    let uid =
+        uid.with_context(|| format!("--owner: there is no user {user:?}; give a name or a uid"))?;
+    let gid = match group {
+        "" => Some(entry.map_or(uid, |entry| entry.gid.into())),
+        _ => number(group).or(Group::from_name(group)?.map(|entry| entry.gid.into())),
+    };
+    let gid =
+        gid.with_context(|| format!("--owner: there is no group {group:?}; give a name or a gid"))?;
+    Ok(fs::Owner { uid, gid, may_write: true })
 }

@@ -1,7 +1,7 @@
 //! `get`, `has`, `ls`, `rm` and `fetch`.
 
 use std::fs::File;
-use std::io::{self, Write};
+use std::io::{self, IsTerminal, Write};
 use std::os::fd::AsFd;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, AtomicU8, Ordering};
@@ -20,15 +20,40 @@ use crate::progress::Progress;
 use crate::store::IfAbsent;
 use crate::{parallel, transfer};
 
-pub(super) fn get(globals: &Globals, id: &Locator, destination: Option<PathBuf>) -> Result<u8> {
+pub(super) fn get(
+    globals: &Globals,
+    id: &Locator,
+    destination: Option<PathBuf>,
+    tar: bool,
+) -> Result<u8> {
     let destination = destination.filter(|path| path.as_os_str() != "-");
     // First, while no descriptor is one of the store's.
     let stream = destination.as_deref().map(transfer::open_descriptor).transpose()?.flatten();
     let access = Access::open(globals, IfAbsent::Fail)?;
     let id = access.resolve(id)?;
+    let stdout = || io::stdout().as_fd().try_clone_to_owned().map(File::from);
     match (id, destination) {
+        (Id::Object(_), _) if tar => {
+            bail!("--tar writes a tree, and {id} names an object; give trees/<hex>")
+        }
+        (Id::Tree(_), None) if tar && io::stdout().is_terminal() => {
+            bail!("an archive is not for a terminal; give a destination, or a pipe")
+        }
+        (Id::Tree(root), destination) if tar => {
+            let bar = Bar::new("archiving");
+            access.request(Request::Hold(id), &bar)?;
+            let write = |out: &File| transfer::tar::export(access.source(), root, out, &bar);
+            let written = match (stream, destination) {
+                (None, Some(destination)) => transfer::write_whole(&destination, write),
+                (stream, _) => write(&stream.map_or_else(stdout, Ok)?),
+            };
+            // Whoever reads it has seen enough.
+            written.or_else(|error| {
+                if error.errno() == Some(libc::EPIPE) { Ok(()) } else { Err(error) }
+            })?;
+        }
         (Id::Tree(_), None) => {
-            bail!("a tree cannot go to standard output; give a destination: digestfs get {id} DEST")
+            bail!("a tree cannot go to standard output as it is; give a destination, or --tar")
         }
         (Id::Tree(root), Some(destination)) => {
             let bar = Bar::new("copying");
@@ -41,7 +66,6 @@ pub(super) fn get(globals: &Globals, id: &Locator, destination: Option<PathBuf>)
         }
         (Id::Object(digest), destination) => {
             let object = access.source().open(digest)?;
-            let stdout = || io::stdout().as_fd().try_clone_to_owned().map(File::from);
             let place = destination.map_or("standard output".into(), |path| format!("{path:?}"));
             (stream.map_or_else(stdout, Ok).and_then(|out| object.copy_to(&out)))
                 .with_context(|| format!("cannot write to {place}"))?;

@@ -27,7 +27,7 @@ use crate::transfer::{self, Sink};
 const MANY: usize = 64;
 
 pub(super) fn put(globals: &Globals, arguments: &Put) -> Result<u8> {
-    let Put { expect, pin, reference, ttl, paths } = arguments;
+    let Put { expect, pin, reference, ttl, preserve, tar, paths } = arguments;
     let names: Vec<_> = (pin.clone().map(|name| NameKey::new(Namespace::PINS, name)).into_iter())
         .chain(reference.clone().map(|name| NameKey::new(Namespace::REFS, name)))
         .collect();
@@ -54,8 +54,16 @@ pub(super) fn put(globals: &Globals, arguments: &Put) -> Result<u8> {
 
     let outcomes: Vec<OnceLock<crate::Result<Id>>> =
         paths.iter().map(|_| OnceLock::new()).collect();
-    let (directories, files): (Vec<_>, Vec<_>) =
-        paths.iter().zip(&outcomes).partition(|(path, _)| path.as_os_str() != "-" && path.is_dir());
+    let (trees, files): (Vec<_>, Vec<_>) = paths
+        .iter()
+        .zip(&outcomes)
+        .partition(|(path, _)| *tar || path.as_os_str() != "-" && path.is_dir());
+    if (*preserve || *tar) && !trees.is_empty() {
+        access.request(Request::Upgrade, &())?;
+    }
+    if *preserve && !files.is_empty() {
+        log::warn!("a single file has no time or mode in the cache; --preserve is for directories");
+    }
     if !files.is_empty() {
         let import = access.import(false)?;
         let threads = if files.len() < MANY { 1 } else { 2 * parallel::cores() };
@@ -70,10 +78,13 @@ pub(super) fn put(globals: &Globals, arguments: &Put) -> Result<u8> {
             name(id)?;
         }
     }
-    for (path, outcome) in directories {
+    for (path, outcome) in trees {
         outcome.get_or_init(|| {
             let import = access.import(true)?;
-            let id = transfer::import_path(&*import, path, expected, &bar)?;
+            let id = match tar {
+                true => put_archive(&*import, path, expected, &bar)?,
+                false => transfer::import_path(&*import, path, *preserve, expected, &bar)?,
+            };
             import.commit().and_then(|()| name(id)).map(|()| id)
         });
     }
@@ -103,11 +114,28 @@ pub(super) fn put(globals: &Globals, arguments: &Put) -> Result<u8> {
 
 fn put_file(import: &dyn Sink, path: &Path, expected: Option<Digest>) -> crate::Result<Id> {
     if path.as_os_str() != "-" {
-        return transfer::import_path(import, path, expected, &());
+        return transfer::import_path(import, path, false, expected, &());
     }
-    let input =
-        File::from(io::stdin().as_fd().try_clone_to_owned().cannot(|| "read standard input")?);
-    let blob = transfer::import_file(import, &input, expected)
+    let blob = transfer::import_file(import, &standard_input()?, expected)
         .map_err(|error| error.about("standard input"))?;
     Ok(blob.digest.into())
+}
+
+fn put_archive(
+    import: &dyn Sink,
+    path: &Path,
+    expected: Option<Digest>,
+    bar: &Bar,
+) -> crate::Result<Id> {
+    let (archive, name) = match path.as_os_str() == "-" {
+        true => (standard_input()?, "standard input".to_owned()),
+        false => (File::open(path).cannot(|| format!("open {path:?}"))?, format!("{path:?}")),
+    };
+    transfer::tar::import(import, archive, expected, bar)
+        .map(Id::Tree)
+        .map_err(|error| error.about(name))
+}
+
+fn standard_input() -> crate::Result<File> {
+    io::stdin().as_fd().try_clone_to_owned().map(File::from).cannot(|| "read standard input")
 }

@@ -120,7 +120,11 @@ impl Resolver<'_> {
             return Ok(known.clone());
         }
         if !self.access.has(digest.into(), self.local)? {
-            return Err(missing(Id::Tree(digest)));
+            // It may be the root of a save, which has no objects until it is wanted as a tree.
+            if !self.access.has(Id::Tree(digest), self.local)? {
+                return Err(missing(Id::Tree(digest)));
+            }
+            self.access.request(Request::Hold(Id::Tree(digest)), &())?;
         }
         let directory = self.access.source().directory(digest)?;
         let mut recent = self.recent.lock();

@@ -8,7 +8,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::access::Access;
 use super::{Globals, YES, output};
-use crate::cache::{Request, Response, Status};
+use crate::cache::{Holder, Pin, Request, Response, Status};
 use crate::store::{Event, EventKind};
 use crate::units::size;
 
@@ -89,16 +89,20 @@ fn print_status(status: &Status) -> io::Result<()> {
             mount.log.as_ref().map_or("its standard error".to_owned(), |log| format!("{log:?}"));
         row("mount", format!("{:?}{kind}, process {}, logs to {log}", mount.path, mount.pid))?;
     }
-    for pin in &status.pins {
-        let until = pin.expires.as_ref().map_or(String::new(), |time| format!(" until {time}"));
-        row("pin", format!("{} as {:?}{until}", pin.id, pin.name))?;
-    }
+    status.pins.iter().try_for_each(|pin| row("pin", describe_pin(pin)))?;
     status.broken_pins.iter().try_for_each(|pin| row("broken", pin.clone()))?;
-    for holder in &status.holders {
-        let command = holder.command.as_deref().unwrap_or("?").escape_debug();
-        row("held", format!("{} by process {} ({command})", holder.id, holder.pid))?;
-    }
+    status.holders.iter().try_for_each(|holder| row("held", describe_holder(holder)))?;
     out.flush()
+}
+
+pub(super) fn describe_pin(pin: &Pin) -> String {
+    let until = pin.expires.as_ref().map_or(String::new(), |time| format!(" until {time}"));
+    format!("{} as {:?}{until}", pin.id, pin.name)
+}
+
+pub(super) fn describe_holder(holder: &Holder) -> String {
+    let command = holder.command.as_deref().unwrap_or("?").escape_debug();
+    format!("{} by process {} ({command})", holder.id, holder.pid)
 }
 
 pub(super) fn events(globals: &Globals, follow: bool) -> Result<u8> {
@@ -112,7 +116,7 @@ pub(super) fn events(globals: &Globals, follow: bool) -> Result<u8> {
             if globals.json {
                 output::json_line(&mut out, &event)
             } else {
-                print_event(&mut out, &event)
+                writeln!(out, "{}", describe_event(&event))
             }?;
         }
         out.flush()?;
@@ -126,7 +130,7 @@ pub(super) fn events(globals: &Globals, follow: bool) -> Result<u8> {
     }
 }
 
-fn print_event(out: &mut impl Write, Event { time, pid, what }: &Event) -> io::Result<()> {
+pub(super) fn describe_event(Event { time, pid, what }: &Event) -> String {
     let text = match what {
         EventKind::Published { digest, size } => format!("published {digest} {size} bytes"),
         EventKind::Fetched { digest, size } => format!("fetched {digest} {size} bytes"),
@@ -143,5 +147,5 @@ fn print_event(out: &mut impl Write, Event { time, pid, what }: &Event) -> io::R
             format!("removed {digest} {size} bytes, {}", cause.name())
         }
     };
-    writeln!(out, "{time} {text} [{pid}]")
+    format!("{time} {text} [{pid}]")
 }

@@ -1,20 +1,25 @@
 //! What `stat` says.
 
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use std::time::{Duration, SystemTime};
 
 use super::inodes::FOREVER;
 use super::layout::MountDir;
 use super::node::{Node, View};
+use crate::cache::{Properties, Time};
 use crate::digest::Digest;
 
-/// The first of January 2000. Some tools take 0 for "no time", and zip has none before 1980.
-const THE_DAY: Duration = Duration::from_secs(946_684_800);
+/// What `properties` record, or else a time that is drawn from `digest`.
+pub(super) fn date_of(properties: Properties, digest: Digest) -> SystemTime {
+    properties.modified.unwrap_or_else(|| Time::drawn_from(digest)).into()
+}
 
-/// A time of that day, drawn from `digest`: rsync and ccache take a file of the same size and time
-/// for the same file.
-pub(super) fn date_of(digest: Digest) -> SystemTime {
-    const NANOS_A_DAY: u64 = 24 * 3600 * 1_000_000_000;
-    UNIX_EPOCH + THE_DAY + Duration::from_nanos(digest.prefix() % NANOS_A_DAY)
+/// Whom a mount shows as the owner of all in it.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Owner {
+    pub uid: u32,
+    pub gid: u32,
+    /// Whether a tree's entries show as writable by them, so that an overlay on it is.
+    pub may_write: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -49,9 +54,12 @@ pub(crate) struct AttrChange {
 }
 
 impl Attr {
-    /// `uid` and `gid` are those of the store's owner.
-    pub(super) fn of(ino: u64, node: &Node, (uid, gid): (u32, u32)) -> Self {
-        let time = UNIX_EPOCH + THE_DAY;
+    pub(super) fn of(ino: u64, node: &Node, Owner { uid, gid, may_write }: Owner) -> Self {
+        // Modes keep nothing secret here, so a tree's are only added to.
+        let mode_in_tree = |recorded: Properties, plain: u32, least: u32| {
+            (recorded.mode().unwrap_or(plain) | least | if may_write { 0o200 } else { 0 }) as u16
+        };
+        let time = Time::THE_DAY.into();
         let kind = FileKind::Directory;
         let directory =
             Attr { ino, kind, size: 0, mode: 0o555, uid, gid, time, io_size: 4096, ttl: FOREVER };
@@ -59,21 +67,22 @@ impl Attr {
         match node {
             Node::MountDir(dir) if dir.is_writable() => Attr { mode: 0o777, ..directory },
             Node::MountDir(_) => directory,
-            Node::TreeDir(dir) => Attr { time: date_of(dir.root), ..directory },
+            Node::TreeDir(dir) => Attr {
+                mode: mode_in_tree(dir.properties, 0o555, 0o555),
+                time: date_of(dir.properties, dir.root),
+                ..directory
+            },
             Node::Object(object) => {
-                let executable = matches!(
-                    object.view,
-                    View::Named(MountDir::Exec) | View::Member { executable: true, .. }
-                );
-                Attr {
-                    size: object.blob.size,
-                    mode: if executable { 0o555 } else { 0o444 },
-                    time: date_of(match object.view {
-                        View::Member { root, .. } => root,
-                        _ => object.blob.digest,
-                    }),
-                    ..file
-                }
+                let undated = || Time::drawn_from(object.blob.digest).into();
+                let (mode, time) = match object.view {
+                    View::Member { root, executable, properties } => {
+                        let plain = if executable { 0o555 } else { 0o444 };
+                        (mode_in_tree(properties, plain, 0o444), date_of(properties, root))
+                    }
+                    View::Named(MountDir::Exec) => (0o555, undated()),
+                    _ => (0o444, undated()),
+                };
+                Attr { size: object.blob.size, mode, time, ..file }
             }
             Node::Draft(draft) => {
                 let state = draft.state();

@@ -13,7 +13,7 @@ use rustix::io::Errno;
 use super::Answer;
 use super::draft::Draft;
 use super::quota::Share;
-use crate::cache::{Hold, Import, Reader, Session};
+use crate::cache::{Hold, Import, Opener, Reader, Session};
 use crate::digest::Digest;
 
 const STRIPES: usize = 16;
@@ -22,7 +22,8 @@ pub(super) enum Handle {
     Object {
         object: Arc<OpenObject>,
         since: Instant,
-        _tree: Option<Hold>,
+        _opener: Option<Opener>,
+        _tree: Option<OpenTree>,
     },
     Draft {
         draft: Arc<Draft>,
@@ -31,6 +32,18 @@ pub(super) enum Handle {
         _share: Share,
     },
     Directory(Box<OpenDirectory>),
+}
+
+/// The hold on a tree that something is open in.
+pub(super) struct OpenTree {
+    _opener: Option<Opener>,
+    pub hold: Hold,
+}
+
+impl OpenTree {
+    pub fn new(hold: Hold, thread: u32) -> Self {
+        Self { _opener: hold.name_opener(thread), hold }
+    }
 }
 
 /// An object that has handles, which is what holds it.
@@ -53,7 +66,7 @@ impl OpenObject {
 pub(super) struct OpenDirectory {
     pub cursor: Mutex<Cursor>,
     /// The tree that it is in.
-    pub _tree: Option<Hold>,
+    pub _tree: Option<OpenTree>,
     /// The rest is for a command that has opened the root.
     pub session: Session,
     /// What has not been sent yet of a long reply.

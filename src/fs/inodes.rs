@@ -15,10 +15,11 @@ use parking_lot::Mutex;
 use rustix::io::Errno;
 
 use super::Answer;
-use super::attr::Attr;
+use super::attr::{Attr, Owner};
 use super::draft::Draft;
 use super::layout::{FIRST_FREE_INO, MountDir};
 use super::node::{Node, TreeDir, View};
+use crate::cache::Properties;
 use crate::digest::{Blob, Digest};
 
 const STRIPES: usize = 64;
@@ -36,7 +37,7 @@ pub(super) const NAME_TTL: Duration = Duration::from_millis(900);
 
 pub(crate) struct Inodes {
     stripes: [Mutex<Stripe>; STRIPES],
-    owner: (u32, u32),
+    owner: Owner,
     mounted_tree: Option<Arc<Node>>,
     opens: AtomicU64,
 }
@@ -98,14 +99,10 @@ impl Found {
 }
 
 impl Inodes {
-    pub(super) fn new(tree: Option<Digest>, owner: (u32, u32)) -> Self {
-        let root = |root| {
-            Arc::new(Node::TreeDir(TreeDir {
-                root,
-                digest: root,
-                parent: MountDir::Root.ino(),
-                depth: 0,
-            }))
+    /// With `tree`, that is the mount's root.
+    pub(super) fn new(tree: Option<(Digest, Properties)>, owner: Owner) -> Self {
+        let root = |(root, properties)| {
+            Arc::new(Node::TreeDir(TreeDir::top(root, MountDir::Root, properties)))
         };
         Self {
             stripes: std::array::from_fn(|_| Mutex::default()),

@@ -118,7 +118,7 @@ impl MountDir {
                 .key(name)
                 .filter(|key| !namespace.is_sharded || key.hash().shard() == shard);
             let meaning =
-                if namespace.content.is_some() { Meaning::Content } else { Meaning::Link };
+                if namespace.content().is_some() { Meaning::Content } else { Meaning::Link };
             return key.map_or(Meaning::Nothing, meaning);
         }
         let name = name.as_encoded_bytes();

@@ -10,7 +10,7 @@ use rustix::io::Errno;
 
 use super::node::{Node, View};
 use super::{Answer, Found, LastAnswers, Op};
-use crate::cache::{Catalog, Condition, NameEditor, NameWrite, Record, Resolver};
+use crate::cache::{Catalog, Condition, NameEditor, NameWrite, Record, Resolver, Time};
 use crate::id::Id;
 use crate::namespace::NameKey;
 use crate::wait::{Budget, Wait};
@@ -25,7 +25,7 @@ pub(super) struct Links {
 
 impl Links {
     pub fn lookup(&self, op: &Op, key: &NameKey) -> Answer<Found> {
-        let has_content = key.namespace.content.is_some();
+        let has_content = key.namespace.content().is_some();
         let budget = if has_content { op.budget.briefly() } else { op.budget };
         match self.resolver.resolve(budget, key)? {
             Some(record) => self.found(budget, key, &record),
@@ -44,13 +44,21 @@ impl Links {
     fn found(&self, budget: Budget, key: &NameKey, record: &Record) -> Answer<Found> {
         let (mut size, digest) = (0, record.target.digest());
         let node = match record.target {
-            _ if key.namespace.content.is_some() => {
+            _ if key.namespace.content().is_some() => {
                 let blob = self.catalog.find(budget.locally(), digest)?.ok_or(Errno::NOENT)?;
                 size = blob.size;
                 Node::object(blob, View::Content(key.namespace, key.hash()))
             }
-            Id::Object(_) => Node::symlink(format!("../by-digest/{digest}"), record.owner, digest),
-            Id::Tree(_) => Node::symlink(format!("../trees/{digest}"), record.owner, digest),
+            Id::Object(_) => Node::symlink(
+                format!("../by-digest/{digest}"),
+                record.owner,
+                Time::drawn_from(digest).into(),
+            ),
+            Id::Tree(_) => Node::symlink(
+                format!("../trees/{digest}"),
+                record.owner,
+                Time::drawn_from(digest).into(),
+            ),
         };
         Ok(Found::new((key, record.target, record.owner, size), node, Duration::ZERO))
     }
@@ -58,7 +66,8 @@ impl Links {
     pub fn create(&self, op: &Op, key: NameKey, target: Id) -> Answer<Found> {
         let write = NameWrite { key, target, ttl: None, condition: Condition::Absent };
         self.name_editor.write(op.budget, &write, op.caller, &())?;
-        let record = Record { target, owner: Some(op.caller.uid), expires: None, synced: None };
+        let record =
+            Record { target, owner: Some(op.caller.uid), expires: None, synced: None, label: None };
         self.found(op.budget, &write.key, &record)
     }
 

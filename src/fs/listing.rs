@@ -11,7 +11,7 @@ use super::handles::{Caching, Cursor, Handle, OpenDirectory, Opened};
 use super::layout::MountDir;
 use super::node::{Node, TreeDir};
 use super::{Answer, Entries, Found, Handles, Inodes, Op, Options, Quotas, ScratchNames, TreeDirs};
-use crate::cache::{Catalog, Resolver};
+use crate::cache::{Catalog, Resolver, Session};
 use crate::digest::Digest;
 use crate::wait::Wait;
 
@@ -55,7 +55,9 @@ pub(crate) struct Listings {
 
 impl Listings {
     pub fn open(&self, op: &Op, ino: u64) -> Answer<Opened> {
-        let (mut open, mut caching) = (OpenDirectory::default(), Caching::Bypass);
+        let mut open =
+            OpenDirectory { session: Session::for_thread(op.thread), ..OpenDirectory::default() };
+        let mut caching = Caching::Bypass;
         if let Node::TreeDir(dir) = &*self.inodes.get(ino)? {
             open._tree = Some(self.tree_dirs.enter(op, dir.root, false)?);
             caching = Caching::Keep;
@@ -182,7 +184,8 @@ impl Listings {
         let skipped = offset.saturating_sub(DOTS);
         let entries = directory.entries_from(skipped as usize);
         let listed = entries.zip(DOTS + skipped + 1..).take(most).map(|(entry, offset)| {
-            Ok(Listed { name: (*entry.name).into(), offset, found: dir.member(ino, &entry)? })
+            let found = self.tree_dirs.member(op, (ino, dir, &directory), &entry)?;
+            Ok(Listed { name: (*entry.name).into(), offset, found })
         });
         listed.collect()
     }

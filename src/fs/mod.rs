@@ -29,7 +29,7 @@ use std::sync::Arc;
 
 use rustix::io::Errno;
 
-pub(crate) use attr::{Attr, AttrChange, FileKind};
+pub(crate) use attr::{Attr, AttrChange, FileKind, Owner};
 use control::Control;
 pub(crate) use control::{
     CONTROL_BUFFER, CONTROL_IOCTL, CONTROL_VERSION, ControlReply, ControlRequest,
@@ -64,6 +64,10 @@ pub(crate) struct Options {
     pub bazel: bool,
     /// Serve this one tree as the root.
     pub tree: Option<Digest>,
+    /// Who owns its entries, if not the store's owner.
+    pub owner: Option<Owner>,
+    /// Whether every user writes keys for all.
+    pub trust_users: bool,
 }
 
 /// Who asks, and how long the answer may take.
@@ -117,7 +121,11 @@ impl Fs {
         let Parts { resolver, name_editor, imports, operations, .. } = cache;
         let mounted_tree = options.tree.map(|root| trees.hold(*wait, root)).transpose()?;
         let mounted_tree = mounted_tree.map(Arc::new);
-        let inodes = wire!(Inodes: options.tree, owner);
+        let top = |root| directories.get(*wait, Some(root), root).map(|it| (root, it.properties));
+        let top = options.tree.map(top).transpose()?;
+        let shown_owner =
+            options.owner.unwrap_or(Owner { uid: owner.0, gid: owner.1, may_write: false });
+        let inodes = wire!(Inodes: top, shown_owner);
         let (handles, quotas) = (Arc::new(Handles::default()), Arc::new(Quotas::new()));
         let last_answers = Arc::new(LastAnswers::default());
         let scratch_names = Arc::new(ScratchNames::default());
@@ -148,7 +156,11 @@ impl Fs {
 
     /// A request as it arrives: on a thread that may wait for nothing.
     pub fn op(&self, uid: u32, thread: u32) -> Op {
-        Op { caller: Caller::visitor(uid, self.owner), thread, budget: Budget::NONE }
+        Op {
+            caller: Caller::visitor(uid, self.owner, self.options.trust_users),
+            thread,
+            budget: Budget::NONE,
+        }
     }
 
     /// Drops what has run out of time. Call it about once a second.

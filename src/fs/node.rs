@@ -5,11 +5,10 @@ use std::time::SystemTime;
 
 use parking_lot::Mutex;
 
-use super::attr::date_of;
 use super::draft::Draft;
 use super::handles::OpenObject;
 use super::layout::MountDir;
-use crate::cache::FileId;
+use crate::cache::{FileId, Properties};
 use crate::digest::{Blob, Digest};
 use crate::namespace::Namespace;
 
@@ -40,7 +39,7 @@ pub(super) enum View {
     /// As the content of the name with this hash.
     Content(Namespace, Digest),
     /// In the tree with this root.
-    Member { root: Digest, executable: bool },
+    Member { root: Digest, executable: bool, properties: Properties },
 }
 
 #[derive(Default)]
@@ -56,6 +55,7 @@ pub(super) struct TreeDir {
     pub digest: Digest,
     pub parent: u64,
     pub depth: usize,
+    pub properties: Properties,
 }
 
 impl Node {
@@ -63,9 +63,8 @@ impl Node {
         Self::Object(ObjectNode { blob, view, serving: Mutex::default() })
     }
 
-    /// `dated_by` is the digest of its target, or of the tree that it is in.
-    pub fn symlink(target: impl Into<Box<str>>, uid: Option<u32>, dated_by: Digest) -> Self {
-        Self::Symlink { target: target.into(), uid, modified: date_of(dated_by) }
+    pub fn symlink(target: impl Into<Box<str>>, uid: Option<u32>, modified: SystemTime) -> Self {
+        Self::Symlink { target: target.into(), uid, modified }
     }
 
     /// Whether it is of a kind that a mount may see millions of, each used once.

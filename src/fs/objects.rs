@@ -47,7 +47,7 @@ impl ObjectFiles {
             View::Content(..) => (open(op.budget.locally())?, None),
             View::Member { root, .. } => {
                 let tree = self.tree_dirs.enter(op, root, true)?;
-                let member = self.readers.open_member(op.budget, &tree, node.blob);
+                let member = self.readers.open_member(op.budget, &tree.hold, node.blob);
                 (Some(member.inspect_err(|error| self.tree_dirs.doubt(root, error))?), Some(tree))
             }
         };
@@ -57,7 +57,8 @@ impl ObjectFiles {
             return Err(self.last_answers.stale(op, Errno::NOENT));
         };
         self.use_name(node);
-        Ok(Opened { handle: Handle::Object { object, since: Instant::now(), _tree }, caching })
+        let (since, _opener) = (Instant::now(), object.reader.name_opener(op.thread));
+        Ok(Opened { handle: Handle::Object { object, since, _opener, _tree }, caching })
     }
 
     /// Joins the inode's other handles, and says whether its cached pages are from this copy. `None` if

@@ -6,12 +6,14 @@ use std::sync::Arc;
 use derive_new::new;
 use rustix::io::Errno;
 
+use super::attr::date_of;
+use super::handles::OpenTree;
 use super::inodes::{FOREVER, NAME_TTL};
 use super::layout::MountDir;
 use super::node::{Node, TreeDir, View};
 use super::{Answer, Found, LastAnswers, Op};
 use crate::cache::{
-    Catalog, Directories, Directory, Entry, Hold, Kind, MAX_DEPTH, Trees, is_present,
+    Catalog, Directories, Directory, Entry, Hold, Kind, MAX_DEPTH, Properties, Trees, is_present,
 };
 use crate::digest::Digest;
 use crate::error::{Error, err};
@@ -41,13 +43,14 @@ impl TreeDirs {
         if !is_present(self.trees.require(op.budget, root))? {
             return Err(self.last_answers.miss(&self.catalog, op, root, false));
         }
-        let node =
-            Node::TreeDir(TreeDir { root, digest: root, parent: MountDir::Trees.ino(), depth: 0 });
+        let mut dir = TreeDir::top(root, MountDir::Trees, Properties::default());
+        dir.properties = self.entries_of(op, &dir)?.properties;
+        let node = Node::TreeDir(dir);
         Ok(Found::new((MountDir::Trees, root), node, NAME_TTL))
     }
 
     /// Holds the whole tree, for a handle of something in it.
-    pub fn enter(&self, op: &Op, root: Digest, is_use: bool) -> Answer<Hold> {
+    pub fn enter(&self, op: &Op, root: Digest, is_use: bool) -> Answer<OpenTree> {
         let hold = self.trees.hold(op.budget, root).map_err(|error| match error.is_absence() {
             true => self.last_answers.gone(op, root),
             false => error.into(),
@@ -55,7 +58,7 @@ impl TreeDirs {
         if is_use {
             self.trees.record_use(op.budget, root)?;
         }
-        Ok(hold)
+        Ok(OpenTree::new(hold, op.thread))
     }
 
     /// Has the tree looked at again, if `error` shows that a member cannot be read.
@@ -85,27 +88,43 @@ impl TreeDirs {
         name: &OsStr,
     ) -> Answer<Option<Found>> {
         let directory = self.entries_of(op, dir)?;
-        directory.find(name.as_encoded_bytes()).map(|entry| dir.member(ino, &entry)).transpose()
+        let entry = directory.find(name.as_encoded_bytes());
+        entry.map(|entry| self.member(op, (ino, dir, &directory), &entry)).transpose()
+    }
+
+    /// The parent's inode is part of the identity: the kernel allows a directory only one path.
+    pub fn member(
+        &self,
+        op: &Op,
+        (parent, dir, directory): (u64, &TreeDir, &Directory),
+        entry: &Entry,
+    ) -> Answer<Found> {
+        let (root, properties) = (dir.root, entry.properties);
+        let node = match &entry.kind {
+            &Kind::File { blob, executable } => {
+                Node::object(blob, View::Member { root, executable, properties })
+            }
+            Kind::Symlink(target) => Node::symlink(target.clone(), None, date_of(properties, root)),
+            // A tree that comes from the remote as it is read has not been measured yet.
+            Kind::Directory(_) if dir.depth >= MAX_DEPTH => {
+                return Err(err!(Io, "trees/{root} is deeper than the limit of 256 levels").into());
+            }
+            Kind::Directory(blob) => {
+                let mut below =
+                    TreeDir { root, digest: blob.digest, parent, depth: dir.depth + 1, properties };
+                // They are in its own message, which a plain tree need not read or fetch for a `stat`.
+                if directory.has_properties {
+                    below.properties = self.entries_of(op, &below)?.properties;
+                }
+                Node::TreeDir(below)
+            }
+        };
+        Ok(Found::new((root, parent, &entry.name, &entry.kind), node, FOREVER))
     }
 }
 
 impl TreeDir {
-    /// The parent is part of the identity: the kernel allows a directory only one path.
-    pub fn member(&self, parent: u64, entry: &Entry) -> Answer<Found> {
-        let root = self.root;
-        let node = match &entry.kind {
-            &Kind::File { blob, executable } => {
-                Node::object(blob, View::Member { root, executable })
-            }
-            Kind::Symlink(target) => Node::symlink(target.clone(), None, root),
-            // A tree that comes from the remote as it is read has not been measured yet.
-            Kind::Directory(_) if self.depth >= MAX_DEPTH => {
-                return Err(err!(Io, "trees/{root} is deeper than the limit of 256 levels").into());
-            }
-            Kind::Directory(blob) => {
-                Node::TreeDir(TreeDir { root, digest: blob.digest, parent, depth: self.depth + 1 })
-            }
-        };
-        Ok(Found::new((root, parent, &entry.name, &entry.kind), node, FOREVER))
+    pub fn top(root: Digest, parent: MountDir, properties: Properties) -> Self {
+        Self { root, digest: root, parent: parent.ino(), depth: 0, properties }
     }
 }

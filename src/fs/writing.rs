@@ -7,7 +7,6 @@ use derive_new::new;
 use rustix::fs::FallocateFlags;
 use rustix::io::Errno;
 
-use super::attr::date_of;
 use super::draft::{Content, Draft};
 use super::handles::{Caching, Handle, Opened};
 use super::last_answers::{Offered, Told};
@@ -15,7 +14,7 @@ use super::layout::{Meaning, MountDir};
 use super::node::{ObjectNode, View};
 use super::quota::Share;
 use super::{Answer, Fail, Found, LastAnswers, Op, Quotas, ScratchNames};
-use crate::cache::{Catalog, Reader, Readers, Writer, Writers};
+use crate::cache::{Catalog, Reader, Readers, Time, Writer, Writers};
 use crate::clock;
 use crate::digest::{CHUNK, Digest};
 use crate::error::Result;
@@ -120,7 +119,9 @@ impl Drafts {
             draft.with_content(op.budget, |content| {
                 if let size @ 1.. = reader.blob.size {
                     *content = Content::Stored(reader);
-                    draft.touch(|state| (state.size, state.modified) = (size, date_of(digest)));
+                    draft.touch(|state| {
+                        (state.size, state.modified) = (size, Time::drawn_from(digest).into())
+                    });
                 }
                 Answer::Ok(())
             })?;

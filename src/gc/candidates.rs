@@ -11,6 +11,7 @@ use crate::digest::Digest;
 use crate::error::Result;
 use crate::namespace::NameKey;
 use crate::store::{Area, Meta, Protector, Store, Upload};
+use crate::tree::save::Manifest;
 use crate::wait::Wait;
 
 /// Candidates sort in the order of their eviction.
@@ -57,7 +58,7 @@ pub(super) struct Scan<'a> {
     /// Only candidates that sort after this one count.
     pub after: Option<Candidate>,
     first: BinaryHeap<Candidate>,
-    /// The contents of names that wait for upload. `None` if all is taken to wait.
+    /// What goes up with the names that wait for upload. `None` if all is taken to wait.
     queued_contents: Option<HashSet<Digest>>,
     /// How many candidates there were, and how many of them did not wait for upload.
     pub found: usize,
@@ -76,14 +77,21 @@ impl<'a> Scan<'a> {
         capacity: usize,
     ) -> Result<Self> {
         let mut contents = HashSet::new();
-        let has_content = |area: Area| area.namespace().is_some_and(|it| it.content.is_some());
-        if Area::all().any(|area| has_content(area) && store.areas.entries(area) > 0) {
+        let carries = |area: Area| area.namespace().is_some_and(|it| it.travels && !it.is_link());
+        if Area::all().any(|area| carries(area) && store.areas.entries(area) > 0) {
             for upload in store.uploads.all()? {
                 if let upload @ Upload::Name(namespace, _) = upload?
-                    && namespace.content.is_some()
+                    && !namespace.is_link()
                     && let Some(key) = store.uploads.queued_key(upload)?
+                    && let Some(record) = store.names.read(&key)?
                 {
-                    contents.extend(store.names.read(&key)?.map(|record| record.target.digest()));
+                    let target = record.target.digest();
+                    contents.insert(target);
+                    if namespace.is_save()
+                        && let Some(save) = Manifest::load(&store.objects, target)?
+                    {
+                        contents.extend(save.packs().map(|pack| pack.blob.digest));
+                    }
                 }
             }
         }
@@ -220,7 +228,7 @@ pub(super) enum Standing {
 /// Whether a name may be evicted. A link stays as long as its target does, or until it expires if
 /// it protects.
 pub(super) fn standing(store: &Store, key: &NameKey) -> Result<Standing> {
-    if key.namespace.content.is_some() {
+    if key.namespace.content().is_some() {
         return Ok(Standing::Dispensable);
     }
     // A record that cannot be read is left for `verify` to report.
@@ -233,7 +241,7 @@ pub(super) fn standing(store: &Store, key: &NameKey) -> Result<Standing> {
         return Ok(Standing::Needed);
     }
     // With a remote, the target may be there; and an expired ref keeps its value from coming back.
-    Ok(if protects || store.settings.get().remote.is_none() {
+    Ok(if !key.namespace.travels || store.settings.get().remote.is_none() {
         Standing::Dead
     } else {
         Standing::Dispensable

@@ -11,7 +11,7 @@ use super::queue::{Next, Queue};
 use crate::clock::Backoff;
 use crate::digest::Digest;
 use crate::error::Result;
-use crate::store::{Area, Cause, Domain, LockKey, Removal, Space, Store};
+use crate::store::{Area, Cause, Domain, LockKey, Protector, Removal, Space, Store};
 use crate::wait::Wait;
 
 /// How long a remover waits for a hold to end. The kernel reports a close a little after it returns.
@@ -85,8 +85,26 @@ impl Collector {
             match outcome {
                 Removal::Protected(_)
                     if backoff.get_or_insert_with(|| Backoff::new(HOLD_PATIENCE)).wait() => {}
+                Removal::Protected(protector) => {
+                    return Ok(Removal::Protected(self.name_the_job(digest, protector)));
+                }
                 outcome => return Ok(outcome),
             }
+        }
+    }
+
+    /// A mount holds things for others.
+    fn name_the_job(&self, digest: Digest, protector: Protector) -> Protector {
+        let job = |domain, digest, holder| {
+            let jobs = self.store.locks.openers().behind(LockKey::of(domain, digest), holder);
+            jobs.into_iter().find(|&job| job != holder).unwrap_or(holder)
+        };
+        match protector {
+            Protector::Hold(holder) => {
+                Protector::Hold(holder.map(|it| job(Domain::Object, digest, it)))
+            }
+            Protector::Tree(root, holder) => Protector::Tree(root, job(Domain::Tree, root, holder)),
+            other => other,
         }
     }
 

@@ -119,7 +119,7 @@ impl Collector {
 }
 
 fn has_links(area: Area) -> bool {
-    area.namespace().is_some_and(|namespace| namespace.content.is_none())
+    area.namespace().is_some_and(|namespace| namespace.content().is_none())
 }
 
 impl<'a> Run<'a> {

@@ -23,8 +23,10 @@ pub(crate) const REF_SIZES: RangeInclusive<u64> = TREE_PATH.len() as u64 + 64..=
 /// The path of a ref's one output file says what kind of target it has.
 const OBJECT_PATH: &str = "digestfs-object";
 const TREE_PATH: &str = "digestfs-tree";
-/// The entry that names the index of a tree's packs has the same form.
+/// The entries that name the index of a tree's packs, and the manifest of a save, have the same form.
 const PACKS_PATH: &str = "digestfs-packs";
+const SAVE_PATH: &str = "digestfs-save";
+const OWN_PATHS: [&str; 4] = [OBJECT_PATH, TREE_PATH, PACKS_PATH, SAVE_PATH];
 
 /// The numbers of the fields that lead to blobs: in an `ActionResult`,
 const OUTPUT_FILES: &[u32] = &[2];
@@ -91,15 +93,13 @@ fn files_of_inline_tree(tree: &[u8]) -> BTreeSet<Digest> {
 /// a server may rewrite a result and drop what it does not know.
 pub(crate) fn resembles_ref(result: &[u8]) -> bool {
     let mut paths = fields(result, OUTPUT_FILES).flat_map(|file| fields(file, PATH));
-    paths.any(|path| [OBJECT_PATH, TREE_PATH, PACKS_PATH].iter().any(|own| path == own.as_bytes()))
+    paths.any(|path| OWN_PATHS.iter().any(|own| path == own.as_bytes()))
 }
 
 /// Refs and actions share their keys on a remote, so only the value tells them apart.
 pub(crate) fn check_is_no_ref(result: &[u8], kind: ErrorKind) -> Result<()> {
     if resembles_ref(result) {
-        let why = format!(
-            "an output named {OBJECT_PATH}, {TREE_PATH} or {PACKS_PATH} marks a ref; rename it"
-        );
+        let why = format!("an output with one of the names {OWN_PATHS:?} marks a ref; rename it");
         return Err(Error::new(kind, why));
     }
     Ok(())
@@ -125,6 +125,14 @@ pub(crate) fn encode_packs(index: Blob) -> Vec<u8> {
 
 pub(crate) fn decode_packs(result: &[u8]) -> Option<Blob> {
     decode_link(PACKS_PATH, result)
+}
+
+pub(crate) fn encode_save(manifest: Blob) -> Vec<u8> {
+    encode_link(SAVE_PATH, manifest)
+}
+
+pub(crate) fn decode_save(result: &[u8]) -> Option<Blob> {
+    decode_link(SAVE_PATH, result)
 }
 
 fn encode_link(path: &str, target: Blob) -> Vec<u8> {

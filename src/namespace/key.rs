@@ -24,6 +24,11 @@ impl Namespace {
         let is_digest = || Digest::from_hex(name.as_os_str().as_encoded_bytes()).is_some();
         (!self.is_sharded || is_digest()).then_some(NameKey { namespace: self, name })
     }
+
+    /// The key whose name is `digest`, which any namespace can have.
+    pub fn key_of(self, digest: Digest) -> NameKey {
+        NameKey { namespace: self, name: Name::of(digest) }
+    }
 }
 
 impl NameKey {

@@ -2,11 +2,13 @@
 
 pub(crate) mod action_result;
 mod key;
+mod save_key;
 
 use std::collections::BTreeSet;
 use std::ops::Deref;
 
 pub(crate) use key::NameKey;
+pub(crate) use save_key::SaveKey;
 
 use crate::digest::Digest;
 
@@ -25,9 +27,31 @@ pub(crate) struct Row {
     pub is_owned: bool,
     /// Whether names go to the remote, and come from there.
     pub travels: bool,
-    /// With a format, a name's target is its own content, which travels in its place and is evicted
-    /// like an object. Without, the name is a link to an object or a tree.
-    pub content: Option<Format>,
+    pub target: Target,
+}
+
+/// What the names of a row point at.
+pub(crate) enum Target {
+    /// Any object or tree.
+    Link,
+    /// The name's own content, which travels in its place. Such a name is evicted like an object.
+    Content(Format),
+    /// The manifest of a save. Its packs travel with the name.
+    Manifest,
+}
+
+impl Row {
+    pub fn content(&self) -> Option<&Format> {
+        if let Target::Content(format) = &self.target { Some(format) } else { None }
+    }
+
+    pub fn is_link(&self) -> bool {
+        matches!(self.target, Target::Link)
+    }
+
+    pub fn is_save(&self) -> bool {
+        matches!(self.target, Target::Manifest)
+    }
 }
 
 /// How to find the objects that a name's content mentions, which must reach a remote before it.
@@ -42,7 +66,7 @@ pub(crate) struct Format {
 
 type Digests = BTreeSet<Digest>;
 
-static TABLE: [Row; 3] = [
+static TABLE: [Row; 6] = [
     Row {
         noun: "pin",
         directory: "pins",
@@ -51,7 +75,7 @@ static TABLE: [Row; 3] = [
         protects: true,
         is_owned: true,
         travels: false,
-        content: None,
+        target: Target::Link,
     },
     Row {
         noun: "ref",
@@ -61,7 +85,7 @@ static TABLE: [Row; 3] = [
         protects: false,
         is_owned: true,
         travels: true,
-        content: None,
+        target: Target::Link,
     },
     // Bazel's action cache. Its users trust each other's results, and overwrite them.
     Row {
@@ -72,7 +96,40 @@ static TABLE: [Row; 3] = [
         protects: false,
         is_owned: false,
         travels: true,
-        content: Some(action_result::FORMAT),
+        target: Target::Content(action_result::FORMAT),
+    },
+    // By the hash of their key.
+    Row {
+        noun: "save",
+        directory: "saves",
+        is_sharded: false,
+        first_count: 516,
+        protects: false,
+        is_owned: false,
+        travels: true,
+        target: Target::Manifest,
+    },
+    // Those of users whom others do not trust, by the hash of their uid and key.
+    Row {
+        noun: "own-save",
+        directory: "own-saves",
+        is_sharded: false,
+        first_count: 517,
+        protects: false,
+        is_owned: false,
+        travels: false,
+        target: Target::Manifest,
+    },
+    // For the root of a tree, a save that has it.
+    Row {
+        noun: "saved-tree",
+        directory: "saved-trees",
+        is_sharded: false,
+        first_count: 518,
+        protects: false,
+        is_owned: false,
+        travels: false,
+        target: Target::Manifest,
     },
 ];
 
@@ -93,6 +150,9 @@ impl Namespace {
     pub const PINS: Self = Self(0);
     pub const REFS: Self = Self(1);
     pub const ACTIONS: Self = Self(2);
+    pub const SAVES: Self = Self(3);
+    pub const OWN_SAVES: Self = Self(4);
+    pub const SAVED_TREES: Self = Self(5);
 
     pub fn all() -> impl Iterator<Item = Self> + Clone {
         (0..TABLE.len() as u8).map(Self)

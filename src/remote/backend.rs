@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use async_trait::async_trait;
 use bytes::Bytes;
@@ -23,6 +23,10 @@ pub enum Key {
 }
 
 impl Key {
+    pub fn digest(self) -> Digest {
+        self.parts().1
+    }
+
     pub(super) fn parts(self) -> (&'static str, Digest) {
         match self {
             Self::Object(digest) => ("cas", digest),
@@ -65,9 +69,16 @@ pub(super) trait Backend: Send + Sync {
     fn distrust_head(&self) {}
 }
 
+/// What a remote claims of something that it has.
+#[derive(Clone, Copy)]
+pub struct Stat {
+    pub size: u64,
+    pub modified: Option<SystemTime>,
+}
+
 pub(super) enum Head {
     Absent,
-    Size(u64),
+    Found(Stat),
     /// Only a GET can tell.
     Unsure,
 }

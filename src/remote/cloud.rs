@@ -15,7 +15,7 @@ use object_store::{
 };
 use parking_lot::Mutex;
 
-use super::backend::{Attempt, Backend, Download, Failure, Head, Key, Receipt, Span};
+use super::backend::{Attempt, Backend, Download, Failure, Head, Key, Receipt, Span, Stat};
 use super::cloud_transport::{Transport, failure, verdict};
 use super::pace::LONGEST_PAUSE;
 use super::retry::Effort;
@@ -102,7 +102,9 @@ impl<S: ObjectStore + MultipartStore, C> Backend for Cloud<S, C> {
         let found = found(self.store.head(&self.prepare(key).await?).await);
         let has_bucket = self.bucket_seen.lock().is_some_and(|at| at.elapsed() < BUCKET_TRUSTED);
         match found {
-            Ok(Some(meta)) if meta.size > 0 => Ok(Head::Size(meta.size)),
+            Ok(Some(meta)) if meta.size > 0 => {
+                Ok(Head::Found(Stat { size: meta.size, modified: Some(meta.last_modified.into()) }))
+            }
             Ok(None) if has_bucket => Ok(Head::Absent),
             Ok(_) | Err(Failure::Denied(_) | Failure::Unusable(_)) => Ok(Head::Unsure),
             Err(failure) => Err(failure),

@@ -18,7 +18,7 @@ use rustix::io::Errno;
 use tokio::sync::{Semaphore, mpsc, oneshot};
 use tokio::task::JoinHandle;
 
-use super::backend::{Attempt, Backend, Download, Failure, Head, Key, Receipt, Span};
+use super::backend::{Attempt, Backend, Download, Failure, Head, Key, Receipt, Span, Stat};
 use super::owner::OtherOwner;
 use super::upload::Source;
 use crate::digest::CHUNK;
@@ -61,8 +61,8 @@ async fn finish<T>(job: JoinHandle<Attempt<T>>) -> Attempt<T> {
 #[async_trait]
 impl Backend for Directory {
     async fn head(&self, key: Key) -> Attempt<Head> {
-        let size = finish(self.start(move |root| size(root, key)).await).await?;
-        Ok(size.map_or(Head::Absent, Head::Size))
+        let stat = finish(self.start(move |root| stat(root, key)).await).await?;
+        Ok(stat.map_or(Head::Absent, Head::Found))
     }
 
     async fn get(&self, key: Key, span: Option<Span>) -> Attempt<Option<Download>> {
@@ -126,13 +126,14 @@ fn find(root: &File, key: Key, flags: OFlags) -> Attempt<Option<(File, u64)>> {
     Ok(metadata.map(|metadata| (file, metadata.len())))
 }
 
-fn size(root: &File, key: Key) -> Attempt<Option<u64>> {
-    Ok(find(root, key, OFlags::PATH)?.map(|(_, size)| size))
+fn stat(root: &File, key: Key) -> Attempt<Option<Stat>> {
+    let modified = |file: File| file.metadata().and_then(|meta| meta.modified()).ok();
+    Ok(find(root, key, OFlags::PATH)?.map(|(file, size)| Stat { size, modified: modified(file) }))
 }
 
 fn open(root: &File, key: Key) -> Attempt<Option<(File, u64)>> {
     // Opening a device can have effects, so look first. The flags cover a swap in between.
-    if size(root, key)?.is_none() {
+    if stat(root, key)?.is_none() {
         return Ok(None);
     }
     find(root, key, OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY)
@@ -168,7 +169,7 @@ fn store(root: &File, key: Key, size: u64, chunks: mpsc::Receiver<Bytes>) -> io:
     // In a sticky directory, another user's copy of the same object cannot be replaced.
     let stored = matches!(key, Key::Object(_))
         && cause.kind() == io::ErrorKind::PermissionDenied
-        && matches!(self::size(root, key), Ok(Some(found)) if found == size);
+        && matches!(stat(root, key), Ok(Some(found)) if found.size == size);
     if stored { Ok(()) } else { Err(cause) }
 }
 

@@ -6,12 +6,13 @@ use async_trait::async_trait;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use futures_util::{StreamExt, TryStreamExt};
 use reqwest::header::{
-    ACCEPT_RANGES, AUTHORIZATION, CONTENT_LENGTH, CONTENT_RANGE, HeaderValue, LOCATION, RANGE,
+    ACCEPT_RANGES, AUTHORIZATION, CONTENT_LENGTH, CONTENT_RANGE, HeaderValue, LAST_MODIFIED,
+    LOCATION, RANGE,
 };
 use reqwest::{Method, Request, Response};
 use url::Url;
 
-use super::backend::{Attempt, Backend, Download, Failure, Head, Key, Receipt, Span, TOKEN};
+use super::backend::{Attempt, Backend, Download, Failure, Head, Key, Receipt, Span, Stat, TOKEN};
 use super::connect::Connector;
 use super::upload::Source;
 use super::wire::{self, Wire};
@@ -116,9 +117,12 @@ impl Backend for HttpCache {
         }
         let response = self.send(Method::HEAD, key, None, None).await?;
         let size = wire::header(response.headers(), CONTENT_LENGTH).and_then(|it| it.parse().ok());
+        let modified = wire::header(response.headers(), LAST_MODIFIED);
+        let modified = modified.and_then(|text| httpdate::parse_http_date(text).ok());
+        let found = |size| Head::Found(Stat { size, modified });
         match response.status().as_u16() {
             // HTTP lets a server leave the length out, and some put 0.
-            200 => Ok(size.filter(|&size| size > 0).map_or(Head::Unsure, Head::Size)),
+            200 => Ok(size.filter(|&size| size > 0).map_or(Head::Unsure, found)),
             204 | 404 | 410 => Ok(Head::Absent),
             // A redirect to a signed URL, for one, is good for GET alone.
             400 | 403 => Ok(Head::Unsure),

@@ -33,8 +33,8 @@ use std::sync::OnceLock;
 
 use parking_lot::Mutex;
 
-pub use self::backend::Key;
 use self::backend::{Attempt, Failure, Receipt};
+pub use self::backend::{Key, Stat};
 pub use self::body::Body;
 use self::connect::Connector;
 use self::pace::Pace;
@@ -84,7 +84,12 @@ impl Remote {
 
     /// The size that the remote claims for `key`, or `None` for a miss.
     pub fn size(&self, wait: Wait, key: Key) -> Result<Option<u64>> {
-        self.call(wait, key, |link, attempts| link.size(key, &self.pace, attempts))
+        Ok(self.stat(wait, key)?.map(|stat| stat.size))
+    }
+
+    /// As [`Self::size`], with the time of the upload if the remote tells it.
+    pub fn stat(&self, wait: Wait, key: Key) -> Result<Option<Stat>> {
+        self.call(wait, key, |link, attempts| link.stat(key, &self.pace, attempts))
     }
 
     /// Hands the bytes of `key` to `receive`, or returns `None` for a miss. The errors of `receive`
@@ -131,7 +136,7 @@ impl Remote {
             if receipt == Receipt::Stored {
                 return link.vouch(attempts.deadline);
             }
-            if link.size(key, &self.pace, attempts)?.is_some_and(is_it) {
+            if link.stat(key, &self.pace, attempts)?.is_some_and(|stat| is_it(stat.size)) {
                 return Ok(());
             }
             if link.size_by_get(key, &self.pace, attempts)?.is_some_and(is_it) {

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use super::backend::{Attempt, Backend, Failure, Head, Key};
+use super::backend::{Attempt, Backend, Failure, Head, Key, Stat};
 use super::body::Body;
 use super::pace::Pace;
 use super::retry::Attempts;
@@ -41,7 +41,7 @@ impl Trusted {
         let key = Key::Object(Digest::from(std::array::from_fn(|_| fastrand::u8(..))));
         let is_found = match deadline.wait(self.backend.head(key))? {
             Head::Unsure => deadline.wait(self.backend.get(key, None))?.is_some(),
-            head => matches!(head, Head::Size(_)),
+            head => matches!(head, Head::Found(_)),
         };
         *self.last_no.lock() = (!is_found).then(Instant::now);
         if is_found {
@@ -70,13 +70,20 @@ impl Trusted {
         Ok(())
     }
 
-    pub fn size(&self, key: Key, pace: &Pace, attempts: &mut Attempts) -> Attempt<Option<u64>> {
+    pub fn stat(&self, key: Key, pace: &Pace, attempts: &mut Attempts) -> Attempt<Option<Stat>> {
         match attempts.deadline.wait(self.backend.head(key))? {
-            Head::Absent => self.note_no(),
-            Head::Size(size @ 1..) => return self.vouch(attempts.deadline).map(|()| Some(size)),
-            Head::Size(0) | Head::Unsure => return self.size_by_get(key, pace, attempts),
+            Head::Absent => {
+                self.note_no();
+                Ok(None)
+            }
+            Head::Found(stat) if stat.size > 0 => {
+                self.vouch(attempts.deadline).map(|()| Some(stat))
+            }
+            Head::Found(_) | Head::Unsure => {
+                let size = self.size_by_get(key, pace, attempts)?;
+                Ok(size.map(|size| Stat { size, modified: None }))
+            }
         }
-        Ok(None)
     }
 
     pub fn size_by_get(

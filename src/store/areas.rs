@@ -127,7 +127,7 @@ pub(crate) struct Areas {
 
 impl Areas {
     fn count_of(&self, area: Area) -> &Count {
-        &self.shared.counts[area.index()]
+        self.shared.count(area.index())
     }
 
     pub fn entries(&self, area: Area) -> u64 {

@@ -94,6 +94,20 @@ pub(crate) enum EventKind {
     },
 }
 
+impl EventKind {
+    /// The object or name that it is about.
+    pub fn digest(&self) -> Digest {
+        let (Self::Published { digest, .. }
+        | Self::Rejected { expected: digest, .. }
+        | Self::Fetched { digest, .. }
+        | Self::Uploaded { digest, .. }
+        | Self::UploadFailed { digest, .. }
+        | Self::Quarantined { digest, .. }
+        | Self::Removed { digest, .. }) = self;
+        *digest
+    }
+}
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Event {
     pub time: String,

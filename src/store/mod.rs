@@ -27,6 +27,7 @@ mod settings;
 mod shared;
 mod staged;
 mod trailing;
+mod upgrade;
 mod uploads;
 mod uses;
 
@@ -41,8 +42,8 @@ pub(crate) use dir::{Dir, FileId, Meta};
 pub(crate) use events::{Cause, Event, EventKind, EventReader, Events};
 use freeing::Freeing;
 pub(crate) use limits::{BLOCK, Limits, Space};
-pub(crate) use locks::{Domain, Hold, HoldCursor, LOCK_PATIENCE, LockKey, Locks};
-pub(crate) use names::{NameVersion, Names, PinReader, Record};
+pub(crate) use locks::{Domain, Hold, HoldCursor, LOCK_PATIENCE, LockKey, Locks, Opener, Process};
+pub(crate) use names::{Label, NameVersion, Names, PinReader, Record};
 pub(crate) use objects::{Health, MAPPABLE_SIZE, Objects, StoredFile};
 use presence::Presence;
 pub(crate) use publish::{Batch, Origin, Publisher};
@@ -56,6 +57,7 @@ use session::Session;
 pub(crate) use settings::Settings;
 use shared::Mapping;
 pub(crate) use staged::{Staged, Staging};
+pub(crate) use upgrade::Upgrade;
 pub(crate) use uploads::{Upload, Uploads};
 pub(crate) use uses::Uses;
 
@@ -87,6 +89,7 @@ pub(crate) struct Store {
     pub root: Arc<Dir>,
     pub locks: Arc<Locks>,
     pub session: Arc<Session>,
+    pub upgrade: Arc<Upgrade>,
     pub settings: Arc<Settings>,
     pub counters: Arc<Counters>,
     pub events: Arc<Events>,
@@ -123,7 +126,8 @@ impl Store {
         let presence = Arc::new(Presence::note(&root, &locks.run)?);
         let (session, locks) = Session::join(&root, locks, &shared, &presence)?;
         let session = Arc::new(session);
-        let settings = wire!(Settings: root, locks, session);
+        let upgrade = wire!(Upgrade: root, locks, session);
+        let settings = wire!(Settings: root, session, upgrade);
         let counters = wire!(Counters: shared);
         let events = wire!(Events: root, shared, settings, counters);
         let freeing = wire!(Freeing: root, shared);
@@ -145,6 +149,7 @@ impl Store {
             root,
             locks,
             session,
+            upgrade,
             settings,
             counters,
             events,

@@ -29,7 +29,7 @@ pub(crate) enum Origin {
     Directory,
     /// The message of a whole tree, whose packs go up with it.
     Root,
-    /// A name's content, which goes up under that name instead.
+    /// A name's content, or a part of a save. It goes up with that name instead.
     Name,
     Remote,
 }

@@ -6,11 +6,9 @@ use std::time::{Duration, Instant};
 use derive_new::new;
 use parking_lot::{Mutex, RwLock};
 
-use super::locks::{Domain, LockKey};
-use super::{Dir, Locks, Session, format};
+use super::{Dir, Session, Upgrade};
 use crate::config::{self, Config};
 use crate::error::{Error, Result, err};
-use crate::seam;
 use crate::wait::Wait;
 
 const FILE: &str = "config.toml";
@@ -21,8 +19,8 @@ const REREAD_AFTER: Duration = Duration::from_millis(500);
 #[new(visibility = "pub(super)")]
 pub(crate) struct Settings {
     root: Arc<Dir>,
-    locks: Arc<Locks>,
     session: Arc<Session>,
+    upgrade: Arc<Upgrade>,
     /// The settings in force, and when the file was last read.
     #[new(default)]
     current: RwLock<(Arc<Config>, Option<Instant>)>,
@@ -80,26 +78,15 @@ impl Settings {
 
     /// Changes one setting, durably. It works in a full cache, since it may be the cure.
     pub fn set(&self, wait: Wait, key: &str, typed: &str) -> Result<()> {
-        let _editing = self.locks.lock(wait, LockKey::numbered(Domain::Task, 0))?;
+        let editing = self.upgrade.lock(wait)?;
         let before = self.config_text()?;
         let text = config::edit(&before, key, typed)?;
-        if !config::needs_format_2(key, typed)
-            || format::version(&self.root)? != Some(format::FIRST)
-        {
+        if !config::needs_format_2(key, typed) {
             return self.write(&text);
         }
-        let refuse_older = || self.session.check_no_first_release(wait).map_err(|it| it.about(key));
-        refuse_older()?;
-        seam::reach("peers-checked");
-        format::set_version(&self.root, format::NEWEST)?;
-        self.write(&text)?;
-        // One may have started since the first look. Any later one meets the setting, and exits.
-        refuse_older().or_else(|error| {
-            self.write(&before)?;
-            format::set_version(&self.root, format::FIRST).and(Err(error))
-        })?;
-        log::warn!("the store has format 2 from now on, which the first release cannot open");
-        Ok(())
+        let stepped =
+            self.upgrade.step(wait, &editing, || self.write(&text), || self.write(&before));
+        stepped.map_err(|error| error.about(key))
     }
 
     fn write(&self, text: &str) -> Result<()> {

@@ -15,7 +15,8 @@ use crate::error::{Context, Result};
 
 /// How many processes can have one store open at once.
 pub(super) const SLOTS: usize = 2048;
-pub(super) const AREAS: usize = 2 * 256 + 4;
+/// The first release has counts for this many areas.
+const FIRST_AREAS: usize = 2 * 256 + 4;
 
 /// One shared number. Several protocols store one word and then load another, so every access is
 /// sequentially consistent.
@@ -134,7 +135,7 @@ pub(super) struct State {
     pub failed_uploads: Word,
     pub slots_used: Word,
     pub removal_count: Word,
-    pub counts: [Count; AREAS],
+    first_counts: [Count; FIRST_AREAS],
     pub slots: [Slot; SLOTS],
     /// The latest removals, as a ring.
     pub removals: [Word; 4096],
@@ -153,9 +154,20 @@ pub(super) struct State {
     pub tree_holds: [Word; 1024],
     pub greetings: [Greeting; SLOTS],
     pub sent_trees: [Word; 1024],
+    /// The threads for which mounts hold something.
+    pub openers: [Word; 8192],
+    further_counts: [Count; 3],
 }
 
 impl State {
+    pub fn count(&self, index: usize) -> &Count {
+        self.first_counts.get(index).unwrap_or_else(|| &self.further_counts[index - FIRST_AREAS])
+    }
+
+    pub fn counts(&self) -> impl Iterator<Item = &Count> {
+        self.first_counts.iter().chain(&self.further_counts)
+    }
+
     /// The slots that have ever been taken.
     pub fn used_slots(&self) -> &[Slot] {
         &self.slots[..self.slots_used.get().min(SLOTS as u64) as usize]
@@ -177,7 +189,7 @@ impl State {
     /// before it stops counting as staged, so reading in this order never misses it.
     pub fn usage(&self) -> u64 {
         let staged = self.staged_bytes();
-        self.counts.iter().fold(staged, |sum, count| sum.saturating_add(count.bytes.get()))
+        self.counts().fold(staged, |sum, count| sum.saturating_add(count.bytes.get()))
     }
 }
 

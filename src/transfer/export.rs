@@ -1,18 +1,18 @@
 //! Copying objects and trees out, so that they appear whole or not at all.
 
 use std::collections::HashMap;
-use std::collections::hash_map::Entry as MapEntry;
+use std::collections::hash_map::Entry;
 use std::fs::{self, File, Permissions};
-use std::os::unix::fs::{OpenOptionsExt, PermissionsExt, symlink};
-use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
 
 use super::Source;
 use super::destination::{is_empty_directory, move_entries, must_stay, open_descriptor, parent_of};
+use super::site::Site;
 use crate::digest::Digest;
 use crate::error::{Context, Result, err};
 use crate::progress::Progress;
-use crate::tree::{Directory, Kind};
+use crate::tree::Outline;
 use crate::{parallel, seam};
 
 /// Names the unfinished copy, which lies beside its destination or in it. `mode` is subject to the umask.
@@ -25,22 +25,27 @@ fn unfinished(mode: u32) -> tempfile::Builder<'static, 'static> {
 pub(crate) fn export_file(source: &dyn Source, digest: Digest, destination: &Path) -> Result<()> {
     let stream = open_descriptor(destination)?;
     let object = source.open(digest)?;
+    let copy = |to: &File| object.copy_to(to).cannot(|| format!("write {destination:?}"));
+    stream.map_or_else(|| write_whole(destination, copy), |stream| copy(&stream))
+}
+
+/// Has `fill` write a file that then takes the place of `destination`, or else write to a device or FIFO there.
+pub(crate) fn write_whole(
+    destination: &Path,
+    fill: impl FnOnce(&File) -> Result<()>,
+) -> Result<()> {
     let write = || format!("write {destination:?}");
-    if let Some(stream) = stream {
-        return object.copy_to(&stream).cannot(write);
-    }
     match fs::metadata(destination) {
         Ok(meta) if meta.is_dir() && !destination.is_symlink() => {
             Err(err!(Invalid, "{destination:?} is a directory; give the path of the file to write"))
         }
         // A rename would replace /dev/null or a FIFO instead of writing to it.
         Ok(meta) if !meta.is_file() && !meta.is_dir() => {
-            let sink = File::options().write(true).open(destination).cannot(write)?;
-            object.copy_to(&sink).cannot(write)
+            fill(&File::options().write(true).open(destination).cannot(write)?)
         }
         _ => {
             let draft = unfinished(0o666).tempfile_in(parent_of(destination)).cannot(write)?;
-            object.copy_to(draft.as_file()).cannot(write)?;
+            fill(draft.as_file())?;
             draft.persist(destination).cannot(write)?;
             Ok(())
         }
@@ -64,70 +69,46 @@ pub(crate) fn export_tree(
     let write = || format!("write {destination:?}");
     let in_place = exists && must_stay(destination);
     let home = if in_place { destination } else { parent_of(destination) };
-    let mut draft = unfinished(0o777).tempdir_in(home).cannot(write)?;
-    fill(source, root, draft.path(), progress)?;
+    let outline = outline_of(source, root)?;
+    let mode =
+        outline.directory(Outline::ROOT).properties.mode().map_or(0o777, |mode| mode | 0o700);
+    let mut draft = unfinished(mode).tempdir_in(home).cannot(write)?;
+    let site = Site::open(&outline, Outline::ROOT, draft.path())?;
+    fill(source, &outline, &site, progress)?;
     if in_place {
-        return move_entries(draft.path(), destination).cannot(write);
+        // A directory that is read-only could not be moved, and the draft's removal sets a time.
+        move_entries(draft.path(), destination).and_then(|()| draft.close()).cannot(write)?;
+        return Site::open(&outline, Outline::ROOT, destination)?.finish();
     }
+    site.finish()?;
     fs::rename(draft.path(), destination).cannot(write)?;
     draft.disable_cleanup(true);
     Ok(())
 }
 
-/// Copies the tree into the new directory `top`.
-fn fill(source: &dyn Source, root: Digest, top: &Path, progress: &dyn Progress) -> Result<()> {
-    let directories = make_directories(source, root, top)?;
-    // Paths are made as they are needed, since a few small messages can name millions of them.
-    let entries = || {
-        directories
-            .iter()
-            .flat_map(|(path, directory)| directory.entries().map(move |entry| (path, entry)))
-    };
-    let files = entries().filter_map(|(directory, entry)| match entry.kind {
-        Kind::File { blob, executable } => Some((directory, entry.name, blob, executable)),
-        _ => None,
-    });
-    progress.expect(files.clone().count() as u64);
-    parallel::for_each(parallel::cores(), files, |(directory, name, blob, executable)| {
-        let (path, object) = (directory.join(&*name), source.open(blob.digest)?);
-        let mode = if executable { 0o777 } else { 0o666 };
-        let file = File::options().write(true).create_new(true).mode(mode).open(&path);
-        file.and_then(|file| object.copy_to(&file)).cannot(|| format!("write {path:?}"))?;
+pub(super) fn outline_of(source: &dyn Source, root: Digest) -> Result<Outline> {
+    let mut loaded = HashMap::new();
+    Outline::of(source.directory(root)?, |blob| match loaded.entry(blob.digest) {
+        Entry::Occupied(known) => Ok(std::sync::Arc::clone(known.get())),
+        Entry::Vacant(new) => Ok(new.insert(source.directory(blob.digest)?).clone()),
+    })
+}
+
+fn fill(
+    source: &dyn Source,
+    outline: &Outline,
+    site: &Site<'_>,
+    progress: &dyn Progress,
+) -> Result<()> {
+    site.make_directories()?;
+    progress.expect(outline.files().count() as u64);
+    parallel::for_each(parallel::cores(), outline.files(), |member| {
+        let object = source.open(member.blob.digest)?;
+        let copy = |file: &File| object.copy_to(file).cannot(|| "write it");
+        site.enter(member.folder)?.make_file((*member.name).as_ref(), &member, copy)?;
         seam::reach("member-copied");
         progress.advance();
         Ok(())
     })?;
-    // Last, so that no write can pass through one, even where names that differ in case collide.
-    for (directory, entry) in entries() {
-        if let Kind::Symlink(target) = &entry.kind {
-            let path = directory.join(&*entry.name);
-            symlink(&**target, &path).cannot(|| format!("create {path:?}"))?;
-        }
-    }
-    Ok(())
-}
-
-/// Makes all directories of the tree below `top`, and gives each one's path and entries.
-fn make_directories(
-    source: &dyn Source,
-    root: Digest,
-    top: &Path,
-) -> Result<Vec<(PathBuf, Arc<Directory>)>> {
-    let (mut made, mut loaded) = (Vec::new(), HashMap::<Digest, Arc<Directory>>::new());
-    let mut unvisited = vec![(top.to_owned(), root)];
-    while let Some((parent, digest)) = unvisited.pop() {
-        let directory = match loaded.entry(digest) {
-            MapEntry::Occupied(known) => known.get().clone(),
-            MapEntry::Vacant(new) => new.insert(source.directory(digest)?).clone(),
-        };
-        for entry in directory.entries() {
-            if let Kind::Directory(blob) = entry.kind {
-                let path = parent.join(&*entry.name);
-                fs::create_dir(&path).cannot(|| format!("create {path:?}"))?;
-                unvisited.push((path, blob.digest));
-            }
-        }
-        made.push((parent, directory));
-    }
-    Ok(made)
+    site.make_symlinks()
 }

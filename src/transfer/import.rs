@@ -5,33 +5,33 @@ use std::fs::{File, Metadata};
 use std::io::{Read, Seek};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::Path;
-use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use parking_lot::Mutex;
 
 use super::Sink;
-use super::scan::Shape;
+use super::scan::Scan;
+use super::sketch::{Sketch, Unread};
 use crate::digest::{Blob, Digest, Hasher};
 use crate::error::{Context, Result, err};
 use crate::id::Id;
 use crate::progress::Progress;
 use crate::store::{BLOCK, Origin};
-use crate::tree::{Directory, Entry, Kind};
 use crate::{parallel, seam};
 
 /// Files up to this size are read once, into memory.
-const SMALL: u64 = 1 << 20;
+pub(super) const SMALL: u64 = 1 << 20;
 
-/// Stores the file at `path`, or the directory as a tree.
+/// Stores the file at `path`, or the directory as a tree. With `preserve`, that records times and modes.
 pub(crate) fn import_path(
     sink: &dyn Sink,
     path: &Path,
+    preserve: bool,
     expected: Option<Digest>,
     progress: &dyn Progress,
 ) -> Result<Id> {
     if path.is_dir() {
-        return import_directory(sink, path, expected, progress).map(Id::Tree);
+        return import_directory(sink, path, preserve, expected, progress).map(Id::Tree);
     }
     let file = File::open(path).cannot(|| format!("open {path:?}"))?;
     let blob = import_file(sink, &file, expected)
@@ -87,7 +87,7 @@ fn reuse_large(
     Ok((as_expected && sink.reuse(blob.digest, Origin::File)?).then_some(blob))
 }
 
-fn import_bytes(
+pub(super) fn import_bytes(
     sink: &dyn Sink,
     mut bytes: &[u8],
     origin: Origin,
@@ -110,60 +110,54 @@ fn check_unchanged(file: &File, before: &Metadata) -> Result<()> {
     Ok(())
 }
 
-/// Stores the directory at `root` as a tree: first the files, then the messages, the root's last.
+/// Stores the directory at `root` as a tree: first the files, then the messages.
 fn import_directory(
     sink: &dyn Sink,
     root: &Path,
+    preserve: bool,
     expected: Option<Digest>,
     progress: &dyn Progress,
 ) -> Result<Digest> {
-    let shape = Shape::of(root)?;
-    if shape.disk > SMALL && !(sink.has_room(shape.disk) && sink.make_room(shape.disk).is_ok()) {
-        make_room_for_new(sink, &shape).map_err(|error| error.about(format_args!("{root:?}")))?;
+    let meta = root.metadata().cannot(|| format!("stat {root:?}"))?;
+    let sketch = Scan::of_all(preserve).directory(root, &meta, 0)?;
+    let files = Vec::from_iter(sketch.unread().into_iter().map(|(_, file)| file));
+    // About what they take in a store, if no two are the same.
+    let disk =
+        files.iter().fold(0, |sum, file| file.size.next_multiple_of(BLOCK).saturating_add(sum));
+    if disk > SMALL && !(sink.has_room(disk) && sink.make_room(disk).is_ok()) {
+        make_room_for_new(sink, &files).map_err(|error| error.about(format_args!("{root:?}")))?;
     }
-    progress.expect(shape.files.len() as u64);
-    let stored: Vec<OnceLock<Kind>> = shape.files.iter().map(|_| OnceLock::new()).collect();
-    let work = shape.files.iter().zip(&stored);
-    parallel::for_each(2 * parallel::cores(), work, |(file, stored)| {
-        let path = shape.path_of(file);
-        let kind =
-            import_member(sink, &path).map_err(|error| error.about(format_args!("{path:?}")))?;
-        stored.get_or_init(|| kind);
+    progress.expect(files.len() as u64);
+    parallel::for_each(2 * parallel::cores(), files, |file| {
+        import_member(sink, file, preserve)
+            .map_err(|error| error.about(format_args!("{:?}", file.path)))?;
         progress.advance();
         Ok(())
     })?;
     seam::reach("files-imported");
+    import_messages(sink, sketch, root, expected)
+}
 
-    let mut messages: Vec<Blob> = Vec::new();
-    for listing in &shape.directories {
-        let entry = |name: &str, kind| Entry { name: name.into(), kind };
-        let files = listing
-            .files
-            .clone()
-            .filter_map(|index| Some(entry(&shape.files[index].1, stored[index].get()?.clone())));
-        let below = listing
-            .subdirectories
-            .iter()
-            .map(|(name, index)| entry(name, Kind::Directory(messages[*index])));
-        let links = listing
-            .symlinks
-            .iter()
-            .map(|(name, target)| entry(name, Kind::Symlink(target.clone())));
-        let bytes = Directory::encode(files.chain(below).chain(links).collect())
-            .map_err(|error| error.about(format_args!("{:?} cannot be a tree", listing.path)))?;
-        let is_root = messages.len() + 1 == shape.directories.len();
-        messages.push(import_bytes(sink, &bytes, Origin::Directory, expected.filter(|_| is_root))?);
-    }
-    Ok(messages.last().map_or(Digest::EMPTY, |root| root.digest))
+/// Stores the messages of a tree whose files are stored, the root's last. `path` is for errors.
+pub(super) fn import_messages(
+    sink: &dyn Sink,
+    sketch: Sketch,
+    path: &Path,
+    expected: Option<Digest>,
+) -> Result<Digest> {
+    let store =
+        |message: Vec<u8>, expected| import_bytes(sink, &message, Origin::Directory, expected);
+    let root = sketch.encode(path, &mut |message| store(message, None))?;
+    Ok(store(root, expected)?.digest)
 }
 
 /// Keeps the members that are stored already, and makes room for the rest together. Otherwise a tree
 /// that cannot fit would empty the cache before it was refused.
-fn make_room_for_new(sink: &dyn Sink, shape: &Shape) -> Result<()> {
+fn make_room_for_new(sink: &dyn Sink, files: &[&Unread]) -> Result<()> {
     let (seen, needed) = (Mutex::new(HashSet::new()), AtomicU64::new(0));
-    parallel::for_each(2 * parallel::cores(), &shape.files, |file| {
+    parallel::for_each(2 * parallel::cores(), files, |file| {
         // The import meets any error again, and names the file.
-        let Ok((file, meta)) = open_member(&shape.path_of(file)) else { return Ok(()) };
+        let Ok((file, meta)) = open_member(&file.path) else { return Ok(()) };
         let mut hasher = Hasher::default();
         if hasher.catch_up(&file, meta.len()).is_ok()
             && let Blob { digest, size } = hasher.blob()
@@ -177,7 +171,7 @@ fn make_room_for_new(sink: &dyn Sink, shape: &Shape) -> Result<()> {
     sink.make_room(needed.into_inner())
 }
 
-fn open_member(path: &Path) -> Result<(File, Metadata)> {
+pub(super) fn open_member(path: &Path) -> Result<(File, Metadata)> {
     // It was a regular file when listed. These flags and the check are for if it is one no longer.
     let flags = libc::O_NOFOLLOW | libc::O_NONBLOCK;
     let file = File::options().read(true).custom_flags(flags).open(path).cannot(|| "open it")?;
@@ -188,9 +182,9 @@ fn open_member(path: &Path) -> Result<(File, Metadata)> {
     Ok((file, meta))
 }
 
-fn import_member(sink: &dyn Sink, path: &Path) -> Result<Kind> {
-    let (file, meta) = open_member(path)?;
+fn import_member(sink: &dyn Sink, member: &Unread, preserve: bool) -> Result<()> {
+    let (file, meta) = open_member(&member.path)?;
     seam::reach("member-opened");
-    let blob = import(sink, &file, &meta, None, |_| true)?;
-    Ok(Kind::File { blob, executable: meta.mode() & 0o100 != 0 })
+    member.record(import(sink, &file, &meta, None, |_| true)?, &meta, preserve);
+    Ok(())
 }

@@ -4,15 +4,21 @@
 mod destination;
 mod export;
 mod import;
+#[cfg(feature = "cli")]
+pub(crate) mod save;
 mod scan;
+mod site;
+mod sketch;
 mod sparse;
+#[cfg(feature = "cli")]
+pub(crate) mod tar;
 
 use std::fs::File;
 use std::io::{self, Read};
 use std::sync::Arc;
 
 pub(crate) use destination::open_descriptor;
-pub(crate) use export::{export_file, export_tree};
+pub(crate) use export::{export_file, export_tree, write_whole};
 pub(crate) use import::{import_file, import_path};
 
 use crate::digest::{Blob, Digest};

@@ -1,52 +1,47 @@
 //! Reading the shape of a directory, before any of its files.
 
-use std::fs;
-use std::ops::Range;
+use std::ffi::OsString;
+use std::fs::{self, DirEntry, Metadata};
+use std::io;
 use std::os::unix::fs::FileTypeExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
+use super::sketch::{Node, Sketch, Unread};
 use crate::error::{Context, Result, err};
-use crate::store::BLOCK;
-use crate::tree::{MAX_DEPTH, MAX_ENTRIES};
+use crate::tree::{Kind, MAX_DEPTH, MAX_ENTRIES, Properties};
 
-#[derive(Default)]
-pub(super) struct Shape {
-    /// Each after all that lie below it, so the root is last.
-    pub directories: Vec<Listing>,
-    /// The directory and the name of each regular file.
-    pub files: Vec<(usize, Box<str>)>,
-    /// About how much disk the files take in a store, if no two are the same.
-    pub disk: u64,
+pub(super) type LeavesOut<'a> = &'a dyn Fn(&Path, &Metadata) -> bool;
+
+pub(super) struct Scan<'a> {
+    /// Whether to record times and modes.
+    preserve: bool,
+    /// With this, what vanishes or is of no kind that a tree can hold is skipped too. Without, that is
+    /// an error.
+    leaves_out: Option<LeavesOut<'a>>,
     entries: u64,
 }
 
-pub(super) struct Listing {
-    pub path: PathBuf,
-    /// Into [`Shape::files`].
-    pub files: Range<usize>,
-    /// Into [`Shape::directories`].
-    pub subdirectories: Vec<(Box<str>, usize)>,
-    pub symlinks: Vec<(Box<str>, Box<str>)>,
-}
-
-impl Shape {
-    pub fn of(root: &Path) -> Result<Self> {
-        let mut shape = Self::default();
-        shape.visit(root.to_owned(), 0)?;
-        Ok(shape)
+impl<'a> Scan<'a> {
+    pub fn of_all(preserve: bool) -> Self {
+        Self { preserve, leaves_out: None, entries: 0 }
     }
 
-    pub fn path_of(&self, (directory, name): &(usize, Box<str>)) -> PathBuf {
-        self.directories[*directory].path.join(&**name)
+    pub fn leaving_out(leaves_out: LeavesOut<'a>) -> Self {
+        Self { preserve: true, leaves_out: Some(leaves_out), entries: 0 }
     }
 
-    fn visit(&mut self, path: PathBuf, depth: usize) -> Result<usize> {
+    fn properties(&self, meta: &Metadata) -> Properties {
+        if self.preserve { Properties::of(meta) } else { Properties::default() }
+    }
+
+    /// The directory at `path`, which will lie `depth` levels below its tree's root.
+    pub fn directory(&mut self, path: &Path, meta: &Metadata, depth: usize) -> Result<Sketch> {
         if depth > MAX_DEPTH {
             return Err(err!(Invalid, "{path:?} lies deeper than a tree's limit of 256 levels"));
         }
-        let (mut files, mut below, mut symlinks) = (Vec::new(), Vec::new(), Vec::new());
-        for entry in fs::read_dir(&path).cannot(|| format!("list {path:?}"))? {
-            let entry = entry.cannot(|| format!("list {path:?}"))?;
+        let listed = fs::read_dir(path).and_then(Iterator::collect::<io::Result<Vec<_>>>);
+        let mut sketch = Sketch { properties: self.properties(meta), ..Sketch::default() };
+        for entry in listed.cannot(|| format!("list {path:?}"))? {
             self.entries += 1;
             if self.entries > MAX_ENTRIES {
                 return Err(err!(
@@ -54,49 +49,63 @@ impl Shape {
                     "{path:?} takes the tree past its limit of 10 million entries"
                 ));
             }
-            let text = |what: &str, raw: std::ffi::OsString| {
-                raw.into_string().map(String::into_boxed_str).map_err(|_| {
-                    err!(
-                        Invalid,
-                        "the {what} of {:?} is not UTF-8, which a tree requires; change it",
-                        entry.path()
-                    )
-                })
-            };
-            let name = text("name", entry.file_name())?;
-            let kind = entry.file_type().cannot(|| format!("stat {:?}", entry.path()))?;
-            if kind.is_file() {
-                let size = entry.metadata().cannot(|| format!("stat {:?}", entry.path()))?.len();
-                self.disk = self.disk.saturating_add(size.next_multiple_of(BLOCK));
-                files.push(name);
-            } else if kind.is_dir() {
-                below.push(name);
-            } else if kind.is_symlink() {
-                let target =
-                    fs::read_link(entry.path()).cannot(|| format!("read {:?}", entry.path()))?;
-                symlinks.push((name, text("target", target.into_os_string())?));
-            } else {
-                let what = match () {
-                    () if kind.is_fifo() => "a FIFO",
-                    () if kind.is_socket() => "a socket",
-                    () => "a device",
-                };
-                return Err(err!(
-                    Invalid,
-                    "{:?} is {what}, and a tree holds only files, directories and symlinks; remove it",
-                    entry.path()
-                ));
+            match self.entry(&entry, depth + 1) {
+                Err(error) if self.leaves_out.is_some() && is_gone(&error) => {
+                    warn_gone(&entry.path())
+                }
+                found => sketch.entries.extend(found?),
             }
         }
-        let mut subdirectories = Vec::new();
-        for name in below {
-            let index = self.visit(path.join(&*name), depth + 1)?;
-            subdirectories.push((name, index));
-        }
-        let (index, first_file) = (self.directories.len(), self.files.len());
-        self.files.extend(files.into_iter().map(|name| (index, name)));
-        let files = first_file..self.files.len();
-        self.directories.push(Listing { path, files, subdirectories, symlinks });
-        Ok(index)
+        Ok(sketch)
     }
+
+    fn entry(&mut self, entry: &DirEntry, depth: usize) -> Result<Option<(Box<str>, Node)>> {
+        let path = entry.path();
+        let meta = entry.metadata().cannot(|| format!("stat {path:?}"))?;
+        if self.leaves_out.is_some_and(|leaves_out| leaves_out(&path, &meta)) {
+            return Ok(None);
+        }
+        let name = text(entry.file_name(), "name", &path)?;
+        Ok(self.node(&path, &meta, depth)?.map(|node| (name, node)))
+    }
+
+    pub fn node(&mut self, path: &Path, meta: &Metadata, depth: usize) -> Result<Option<Node>> {
+        let what = match meta.file_type() {
+            kind if kind.is_file() => return Ok(Some(Node::Unread(Unread::new(path, meta.len())))),
+            kind if kind.is_dir() => {
+                return Ok(Some(Node::Directory(self.directory(path, meta, depth)?)));
+            }
+            kind if kind.is_symlink() => {
+                let target = fs::read_link(path).cannot(|| format!("read {path:?}"))?;
+                let kind = Kind::Symlink(text(target.into(), "target", path)?);
+                return Ok(Some(Node::Known(kind, self.properties(meta))));
+            }
+            kind if kind.is_fifo() => "a FIFO",
+            kind if kind.is_socket() => "a socket",
+            _ => "a device",
+        };
+        if self.leaves_out.is_none() {
+            return Err(err!(
+                Invalid,
+                "{path:?} is {what}, and a tree holds only files, directories and symlinks; remove it"
+            ));
+        }
+        log::warn!("skipping {path:?}, which is {what}");
+        Ok(None)
+    }
+}
+
+/// Whether the path no longer leads to what was listed there.
+pub(super) fn is_gone(error: &crate::Error) -> bool {
+    matches!(error.errno(), Some(libc::ENOENT | libc::ENOTDIR | libc::ELOOP))
+}
+
+pub(super) fn warn_gone(path: &Path) {
+    log::warn!("skipping {path:?}, which has vanished");
+}
+
+fn text(raw: OsString, what: &str, path: &Path) -> Result<Box<str>> {
+    raw.into_string().map(String::into_boxed_str).map_err(|_| {
+        err!(Invalid, "the {what} of {path:?} is not UTF-8, which a tree requires; change it")
+    })
 }

@@ -10,7 +10,7 @@ const BLOCK: usize = 4096;
 /// Fits the processor's cache, which makes the look for zeros nearly free.
 const CHUNK: usize = 256 << 10;
 /// Less than this is not worth a look for holes.
-const SMALL: u64 = 64 << 10;
+pub(super) const SMALL: u64 = 64 << 10;
 
 /// Writes all of `from` where `to` stands. Shares the blocks where the filesystem can, and
 /// otherwise leaves a hole for each block of zeros.
@@ -43,7 +43,8 @@ fn can_skip(mut file: &File) -> io::Result<bool> {
         && file.stream_position()? >= meta.len())
 }
 
-fn write_around_zeros(mut bytes: &[u8], mut to: &File) -> io::Result<()> {
+/// Zeros at the end leave the file short, until more is written or its length is set.
+pub(super) fn write_around_zeros(mut bytes: &[u8], mut to: &File) -> io::Result<()> {
     let is_zero = |block: &[u8]| block == &[0; BLOCK][..block.len()];
     while let Some(is_hole) = bytes.chunks(BLOCK).next().map(is_zero) {
         let alike = bytes.chunks(BLOCK).take_while(|block| is_zero(block) == is_hole);

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use super::decoding::Decoding;
 use super::message::{Directory, Kind, check_size};
-use super::{MAX_DEPTH, MAX_ENTRIES};
+use super::{MAX_DEPTH, MAX_ENTRIES, Properties};
 use crate::digest::{Blob, Digest};
 use crate::error::{Error, Result, err};
 use crate::store::{Objects, StoredFile};
@@ -20,6 +20,9 @@ pub(crate) struct Members {
     pub heights: Vec<usize>,
     /// Directories whose messages are not at hand.
     pub unread: Vec<Digest>,
+    /// Whether any message records a time or a mode.
+    pub has_properties: bool,
+    pub is_of_save: bool,
 }
 
 impl Members {
@@ -76,6 +79,14 @@ pub(crate) fn walk(
     Ok(members)
 }
 
+/// The limit that a tree of this depth and so many entries exceeds, if any.
+pub(super) fn excess(depth: usize, entries: u64) -> Option<&'static str> {
+    if depth > MAX_DEPTH {
+        return Some("it is deeper than the limit of 256 levels");
+    }
+    (entries > MAX_ENTRIES).then_some("it expands to more than the limit of 10 million entries")
+}
+
 struct Walk<L> {
     root: Digest,
     load: L,
@@ -98,13 +109,7 @@ impl<L: FnMut(Digest) -> Result<Option<(Directory, u64)>>> Walk<L> {
     }
 
     fn check(&self, depth: usize, entries: u64) -> Result<()> {
-        if depth > MAX_DEPTH {
-            return Err(self.refuse("it is deeper than the limit of 256 levels"));
-        }
-        if entries > MAX_ENTRIES {
-            return Err(self.refuse("it expands to more than the limit of 10 million entries"));
-        }
-        Ok(())
+        excess(depth, entries).map_or(Ok(()), |why| Err(self.refuse(why)))
     }
 
     fn visit(&mut self, digest: Digest, depth: usize) -> Result<Extent> {
@@ -119,6 +124,9 @@ impl<L: FnMut(Digest) -> Result<Option<(Directory, u64)>>> Walk<L> {
                 extent.message_size = Some(size);
                 extent.entries = directory.len() as u64;
                 self.entries_read += extent.entries;
+                self.members.has_properties |= directory.has_properties;
+                self.members.is_of_save |=
+                    depth == 0 && directory.properties == Properties::OF_SAVE;
                 for child in self.take_in(directory) {
                     let below = self.visit(child.digest, depth + 1)?;
                     if below.message_size.is_some_and(|size| size != child.size) {

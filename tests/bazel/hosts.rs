@@ -158,33 +158,6 @@ fn a_link_that_is_replaced_in_a_mount_reaches_the_other_host() {
 }
 
 #[test]
-fn the_example_restores_a_directory_on_a_second_store() {
-    let (sandbox, server) = (Sandbox::begin(), HttpCache::start());
-    let [first, second] = two_hosts(&sandbox, &server.url());
-    let example = concat!(env!("CARGO_MANIFEST_DIR"), "/examples/cached-directory.sh");
-    let install = "mkdir -p deps/bin; cp lock deps/bin/tool; chmod +x deps/bin/tool; \
-                   ln -s bin/tool deps/link; echo >> ../installs";
-    let job = |host: &Sandbox, lock: &str| {
-        let checkout = sandbox.fresh_path("job");
-        sandbox.write(checkout.join("lock"), lock);
-        let mut command = host.program("sh");
-        command.args([example, "lock", "deps", "sh", "-ec", install]).current_dir(&checkout);
-        let said = host.spawn(&mut command).wait().ok().stdout;
-        assert_eq!(fs::read_to_string(checkout.join("deps/link")).unwrap(), lock);
-        let tree = sandbox.put_tree(checkout.join("deps"));
-        said.trim().strip_suffix(&tree).unwrap().trim().to_owned()
-    };
-    assert_eq!(job(&first, "version 1"), "built");
-    first.run(&["push"]).ok();
-    assert_eq!(job(&second, "version 1"), "restored");
-    assert_eq!(job(&second, "version 2"), "built");
-    second.run(&["push"]).ok();
-    let mount = first.mount(&[]);
-    assert_eq!(job(&first.with_store(&mount.root), "version 2"), "restored");
-    assert_eq!(fs::read(sandbox.path("installs")).unwrap().len(), 2);
-}
-
-#[test]
 fn a_forged_ref_that_an_older_release_has_queued_is_not_uploaded() {
     let (sandbox, server, value) = (Sandbox::begin(), HttpCache::start(), Blob::of("value"));
     sandbox.configure("remote", &server.url());

@@ -7,50 +7,8 @@ use crate::project_file;
 use crate::servers::HttpCache;
 use crate::support::{Blob, Outcome, Sandbox};
 
-/// Its arguments for `cached-directory.sh` build `deps` from `lock`, and count that in `builds`.
-const BUILD: &str = "lock deps sh -c 'echo >> builds; mkdir deps; cp lock deps/file'";
-
 fn example(sandbox: &Sandbox, name: &str, arguments: &str) -> Outcome {
     sandbox.shell(&format!("exec {:?} {arguments}", project_file("examples").join(name)))
-}
-
-#[test]
-fn a_directory_is_built_once_for_each_lockfile() {
-    let test = Sandbox::begin();
-    let job = |lock: &str| {
-        test.write("lock", lock);
-        let said = example(&test, "cached-directory.sh", BUILD).ok().stdout;
-        assert_eq!(test.shell("cat deps/file; rm -r deps").ok().stdout, lock);
-        assert_eq!(test.status()["pins"], serde_json::json!([]));
-        said.split(' ').next().unwrap().to_owned()
-    };
-    assert_eq!(["a", "a", "b", "a"].map(job), ["built", "restored", "built", "restored"]);
-    test.run(&["rm", &Blob::of("a").hex]).ok();
-    assert_eq!(["a", "a"].map(job), ["built", "restored"]);
-    assert_eq!(fs::read(test.path("builds")).unwrap().len(), 3);
-}
-
-#[test]
-fn a_build_that_fails_is_not_cached() {
-    let test = Sandbox::begin();
-    test.put(&Blob::of("makes the store"));
-    test.write("lock", "");
-    example(&test, "cached-directory.sh", "lock deps sh -c 'mkdir deps; exit 7'").exits(7);
-    assert_eq!(test.run(&["ref", "ls"]).ok().stdout, "");
-    example(&test, "cached-directory.sh", BUILD).exits(2).says("remove it first");
-}
-
-#[test]
-#[ignore = "needs root"]
-fn one_user_restores_what_another_built() {
-    let host = Host::begin();
-    let _mount = host.mount_at("mnt", &["--allow-other"]);
-    fs::copy(project_file("examples/cached-directory.sh"), host.path("example")).unwrap();
-    let job =
-        format!("echo a > lock; DIGESTFS_STORE=../../mnt sh ../../example {BUILD}; cat deps/file");
-    let built = host.shell_as(ALICE, &job).ok().stdout;
-    assert!(built.starts_with("built trees/"), "{built}");
-    assert_eq!(host.shell_as(BOB, &job).ok().stdout, built.replace("built", "restored"));
 }
 
 #[test]

@@ -17,6 +17,7 @@ pub struct Distance {
 struct State {
     stopped: AtomicBool,
     requests: AtomicUsize,
+    bytes_sent: AtomicUsize,
 }
 
 impl Distance {
@@ -45,6 +46,11 @@ impl Distance {
     /// How many requests have passed since the last call.
     pub fn take_requests(&self) -> usize {
         self.state.requests.swap(0, Ordering::SeqCst)
+    }
+
+    /// How many bytes clients have sent since the last call.
+    pub fn take_bytes_sent(&self) -> usize {
+        self.state.bytes_sent.swap(0, Ordering::SeqCst)
     }
 }
 
@@ -77,6 +83,7 @@ fn relay(client: &TcpStream, server: &TcpStream, delay: Duration, state: &State)
             let mut lines = buffer[..len].split(|&byte| byte == b'\r');
             let is_request = lines.next().is_some_and(|line| line.ends_with(b" HTTP/1.1"));
             state.requests.fetch_add(is_request.into(), Ordering::SeqCst);
+            state.bytes_sent.fetch_add(len, Ordering::SeqCst);
             if sender.send((Instant::now() + delay, buffer[..len].to_vec())).is_err() {
                 break;
             }

@@ -2,6 +2,7 @@
 
 mod names;
 mod objects;
+mod saves;
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::atomic::AtomicU32;
@@ -17,6 +18,7 @@ use super::checks::Checks;
 use super::packing::Packer;
 use super::recent::Recent;
 use super::room::Room;
+use super::saves::{Manifests, SaveList};
 use super::transfers::{Direction, Transfers};
 use super::upstream::Upstream;
 use crate::digest::Digest;
@@ -47,6 +49,8 @@ pub(super) struct Uploader {
     room: Arc<Room>,
     checks: Arc<Checks>,
     packer: Arc<Packer>,
+    manifests: Arc<Manifests>,
+    save_list: Arc<SaveList>,
     #[new(default)]
     delivered: Recent<Delivery, { 2 * ROUND }>,
     /// When entries last failed. They go to the back, so that they cannot starve the rest.
@@ -102,8 +106,32 @@ impl Uploader {
         let wanted = |upload: Result<Upload>| {
             upload.and_then(|it| Ok(is_wanted(it)?.then_some(it))).transpose()
         };
-        let mut queue =
-            self.uploads.all()?.filter_map(wanted).take(ROUND).collect::<Result<Vec<_>>>()?;
+        let queue = self.uploads.all()?.filter_map(wanted).take(ROUND).collect::<Result<_>>()?;
+        self.send(wait, queue, progress)
+    }
+
+    /// Sends one name ahead of the queue, if it is on it.
+    pub fn send_now(&self, wait: Wait, key: &NameKey) -> Result<()> {
+        let Some(upload) = Upload::of(key) else { return Ok(()) };
+        while self.uploads.is_queued(upload)? {
+            self.send(wait, vec![upload], &())?;
+        }
+        // Any process may have given it up. One that was written again since is back on the queue.
+        let (version, record) = self.names.read_versioned(key)?;
+        if self.upstream.takes_uploads()
+            && record.is_some_and(|record| record.synced.is_none() && !record.is_expired())
+            && !self.uploads.is_queued(upload)?
+            && self.names.version(key) == version
+        {
+            return Err(err!(
+                Refused,
+                "it is on this host, but cannot be uploaded; `digestfs events` says why"
+            ));
+        }
+        Ok(())
+    }
+
+    fn send(&self, wait: Wait, mut queue: Vec<Upload>, progress: &dyn Progress) -> Result<usize> {
         if queue.is_empty() {
             return Ok(0);
         }

@@ -8,7 +8,7 @@ use crate::digest::Digest;
 use crate::error::{ErrorKind, Result, err};
 use crate::id::Id;
 use crate::namespace::action_result::{self, MAX_REF, REF_SIZES};
-use crate::namespace::{Format, NameKey};
+use crate::namespace::{Format, NameKey, Target};
 use crate::remote::{Key, Source};
 use crate::store::{Area, Record, Upload};
 use crate::units::size;
@@ -53,12 +53,17 @@ impl Round<'_> {
         {
             return give_up();
         }
-        let value = match &key.namespace.content {
-            Some(format) => self.content_of(key, record.target.digest(), format),
-            None => self.ref_to(record.target),
+        let value = match &key.namespace.target {
+            Target::Link => self.ref_to(record.target).map(|value| (value, Vec::new())),
+            Target::Content(format) => self
+                .content_of(key, record.target.digest(), format)
+                .map(|value| (value, Vec::new())),
+            Target::Manifest => self.link_to_save(&record),
         };
-        match value.and_then(|value| {
-            self.remote.put(self.wait, Key::Name(key.hash()), Source::Bytes(&value))
+        match value.and_then(|(value, further_entries)| {
+            let entries = further_entries.into_iter().chain([Key::Name(key.hash())]);
+            self.crew
+                .for_each(entries, |entry| self.remote.put(self.wait, entry, Source::Bytes(&value)))
         }) {
             Ok(()) => self.report(upload),
             Err(error) if is_final(error.kind()) => {
@@ -124,7 +129,7 @@ impl Round<'_> {
             return Ok(false);
         }
         let value = self.remote.get(self.wait, key, |body| body.read_all(MAX_REF))?;
-        Ok(value.is_some_and(|value| action_result::decode_ref(&value).is_some()))
+        Ok(value.is_some_and(|value| action_result::resembles_ref(&value)))
     }
 
     fn read(&self, digest: Digest, format: &Format) -> Result<Option<Vec<u8>>> {

@@ -152,7 +152,7 @@ impl Round<'_> {
     }
 
     /// Sends the local copy, which may be removed or replaced meanwhile. Returns its size.
-    fn put_object(&self, digest: Digest) -> Result<u64> {
+    pub(super) fn put_object(&self, digest: Digest) -> Result<u64> {
         for _ in 0..3 {
             // Hashed first, so that damage on this host stays on this host.
             let Some(checked) = self
@@ -186,6 +186,6 @@ impl Round<'_> {
     }
 }
 
-fn nowhere(digest: Digest) -> Error {
+pub(super) fn nowhere(digest: Digest) -> Error {
     err!(Missing, "{digest} is neither here nor on the remote")
 }

@@ -6,6 +6,7 @@
 //! runs into it learns from the range who is in the way.
 
 mod held_trees;
+mod openers;
 mod waiting;
 
 use std::collections::HashMap;
@@ -20,6 +21,7 @@ use parking_lot::Mutex;
 
 pub(crate) use held_trees::HoldCursor;
 pub(super) use held_trees::unannounced_holds;
+pub(crate) use openers::Opener;
 pub(crate) use waiting::LOCK_PATIENCE;
 
 use super::dir::Dir;

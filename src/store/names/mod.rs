@@ -36,6 +36,15 @@ pub(crate) struct Record {
     /// When the remote was last known to have this value. `None` marks a local write that is not
     /// uploaded, which nothing from the remote may replace.
     pub synced: Option<SystemTime>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub label: Option<Label>,
+}
+
+/// What a name that is only a hash stands for.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Label {
+    pub key: String,
+    pub written: SystemTime,
 }
 
 impl Record {

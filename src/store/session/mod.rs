@@ -74,6 +74,7 @@ impl Session {
                 shared.slots[slot].token.set(token);
                 shared.slots[slot].staged.set(0);
                 shared.slots[slot].stuck.set(0);
+                locks.clear_openers();
                 let locks = Arc::new(locks);
                 let unannounced =
                     locks.run.is_read_only().then(|| locks.try_hold(unannounced_holds()));

@@ -1,0 +1,156 @@
+//! `restore`.
+
+use std::collections::HashSet;
+use std::{fs, io};
+
+use anyhow::{Context, Result};
+use serde::Serialize;
+
+use super::access::Access;
+use super::args::{Restoring, Subject};
+use super::output::{self, Bar};
+use super::subject::print_save;
+use super::{Globals, NO, YES};
+use crate::cache::{Response, SaveRequest};
+use crate::digest::Digest;
+use crate::error::{ErrorKind, err};
+use crate::id::Id;
+use crate::namespace::SaveKey;
+use crate::store::IfAbsent;
+use crate::transfer::save::{Checked, read_manifest};
+use crate::tree::save::Manifest;
+
+/// What was taken, if anything.
+#[derive(Default, Serialize)]
+pub(super) struct Restored {
+    pub id: Option<Id>,
+    pub key: Option<SaveKey>,
+    pub exact: bool,
+}
+
+pub(super) fn restore(globals: &Globals, subject: &Subject, restoring: &Restoring) -> Result<u8> {
+    let key = subject.full_key(None)?;
+    let restored = restore_from(globals, &key, subject, restoring)?;
+    match (restored.id, &restored.key) {
+        _ if globals.json => output::print_json(&restored)?,
+        (Some(id), Some(key)) => print_save(id, key)?,
+        _ => output::note(format_args!("digestfs: there is no save for {:?}", key.as_str())),
+    }
+    Ok(if restored.exact { YES } else { NO })
+}
+
+pub(super) fn restore_from(
+    globals: &Globals,
+    key: &SaveKey,
+    subject: &Subject,
+    restoring: &Restoring,
+) -> Result<Restored> {
+    // On a new runner there is no store yet, which is a miss like any other.
+    match fs::read_dir(globals.location()?)
+        .map(|mut entries| entries.all(|it| it.is_ok_and(|it| it.file_name() == "lost+found")))
+    {
+        Ok(true) => return Ok(Restored::default()),
+        Err(cause) if cause.kind() == io::ErrorKind::NotFound => return Ok(Restored::default()),
+        _ => {}
+    }
+    let access = Access::open(globals, IfAbsent::Fail)?;
+    let (mut search, selection) = (Search::new(&access), subject.selection(globals, &access)?);
+    let take = |search: &mut Search<'_>, key, is_prefix| match restoring.check {
+        true => search.whole(key, is_prefix),
+        false => search.first(key, is_prefix, |_, manifest, local| {
+            let hold = |part| {
+                Ok(matches!(
+                    access.about_saves(SaveRequest::HoldPart(part), local)?,
+                    Response::Found(true)
+                ))
+            };
+            let checked = Checked::new(access.source(), manifest, &hold, &Bar::new("checking"))?;
+            checked.restore(&selection, &Bar::new("restoring"))
+        }),
+    };
+    let mut keys = std::iter::once((key, false))
+        .chain(restoring.fallback.iter().map(|it| (it, it.is_prefix())));
+    let taken =
+        keys.find_map(|(key, is_prefix)| take(&mut search, key, is_prefix).transpose()).transpose();
+    access.settle();
+    let taken = match (taken.map_err(Into::into), search.outage) {
+        (Ok(None), Some(outage)) => Err(anyhow::Error::from(err!(Unavailable, "{outage}"))),
+        (taken, outage) => {
+            outage.inspect(|outage| {
+                log::warn!("only the saves on this host were looked at: {outage}")
+            });
+            taken
+        }
+    };
+    let taken = taken.with_context(|| format!("cannot restore {:?}", key.as_str()))?;
+    Ok(taken.map_or_else(Restored::default, |manifest| Restored {
+        id: Some(Id::Tree(manifest.tree.root.digest)),
+        exact: manifest.key == *key,
+        key: Some(manifest.key),
+    }))
+}
+
+/// Goes through saves until one is of use. Once the remote has failed, it is not asked again.
+pub(super) struct Search<'a> {
+    access: &'a Access,
+    tried: HashSet<Digest>,
+    outage: Option<String>,
+}
+
+impl<'a> Search<'a> {
+    pub fn new(access: &'a Access) -> Self {
+        Self { access, tried: HashSet::new(), outage: None }
+    }
+
+    pub fn whole(&mut self, key: &SaveKey, is_prefix: bool) -> crate::Result<Option<Manifest>> {
+        let access = self.access;
+        self.first(key, is_prefix, |save, _, local| {
+            match access.about_saves(SaveRequest::IsWhole(save), local)? {
+                Response::Found(true) => Ok(()),
+                _ => Err(err!(Mismatch, "it has lost a part")),
+            }
+        })
+    }
+
+    /// The first save that `take` does not find damaged. That is told whether to ask no remote.
+    fn first(
+        &mut self,
+        key: &SaveKey,
+        is_prefix: bool,
+        take: impl Fn(Digest, &Manifest, bool) -> crate::Result<()>,
+    ) -> crate::Result<Option<Manifest>> {
+        let find = SaveRequest::Find { key: key.clone(), is_prefix };
+        let (found, outage) = match self.access.about_saves(find, self.outage.is_some())? {
+            Response::Saves { found, outage } => (found, outage),
+            other => return Err(other.unexpected()),
+        };
+        self.outage = self.outage.take().or(outage);
+        for save in found.into_iter().filter(|&save| self.tried.insert(save)) {
+            let local = self.outage.is_some();
+            let attempt = || {
+                if !matches!(
+                    self.access.about_saves(SaveRequest::Use(save), local)?,
+                    Response::Found(true)
+                ) {
+                    return Ok(None);
+                }
+                let manifest = read_manifest(self.access.source(), save)?;
+                let about = |error: crate::Error| {
+                    error.about(format_args!("the save {:?}", manifest.key.as_str()))
+                };
+                take(save, &manifest, local).map_err(about).map(|()| Some(manifest))
+            };
+            match attempt() {
+                Ok(None) => {}
+                Err(error) if error.kind() == ErrorKind::Unavailable => {
+                    self.outage = Some(error.to_string())
+                }
+                Err(error) if matches!(error.kind(), ErrorKind::Mismatch | ErrorKind::Missing) => {
+                    log::warn!("skipping {error}");
+                }
+                taken => return taken,
+            }
+        }
+        Ok(None)
+    }
+}

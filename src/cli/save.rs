@@ -1,0 +1,104 @@
+//! `save`.
+
+use anyhow::{Context, Result};
+use serde::Serialize;
+
+use super::access::Access;
+use super::args::{Saving, Subject};
+use super::output::{self, Bar};
+use super::restore::Search;
+use super::subject::print_save;
+use super::{Globals, YES};
+use crate::cache::{Request, Response, SaveRequest};
+use crate::error::{ErrorKind, err};
+use crate::id::Id;
+use crate::namespace::SaveKey;
+use crate::store::IfAbsent;
+use crate::transfer::save::{Captured, Exclusions, capture, read_manifest};
+use crate::tree::save::{Manifest, unpacked_size};
+
+#[derive(Serialize)]
+pub(super) struct Saved {
+    pub id: Id,
+    pub key: SaveKey,
+    /// Of its files, and of its packs.
+    size: u64,
+    stored_bytes: u64,
+    /// Whether other users and hosts see it.
+    shared: bool,
+}
+
+pub(super) fn save(globals: &Globals, subject: &Subject, saving: &Saving) -> Result<u8> {
+    let (key, exclusions) = (subject.full_key(None)?, Exclusions::new(&saving.exclude)?);
+    let saved = save_as(globals, &key, subject, saving, &exclusions)?;
+    if globals.json { output::print_json(&saved) } else { print_save(saved.id, &saved.key) }?;
+    Ok(YES)
+}
+
+pub(super) fn save_as(
+    globals: &Globals,
+    key: &SaveKey,
+    subject: &Subject,
+    saving: &Saving,
+    exclusions: &Exclusions,
+) -> Result<Saved> {
+    let access = Access::open(globals, IfAbsent::Create)?;
+    let store = || {
+        // The cache looks again when it sets the key. This only spares the work.
+        if saving.if_absent && Search::new(&access).whole(key, false)?.is_some() {
+            return Err(err!(Conflict, "the key has a save already").into());
+        }
+        access.request(Request::Upgrade, &())?;
+        let (import, selection) = (access.import(true)?, subject.selection(globals, &access)?);
+        let (cache, earlier) = ((&*import, access.source()), similar_saves(&access, key)?);
+        let Captured { digest, manifest } = capture(
+            cache,
+            (key, saving.ttl),
+            &selection,
+            exclusions,
+            &earlier,
+            &Bar::new("saving"),
+        )?;
+        let name = SaveRequest::Name { save: digest, if_absent: saving.if_absent };
+        let shared = matches!(access.about_saves(name, false)?, Response::Found(true));
+        // The import still keeps every part from eviction.
+        if shared && !saving.no_wait {
+            upload(&access, key)?;
+        }
+        anyhow::Ok(Saved {
+            id: Id::Tree(manifest.tree.root.digest),
+            key: key.clone(),
+            size: unpacked_size(&manifest.files),
+            stored_bytes: manifest.parts().iter().map(|part| part.size).sum(),
+            shared,
+        })
+    };
+    let saved = store().with_context(|| format!("cannot save {:?}", key.as_str()));
+    access.settle();
+    saved
+}
+
+fn similar_saves(access: &Access, key: &SaveKey) -> Result<Vec<Manifest>> {
+    match access.about_saves(SaveRequest::Similar(key.clone()), true)? {
+        Response::Saves { found, .. } => Ok(found
+            .into_iter()
+            .filter_map(|save| read_manifest(access.source(), save).ok())
+            .collect()),
+        other => Err(other.unexpected().into()),
+    }
+}
+
+fn upload(access: &Access, key: &SaveKey) -> Result<()> {
+    let bar = Bar::new("uploading");
+    match access.about_saves(SaveRequest::Send(key.clone()), false) {
+        Err(error) if error.kind() == ErrorKind::Unavailable => {
+            bar.aside(|| {
+                log::warn!(
+                    "the save stays queued for a mount or `digestfs push` to upload: {error}"
+                )
+            });
+        }
+        sent => drop(sent?),
+    }
+    Ok(())
+}

@@ -1,0 +1,44 @@
+//! Saving a job's directories as packs, and restoring them. All of it runs in the job's own process.
+
+mod capture;
+mod packer;
+mod paths;
+mod restore;
+mod sources;
+mod steady;
+
+use std::io::Read;
+use std::path::PathBuf;
+
+pub(crate) use capture::{Captured, capture};
+pub(crate) use paths::{Exclusions, identity_of};
+pub(crate) use restore::Checked;
+
+use super::Source;
+use crate::digest::Digest;
+use crate::error::{Context, Result};
+use crate::tree::save::{MAX_MANIFEST, Manifest, damaged};
+
+/// What a job saves or restores.
+pub(crate) struct Selection {
+    pub paths: Vec<PathBuf>,
+    pub sources: Vec<PathBuf>,
+    /// The store and its mount, which a job may keep in its own directory.
+    pub cache: Vec<PathBuf>,
+}
+
+/// The first `limit` bytes of an object.
+fn read_object(source: &dyn Source, digest: Digest, limit: u64) -> Result<Vec<u8>> {
+    let (object, mut bytes) = (source.open(digest)?, Vec::new());
+    if let Some(file) = object.file() {
+        bytes.reserve(file.metadata().map_or(0, |meta| meta.len().min(limit)) as usize);
+        file.take(limit).read_to_end(&mut bytes).cannot(|| format!("read {digest}"))?;
+    }
+    Ok(bytes)
+}
+
+pub(crate) fn read_manifest(source: &dyn Source, digest: Digest) -> Result<Manifest> {
+    let bytes = read_object(source, digest, MAX_MANIFEST)?;
+    let manifest = Manifest::decode(&bytes).filter(|_| Digest::of(&bytes) == digest);
+    manifest.ok_or_else(|| damaged(format_args!("{digest} is no manifest")))
+}

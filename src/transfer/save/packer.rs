@@ -1,0 +1,121 @@
+//! Cutting a save into packs so that most stay the same from one save to the next, and storing those.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use zstd::zstd_safe::CParameter;
+
+use super::read_object;
+use crate::digest::{Blob, Digest};
+use crate::error::{Context, Result};
+use crate::store::Origin;
+use crate::transfer::import::import_bytes;
+use crate::transfer::sketch::Sketch;
+use crate::transfer::{Sink, Source};
+use crate::tree::save::{MAX_UNPACKED, Manifest, Messages, Pack, Unpacked};
+use crate::tree::{Directory, Outline};
+
+/// A group weighs at least this much, and on average twice as much.
+const LIGHTEST: u64 = 1 << 20;
+const HEAVIEST: u64 = 4 << 20;
+/// A file of this size has packs of its own.
+pub(super) const ALONE: u64 = 2 << 20;
+/// Messages hardly shrink, and some change with every save, so their packs are smaller by this factor.
+const MESSAGE_WEIGHT: u64 = 8;
+const LEVEL: i32 = 3;
+
+/// Cuts `items` into groups. `measure` gives a hash of an item's place, and its weight. That alone decides
+/// whether a group ends with it, so a change to a few items leaves the other groups as they were.
+pub(super) fn divide<T>(items: &[T], measure: impl Fn(&T) -> (u64, u64)) -> Vec<&[T]> {
+    let mut filled = 0;
+    let goes_on = |item: &T, next: &T| {
+        let (place, weight) = measure(item);
+        filled = weight.saturating_add(filled);
+        let ends = filled >= HEAVIEST
+            || filled >= LIGHTEST && place % LIGHTEST < weight
+            || weight.max(measure(next).1) >= ALONE;
+        filled = if ends { 0 } else { filled };
+        !ends
+    };
+    items.chunk_by(goes_on).collect()
+}
+
+fn sample(bytes: &[u8]) -> u32 {
+    let edge = bytes.len().min(1024);
+    Digest::of([&bytes[..edge], &bytes[bytes.len() - edge..]].concat()).prefix() as u32
+}
+
+pub(super) struct Packer<'a> {
+    sink: &'a dyn Sink,
+    source: &'a dyn Source,
+    /// The packs of earlier saves, by their sample and size.
+    earlier: HashMap<(u32, u32), Pack>,
+}
+
+impl<'a> Packer<'a> {
+    /// Of `earlier`, the first is the likeliest to have the same packs.
+    pub fn new(sink: &'a dyn Sink, source: &'a dyn Source, earlier: &[Manifest]) -> Self {
+        let packs = earlier.iter().rev().flat_map(Manifest::packs);
+        Self { sink, source, earlier: packs.map(|&it| ((it.sample, it.unpacked), it)).collect() }
+    }
+
+    /// Stores `bytes`, of which there are some but no more than a pack may have.
+    pub fn pack(&self, bytes: &[u8]) -> Result<Pack> {
+        let (sample, unpacked) = (sample(bytes), bytes.len() as u32);
+        if let Some(pack) = self.earlier.get(&(sample, unpacked))
+            && self.sink.reuse(pack.blob.digest, Origin::Name)?
+            && self.holds(pack, bytes)
+        {
+            return self.sink.commit().map(|()| *pack);
+        }
+        let compress = || {
+            let mut zstd = zstd::bulk::Compressor::new(LEVEL)?;
+            zstd.set_parameter(CParameter::ChecksumFlag(true))?;
+            zstd.compress(bytes)
+        };
+        let blob = self.store(&compress().cannot(|| "make a pack")?)?;
+        Ok(Pack { blob, unpacked, sample })
+    }
+
+    /// Each is committed by itself. A batch would sync the whole filesystem, and so wait for all that the
+    /// build has just written.
+    pub fn store(&self, bytes: &[u8]) -> Result<Blob> {
+        let blob = import_bytes(self.sink, bytes, Origin::Name, None)?;
+        self.sink.commit().map(|()| blob)
+    }
+
+    /// Unpacking is several times as fast as packing, and leaves nothing to be taken on trust.
+    fn holds(&self, pack: &Pack, bytes: &[u8]) -> bool {
+        let (read, mut is_same) = (|it: Blob| read_object(self.source, it.digest, it.size), false);
+        let compare = |unpacked: &[u8]| {
+            is_same = unpacked == bytes;
+            Ok(())
+        };
+        Unpacked::new(&[*pack], &read).take(pack.unpacked.into(), compare).is_ok() && is_same
+    }
+
+    /// Stores the messages of a tree whose files have been read.
+    pub fn pack_messages(&self, sketch: Sketch) -> Result<Messages> {
+        let mut directories = HashMap::new();
+        let root = sketch.encode(".".as_ref(), &mut |message| {
+            let blob = Blob::of(&message);
+            directories.insert(blob, Arc::new(Directory::decode(message)?));
+            Ok(blob)
+        })?;
+        let (blob, root) = (Blob::of(&root), Arc::new(Directory::decode(root)?));
+        let outline = Outline::of(root, |blob| Ok(directories[&blob].clone()))?;
+        let folders = Vec::from_iter(outline.span(Outline::ROOT));
+        let message = |folder: &usize| outline.directory(*folder).message();
+        let measure = |folder: &usize| {
+            let place =
+                Digest::of(outline.path(Outline::ROOT, *folder).as_os_str().as_encoded_bytes());
+            (place.prefix(), message(folder).len() as u64 * MESSAGE_WEIGHT)
+        };
+        let packs =
+            crate::parallel::map(crate::parallel::cores(), divide(&folders, measure), |group| {
+                let bytes = Vec::from_iter(group.iter().map(message)).concat();
+                bytes.chunks(MAX_UNPACKED).map(|bytes| self.pack(bytes)).collect::<Result<Vec<_>>>()
+            })?;
+        Ok(Messages { root: blob, packs: packs.concat() })
+    }
+}

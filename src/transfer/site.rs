@@ -1,0 +1,191 @@
+//! Laying a tree out below a directory. Whatever is in the way is replaced, and no symlink is followed.
+
+use std::ffi::OsStr;
+use std::fs::{self, File};
+use std::os::fd::{AsFd, OwnedFd};
+use std::path::{Path, PathBuf};
+
+use rustix::fs::{
+    self as sys, AtFlags, FileType, Mode, OFlags, ResolveFlags, Timespec, Timestamps,
+};
+use rustix::io::Errno;
+
+use crate::error::{Context, Result};
+use crate::parallel;
+use crate::tree::{Kind, Member, Outline, Properties, Time};
+
+const OPEN_DIRECTORY: OFlags = OFlags::DIRECTORY.union(OFlags::CLOEXEC);
+
+/// The place on disk of one directory of an outline, and of all below it.
+pub(super) struct Site<'a> {
+    outline: &'a Outline,
+    top: usize,
+    root: OpenDirectory,
+}
+
+pub(super) struct OpenDirectory {
+    fd: OwnedFd,
+    path: PathBuf,
+}
+
+impl<'a> Site<'a> {
+    /// `path` is a directory, or a symlink to one.
+    pub fn open(outline: &'a Outline, top: usize, path: &Path) -> Result<Self> {
+        Ok(Self { outline, top, root: OpenDirectory::at(path)? })
+    }
+
+    pub fn has(&self, folder: usize) -> bool {
+        self.outline.span(self.top).contains(&folder)
+    }
+
+    pub fn enter(&self, folder: usize) -> Result<OpenDirectory> {
+        let below = self.outline.path(self.top, folder);
+        let (path, resolve) =
+            (self.root.path.join(&below), ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS);
+        let below = if folder == self.top { Path::new(".") } else { &below };
+        let fd = sys::openat2(&self.root.fd, below, OPEN_DIRECTORY, Mode::empty(), resolve);
+        Ok(OpenDirectory { fd: fd.cannot(|| format!("open {path:?}"))?, path })
+    }
+
+    /// Makes every directory, a level at a time, so that its owner can write in it.
+    pub fn make_directories(&self) -> Result<()> {
+        let (outline, mut level) = (self.outline, vec![self.top]);
+        while !level.is_empty() {
+            level.retain(|&folder| outline.span(folder).len() > 1);
+            parallel::for_each(parallel::cores(), &level, |&folder| {
+                let parent = self.enter(folder)?;
+                outline.children(folder).try_for_each(|child| {
+                    parent.make_directory(outline.name(child), outline.directory(child).properties)
+                })
+            })?;
+            level = level.iter().flat_map(|&folder| outline.children(folder)).collect();
+        }
+        Ok(())
+    }
+
+    /// After the files, so that none is lost to a symlink where names that differ in case collide.
+    pub fn make_symlinks(&self) -> Result<()> {
+        for folder in self.outline.span(self.top) {
+            let mut open = None;
+            for entry in self.outline.directory(folder).entries() {
+                if let Kind::Symlink(target) = &entry.kind {
+                    let directory = open.take().map_or_else(|| self.enter(folder), Ok)?;
+                    open.insert(directory).make_symlink(&entry.name, target, entry.properties)?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Gives the directories their times and modes. That comes last, and goes from the bottom up.
+    pub fn finish(&self) -> Result<()> {
+        for folder in self.outline.span(self.top).rev() {
+            let Some(properties) = self.outline.directory(folder).properties.recorded() else {
+                continue;
+            };
+            let OpenDirectory { fd, path } = self.enter(folder)?;
+            match set_properties(&fd, properties) {
+                // It was there before, as a container's volume is, and belongs to another.
+                Err(Errno::PERM) => {
+                    log::warn!("{path:?} keeps its time and mode, since it is another user's")
+                }
+                set => set.cannot(|| format!("set the time and mode of {path:?}"))?,
+            }
+        }
+        Ok(())
+    }
+}
+
+impl OpenDirectory {
+    pub fn at(path: &Path) -> Result<Self> {
+        let fd = sys::open(path, OPEN_DIRECTORY | OFlags::PATH, Mode::empty());
+        Ok(Self { fd: fd.cannot(|| format!("open {path:?}"))?, path: path.into() })
+    }
+
+    /// Runs `make`, and once more after removing what stood in its way.
+    fn replacing<T>(&self, name: &OsStr, make: impl Fn() -> Result<T, Errno>) -> Result<T> {
+        let path = || self.path.join(name);
+        let made = match make() {
+            Err(Errno::EXIST) => {
+                match sys::unlinkat(&self.fd, name, AtFlags::empty()) {
+                    Err(Errno::ISDIR) => fs::remove_dir_all(path()),
+                    unlinked => unlinked.map_err(Into::into),
+                }
+                .cannot(|| format!("replace {:?}", path()))?;
+                make()
+            }
+            made => made,
+        };
+        made.cannot(|| format!("create {:?}", path()))
+    }
+
+    fn make_directory(&self, name: &str, properties: Properties) -> Result<()> {
+        let mode = Mode::from_raw_mode(properties.mode().unwrap_or(0o777)) | Mode::RWXU;
+        self.replacing(name.as_ref(), || match sys::mkdirat(&self.fd, name, mode) {
+            Err(Errno::EXIST) => {
+                let found = sys::statat(&self.fd, name, AtFlags::SYMLINK_NOFOLLOW)?.st_mode;
+                if !FileType::from_raw_mode(found).is_dir() {
+                    return Err(Errno::EXIST);
+                }
+                unlock(&self.fd, name.as_ref(), found);
+                Ok(())
+            }
+            made => made,
+        })
+    }
+
+    fn make_symlink(&self, name: &str, target: &str, properties: Properties) -> Result<()> {
+        self.replacing(name.as_ref(), || sys::symlinkat(target, &self.fd, name))?;
+        let date = |time| set_time(&self.fd, name.as_ref(), time);
+        properties
+            .modified
+            .map_or(Ok(()), date)
+            .cannot(|| format!("date {:?}", self.path.join(name)))
+    }
+
+    /// Makes `name` a new file, which `fill` writes. After a failure nothing is there, since a build
+    /// would take half a file for a fresh one.
+    pub fn make_file(
+        &self,
+        name: &OsStr,
+        member: &Member,
+        fill: impl FnOnce(&File) -> Result<()>,
+    ) -> Result<()> {
+        let mode =
+            member.properties.mode().unwrap_or(if member.executable { 0o777 } else { 0o666 });
+        let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
+        let create = || sys::openat(&self.fd, name, flags, Mode::from_raw_mode(mode));
+        let file = File::from(self.replacing(name, create)?);
+        let finish =
+            |()| set_properties(&file, member.properties).cannot(|| "set its time and mode");
+        fill(&file).and_then(finish).map_err(|error| {
+            let _ = sys::unlinkat(&self.fd, name, AtFlags::empty());
+            error.about(format_args!("{:?}", self.path.join(name)))
+        })
+    }
+}
+
+/// Lets its owner write in a directory that has `mode`. If it is another's, the write says so.
+pub(super) fn unlock(parent: impl AsFd, name: &Path, mode: u32) {
+    let mode = Mode::from_raw_mode(mode);
+    if !mode.contains(Mode::RWXU) {
+        let _ = sys::chmodat(parent, name, mode | Mode::RWXU, AtFlags::empty());
+    }
+}
+
+fn only_modified(time: Time) -> Timestamps {
+    Timestamps {
+        last_access: Timespec { tv_sec: 0, tv_nsec: sys::UTIME_OMIT },
+        last_modification: Timespec { tv_sec: time.seconds, tv_nsec: time.nanos.into() },
+    }
+}
+
+/// Of a symlink, it sets the link's own.
+pub(super) fn set_time(parent: impl AsFd, name: &Path, time: Time) -> Result<(), Errno> {
+    sys::utimensat(parent, name, &only_modified(time), AtFlags::SYMLINK_NOFOLLOW)
+}
+
+fn set_properties(fd: impl AsFd, properties: Properties) -> Result<(), Errno> {
+    properties.mode().map_or(Ok(()), |mode| sys::fchmod(&fd, Mode::from_raw_mode(mode)))?;
+    properties.modified.map_or(Ok(()), |time| sys::futimens(&fd, &only_modified(time)))
+}

@@ -1,0 +1,95 @@
+//! A tree while it is being made: its shape is known before its files are, and its messages come last.
+
+use std::collections::BTreeMap;
+use std::fs::Metadata;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+use std::sync::OnceLock;
+
+use crate::digest::{Blob, Digest};
+use crate::error::Result;
+use crate::tree::{Directory, Entry, Kind, Properties};
+
+#[derive(Default)]
+pub(super) struct Sketch {
+    pub properties: Properties,
+    pub entries: BTreeMap<Box<str>, Node>,
+}
+
+pub(super) enum Node {
+    Directory(Sketch),
+    /// A symlink, or a file that has been read.
+    Known(Kind, Properties),
+    Unread(Unread),
+}
+
+/// A file on disk. It is left out of the tree unless it is recorded.
+pub(super) struct Unread {
+    pub path: Box<Path>,
+    /// As it was when its directory was listed.
+    pub size: u64,
+    found: OnceLock<(Kind, Properties)>,
+}
+
+impl Unread {
+    pub fn new(path: &Path, size: u64) -> Self {
+        Self { path: path.into(), size, found: OnceLock::new() }
+    }
+
+    /// `meta` is from when the file had the bytes of `blob`.
+    pub fn record(&self, blob: Blob, meta: &Metadata, preserve: bool) {
+        let properties = if preserve { Properties::of(meta) } else { Properties::default() };
+        self.found.get_or_init(|| (file_kind(blob, meta.mode()), properties));
+    }
+}
+
+pub(super) fn file_kind(blob: Blob, mode: u32) -> Kind {
+    Kind::File { blob, executable: mode & 0o100 != 0 }
+}
+
+impl Sketch {
+    /// The files on disk, in the order of an outline. Each comes with a hash of its place in the tree.
+    pub fn unread(&self) -> Vec<(u64, &Unread)> {
+        let mut files = Vec::new();
+        self.collect(0, &mut files);
+        files
+    }
+
+    fn collect<'a>(&'a self, place: u64, files: &mut Vec<(u64, &'a Unread)>) {
+        let below =
+            |name: &str| Digest::of([&place.to_le_bytes(), name.as_bytes()].concat()).prefix();
+        for (name, node) in &self.entries {
+            if let Node::Unread(file) = node {
+                files.push((below(name), file));
+            }
+        }
+        for (name, node) in &self.entries {
+            if let Node::Directory(directory) = node {
+                directory.collect(below(name), files);
+            }
+        }
+    }
+
+    /// Has `store` take the message of each directory below this one, the lowest first, and returns this
+    /// one's. `path` is for errors.
+    pub fn encode(
+        self,
+        path: &Path,
+        store: &mut impl FnMut(Vec<u8>) -> Result<Blob>,
+    ) -> Result<Vec<u8>> {
+        let mut entries = Vec::new();
+        for (name, node) in self.entries {
+            let found = match node {
+                Node::Directory(below) => {
+                    let message = below.encode(&path.join(&*name), store)?;
+                    Some((Kind::Directory(store(message)?), Properties::default()))
+                }
+                Node::Known(kind, properties) => Some((kind, properties)),
+                Node::Unread(file) => file.found.into_inner(),
+            };
+            entries.extend(found.map(|(kind, properties)| Entry { name, kind, properties }));
+        }
+        Directory::encode(entries, self.properties)
+            .map_err(|error| error.about(format_args!("{path:?} cannot be a tree")))
+    }
+}
