@@ -48,24 +48,26 @@ pub(super) fn file_kind(blob: Blob, mode: u32) -> Kind {
 }
 
 impl Sketch {
-    /// The files on disk, in the order of an outline. Each comes with a hash of its place in the tree.
+    /// The files on disk, in the order of an outline. Each comes with a hash of its place, which leaves out
+    /// the directory at the top: a job may restore that under another name.
     pub fn unread(&self) -> Vec<(u64, &Unread)> {
         let mut files = Vec::new();
-        self.collect(0, &mut files);
+        self.collect(None, &mut files);
         files
     }
 
-    fn collect<'a>(&'a self, place: u64, files: &mut Vec<(u64, &'a Unread)>) {
-        let below =
-            |name: &str| Digest::of([&place.to_le_bytes(), name.as_bytes()].concat()).prefix();
+    fn collect<'a>(&'a self, place: Option<u64>, files: &mut Vec<(u64, &'a Unread)>) {
+        let hash = |place: u64, name: &str| {
+            Digest::of([&place.to_le_bytes(), name.as_bytes()].concat()).prefix()
+        };
         for (name, node) in &self.entries {
             if let Node::Unread(file) = node {
-                files.push((below(name), file));
+                files.push((hash(place.unwrap_or(0), name), file));
             }
         }
         for (name, node) in &self.entries {
             if let Node::Directory(directory) = node {
-                directory.collect(below(name), files);
+                directory.collect(Some(place.map_or(0, |place| hash(place, name))), files);
             }
         }
     }

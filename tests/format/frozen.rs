@@ -10,6 +10,8 @@ use crate::support::{Blob, Sandbox, Test};
 
 const TREE: &str = "trees/9c19934145c88713a9a29d2fc256fb11cb50aa0d357ccc405851a26e8611b8a8";
 const PACKED_TREE: &str = "trees/842f3131f1e9aee46b4244818d65510d1dd2bacffd5b33a5cdd544a8d6162bdc";
+const TIMED_LISTING: &str = ". 755 1500000000.1234567890 \n./link 777 1500000000.1234567890 sub/file\n\
+    ./sub 750 1500000000.1234567890 \n./sub/file 640 1500000000.1234567890 \nbuilt\n";
 
 fn copy_of_fixture() -> Test {
     copy_of("v1")
@@ -114,4 +116,37 @@ fn a_store_of_format_2_is_read_and_so_are_packs() {
     sandbox.configure("remote", &format!("file://{}", remote.display()));
     sandbox.run(&["get", PACKED_TREE, "copy"]).ok();
     assert_eq!(fs::read_to_string(sandbox.path("copy/sub/40")).unwrap(), "40\n");
+}
+
+#[test]
+fn its_saves_and_its_tree_with_times_are_read() {
+    let sandbox = copy_of("v2/store");
+    sandbox.configure("remote", "none");
+    let listing = |path: &str| {
+        let script = format!("cd {path}; find . -printf '%p %m %T@ %l\\n' | sort; cat sub/file");
+        assert_eq!(sandbox.shell(&script).ok().stdout, TIMED_LISTING, "{path}");
+    };
+    sandbox.write("sources/main.c", "int main;\n");
+    let restore = ["restore", "none", "local", "--fallback", "cargo/", "--sources", "sources"];
+    let taken = sandbox.run(&restore).exits(1).stdout;
+    assert!(taken.ends_with("  cargo/main/1\n"), "{taken}");
+    assert_eq!(sandbox.shell("stat -c %Y sources/main.c").ok().stdout, "1400000000\n");
+    listing("local");
+    sandbox.run(&["get", &format!("{}/target", &taken[..70]), "as-tree"]).ok();
+    listing("as-tree");
+    sandbox.run(&["gc", "--max-size", "1"]).ok();
+    sandbox.run(&["get", "pins/timed", "pinned"]).ok();
+    listing("pinned");
+
+    let remote = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/format/v2/remote");
+    for (number, command) in
+        ["restore cargo/main/1", "restore --fallback cargo/ none", "get"].iter().enumerate()
+    {
+        let host = sandbox.with_store(sandbox.fresh_path("host"));
+        host.configure("remote", &format!("file://{}", remote.display()));
+        let tree =
+            if *command == "get" { format!("{}/target", &taken[..70]) } else { String::new() };
+        host.shell(&format!("digestfs {command} {tree} far{number}")).exits_within(0..=1);
+        listing(&format!("far{number}"));
+    }
 }

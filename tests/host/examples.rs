@@ -2,7 +2,6 @@
 
 use std::fs;
 
-use crate::host::{ALICE, BOB, Host};
 use crate::project_file;
 use crate::servers::HttpCache;
 use crate::support::{Blob, Outcome, Sandbox};

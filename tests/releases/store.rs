@@ -152,3 +152,35 @@ fn the_step_to_format_2_waits_until_no_released_process_has_the_store_open() {
         assert!(new.mount(&[]).serves(&blob));
     });
 }
+
+#[test]
+#[ignore = "needs a released program"]
+fn no_tree_with_times_is_stored_or_protected_beside_a_released_daemon() {
+    old_and_new(|old, new| {
+        lay_out_tree(new);
+        let (server, mount) = (crate::add_remote(new), old.mount(&[]));
+        let other = new.with_store("other");
+        other.configure("remote", &server.url());
+        other
+            .shell(
+                "digestfs save key tree; digestfs put --preserve --ref timed tree; digestfs push",
+            )
+            .ok();
+        let process = format!("process {}", mount.daemon.pid());
+        for command in ["put --preserve tree", "put --tar - < archive", "save key tree"] {
+            for host in [new, &new.with_store(&mount.root)] {
+                host.shell(&format!("tar -cf archive tree; digestfs {command}"))
+                    .exits(2)
+                    .says("restart");
+            }
+        }
+        for command in ["restore key copy", "pin p refs/timed", "hold refs/timed -- true"] {
+            new.shell(&format!("digestfs {command}")).exits(2).says(&process).says("restart");
+        }
+        assert_eq!(new.shell("digestfs cached key tree -- echo ran").ok().stdout, "ran\n");
+        old.run(&["verify"]).ok();
+        mount.unmount();
+        new.run(&["restore", "key", "copy"]).ok();
+        old.run(&["gc"]).exits(2).says("newer");
+    });
+}

@@ -185,6 +185,14 @@ impl Sandbox {
         stored[0]["id"].as_str().unwrap().to_owned()
     }
 
+    /// A line for `path` and each entry below it: its name, kind, mode, time, and target or digest.
+    #[track_caller]
+    pub fn describe(&self, path: impl AsRef<Path>) -> String {
+        let script = r"find . -printf '%p %y %m %T@ %l\n' | sort; find . -type f -exec sha256sum {} + | sort";
+        let mut command = self.program("sh");
+        self.spawn(command.args(["-ec", script]).current_dir(self.path(path))).wait().ok().stdout
+    }
+
     #[track_caller]
     pub fn configure(&self, key: &str, value: &str) {
         self.run(&["config", key, value]).ok();

@@ -106,6 +106,12 @@ impl Pause {
     }
 
     pub fn resume(self) {}
+
+    /// Lets the thread go on, and stops the next that comes to the same point.
+    pub fn resume_until_next(self) -> Self {
+        fs::rename(&self.reached, &self.armed).unwrap();
+        self
+    }
 }
 
 impl Drop for Pause {

@@ -7,12 +7,14 @@ mod large;
 mod model;
 mod wire;
 
+mod archives;
 mod commands;
 mod get;
 mod holding;
 mod hostile;
 mod namespace;
 mod oracle;
+mod preserved;
 mod put;
 mod races;
 mod round_trip;

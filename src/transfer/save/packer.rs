@@ -1,6 +1,7 @@
 //! Cutting a save into packs so that most stay the same from one save to the next, and storing those.
 
 use std::collections::HashMap;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use zstd::zstd_safe::CParameter;
@@ -8,6 +9,7 @@ use zstd::zstd_safe::CParameter;
 use super::read_object;
 use crate::digest::{Blob, Digest};
 use crate::error::{Context, Result};
+use crate::parallel;
 use crate::store::Origin;
 use crate::transfer::import::import_bytes;
 use crate::transfer::sketch::Sketch;
@@ -107,15 +109,14 @@ impl<'a> Packer<'a> {
         let folders = Vec::from_iter(outline.span(Outline::ROOT));
         let message = |folder: &usize| outline.directory(*folder).message();
         let measure = |folder: &usize| {
-            let place =
-                Digest::of(outline.path(Outline::ROOT, *folder).as_os_str().as_encoded_bytes());
+            let below_top = PathBuf::from_iter(outline.path(Outline::ROOT, *folder).iter().skip(1));
+            let place = Digest::of(below_top.as_os_str().as_encoded_bytes());
             (place.prefix(), message(folder).len() as u64 * MESSAGE_WEIGHT)
         };
-        let packs =
-            crate::parallel::map(crate::parallel::cores(), divide(&folders, measure), |group| {
-                let bytes = Vec::from_iter(group.iter().map(message)).concat();
-                bytes.chunks(MAX_UNPACKED).map(|bytes| self.pack(bytes)).collect::<Result<Vec<_>>>()
-            })?;
+        let packs = parallel::map(parallel::cores(), divide(&folders, measure), |group| {
+            let bytes = Vec::from_iter(group.iter().map(message)).concat();
+            bytes.chunks(MAX_UNPACKED).map(|bytes| self.pack(bytes)).collect::<Result<Vec<_>>>()
+        })?;
         Ok(Messages { root: blob, packs: packs.concat() })
     }
 }

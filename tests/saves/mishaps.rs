@@ -1,0 +1,113 @@
+//! Writers, collectors, kills and full disks in the middle of a save or a restore.
+
+use std::fs;
+
+use crate::lay_out;
+use crate::support::{Blob, MIB, Sandbox, eventually};
+
+#[test]
+fn a_file_that_changes_is_read_again() {
+    let test = Sandbox::begin();
+    let (host, seams) = test.steered();
+    // The last keeps its size and its time, and the others cross the size for packs of their own.
+    for (before, after) in [(10, 3 * MIB), (3 * MIB, 10), (10, 10)] {
+        test.write("work/file", Blob::seeded(1, before).bytes);
+        test.shell("touch -d 2020-01-01 work/file").ok();
+        let opened = seams.pause("member-opened");
+        let mut save = host.start(&["save", "key", "work"]);
+        opened.wait_until_reached();
+        test.write("work/file", Blob::seeded(2, after).bytes);
+        test.shell(&format!(
+            "test {before} != {after} || touch -d 2020-01-01 work/file; chmod {:o} work/file",
+            0o600 + after % 64
+        ))
+        .ok();
+        opened.resume();
+        save.wait().ok();
+        test.run(&["restore", "key", "copy"]).ok();
+        assert_eq!(test.describe("copy"), test.describe("work"));
+    }
+}
+
+#[test]
+fn a_file_that_never_stops_changing_fails_the_save() {
+    let test = Sandbox::begin();
+    let (host, seams) = test.steered();
+    test.write("work/log", "");
+    let mut opened = seams.pause("member-opened");
+    let mut save = host.start(&["save", "key", "work"]);
+    for number in 0.. {
+        eventually("it reads or gives up", || opened.is_reached() || !save.is_running());
+        if !opened.is_reached() {
+            break;
+        }
+        test.write("work/log", number.to_string());
+        opened = opened.resume_until_next();
+    }
+    save.wait().exits(2).says("keeps changing");
+    assert_eq!(test.run(&["key", "ls"]).ok().stdout, "");
+}
+
+#[test]
+fn a_file_that_vanishes_is_skipped() {
+    let test = Sandbox::begin();
+    let (host, seams) = test.steered();
+    test.shell("mkdir work; echo a > work/a; echo b > work/b; echo c > work/c").ok();
+    let opened = seams.pause("member-opened");
+    let mut save = host.start(&["save", "key", "work"]);
+    opened.wait_until_reached();
+    fs::remove_file(test.path("work/b")).unwrap();
+    opened.resume();
+    save.wait().ok().says("has vanished");
+    test.shell("digestfs restore key copy; diff -r work copy").ok();
+}
+
+#[test]
+fn no_collector_takes_a_part_of_a_save_or_restore_in_progress() {
+    let test = Sandbox::begin();
+    lay_out(&test);
+    let (host, seams) = test.steered();
+    let mount = host.mount(&[]);
+    for host in [&host, &host.with_store(&mount.root)] {
+        for (point, command) in [
+            ("name-checked", ["save", "key", "work"]),
+            ("save-checked", ["restore", "key", "copy"]),
+        ] {
+            let pause = seams.pause(point);
+            let mut job = host.start(&command);
+            pause.wait_until_reached();
+            let report = test.run(&["gc", "--max-size", "1", "--json"]).ok().json();
+            assert!(report["usage_bytes"].as_u64() > Some(13 << 20));
+            pause.resume();
+            job.wait().ok();
+        }
+        assert_eq!(test.describe("copy"), test.describe("work"));
+    }
+}
+
+#[test]
+fn the_next_restore_mends_one_that_was_killed() {
+    let test = Sandbox::begin();
+    lay_out(&test);
+    test.run(&["save", "key", "work"]).ok();
+    let (host, seams) = test.steered();
+    let copied = seams.pause("member-copied");
+    let killed = host.start(&["restore", "key", "copy"]);
+    copied.wait_until_reached();
+    drop(killed);
+    assert_ne!(test.describe("copy"), test.describe("work"));
+    test.run(&["restore", "key", "copy"]).ok();
+    assert_eq!(test.describe("copy"), test.describe("work"));
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_restore_that_runs_out_of_space_says_so_and_leaves_no_half_file() {
+    let test = Sandbox::begin();
+    lay_out(&test);
+    test.shell("digestfs save key work; mkdir disk; mount -t tmpfs -o size=5m none disk").ok();
+    test.run(&["restore", "key", "disk/copy"]).exits(2).says("No space left").says("run it again");
+    test.shell("cd disk/copy; find . -type f | while read -r name; do cmp \"$name\" \"../../work/$name\"; done").ok();
+    test.shell("mount -o remount,size=50m disk; digestfs restore key disk/copy").ok();
+    assert_eq!(test.describe("disk/copy"), test.describe("work"));
+}

@@ -1,0 +1,60 @@
+//! A save, read as a tree.
+
+use std::fs;
+
+use crate::servers::HttpCache;
+use crate::support::{Blob, Sandbox};
+use crate::{join, lay_out, objects};
+
+fn save(host: &Sandbox) -> String {
+    lay_out(host);
+    host.shell("chmod -R a+rX work; chmod 755 work/ü*").ok();
+    host.run(&["save", "key", "work", "--json"]).ok().json()["id"].as_str().unwrap().to_owned()
+}
+
+#[test]
+fn its_members_become_objects_only_when_the_tree_is_read() {
+    let test = Sandbox::begin();
+    let (tree, secret) = (save(&test), Blob::of("secret\n"));
+    let packs = objects(&test);
+    test.run(&["has", &tree]).ok();
+    assert_eq!(test.run(&["why", &tree, "--json"]).ok().json()["keys"], serde_json::json!(["key"]));
+    assert_eq!(objects(&test), packs);
+    assert_eq!(test.run(&["get", &format!("{tree}/work/shut/in/file")]).ok().bytes, secret.bytes);
+
+    test.run(&["rm", &secret.hex]).ok();
+    let mount = test.mount(&[]);
+    assert_eq!(test.describe(mount.path(&tree).join("work")), test.describe("work"));
+    test.run(&["pin", "kept", &tree]).ok();
+    test.run(&["gc", "--max-size", "1"]).ok();
+    test.run(&["get", "pins/kept/work", "copy"]).ok();
+    assert_eq!(test.describe("copy"), test.describe("work"));
+}
+
+#[test]
+fn another_host_reads_it_by_its_digest_alone() {
+    let (test, server) = (Sandbox::begin(), HttpCache::start());
+    let tree = save(&join(&test, &server.url()));
+    join(&test, &server.url()).run(&["has", &tree]).ok();
+    let alone = join(&test, &server.url()).mount(&["--tree", &tree]);
+    assert_eq!(test.describe(alone.path("work")), test.describe("work"));
+
+    let host = join(&test, &server.url());
+    let mount = host.mount(&[]);
+    let read = || fs::read_to_string(mount.path(&tree).join("work/shut/in/file")).unwrap();
+    assert_eq!(read(), "secret\n");
+    // The remote has no such key, so it must come from the packs again.
+    host.run(&["rm", &Blob::of("secret\n").hex]).ok();
+    assert_eq!(read(), "secret\n");
+    assert_eq!(host.status()["upload_queue"], 0);
+}
+
+#[test]
+fn without_a_part_it_is_no_tree() {
+    let test = Sandbox::begin();
+    let tree = save(&test);
+    test.damage(&objects(&test)[0]);
+    assert!(!test.mount(&[]).path(&tree).exists());
+    test.run(&["has", &tree]).exits(1);
+    test.run(&["get", &tree, "copy"]).exits(1);
+}
