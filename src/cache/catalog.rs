@@ -108,7 +108,7 @@ impl Catalog {
 }
 
 /// Turns the errors that mean "no such thing" into `false`.
-pub(crate) fn is_present(found: Result<()>) -> Result<bool> {
+pub(super) fn is_present(found: Result<()>) -> Result<bool> {
     match found {
         Err(error) if error.is_absence() => Ok(false),
         found => found.map(|()| true),

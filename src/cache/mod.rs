@@ -37,7 +37,7 @@ use std::sync::Arc;
 pub use api::Object;
 use backfill::Backfill;
 pub(crate) use caller::Caller;
-pub(crate) use catalog::{Catalog, is_present};
+pub(crate) use catalog::Catalog;
 use checks::Checks;
 pub(crate) use checks::Rigour;
 pub(crate) use directories::Directories;

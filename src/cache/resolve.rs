@@ -133,7 +133,9 @@ impl Resolver {
             {
                 Err(err!(Unavailable, "{target} is not here, and the remote is down: {cause}"))
             }
-            _ if target == Id::Tree(digest) => is_present(self.trees.require(budget, digest)),
+            _ if target == Id::Tree(digest) => {
+                is_present(self.trees.require(budget, digest).map(drop))
+            }
             _ => self.fetcher.size(budget, digest).map(|size| size.is_some()),
         };
         match (found, target) {

@@ -37,7 +37,7 @@ pub(super) struct Survey {
     pub unread_directories: Vec<Digest>,
     pub absent_files: Vec<Blob>,
     pub has_properties: bool,
-    pub is_of_save: bool,
+    pub root_properties: tree::Properties,
     /// No member was removed before this point.
     cursor: Mutex<RemovalCursor>,
     /// When it last looked for removals by hand.
@@ -176,7 +176,7 @@ impl Surveys {
             unread_directories: members.unread,
             absent_files,
             has_properties: members.has_properties,
-            is_of_save: members.is_of_save,
+            root_properties: members.root_properties,
             cursor: Mutex::new(cursor),
             checked: Mutex::new(Instant::now()),
             stamps: Mutex::new(stamps),

@@ -16,6 +16,7 @@ use crate::error::{Error, ErrorKind, Line, Result, err};
 use crate::id::Id;
 use crate::progress::Progress;
 use crate::store::{Domain, Limits, LockKey, Locks, Objects, RemoteItem, Upgrade};
+use crate::tree::Properties;
 use crate::wait::{Asks, Budget, Wait};
 use crate::{parallel, tree};
 
@@ -42,17 +43,19 @@ fn incomplete(root: Digest, gap: Digest) -> Error {
 
 impl Trees {
     /// Fails unless the tree is present: every member is here, or its root is and a remote can be
-    /// asked for the rest. If the caller holds the tree, it stays so.
-    pub fn require(&self, budget: Budget, root: Digest) -> Result<()> {
-        self.survey_of_present(budget, root).map(drop)
+    /// asked for the rest. If the caller holds the tree, it stays so. Gives the root's own properties.
+    pub fn require(&self, budget: Budget, root: Digest) -> Result<Properties> {
+        self.survey_of_present(budget, root).map(|survey| survey.root_properties)
     }
 
     fn survey_of_present(&self, budget: Budget, root: Digest) -> Result<Arc<Survey>> {
         // A remote has no member of a save under its own key.
         let suffices = |survey: &Survey| {
-            survey
-                .first_gap()
-                .is_none_or(|gap| gap != root && self.upstream.is_set() && !survey.is_of_save)
+            survey.first_gap().is_none_or(|gap| {
+                gap != root
+                    && self.upstream.is_set()
+                    && survey.root_properties != Properties::OF_SAVE
+            })
         };
         if let Some(survey) = self.surveys.standing(root).filter(|survey| suffices(survey)) {
             return Ok(survey);

@@ -53,7 +53,7 @@ pub(super) fn get(
             })?;
         }
         (Id::Tree(_), None) => {
-            bail!("a tree cannot go to standard output as it is; give a destination, or --tar")
+            bail!("a tree cannot go to standard output as it is; give a DEST, or --tar")
         }
         (Id::Tree(root), Some(destination)) => {
             let bar = Bar::new("copying");

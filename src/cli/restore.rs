@@ -93,7 +93,7 @@ pub(super) fn restore_from(
 /// Goes through saves until one is of use. Once the remote has failed, it is not asked again.
 pub(super) struct Search<'a> {
     access: &'a Access,
-    tried: HashSet<Digest>,
+    pub tried: HashSet<Digest>,
     outage: Option<String>,
 }
 

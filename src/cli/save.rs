@@ -44,8 +44,8 @@ pub(super) fn save_as(
 ) -> Result<Saved> {
     let access = Access::open(globals, IfAbsent::Create)?;
     let store = || {
-        // The cache looks again when it sets the key. This only spares the work.
-        if saving.if_absent && Search::new(&access).whole(key, false)?.is_some() {
+        let mut search = Search::new(&access);
+        if saving.if_absent && search.whole(key, false)?.is_some() {
             return Err(err!(Conflict, "the key has a save already").into());
         }
         access.request(Request::Upgrade, &())?;
@@ -59,7 +59,9 @@ pub(super) fn save_as(
             &earlier,
             &Bar::new("saving"),
         )?;
-        let name = SaveRequest::Name { save: digest, if_absent: saving.if_absent };
+        // This save's packs may have made those whole again, here but not on the remote.
+        let only_over = saving.if_absent.then(|| search.tried.into_iter().collect());
+        let name = SaveRequest::Name { save: digest, only_over };
         let shared = matches!(access.about_saves(name, false)?, Response::Found(true));
         // The import still keeps every part from eviction.
         if shared && !saving.no_wait {

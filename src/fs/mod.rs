@@ -121,7 +121,7 @@ impl Fs {
         let Parts { resolver, name_editor, imports, operations, .. } = cache;
         let mounted_tree = options.tree.map(|root| trees.hold(*wait, root)).transpose()?;
         let mounted_tree = mounted_tree.map(Arc::new);
-        let top = |root| directories.get(*wait, Some(root), root).map(|it| (root, it.properties));
+        let top = |root| trees.require(*wait, root).map(|properties| (root, properties));
         let top = options.tree.map(top).transpose()?;
         let shown_owner =
             options.owner.unwrap_or(Owner { uid: owner.0, gid: owner.1, may_write: false });

@@ -13,7 +13,7 @@ use super::layout::MountDir;
 use super::node::{Node, TreeDir, View};
 use super::{Answer, Found, LastAnswers, Op};
 use crate::cache::{
-    Catalog, Directories, Directory, Entry, Hold, Kind, MAX_DEPTH, Properties, Trees, is_present,
+    Catalog, Directories, Directory, Entry, Hold, Kind, MAX_DEPTH, Properties, Trees,
 };
 use crate::digest::Digest;
 use crate::error::{Error, err};
@@ -40,12 +40,13 @@ impl TreeDirs {
 
     pub fn lookup_root(&self, op: &Op, name: &OsStr) -> Answer<Found> {
         let root = Digest::from_hex(name.as_encoded_bytes()).ok_or(Errno::NOENT)?;
-        if !is_present(self.trees.require(op.budget, root))? {
-            return Err(self.last_answers.miss(&self.catalog, op, root, false));
-        }
-        let mut dir = TreeDir::top(root, MountDir::Trees, Properties::default());
-        dir.properties = self.entries_of(op, &dir)?.properties;
-        let node = Node::TreeDir(dir);
+        let properties = match self.trees.require(op.budget, root) {
+            Err(error) if error.is_absence() => {
+                return Err(self.last_answers.miss(&self.catalog, op, root, false));
+            }
+            found => found?,
+        };
+        let node = Node::TreeDir(TreeDir::top(root, MountDir::Trees, properties));
         Ok(Found::new((MountDir::Trees, root), node, NAME_TTL))
     }
 

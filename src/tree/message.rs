@@ -170,7 +170,10 @@ impl Directory {
             last = Some(entry);
         }
         let properties = decode_own(rest).ok_or_else(|| {
-            err!(NotATree, "its properties are unknown, out of range, or not encoded canonically")
+            err!(
+                NotATree,
+                "it is no Directory message, or has other properties than a time and a mode"
+            )
         })?;
         has_properties |= !rest.is_empty();
         let name = |start: &u32| name_at(&message, *start);

@@ -22,7 +22,7 @@ pub(crate) struct Members {
     pub unread: Vec<Digest>,
     /// Whether any message records a time or a mode.
     pub has_properties: bool,
-    pub is_of_save: bool,
+    pub root_properties: Properties,
 }
 
 impl Members {
@@ -125,8 +125,9 @@ impl<L: FnMut(Digest) -> Result<Option<(Directory, u64)>>> Walk<L> {
                 extent.entries = directory.len() as u64;
                 self.entries_read += extent.entries;
                 self.members.has_properties |= directory.has_properties;
-                self.members.is_of_save |=
-                    depth == 0 && directory.properties == Properties::OF_SAVE;
+                if depth == 0 {
+                    self.members.root_properties = directory.properties;
+                }
                 for child in self.take_in(directory) {
                     let below = self.visit(child.digest, depth + 1)?;
                     if below.message_size.is_some_and(|size| size != child.size) {

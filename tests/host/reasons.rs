@@ -15,8 +15,9 @@ fn column(list: &Value, field: &str) -> Vec<Value> {
 fn pins_shows_what_each_keeps_and_what_only_it_keeps() {
     let test = Sandbox::begin();
     let (shared, own) = (Blob::seeded(1, 400 * KIB), Blob::seeded(2, 200 * KIB));
-    [("a", &shared), ("twin", &shared), ("b", &own)]
-        .map(|(name, blob)| test.write(format!("tree/{name}"), &blob.bytes));
+    for (name, blob) in [("a", &shared), ("twin", &shared), ("b", &own)] {
+        test.write(format!("tree/{name}"), &blob.bytes);
+    }
     test.shell("digestfs put --pin tree tree; digestfs put --pin 'a\nfile' --ttl 1h tree/a").ok();
     let pins = test.run(&["pins", "--json"]).ok().json();
     let hundreds = |field| {

@@ -39,13 +39,14 @@ fn rebuilds_exactly_what_changed(project: &Project) {
         host().shell(&format!("mv {name} job; cd job; {script}; cd ..; mv job {name}")).ok().stdout
     };
 
-    ["one", "two"].map(|tag| clone(tag, &format!("{tag}-before")));
+    let clone_both = |when| ["one", "two"].map(|tag| clone(tag, &format!("{tag}-{when}")));
+    clone_both("before");
     clone("one", "first");
     job(
         "first",
         &format!("{build}; digestfs save b/one {output} --sources . --exclude '*/incremental'"),
     );
-    ["one", "two"].map(|tag| clone(tag, &format!("{tag}-after")));
+    clone_both("after");
     for (tag, due) in [("one", "1\n".to_owned()), ("two", format!("{rebuilt_for_change}2\n"))] {
         for when in ["before", "after"] {
             let restore =

@@ -68,11 +68,11 @@ fn only_packs_travel_and_after_a_change_only_the_changed_ones() {
     let first = join(&test, &server.url());
     first.shell("digestfs save a-1 work; digestfs push --all").ok();
     let whole = uploads(&server);
-    assert!((6..25).contains(&whole), "{whole} objects went up");
+    assert!((10..25).contains(&whole), "{whole} objects went up");
 
     let fresh = join(&test, &server.url());
     fresh.shell("digestfs restore a-1 renamed; rm -r renamed/17; echo new > renamed/17; digestfs save a-2 renamed").ok();
-    assert!(uploads(&server) - whole <= 4, "{} more went up", uploads(&server) - whole);
+    assert!(uploads(&server) - whole <= 5, "{} more went up", uploads(&server) - whole);
     join(&test, &server.url()).run(&["restore", "a-2", "copy"]).ok();
     assert_eq!(test.describe("copy"), test.describe("renamed"));
 }

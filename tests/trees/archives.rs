@@ -18,7 +18,7 @@ fn agrees_with_unpacking(test: &Sandbox, command: &str) {
     let (tree, unpacked) = (test.fresh_path("tree"), test.fresh_path("unpacked"));
     let script = format!(
         "{command} > archive; digestfs get $(cat archive | digestfs put --tar - | cut -d' ' -f1) {tree:?}
-        mkdir {unpacked:?}; tar -xpf archive -C {unpacked:?}; touch -r {tree:?} {unpacked:?}"
+        mkdir {unpacked:?}; tar --delay-directory-restore -xpf archive -C {unpacked:?}; touch -r {tree:?} {unpacked:?}"
     );
     test.shell(&script).ok();
     assert_eq!(test.describe(tree), test.describe(unpacked), "{command}");

@@ -9,7 +9,7 @@ use crate::cache::room::Room;
 use crate::cache::upstream::Upstream;
 use crate::cache::{Caller, loading, missing};
 use crate::digest::Digest;
-use crate::error::{ErrorKind, Result, err};
+use crate::error::{Result, err};
 use crate::namespace::{NameKey, Namespace, SaveKey};
 use crate::remote::Key;
 use crate::store::{Label, Limits, NameVersion, Names, Objects, Record, RemoteItem, Upgrade};
@@ -30,7 +30,13 @@ pub(in crate::cache) struct SaveKeys {
 
 impl SaveKeys {
     /// Gives the save its key: among the shared saves if the caller is trusted, and else among their own.
-    pub fn name(&self, wait: Wait, caller: Caller, digest: Digest, if_absent: bool) -> Result<()> {
+    pub fn name(
+        &self,
+        wait: Wait,
+        caller: Caller,
+        digest: Digest,
+        only_over: Option<&[Digest]>,
+    ) -> Result<()> {
         self.upgrade.require(*wait)?;
         let save = self
             .manifests
@@ -44,8 +50,10 @@ impl SaveKeys {
         self.note_tree(wait, &save, caller.is_trusted)?;
         loop {
             let version = self.names.version(&name);
-            if if_absent && self.exists(wait, caller, key)? {
-                return Err(err!(Conflict, "the key {:?} has a save already", key.as_str()));
+            if let Some(known) = only_over
+                && self.list.exactly(caller, key)?.iter().any(|save| !known.contains(save))
+            {
+                return Err(err!(Conflict, "the key has a save already"));
             }
             seam::reach("name-checked");
             if self.swap(wait, &name, version, &record, caller.user())? {
@@ -57,23 +65,6 @@ impl SaveKeys {
             self.erase(wait, &key.own(caller.uid))?;
         }
         self.names.sync(wait, &name)
-    }
-
-    /// Whether `key` has a whole save, as far as that shows in an outage.
-    fn exists(&self, wait: Wait, caller: Caller, key: &SaveKey) -> Result<bool> {
-        let look = |wait| {
-            self.load(wait, key)?;
-            let saves = self.list.exactly(caller, key)?;
-            saves
-                .into_iter()
-                .try_fold(false, |found, save| Ok(found || self.manifests.is_whole(wait, save)?))
-        };
-        match look(wait) {
-            Err::<_, crate::Error>(error) if error.kind() == ErrorKind::Unavailable => {
-                look(wait.locally().disk()?)
-            }
-            found => found,
-        }
     }
 
     /// Takes the remote's save for `key`, unless the one here is recent or still to be uploaded.

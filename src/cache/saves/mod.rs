@@ -40,10 +40,10 @@ pub(crate) enum SaveRequest {
     Use(Digest),
     /// Holds a part for the session, unless it is lost.
     HoldPart(Blob),
-    /// Points the save's key at it.
+    /// Points the save's key at it. With `only_over`, the key must have no save but those.
     Name {
         save: Digest,
-        if_absent: bool,
+        only_over: Option<Vec<Digest>>,
     },
     /// Returns once the remote has it.
     Send(SaveKey),
@@ -103,8 +103,8 @@ impl Saves {
             &SaveRequest::HoldPart(part) => Response::Found(
                 manifests.hold_part(wait, part)?.map(|hold| session.keep(hold)).is_some(),
             ),
-            &SaveRequest::Name { save, if_absent } => {
-                keys.name(wait, caller, save, if_absent)?;
+            SaveRequest::Name { save, only_over } => {
+                keys.name(wait, caller, *save, only_over.as_deref())?;
                 Response::Found(caller.is_trusted)
             }
             SaveRequest::Send(key) => {
