@@ -110,7 +110,11 @@ impl Reasons {
         let (local, packed) = match id {
             Id::Object(_) => (store.objects.size(*wait, digest)?.is_some(), false),
             Id::Tree(root) => {
-                let save = self.expander.known_here(here, root)?;
+                let save = self.expander.known_here(here, root, true)?;
+                let save = save.map_or_else(
+                    || self.expander.known_here(here, root, false),
+                    |it| Ok(Some(it)),
+                )?;
                 let packed = save.map_or(Ok(false), |save| self.expander.is_whole(here, &save))?;
                 (self.surveys.make(here, root)?.first_gap().is_none(), packed)
             }

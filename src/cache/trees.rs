@@ -1,5 +1,6 @@
 //! Whether a tree is present, holding it, and bringing all of it here.
 
+use std::cell::RefCell;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -49,7 +50,7 @@ impl Trees {
     }
 
     fn survey_of_present(&self, budget: Budget, root: Digest) -> Result<Arc<Survey>> {
-        // A remote has no member of a save under its own key.
+        // A save goes to a remote without its members.
         let suffices = |survey: &Survey| {
             survey.first_gap().is_none_or(|gap| {
                 gap != root
@@ -79,7 +80,13 @@ impl Trees {
             let gap = survey.first_gap().filter(|_| !suffices(&survey));
             gap.map_or(Ok(survey), |gap| Err(incomplete(root, gap)))
         };
-        self.or_from_save(wait, root, look, |save| self.expand(wait, save))
+        match self.or_from_save(wait, root, look, |save| self.expand(wait, save)) {
+            // A ref to it takes them there after all.
+            Err(error) if error.kind() == ErrorKind::Missing && self.upstream.is_set() => {
+                self.surveys.standing(root).filter(|it| it.first_gap() != Some(root)).ok_or(error)
+            }
+            found => found,
+        }
     }
 
     /// What `as_saved` gives for a save of the tree, or else what `plainly` does. The remote is asked for a
@@ -88,19 +95,32 @@ impl Trees {
         &self,
         wait: Wait,
         root: Digest,
-        plainly: impl FnOnce() -> Result<T>,
+        plainly: impl Fn() -> Result<T>,
         as_saved: impl Fn(&Save) -> Result<Option<T>>,
     ) -> Result<T> {
         let from = |save: Option<Save>| save.map_or(Ok(None), |save| as_saved(&save));
-        if let Some(found) = from(self.expander.known_here(wait, root)?)? {
+        if let Some(found) = from(self.expander.known_here(wait, root, true)?)? {
             return Ok(found);
         }
         match plainly() {
+            Err(error)
+                if matches!(error.kind(), ErrorKind::Missing | ErrorKind::Unavailable)
+                    && self.expand_untrusted(wait, root)? =>
+            {
+                plainly()
+            }
             Err(error) if error.kind() == ErrorKind::Missing => {
                 from(self.expander.known_there(wait, root)?)?.ok_or(error)
             }
             found => found,
         }
+    }
+
+    /// Any user may claim that a save has the tree. That is believed only once it is unpacked.
+    fn expand_untrusted(&self, wait: Wait, root: Digest) -> Result<bool> {
+        let Some(save) = self.expander.known_here(wait, root, false)? else { return Ok(false) };
+        let expanded = self.expand(wait, &save).inspect_err(|error| log::warn!("{error}"));
+        Ok(matches!(expanded, Ok(Some(_))))
     }
 
     /// Brings every member of a save's tree here, unless the save is of no use.
@@ -156,13 +176,13 @@ impl Trees {
 
     /// Holds the tree, with every member here. That counts as a use.
     pub(super) fn obtain(&self, wait: Wait, root: Digest, progress: &dyn Progress) -> Result<Hold> {
-        let (hold, began, mut fresh) = (self.protect(*wait, root)?, Instant::now(), Vec::new());
-        let fetch = || self.fetch_all(wait, root, &mut fresh, progress);
+        let (hold, began, fresh) = (self.protect(*wait, root)?, Instant::now(), RefCell::default());
+        let fetch = || self.fetch_all(wait, root, &mut fresh.borrow_mut(), progress);
         let survey = self.or_from_save(wait, root, fetch, |save| self.expand(wait, save))?;
         self.check_protectable(*wait, root, &survey)?;
         // After a long fetch, the first files would count as older than the rest of the tree.
-        let fresh = if began.elapsed().as_secs() < 5 { &fresh[..] } else { &[] };
-        self.surveys.record_use(wait, root, fresh);
+        let fresh = if began.elapsed().as_secs() < 5 { fresh.take() } else { Vec::new() };
+        self.surveys.record_use(wait, root, &fresh);
         Ok(hold)
     }
 
@@ -236,7 +256,10 @@ impl Trees {
 
     /// Fails unless every member is here or on the remote. Fetches only messages.
     pub(super) fn require_members(&self, wait: Wait, root: Digest) -> Result<()> {
-        let is_whole = |save: &Save| Ok(self.expander.is_whole(wait, save)?.then_some(()));
+        let is_whole = |save: &Save| {
+            let is_here = self.surveys.make(wait, root)?.first_gap().is_none();
+            Ok((is_here || self.expander.is_whole(wait, save)?).then_some(()))
+        };
         self.or_from_save(wait, root, || self.require_plain_members(wait, root), is_whole)
     }
 

@@ -340,7 +340,7 @@ pub(super) struct Restoring {
     /// Try this key next, or if it ends in / or -, the newest that begins so; may be repeated
     #[arg(long, value_name = "KEY")]
     pub fallback: Vec<SaveKey>,
-    /// Only say what would be restored
+    /// Restore nothing, but answer as if; `cached` then still skips its command on a hit
     #[arg(long)]
     pub check: bool,
 }

@@ -1,6 +1,7 @@
 //! `cached`.
 
 use std::ffi::OsString;
+use std::io;
 
 use anyhow::Result;
 use serde_json::json;
@@ -8,7 +9,7 @@ use serde_json::json;
 use super::args::{Restoring, Saving, Subject};
 use super::restore::{Restored, restore_from};
 use super::save::save_as;
-use super::{Globals, YES, child, output};
+use super::{Globals, YES, child, complain, output};
 use crate::error::{Error, ErrorKind};
 use crate::transfer::save::Exclusions;
 
@@ -30,7 +31,12 @@ pub(super) fn cached(
         let verb = if restoring.check { "found" } else { "restored" };
         output::note(format_args!("digestfs: {verb} {id}  {key}"));
     }
-    let code = if restored.exact { YES } else { child::run(command)? };
+    if restored.exact && restored.have_sources_changed {
+        log::warn!(
+            "the sources have changed, but the key has not, so nothing is run; add --key-from"
+        );
+    }
+    let code = if restored.exact { YES } else { child::run(command).unwrap_or_else(not_started) };
     let saved = (!restored.exact && code == YES)
         .then(|| save_as(globals, &key, subject, saving, &exclusions));
     let saved = saved.transpose().unwrap_or_else(|error| {
@@ -48,4 +54,13 @@ pub(super) fn cached(
         output::note(format_args!("digestfs: saved {}  {}", saved.id, saved.key));
     }
     Ok(code)
+}
+
+/// The exit code that a shell gives.
+fn not_started(error: anyhow::Error) -> u8 {
+    complain(&error);
+    match error.downcast_ref().map(io::Error::kind) {
+        Some(io::ErrorKind::NotFound) => 127,
+        _ => 126,
+    }
 }

@@ -24,9 +24,10 @@ pub(super) fn key(globals: &Globals, command: Key) -> Result<u8> {
     } else {
         for listed in keys {
             let (stored, age) = (size(listed.stored_bytes), age(listed.age_seconds));
+            let whose = if listed.shared { "shared" } else { "yours" };
             writeln!(
                 out,
-                "{stored:>11}  {age:>4} old  last used {}  {}",
+                "{stored:>11}  {age:>4} old  last used {}  {whose:<6}  {}",
                 listed.last_used, listed.key
             )?;
         }

@@ -1,5 +1,6 @@
 //! `restore`.
 
+use std::cell::Cell;
 use std::collections::HashSet;
 use std::{fs, io};
 
@@ -13,7 +14,7 @@ use super::subject::print_save;
 use super::{Globals, NO, YES};
 use crate::cache::{Response, SaveRequest};
 use crate::digest::Digest;
-use crate::error::{ErrorKind, err};
+use crate::error::{Error, ErrorKind, err};
 use crate::id::Id;
 use crate::namespace::SaveKey;
 use crate::store::IfAbsent;
@@ -26,6 +27,8 @@ pub(super) struct Restored {
     pub id: Option<Id>,
     pub key: Option<SaveKey>,
     pub exact: bool,
+    #[serde(skip)]
+    pub have_sources_changed: bool,
 }
 
 pub(super) fn restore(globals: &Globals, subject: &Subject, restoring: &Restoring) -> Result<u8> {
@@ -34,7 +37,11 @@ pub(super) fn restore(globals: &Globals, subject: &Subject, restoring: &Restorin
     match (restored.id, &restored.key) {
         _ if globals.json => output::print_json(&restored)?,
         (Some(id), Some(key)) => print_save(id, key)?,
-        _ => output::note(format_args!("digestfs: there is no save for {:?}", key.as_str())),
+        _ => output::note(format_args!(
+            "digestfs: there is no save for {:?}{}",
+            key.as_str(),
+            if restoring.fallback.is_empty() { "" } else { " or its fallbacks" }
+        )),
     }
     Ok(if restored.exact { YES } else { NO })
 }
@@ -55,6 +62,7 @@ pub(super) fn restore_from(
     }
     let access = Access::open(globals, IfAbsent::Fail)?;
     let (mut search, selection) = (Search::new(&access), subject.selection(globals, &access)?);
+    let have_sources_changed = Cell::new(false);
     let take = |search: &mut Search<'_>, key, is_prefix| match restoring.check {
         true => search.whole(key, is_prefix),
         false => search.first(key, is_prefix, |_, manifest, local| {
@@ -65,7 +73,9 @@ pub(super) fn restore_from(
                 ))
             };
             let checked = Checked::new(access.source(), manifest, &hold, &Bar::new("checking"))?;
-            checked.restore(&selection, &Bar::new("restoring"))
+            checked
+                .restore(&selection, &Bar::new("restoring"))
+                .map(|it| have_sources_changed.set(it))
         }),
     };
     let mut keys = std::iter::once((key, false))
@@ -73,20 +83,18 @@ pub(super) fn restore_from(
     let taken =
         keys.find_map(|(key, is_prefix)| take(&mut search, key, is_prefix).transpose()).transpose();
     access.settle();
-    let taken = match (taken.map_err(Into::into), search.outage) {
-        (Ok(None), Some(outage)) => Err(anyhow::Error::from(err!(Unavailable, "{outage}"))),
-        (taken, outage) => {
-            outage.inspect(|outage| {
-                log::warn!("only the saves on this host were looked at: {outage}")
-            });
-            taken
-        }
-    };
+    let mut troubles = search.too_large.into_iter().chain(search.outage);
+    let taken = taken.and_then(|taken| match taken {
+        None => troubles.next().map_or(Ok(None), Err),
+        taken => Ok(taken),
+    });
+    troubles.for_each(|trouble| log::warn!("not every save could be tried: {trouble}"));
     let taken = taken.with_context(|| format!("cannot restore {:?}", key.as_str()))?;
     Ok(taken.map_or_else(Restored::default, |manifest| Restored {
         id: Some(Id::Tree(manifest.tree.root.digest)),
         exact: manifest.key == *key,
         key: Some(manifest.key),
+        have_sources_changed: have_sources_changed.get(),
     }))
 }
 
@@ -94,12 +102,13 @@ pub(super) fn restore_from(
 pub(super) struct Search<'a> {
     access: &'a Access,
     pub tried: HashSet<Digest>,
-    outage: Option<String>,
+    outage: Option<Error>,
+    too_large: Option<Error>,
 }
 
 impl<'a> Search<'a> {
     pub fn new(access: &'a Access) -> Self {
-        Self { access, tried: HashSet::new(), outage: None }
+        Self { access, tried: HashSet::new(), outage: None, too_large: None }
     }
 
     pub fn whole(&mut self, key: &SaveKey, is_prefix: bool) -> crate::Result<Option<Manifest>> {
@@ -124,7 +133,8 @@ impl<'a> Search<'a> {
             Response::Saves { found, outage } => (found, outage),
             other => return Err(other.unexpected()),
         };
-        self.outage = self.outage.take().or(outage);
+        self.outage =
+            self.outage.take().or(outage.map(|cause| Error::new(ErrorKind::Unavailable, cause)));
         for save in found.into_iter().filter(|&save| self.tried.insert(save)) {
             let local = self.outage.is_some();
             let attempt = || {
@@ -135,16 +145,15 @@ impl<'a> Search<'a> {
                     return Ok(None);
                 }
                 let manifest = read_manifest(self.access.source(), save)?;
-                let about = |error: crate::Error| {
+                let about = |error: Error| {
                     error.about(format_args!("the save {:?}", manifest.key.as_str()))
                 };
                 take(save, &manifest, local).map_err(about).map(|()| Some(manifest))
             };
             match attempt() {
                 Ok(None) => {}
-                Err(error) if error.kind() == ErrorKind::Unavailable => {
-                    self.outage = Some(error.to_string())
-                }
+                Err(error) if error.kind() == ErrorKind::Unavailable => self.outage = Some(error),
+                Err(error) if error.kind() == ErrorKind::Full => self.too_large = Some(error),
                 Err(error) if matches!(error.kind(), ErrorKind::Mismatch | ErrorKind::Missing) => {
                     log::warn!("skipping {error}");
                 }

@@ -11,7 +11,7 @@ use super::handles::{Caching, Cursor, Handle, OpenDirectory, Opened};
 use super::layout::MountDir;
 use super::node::{Node, TreeDir};
 use super::{Answer, Entries, Found, Handles, Inodes, Op, Options, Quotas, ScratchNames, TreeDirs};
-use crate::cache::{Catalog, Resolver, Session};
+use crate::cache::{Catalog, Kind, Resolver, Session};
 use crate::digest::Digest;
 use crate::wait::Wait;
 
@@ -182,6 +182,13 @@ impl Listings {
     ) -> Answer<Vec<Listed>> {
         let directory = self.tree_dirs.entries_of(op, dir)?;
         let skipped = offset.saturating_sub(DOTS);
+        let page = directory.entries_from(skipped as usize).take(most);
+        // The time of each subdirectory is in a message of its own.
+        if directory.has_properties
+            && page.filter(|it| matches!(it.kind, Kind::Directory(_))).count() > 1
+        {
+            op.budget.disk()?;
+        }
         let entries = directory.entries_from(skipped as usize);
         let listed = entries.zip(DOTS + skipped + 1..).take(most).map(|(entry, offset)| {
             let found = self.tree_dirs.member(op, (ino, dir, &directory), &entry)?;

@@ -90,7 +90,7 @@ impl<'a> Scan<'a> {
                     if namespace.is_save()
                         && let Some(save) = Manifest::load(&store.objects, target)?
                     {
-                        contents.extend(save.packs().map(|pack| pack.blob.digest));
+                        contents.extend(save.packs().map(|pack| pack.digest));
                     }
                 }
             }

@@ -19,7 +19,7 @@ const SPREAD: u64 = 2 << 20;
 const LONGEST: u64 = 8 << 20;
 /// What a member counts as beyond its bytes. A lazy reader waits until its whole pack is stored, and
 /// that takes longer for many files than for many bytes.
-const MEMBER_COST: u64 = 8 << 10;
+const MEMBER_COST: u64 = 1 << 10;
 const LEVEL: i32 = 3;
 /// Bounds the memory for unpacking, at 8 MiB.
 const WINDOW_LOG: u32 = 23;

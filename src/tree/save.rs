@@ -60,11 +60,17 @@ pub(crate) struct Messages {
 /// One zstd frame.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub(crate) struct Pack {
-    #[serde(flatten)]
-    pub blob: Blob,
+    pub digest: Digest,
+    pub size: u64,
     pub unpacked: u32,
     /// A quick hash of its bytes, by which a later save finds a pack that it may be able to use again.
     pub sample: u32,
+}
+
+impl Pack {
+    pub fn blob(&self) -> Blob {
+        Blob { digest: self.digest, size: self.size }
+    }
 }
 
 /// Gives the bytes of a pack.
@@ -72,6 +78,10 @@ pub(crate) type ReadPack<'a> = &'a (dyn Fn(Blob) -> Result<Vec<u8>> + Sync);
 
 pub(crate) fn damaged(cause: impl std::fmt::Display) -> Error {
     err!(Mismatch, "it is damaged: {cause}")
+}
+
+pub(crate) fn lost(part: Blob) -> Error {
+    err!(Mismatch, "it has lost its part {}", part.digest)
 }
 
 pub(crate) fn unpacked_size(packs: &[Pack]) -> u64 {
@@ -107,7 +117,7 @@ impl Manifest {
         trees.all(|tree| unpacked_size(&tree.packs) <= MAX_MESSAGES)
             && self.packs().all(|pack| {
                 (1..=MAX_UNPACKED).contains(&(pack.unpacked as usize))
-                    && (1..=MAX_PACKED).contains(&pack.blob.size)
+                    && (1..=MAX_PACKED).contains(&pack.size)
             })
     }
 
@@ -124,7 +134,7 @@ impl Manifest {
     /// The objects that it needs beside itself, each once.
     pub fn parts(&self) -> Vec<Blob> {
         let mut seen = std::collections::HashSet::new();
-        self.packs().map(|pack| pack.blob).filter(|&blob| seen.insert(blob)).collect()
+        self.packs().map(Pack::blob).filter(|&blob| seen.insert(blob)).collect()
     }
 
     /// Divides the files of `outline` among the packs, so that threads can unpack them side by side.
@@ -227,7 +237,7 @@ impl<'a> Unpacked<'a> {
 
     fn unpack_next(&mut self) -> Result<()> {
         let pack = self.packs.split_off_first().ok_or_else(|| damaged("its packs end early"))?;
-        let (packed, size) = ((self.read)(pack.blob)?, pack.unpacked as usize);
+        let (packed, size) = ((self.read)(pack.blob())?, pack.unpacked as usize);
         self.bytes.clear();
         self.bytes.reserve_exact(size);
         self.taken = 0;
@@ -235,7 +245,7 @@ impl<'a> Unpacked<'a> {
             .and_then(|mut zstd| zstd.decompress_to_buffer(&packed, &mut self.bytes));
         match unpacked {
             Ok(len) if len == size => Ok(()),
-            _ => Err(damaged(format_args!("{} is no pack of {size} bytes", pack.blob.digest))),
+            _ => Err(damaged(format_args!("{} is no pack of {size} bytes", pack.digest))),
         }
     }
 }

@@ -44,6 +44,12 @@ fn without_trust_a_users_saves_are_theirs_alone_and_stay_on_the_host() {
     save(&host, ALICE, "npm/1");
     job(&host, ALICE, "digestfs push --all").ok();
     assert_eq!(server.count("PUT", ""), 0);
+    job(
+        &host,
+        ALICE,
+        "cmp work/by $DIGESTFS_STORE/$(digestfs restore npm/1 x --check | cut -c-70)/work/by",
+    )
+    .ok();
     assert_eq!([BOB, OWNER].map(|uid| maker(&host, uid, "npm/1 --fallback npm/")), [None; 2]);
     assert_eq!(job(&host, BOB, "digestfs key ls").ok().stdout, "");
     job(&host, BOB, "digestfs key rm npm/1").exits(1);

@@ -42,6 +42,7 @@ fn it_exits_as_the_command_does_and_saves_no_failure() {
     test.put(&Blob::of("makes the store"));
     job(&test, "a", "-- sh -c 'mkdir deps; exit 7'").0.exits(7);
     job(&test, "a", "-- sh -c 'mkdir deps; kill -9 $$'").0.exits(137);
+    job(&test, "a", "-- no-such-command").0.exits(127);
     assert_eq!(test.run(&["key", "ls"]).ok().stdout, "");
 }
 
@@ -72,4 +73,18 @@ fn a_signal_still_ends_it_once_the_command_has() {
     cached.signal(rustix::process::Signal::TERM);
     eventually("it ends", || !cached.is_running());
     cached.wait().exits(-libc::SIGTERM);
+}
+
+#[test]
+fn a_hit_with_other_sources_is_warned_of() {
+    let test = Sandbox::begin();
+    let cached = "digestfs cached key out --sources src -- mkdir out";
+    assert!(
+        !test
+            .shell(&format!("mkdir src; echo 1 > src/a; {cached}; {cached}"))
+            .ok()
+            .stderr
+            .contains("sources")
+    );
+    test.shell(&format!("echo 2 > src/a; {cached}")).ok().says("the sources have changed");
 }

@@ -46,6 +46,8 @@ fn paths_pair_up_by_their_last_component_and_then_in_order() {
     assert_eq!(found, due);
     test.run(&["restore", "key", "only/lib"]).ok();
     assert_eq!(test.shell("find only -type f").ok().stdout, "only/lib/file\n");
+    test.run(&["restore", "key", "y", "z"]).exits(1).says("none of these paths");
+    test.run(&["restore", "key", "c/out"]).ok().says("pair up in order");
     test.run(&["save", "none", "absent", "gone"]).exits(2).says("nothing to save");
 }
 
@@ -115,4 +117,22 @@ fn copies_are_separate_keep_their_holes_and_lose_set_id_bits() {
     test.shell(script).ok();
     assert_eq!(fs::metadata(test.path("two/a")).unwrap().mode() & 0o7777, 0o755);
     assert!(fs::metadata(test.path("two/hole")).unwrap().blocks() < 100);
+}
+
+#[test]
+fn a_path_within_one_that_was_not_saved_is_restored() {
+    let test = Sandbox::begin();
+    test.shell("mkdir -p a/b; touch a/b/x; digestfs save key a/b; rm -r a; digestfs restore key a a/b; test -e a/b/x").ok();
+}
+
+#[test]
+fn no_restore_overwrites_the_store() {
+    let test = Sandbox::begin();
+    let host = test.with_store("home/cache/store");
+    for (number, path) in ["cache", "cache/store", "cache/store/format"].iter().enumerate() {
+        test.write(format!("from{number}/{path}"), "99");
+        host.run(&["save", "key", &format!("from{number}")]).ok();
+        host.run(&["restore", "key", "home"]).exits(2).says("overwrite the cache");
+    }
+    host.shell("mkdir -p fine/cache; touch fine/cache/x; digestfs save key fine; digestfs restore key home").ok();
 }

@@ -171,3 +171,26 @@ fn a_load_from_the_remote_never_undoes_a_local_save() {
     restore.wait().ok();
     assert_eq!(restore_mark(&host, "key", &[]), (0, "key".into()));
 }
+
+#[test]
+fn a_queued_save_that_is_lost_fails_the_next_push() {
+    let (test, server) = (Sandbox::begin(), HttpCache::start());
+    save_marked(&join(&test, &server.url()), "key", &[]).ok();
+    let host = join(&test, &server.url());
+    save_marked(&host, "key", &["--no-wait"]).ok();
+    host.run(&["rm", &objects(&host)[0]]).ok();
+    assert_eq!(restore_mark(&host, "key", &[]).0, 0);
+    host.run(&["push"]).exits(2);
+}
+
+#[test]
+fn a_save_that_cannot_fit_here_gives_way_to_a_fallback() {
+    let (test, server) = (Sandbox::begin(), HttpCache::start());
+    lay_out(&test);
+    join(&test, &server.url()).run(&["save", "large", "work"]).ok();
+    let host = join(&test, &server.url());
+    host.configure("max-size", "5M");
+    save_marked(&host, "small", &[]).ok();
+    assert_eq!(restore_mark(&host, "large", &["small"]), (1, "small".into()));
+    host.run(&["restore", "large", "copy"]).exits(2).says("raise max-size");
+}

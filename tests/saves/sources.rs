@@ -59,3 +59,26 @@ fn a_source_that_is_edited_during_the_restore_keeps_its_new_time() {
     restore.wait().ok();
     test.shell("test src/a -nt out/app").ok();
 }
+
+#[test]
+fn what_a_changed_symlink_leads_to_counts_as_changed() {
+    let test = Sandbox::begin();
+    let script = r#"mkdir -p src/b out; cd src; touch -d 2010-01-01 a b/file other; ln -s a current
+        ln -s "$(printf '\377')" odd; cd ..; touch -d 2011-01-01 out/app; digestfs save key out --sources src
+        ln -sfn b src/current; digestfs restore key out --sources src
+        test src/current/file -nt out/app; test src/other -ot out/app"#;
+    test.shell(script).ok();
+}
+
+#[test]
+fn times_that_are_still_to_come_are_waited_for_or_warned_of() {
+    let test = Sandbox::begin();
+    let job = |ahead: &str| {
+        test.shell(&format!(
+            "mkdir -p src out; touch -d {ahead} out/app; digestfs save key out --sources src; echo >> src/a
+            digestfs restore key out --sources src; sleep 0.02; touch rebuilt; test rebuilt -nt out/app"
+        ))
+    };
+    job("2seconds").ok();
+    job("1hour").exits(1).says("ahead of this clock");
+}

@@ -2,6 +2,8 @@
 
 use std::fs;
 
+use serde_json::json;
+
 use crate::servers::HttpCache;
 use crate::support::{Blob, Sandbox};
 use crate::{join, lay_out, objects};
@@ -18,7 +20,7 @@ fn its_members_become_objects_only_when_the_tree_is_read() {
     let (tree, secret) = (save(&test), Blob::of("secret\n"));
     let packs = objects(&test);
     test.run(&["has", &tree]).ok();
-    assert_eq!(test.run(&["why", &tree, "--json"]).ok().json()["keys"], serde_json::json!(["key"]));
+    assert_eq!(test.run(&["why", &tree, "--json"]).ok().json()["keys"], json!(["key"]));
     assert_eq!(objects(&test), packs);
     assert_eq!(test.run(&["get", &format!("{tree}/work/shut/in/file")]).ok().bytes, secret.bytes);
 
@@ -57,4 +59,39 @@ fn without_a_part_it_is_no_tree() {
     assert!(!test.mount(&[]).path(&tree).exists());
     test.run(&["has", &tree]).exits(1);
     test.run(&["get", &tree, "copy"]).exits(1);
+}
+
+#[test]
+fn a_ref_takes_it_to_hosts_that_never_get_the_save() {
+    let (test, server) = (Sandbox::begin(), HttpCache::start());
+    let tree = save(&test);
+    test.configure("remote", &server.url());
+    test.shell(&format!("digestfs ref set name {tree}; digestfs push")).ok();
+    assert_eq!(join(&test, &server.url()).run(&["ref", "get", "name"]).ok().stdout.trim(), tree);
+}
+
+#[test]
+fn an_untrusted_users_claim_to_have_a_tree_is_believed_only_once_it_is_unpacked() {
+    let (test, server) = (Sandbox::begin(), HttpCache::start());
+    let publisher = join(&test, &server.url());
+    test.write("plain/file", "plain");
+    let (plain, absent) =
+        (publisher.put_tree("plain"), format!("trees/{}", Blob::of("absent").hex));
+    publisher.run(&["push"]).ok();
+    let host = join(&test, &server.url());
+    host.configure("max-size", "4M");
+    for tree in [&plain, &absent] {
+        let pack =
+            json!({"digest": Blob::of("x").hex, "size": 1, "unpacked": 8 << 20, "sample": 0});
+        let manifest = json!({
+            "format": "digestfs save 1", "key": "key", "saved": {"secs_since_epoch": 1, "nanos_since_epoch": 0},
+            "paths": [], "files": [pack], "tree": {"root": {"digest": tree[6..], "size": 1}, "packs": []},
+        });
+        let manifest = Blob::of(manifest.to_string());
+        [&manifest, &Blob::of("x")].into_iter().for_each(|blob| host.put(blob));
+        let claim = json!({"target": manifest.hex, "owner": 61001});
+        host.write(host.store.join("saved-trees").join(&tree[6..]), claim.to_string());
+    }
+    host.run(&["get", &plain, "copy"]).ok();
+    host.run(&["has", &absent]).exits(1);
 }

@@ -29,7 +29,14 @@ fn what_gnu_tar_writes_is_taken() {
     let test = Sandbox::begin();
     lay_out(&test);
     add_oddities(&test);
-    for options in ["--format=gnu", "--format=gnu -S", "--format=pax", "--format=pax -S"] {
+    for options in [
+        "--format=gnu",
+        "--format=gnu -S",
+        "--format=pax",
+        "--format=pax -S",
+        "-V label",
+        "-g snapshot",
+    ] {
         agrees_with_unpacking(&test, &format!("tar {options} -C work -c ."));
     }
     agrees_with_unpacking(&test, "tar --format=v7 -C work -c a link empty");

@@ -9,7 +9,7 @@ use crate::cache::import::{Import, Imports};
 use crate::cache::recent::Recent;
 use crate::cache::writer::Writers;
 use crate::digest::{Blob, Digest};
-use crate::error::{ErrorKind, Result, err};
+use crate::error::{ErrorKind, Result};
 use crate::namespace::Namespace;
 use crate::parallel;
 use crate::store::{Limits, Names, Origin};
@@ -37,9 +37,10 @@ pub(in crate::cache) struct Expander {
 }
 
 impl Expander {
-    /// A save that this host knows to have the tree at `root`.
-    pub fn known_here(&self, wait: Wait, root: Digest) -> Result<Option<Save>> {
-        let Some(record) = self.names.read(&Namespace::SAVED_TREES.key_of(root))? else {
+    /// A save that is said to have the tree at `root`: by one who `is_trusted`, or else by any other user.
+    pub fn known_here(&self, wait: Wait, root: Digest, is_trusted: bool) -> Result<Option<Save>> {
+        let record = self.names.read(&Namespace::SAVED_TREES.key_of(root))?;
+        let Some(record) = record.filter(|it| it.owner.is_none() == is_trusted) else {
             return Ok(None);
         };
         let save = self.manifests.get(wait.locally().disk()?, record.target.digest())?;
@@ -51,7 +52,7 @@ impl Expander {
     }
 
     pub fn is_whole(&self, wait: Wait, save: &Save) -> Result<bool> {
-        self.manifests.is_whole(wait, save.blob.digest)
+        self.manifests.is_whole(wait, save)
     }
 
     /// Stores every member, unless `is_done` once this thread has its turn. The caller holds the tree.
@@ -67,7 +68,6 @@ impl Expander {
         if is_done()? {
             return Ok(true);
         }
-        let _pass = self.turns.enter(false);
         match self.import(wait, save) {
             Err(error) if error.kind() == ErrorKind::Mismatch => {
                 log::warn!("the save of trees/{root} is of no use: {error}");
@@ -79,13 +79,12 @@ impl Expander {
         }
     }
 
-    fn import(&self, wait: Wait, Save { manifest, .. }: &Save) -> Result<()> {
+    fn import(&self, wait: Wait, save @ Save { manifest, .. }: &Save) -> Result<()> {
         self.limits.check_fits(unpacked_size(&manifest.files))?;
-        let lost = |part: Blob| err!(Mismatch, "it has lost its part {}", part.digest);
-        let _holds = parallel::map(32, manifest.parts(), |part| {
-            self.manifests.hold_part(wait, part)?.ok_or_else(|| lost(part))
-        })?;
-        let read = |part| self.manifests.read_part(wait, part)?.ok_or_else(|| lost(part));
+        // In this order, so that no save which is here waits for another's download.
+        let _holds = self.manifests.hold_parts(wait, save)?;
+        let _pass = self.turns.enter(false);
+        let read = |part| self.manifests.read_part(wait, part);
         let outline = manifest.tree.outline(&read)?;
         let import = self.imports.begin(wait, None, true)?;
         parallel::for_each(

@@ -47,7 +47,7 @@ impl SaveKeys {
         let label = Some(Label { key: key.to_string(), written: clock::now() });
         let (target, expires) = (digest.into(), save.manifest.expires);
         let record = Record { target, owner: Some(caller.uid), expires, synced: None, label };
-        self.note_tree(wait, &save, caller.is_trusted)?;
+        self.note_tree(wait, &save, (!caller.is_trusted).then_some(caller.uid))?;
         loop {
             let version = self.names.version(&name);
             if let Some(known) = only_over
@@ -100,8 +100,13 @@ impl SaveKeys {
         is_outdated: impl Fn(&Record) -> bool,
         ask: impl FnOnce() -> Result<Option<Save>>,
     ) -> Result<()> {
-        let (mut version, old) = self.names.read_versioned(name)?;
         let is_lost = |old: &Record| matches!(self.objects.stat(old.target.digest()), Ok(None));
+        let (version, old) = self.names.read_versioned(name)?;
+        // Its upload has to be reported as lost, which replacing it would not do.
+        if old.is_some_and(|old| old.synced.is_none() && is_lost(&old)) {
+            self.names.discard(wait, name, version, "its manifest was gone before its turn")?;
+        }
+        let (mut version, old) = self.names.read_versioned(name)?;
         if wait.asks == Asks::Never
             || !self.upstream.is_worth_asking(RemoteItem::Name(name.hash()))
             || old
@@ -112,7 +117,7 @@ impl SaveKeys {
         }
         let Some(save) = ask()?.filter(|save| !save.manifest.is_expired()) else { return Ok(()) };
         self.upgrade.require(*wait)?;
-        self.note_tree(wait, &save, true)?;
+        self.note_tree(wait, &save, None)?;
         // A host whose clock is ahead must not have the newest save for ever.
         let (now, manifest) = (clock::now(), &save.manifest);
         let label = Some(Label { key: manifest.key.to_string(), written: manifest.saved.min(now) });
@@ -131,12 +136,12 @@ impl SaveKeys {
         Ok(())
     }
 
-    /// Lets a mount find the save by its tree. One who is not trusted cannot take that from another save.
-    fn note_tree(&self, wait: Wait, save: &Save, is_trusted: bool) -> Result<()> {
+    /// Lets a mount find the save by its tree. An `untrusted` user cannot take that from another save.
+    fn note_tree(&self, wait: Wait, save: &Save, untrusted: Option<u32>) -> Result<()> {
         let name = Namespace::SAVED_TREES.key_of(save.manifest.tree.root.digest);
         let record = Record {
             target: save.blob.digest.into(),
-            owner: None,
+            owner: untrusted,
             expires: None,
             synced: None,
             label: None,
@@ -145,7 +150,7 @@ impl SaveKeys {
             let (version, old) = self.names.read_versioned(&name)?;
             let is_alive =
                 |old: &Record| matches!(self.objects.stat(old.target.digest()), Ok(Some(_)));
-            if old.is_some_and(|old| old == record || !is_trusted && is_alive(&old))
+            if old.is_some_and(|old| old == record || untrusted.is_some() && is_alive(&old))
                 || self.swap(wait, &name, version, &record, None)?
             {
                 return Ok(());

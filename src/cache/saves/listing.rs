@@ -40,7 +40,8 @@ pub(crate) struct ListedKey {
 }
 
 pub(in crate::cache) struct Known {
-    name: NameKey,
+    pub name: NameKey,
+    pub is_synced: bool,
     pub save: Digest,
     pub label: Label,
 }
@@ -74,7 +75,8 @@ impl SaveList {
             if let Some(mut record) = self.live(&name)?
                 && let Some(label) = record.label.take().filter(|label| wanted(&record, &label.key))
             {
-                found.push(Known { name, save: record.target.digest(), label });
+                let (save, is_synced) = (record.target.digest(), record.synced.is_some());
+                found.push(Known { name, is_synced, save, label });
             }
         }
         found.sort_by_key(|known| Reverse(known.label.written));
@@ -110,7 +112,7 @@ impl SaveList {
     /// In the order of their keys. A save that has lost a part for good is left out.
     pub fn describe(&self, _: Wait, caller: Caller, prefix: &str) -> Result<Vec<ListedKey>> {
         let mut listed = Vec::new();
-        for Known { name, save, label } in self.visible(caller, prefix)? {
+        for Known { name, save, label, .. } in self.visible(caller, prefix)? {
             let Some(manifest) = Manifest::load(&self.objects, save)? else { continue };
             let (parts, shared) = (manifest.parts(), name.namespace.travels);
             let is_here = |digest| matches!(self.objects.stat(digest), Ok(Some(_)));
@@ -138,7 +140,7 @@ impl SaveList {
         let mut keys = Vec::new();
         for Known { save, label, .. } in self.visible(caller, "")? {
             let has_it = |it: Manifest| {
-                it.tree.root.digest == digest || it.packs().any(|pack| pack.blob.digest == digest)
+                it.tree.root.digest == digest || it.packs().any(|pack| pack.digest == digest)
             };
             if save == digest || Manifest::load(&self.objects, save)?.is_some_and(has_it) {
                 keys.push(label.key);

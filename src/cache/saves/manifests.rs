@@ -1,8 +1,10 @@
 //! Getting at a save's manifest and its parts, here or on the remote.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use derive_new::new;
+use parking_lot::Mutex;
 
 use crate::cache::Hold;
 use crate::cache::checks::{Checks, Rigour};
@@ -11,17 +13,24 @@ use crate::cache::upstream::Upstream;
 use crate::digest::{Blob, Digest};
 use crate::error::{ErrorKind, Result};
 use crate::namespace::action_result::{self, MAX_REF};
-use crate::parallel;
+use crate::parallel::Crew;
 use crate::remote::Key;
 use crate::store::{Locks, RemoteItem, RemoteState, StoredFile};
-use crate::tree::save::{MAX_MANIFEST, Manifest};
+use crate::tree::save::{MAX_MANIFEST, Manifest, lost};
+use crate::turnstile::{Pass, Turnstile};
 use crate::wait::Wait;
+
+/// Only this many manifests beyond this size are in memory at once.
+const LARGE: (usize, u64) = (4, 256 << 10);
+/// For the parts of all saves together.
+const MOST_THREADS: usize = 128;
 
 /// A manifest that is here, and held.
 pub(in crate::cache) struct Save {
     pub blob: Blob,
     pub manifest: Manifest,
     pub hold: Hold,
+    _memory: Option<Pass>,
 }
 
 /// The remote's entry for a save that has the tree at `root`.
@@ -36,6 +45,10 @@ pub(in crate::cache) struct Manifests {
     upstream: Arc<Upstream>,
     checks: Arc<Checks>,
     fetcher: Arc<Fetcher>,
+    #[new(value = "Turnstile::new(LARGE.0)")]
+    large: Arc<Turnstile>,
+    #[new(value = "Crew::of(MOST_THREADS)")]
+    crew: Crew,
 }
 
 impl Manifests {
@@ -71,10 +84,11 @@ impl Manifests {
         Ok(obtained.filter(|(file, _)| file.blob() == part).map(|(_, hold)| hold))
     }
 
-    pub fn read_part(&self, wait: Wait, part: Blob) -> Result<Option<Vec<u8>>> {
+    pub fn read_part(&self, wait: Wait, part: Blob) -> Result<Vec<u8>> {
         let obtained = self.obtain(wait, part.digest, Some(part.size))?;
-        let file = obtained.filter(|(file, _)| file.blob() == part);
-        file.map(|(file, _hold)| file.read(0, usize::MAX)).transpose()
+        let (file, _hold) =
+            obtained.filter(|(file, _)| file.blob() == part).ok_or_else(|| lost(part))?;
+        file.read(0, usize::MAX)
     }
 
     /// `None` if it is lost, or no manifest.
@@ -83,8 +97,9 @@ impl Manifests {
         let Some((file, hold)) = obtained.filter(|(file, _)| file.meta.size <= MAX_MANIFEST) else {
             return Ok(None);
         };
+        let _memory = (file.meta.size > LARGE.1).then(|| self.large.enter(false));
         let manifest = Manifest::decode(&file.read(0, usize::MAX)?);
-        Ok(manifest.map(|manifest| Save { blob: file.blob(), manifest, hold }))
+        Ok(manifest.map(|manifest| Save { blob: file.blob(), manifest, hold, _memory }))
     }
 
     /// The save that the remote's entry `key` leads to, if there is one and it is what `is_due`.
@@ -111,13 +126,26 @@ impl Manifests {
     }
 
     /// Whether every part is sound here, or on the remote.
-    pub fn is_whole(&self, wait: Wait, digest: Digest) -> Result<bool> {
-        let Some(save) = self.get(wait, digest)? else { return Ok(false) };
-        let found = parallel::map(self.upstream.width(), save.manifest.parts(), |part| {
-            Ok(self.checks.sound_file(*wait, part.digest, Rigour::Always)?.is_some()
+    pub fn is_whole(&self, wait: Wait, save: &Save) -> Result<bool> {
+        let is_whole = AtomicBool::new(true);
+        self.crew.for_each(save.manifest.parts(), |part| {
+            let is_found = self.checks.sound_file(*wait, part.digest, Rigour::Always)?.is_some()
                 || !self.remote_state.is_copy_bad(part.digest)
-                    && self.fetcher.size(*wait, part.digest)? == Some(part.size))
+                    && self.fetcher.size(*wait, part.digest)? == Some(part.size);
+            is_whole.fetch_and(is_found, Ordering::Relaxed);
+            Ok(())
         })?;
-        Ok(found.into_iter().all(|is_found| is_found))
+        Ok(is_whole.into_inner())
+    }
+
+    /// Brings every part here, and holds it.
+    pub fn hold_parts(&self, wait: Wait, save: &Save) -> Result<Vec<Hold>> {
+        let holds = Mutex::new(Vec::new());
+        self.crew.for_each(save.manifest.parts(), |part| {
+            let hold = self.hold_part(wait, part)?.ok_or_else(|| lost(part))?;
+            holds.lock().push(hold);
+            Ok(())
+        })?;
+        Ok(holds.into_inner())
     }
 }

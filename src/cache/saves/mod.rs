@@ -91,7 +91,10 @@ impl Saves {
             SaveRequest::Similar(key) => {
                 Response::Saves { found: list.similar(caller, key)?, outage: None }
             }
-            &SaveRequest::IsWhole(save) => Response::Found(manifests.is_whole(wait, save)?),
+            &SaveRequest::IsWhole(save) => {
+                let save = manifests.get(wait, save)?;
+                Response::Found(save.map_or(Ok(false), |save| manifests.is_whole(wait, &save))?)
+            }
             &SaveRequest::Use(save) => {
                 let Some(save) = manifests.get(wait, save)? else {
                     return Ok(Response::Found(false));

@@ -28,8 +28,14 @@ impl Round<'_> {
 
         // After an outage, or with `push --all`, an older save may go up later than a newer one.
         let written = record.label.as_ref().map(|label| label.written);
-        let mut newer = self.uploader.save_list.search(Namespace::SAVES, |_, _| true)?;
-        newer.retain(|known| Some(known.label.written) > written);
+        let all = self.uploader.save_list.search(Namespace::SAVES, |_, _| true)?;
+        let is_queued = |key| {
+            Upload::of(key)
+                .is_some_and(|it| matches!(self.uploader.uploads.is_queued(it), Ok(true)))
+        };
+        let newer = Vec::from_iter(all.iter().filter(|known| {
+            Some(known.label.written) > written && (known.is_synced || is_queued(&known.name))
+        }));
         let prefixes = manifest.key.prefixes().filter_map(|prefix| {
             let is_newest = !newer.iter().any(|known| known.label.key.starts_with(prefix.as_str()));
             is_newest.then(|| Key::Name(prefix.as_remote_prefix()))

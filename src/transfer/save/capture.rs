@@ -42,8 +42,6 @@ pub(crate) fn capture(
 ) -> Result<Captured> {
     let (sketch, paths) = scan(selection, exclusions)?;
     let packer = Packer::new(sink, source, earlier);
-    let sources =
-        sources::record(selection)?.map(|sketch| packer.pack_messages(sketch)).transpose()?;
     let files = sketch.unread();
     progress.expect(files.len() as u64);
     let groups = divide(&files, |(place, file)| (*place, file.size.saturating_add(FILE_WEIGHT)));
@@ -56,6 +54,9 @@ pub(crate) fn capture(
         }
         filling.flush().map(|()| filling.packs)
     })?;
+    // After the files, so that no output is from a later source than the one that is recorded.
+    let sources =
+        sources::record(selection)?.map(|sketch| packer.pack_messages(sketch)).transpose()?;
     let (tree, saved) = (packer.pack_messages(sketch)?, clock::now());
     let (key, expires, files) = (key.clone(), ttl.map(|ttl| saved + ttl), packs.concat());
     let manifest =
@@ -70,7 +71,7 @@ fn scan(selection: &Selection, exclusions: &Exclusions) -> Result<(Sketch, Vec<S
     let mut scan = Scan::leaving_out(&leaves_out);
     let (mut root, mut saved) =
         (Sketch { properties: Properties::OF_SAVE, ..Sketch::default() }, Vec::new());
-    for (path, is_nested) in selection.paths.iter().zip(nested(&selection.paths)?) {
+    for (path, is_nested) in selection.paths.iter().zip(nested(&selection.paths, |_| true)?) {
         let node = match locate(path)? {
             Some((path, meta)) if !is_nested => scan.node(&path, &meta, 1)?,
             _ => None,

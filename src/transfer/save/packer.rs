@@ -65,7 +65,7 @@ impl<'a> Packer<'a> {
     pub fn pack(&self, bytes: &[u8]) -> Result<Pack> {
         let (sample, unpacked) = (sample(bytes), bytes.len() as u32);
         if let Some(pack) = self.earlier.get(&(sample, unpacked))
-            && self.sink.reuse(pack.blob.digest, Origin::Name)?
+            && self.sink.reuse(pack.digest, Origin::Name)?
             && self.holds(pack, bytes)
         {
             return self.sink.commit().map(|()| *pack);
@@ -75,8 +75,8 @@ impl<'a> Packer<'a> {
             zstd.set_parameter(CParameter::ChecksumFlag(true))?;
             zstd.compress(bytes)
         };
-        let blob = self.store(&compress().cannot(|| "make a pack")?)?;
-        Ok(Pack { blob, unpacked, sample })
+        let Blob { digest, size } = self.store(&compress().cannot(|| "make a pack")?)?;
+        Ok(Pack { digest, size, unpacked, sample })
     }
 
     /// Each is committed by itself. A batch would sync the whole filesystem, and so wait for all that the

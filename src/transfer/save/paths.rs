@@ -29,15 +29,16 @@ pub(crate) fn identity_of(path: &Path) -> PathBuf {
 }
 
 /// An absolute path without symlinks, as far as it exists.
-fn real(path: &Path) -> PathBuf {
+pub(super) fn real(path: &Path) -> PathBuf {
+    let path = &std::path::absolute(path).unwrap_or_else(|_| path.into());
     let resolve =
         |known: &Path| Some(known.canonicalize().ok()?.join(path.strip_prefix(known).ok()?));
     path.ancestors().find_map(resolve).unwrap_or_else(|| path.into())
 }
 
-/// For each path, whether the way to it leads through another. Such a one is dealt with as a part of
+/// For each path, whether the way to it leads through another that `counts`. Such a one is dealt with as a part of
 /// the other: by its own name, a restore would follow whatever symlinks the save has put on the way.
-pub(super) fn nested(paths: &[PathBuf]) -> Result<Vec<bool>> {
+pub(super) fn nested(paths: &[PathBuf], counts: impl Fn(usize) -> bool) -> Result<Vec<bool>> {
     let absolute = |path| std::path::absolute(path).cannot(|| format!("find {path:?}"));
     let absolute = paths.iter().map(absolute).collect::<Result<Vec<_>>>()?;
     let ends = Vec::from_iter(absolute.iter().map(|path| real(path)));
@@ -45,12 +46,12 @@ pub(super) fn nested(paths: &[PathBuf]) -> Result<Vec<bool>> {
         // Above a `..`, the way has left those directories again.
         let way = path.ancestors().skip(1).take_while(|step| step.file_name().is_some());
         let way = Vec::from_iter(way.map(real));
-        ends.iter().enumerate().filter(|&(other, _)| other != index).any(|(other, end)| {
-            match *end == ends[index] {
+        ends.iter().enumerate().filter(|&(other, _)| other != index && counts(other)).any(
+            |(other, end)| match *end == ends[index] {
                 true => other < index,
                 false => way.iter().chain([&ends[index]]).any(|step| step.starts_with(end)),
-            }
-        })
+            },
+        )
     };
     Ok(absolute.iter().enumerate().map(is_nested).collect())
 }
@@ -63,6 +64,12 @@ pub(super) fn pair<'a>(paths: &[PathBuf], saved: &'a [SavedPath]) -> Vec<Option<
     let mut unpaired = Vec::from_iter(saved);
     let take = |path: &PathBuf| {
         let name = last_component(path);
+        let given = paths.iter().filter(|other| last_component(other) == name).count();
+        if saved.iter().filter(|saved| saved.name == name).count() > given {
+            log::warn!(
+                "the save has more paths called {name:?} than were given, and they pair up in order"
+            );
+        }
         unpaired.remove(unpaired.iter().position(|saved| saved.name == name)?).entry.as_deref()
     };
     paths.iter().map(take).collect()

@@ -10,7 +10,7 @@ use std::thread;
 
 use rustix::fs::CWD;
 
-use super::paths::{nested, pair};
+use super::paths::{nested, pair, real};
 use super::sources::Comparison;
 use super::{Selection, read_object};
 use crate::digest::Blob;
@@ -19,7 +19,7 @@ use crate::progress::Progress;
 use crate::transfer::destination::{is_empty_directory, parent_of};
 use crate::transfer::site::{OpenDirectory, Site, unlock};
 use crate::transfer::{Source, sparse};
-use crate::tree::save::{Manifest, Stretch, Unpacked, damaged};
+use crate::tree::save::{Manifest, Stretch, Unpacked, damaged, lost};
 use crate::tree::{Kind, Member, Outline, Time};
 use crate::{parallel, seam};
 
@@ -62,7 +62,7 @@ impl<'a> Checked<'a> {
         let hold = |part: Blob| outcomes[&part].get_or_init(|| hold(part)).clone();
         let read = |part: Blob| match hold(part)? {
             true => read_object(source, part.digest, part.size),
-            false => Err(err!(Mismatch, "it has lost its part {}", part.digest)),
+            false => Err(lost(part)),
         };
         progress.expect(parts.len() as u64);
         thread::scope(|scope| {
@@ -89,25 +89,31 @@ impl<'a> Checked<'a> {
         })
     }
 
-    pub fn restore(&self, selection: &Selection, progress: &dyn Progress) -> Result<()> {
+    /// Says whether any source differs from those of the save.
+    pub fn restore(&self, selection: &Selection, progress: &dyn Progress) -> Result<bool> {
         let destinations = self.destinations(selection)?;
         let sources = Comparison::of(selection, self.sources.as_ref())?;
         seam::reach("save-checked");
         sources.date_changed(self.newest_time())?;
+        // From here on it is too late for a miss, and for trying another save.
         self.write(&destinations, progress).map_err(|error| match error.kind() {
-            ErrorKind::Full => {
-                error.cure("the restore is not complete, so make room and run it again")
-            }
-            // From here on it is too late for a miss.
+            ErrorKind::Full => error
+                .into_final()
+                .cure("the restore is not complete, so make room and run it again"),
             _ => error.into_final().cure("the restore is not complete"),
         })?;
-        sources.date_unchanged()
+        sources.date_unchanged().map(|()| sources.has_changes())
     }
 
     fn destinations<'b>(&'b self, selection: &'b Selection) -> Result<Destinations<'b>> {
         let (outline, paths, mut found) =
             (&self.outline, &selection.paths, Destinations::default());
-        let entries = pair(paths, &self.manifest.paths).into_iter().zip(nested(paths)?);
+        let entries = pair(paths, &self.manifest.paths);
+        if entries.iter().all(Option::is_none) {
+            let names = Vec::from_iter(self.manifest.paths.iter().map(|path| &path.name));
+            return Err(err!(Missing, "it has none of these paths, but {names:?}"));
+        }
+        let entries = entries.iter().copied().zip(nested(paths, |index| entries[index].is_some())?);
         for (path, (entry, _)) in paths.iter().zip(entries).filter(|(_, (_, is_nested))| !is_nested)
         {
             let Some(name) = entry else {
@@ -115,19 +121,42 @@ impl<'a> Checked<'a> {
                 continue;
             };
             match outline.children(Outline::ROOT).find(|&top| outline.name(top) == name) {
-                Some(top) => found.directories.push((top, path)),
+                Some(top) => {
+                    selection
+                        .cache
+                        .iter()
+                        .try_for_each(|cache| self.check_spares(top, path, cache))?;
+                    found.directories.push((top, path));
+                }
                 None if path.file_name().is_none()
                     || path.is_dir() && !is_empty_directory(path) =>
                 {
                     return Err(err!(
                         Invalid,
-                        "the save has a file for {path:?}, which is a directory; remove it, or give another path"
+                        "it has a file for {path:?}, which is a directory; remove it, or give another path"
                     ));
                 }
                 None => drop(found.files.insert(name, path)),
             }
         }
         Ok(found)
+    }
+
+    /// Fails if restoring `top` at `path` would write in `cache`, or replace the way to it.
+    fn check_spares(&self, top: usize, path: &Path, cache: &Path) -> Result<()> {
+        let (outline, mut folder, real_cache) = (&self.outline, top, real(cache));
+        let Ok(way) = real_cache.strip_prefix(real(path)) else { return Ok(()) };
+        for name in way {
+            match outline.children(folder).find(|&child| outline.name(child) == name) {
+                Some(child) => folder = child,
+                None if outline.directory(folder).find(name.as_encoded_bytes()).is_some() => break,
+                None => return Ok(()),
+            }
+        }
+        Err(err!(
+            Invalid,
+            "it would overwrite the cache at {cache:?}; move that, or save with --exclude"
+        ))
     }
 
     fn newest_time(&self) -> Option<Time> {

@@ -1,12 +1,13 @@
 //! The sources that a save was built from, and dating a checkout so that make and cargo rebuild exactly
 //! what differs from them.
 
+use std::collections::HashSet;
 use std::fs::{self, Metadata};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use rustix::fs::CWD;
+use rustix::fs::{Access, CWD, access};
 use rustix::io::Errno;
 
 use super::Selection;
@@ -18,7 +19,7 @@ use crate::transfer::scan::Scan;
 use crate::transfer::site::set_time;
 use crate::transfer::sketch::{Node, Sketch};
 use crate::tree::{Kind, Outline, Properties, Time};
-use crate::{clock, parallel};
+use crate::{clock, parallel, units};
 
 /// What is no source, although it lies among them.
 struct Others(Inodes);
@@ -30,7 +31,9 @@ impl Others {
 
     fn has(&self, path: &Path, meta: &Metadata) -> bool {
         let is_special = !meta.is_file() && !meta.is_dir() && !meta.is_symlink();
-        is_special || path.ends_with(".git") || self.0.has(meta)
+        // Such as the volume of a container, from which this user has built nothing.
+        let is_closed = meta.is_dir() && access(path, Access::READ_OK | Access::EXEC_OK).is_err();
+        is_special || is_closed || path.ends_with(".git") || self.0.has(meta)
     }
 
     /// The directory that `--sources` names.
@@ -49,11 +52,15 @@ impl Others {
     }
 }
 
-fn hash(path: &Path) -> Result<Option<(Blob, Metadata)>> {
-    read_steady(path, |file, size| {
+/// A source that cannot be read counts as changed.
+fn hash(path: &Path) -> Option<(Blob, Metadata)> {
+    let hashed = read_steady(path, |file, size| {
         let mut hasher = Hasher::default();
         hasher.catch_up(file, size).cannot(|| "read it").map(|()| hasher.blob())
-    })
+    });
+    hashed
+        .inspect_err(|_| log::warn!("the source {path:?} cannot be read, so it counts as changed"))
+        .ok()?
 }
 
 /// The digests and times of the sources, as a tree whose files are stored nowhere.
@@ -61,7 +68,10 @@ pub(super) fn record(selection: &Selection) -> Result<Option<Sketch>> {
     let others = Others::of(selection);
     // A name that a tree cannot have goes unrecorded, and so counts as changed.
     let leaves_out = |path: &Path, meta: &Metadata| {
-        others.has(path, meta) || path.file_name().is_some_and(|name| name.to_str().is_none())
+        others.has(path, meta)
+            || path.file_name().is_some_and(|name| name.to_str().is_none())
+            || meta.is_symlink()
+                && fs::read_link(path).is_ok_and(|target| target.to_str().is_none())
     };
     let mut root = Sketch::default();
     for (number, typed) in selection.sources.iter().enumerate() {
@@ -70,7 +80,7 @@ pub(super) fn record(selection: &Selection) -> Result<Option<Sketch>> {
         root.entries.insert(number.to_string().into(), Node::Directory(sketch));
     }
     parallel::for_each(parallel::cores(), root.unread(), |(_, file)| {
-        hash(&file.path)?.inspect(|(blob, meta)| file.record(*blob, meta, true));
+        hash(&file.path).inspect(|(blob, meta)| file.record(*blob, meta, true));
         Ok(())
     })?;
     Ok(Some(root).filter(|root| !root.entries.is_empty()))
@@ -105,13 +115,25 @@ impl Comparison {
         }
         parallel::for_each(parallel::cores(), &mut walk.found, |source| {
             if let Some(due) = source.due
-                && hash(&source.path)?.is_none_or(|(blob, _)| blob != due)
+                && hash(&source.path).is_none_or(|(blob, _)| blob != due)
             {
                 source.recorded = None;
             }
             Ok(())
         })?;
-        Ok(Self(walk.found))
+        let mut comparison = Self(walk.found);
+        comparison.follow_changed_symlinks();
+        Ok(comparison)
+    }
+
+    /// Make and cargo go by the time of what a symlink leads to, so that has to show its change.
+    fn follow_changed_symlinks(&mut self) {
+        let changed = self.0.iter().filter(|it| it.meta.is_symlink() && it.recorded.is_none());
+        let targets: HashSet<PathBuf> =
+            changed.filter_map(|link| link.path.canonicalize().ok()).collect();
+        for source in self.0.iter_mut().filter(|_| !targets.is_empty()) {
+            source.recorded.take_if(|_| source.path.ancestors().any(|path| targets.contains(path)));
+        }
     }
 
     /// Dates what has changed after `restored`, and after all that has not. This comes before the restore,
@@ -120,11 +142,18 @@ impl Comparison {
         let newest = self.0.iter().filter_map(|source| source.recorded).chain(restored).max();
         let after = newest.map(|time| SystemTime::from(time) + Duration::from_millis(1));
         let time = SystemTime::now().max(after.unwrap_or(SystemTime::UNIX_EPOCH));
+        if self.has_changes() {
+            await_clock(time);
+        }
         let time = Time::after_epoch(clock::since_epoch(time));
         self.0
             .iter()
             .filter(|source| source.recorded.is_none())
             .try_for_each(|source| source.date(time))
+    }
+
+    pub fn has_changes(&self) -> bool {
+        self.0.iter().any(|source| source.recorded.is_none() && !source.meta.is_dir())
     }
 
     pub fn date_unchanged(&self) -> Result<()> {
@@ -140,6 +169,19 @@ impl Comparison {
             }
         }
         Ok(())
+    }
+}
+
+/// What is rebuilt before `time` looks older than what was restored, and so its dependents stay stale.
+fn await_clock(time: SystemTime) {
+    const LONGEST_WAIT: Duration = Duration::from_secs(5);
+    match time.duration_since(SystemTime::now()) {
+        Ok(skew) if skew > LONGEST_WAIT => log::warn!(
+            "the save has times {} ahead of this clock, so a build may skip steps; set the hosts' clocks right",
+            units::age(skew.as_secs())
+        ),
+        Ok(skew) => std::thread::sleep(skew),
+        Err(_) => {}
     }
 }
 

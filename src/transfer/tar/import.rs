@@ -16,6 +16,9 @@ use crate::transfer::import::{SMALL, import_bytes, import_messages};
 use crate::transfer::sketch::{Node, Sketch, file_kind};
 use crate::tree::{Kind, MAX_DEPTH, MAX_ENTRIES, Properties, Time};
 
+/// A directory in an incremental archive of GNU tar.
+const LISTED_DIRECTORY: u8 = b'D';
+
 /// Stores the archive as a tree with times and modes, as it would be once unpacked.
 pub(crate) fn import(
     sink: &dyn Sink,
@@ -59,7 +62,10 @@ impl Growing {
         );
         let node = match member.kind {
             // Before POSIX, a slash at the end made a directory.
-            kind if kind.is_dir() || is_file && member.path.ends_with(b"/") => {
+            kind if kind.is_dir()
+                || kind.as_byte() == LISTED_DIRECTORY
+                || is_file && member.path.ends_with(b"/") =>
+            {
                 self.directory(&path, true)?.properties = properties;
                 return Ok(());
             }

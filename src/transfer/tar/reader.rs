@@ -15,6 +15,9 @@ use crate::tree::Time;
 /// For an extended header, and for the map of a sparse file.
 const LONGEST_HEADER: u64 = 16 << 20;
 
+/// GNU tar leaves all its numbers empty.
+const VOLUME_LABEL: u8 = b'V';
+
 /// How a stream starts that is something else, and the command that makes a tar stream of it.
 const COMPRESSED: [(&[u8], &str, &str); 6] = [
     (b"\x1f\x8b", "gzip", "gzip -dc"),
@@ -61,6 +64,9 @@ impl<R: BufRead> Reader<R> {
     pub fn next_member(&mut self) -> Result<Option<Member>> {
         let mut records = self.global.clone();
         while let Some(header) = self.next_header()? {
+            if header.entry_type().as_byte() == VOLUME_LABEL {
+                continue;
+            }
             let (kind, stored) =
                 (header.entry_type(), header.entry_size().map_err(|_| damaged("a bad size"))?);
             let long_name = match kind {
