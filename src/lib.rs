@@ -43,6 +43,10 @@ mod fuse;
 
 #[cfg(feature = "cli")]
 mod fs;
+#[cfg(feature = "cli")]
+mod go;
+#[cfg(feature = "cli")]
+mod http;
 
 mod cache;
 
@@ -65,6 +69,7 @@ mod id;
 mod namespace;
 mod parallel;
 mod progress;
+mod route;
 mod seam;
 mod turnstile;
 mod units;

@@ -7,6 +7,7 @@
 use std::ops::Deref;
 
 use crate::error::{Error, Line, Need, Result};
+use crate::route::Route;
 
 /// After this many moves a request waits wherever it is, so that none goes round for ever.
 const MOST_MOVES: u8 = 6;
@@ -18,6 +19,9 @@ pub(crate) struct Budget {
     pub asks: Asks,
     /// Whether the remote gets two seconds, after which an outage counts as a miss.
     pub is_brief: bool,
+    /// Whether its syncs may be those of the whole filesystem, together with other writers'.
+    pub shares_syncs: bool,
+    pub route: Route,
 }
 
 /// When the remote is asked for what is not here.
@@ -35,7 +39,14 @@ pub(crate) struct Wait(Budget);
 
 impl Budget {
     /// Only a few quick system calls: other requests are waiting for this thread.
-    pub const NONE: Self = Self { allowed: None, moves: 0, asks: Asks::Sparingly, is_brief: false };
+    pub const NONE: Self = Self {
+        allowed: None,
+        moves: 0,
+        asks: Asks::Sparingly,
+        is_brief: false,
+        shares_syncs: false,
+        route: Route::NONE,
+    };
 
     /// The budget of the same request, on a thread that can meet `need`.
     pub fn allowing(self, need: Need) -> Self {
@@ -56,6 +67,14 @@ impl Budget {
 
     pub fn locally(self) -> Self {
         Self { asks: Asks::Never, ..self }
+    }
+
+    pub fn sharing_syncs(self) -> Self {
+        Self { shares_syncs: true, ..self }
+    }
+
+    pub fn along(self, route: Route) -> Self {
+        Self { route, ..self }
     }
 
     /// For hashing, syncing, evicting, and other processes' locks.
@@ -95,6 +114,10 @@ impl Wait {
 
     pub fn afresh(self) -> Self {
         Self(self.0.afresh())
+    }
+
+    pub fn along(self, route: Route) -> Self {
+        Self(self.0.along(route))
     }
 }
 

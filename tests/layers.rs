@@ -11,7 +11,7 @@ const ROWS: [&[&str]; 9] = [
     &["cli"],
     &["daemon"],
     &["fuse"],
-    &["fs"],
+    &["fs", "http", "go"],
     &["cache"],
     &["verify"],
     &["gc", "transfer", "remote"],
@@ -20,7 +20,7 @@ const ROWS: [&[&str]; 9] = [
 ];
 
 /// The bottom row. These may import each other, but not in a cycle.
-const VALUES: [&str; 14] = [
+const VALUES: [&str; 15] = [
     "config",
     "address",
     "namespace",
@@ -31,6 +31,7 @@ const VALUES: [&str; 14] = [
     "clock",
     "parallel",
     "progress",
+    "route",
     "seam",
     "turnstile",
     "units",
@@ -38,12 +39,13 @@ const VALUES: [&str; 14] = [
 ];
 
 /// Each part of a door, and the one module beside the values that it may import.
-const DOORS: [(&str, &str); 2] = [("fuse", "fs"), ("fs", "cache")];
+const DOORS: [(&str, &str); 4] =
+    [("fuse", "fs"), ("fs", "cache"), ("http", "cache"), ("go", "cache")];
 
 /// Where a budget for waiting may be made, unit tests aside. All other code is handed one.
 const MAKE_BUDGETS: [&str; 4] = ["cli", "daemon", "cache/api.rs", "wait.rs"];
 /// Where a budget may be widened.
-const WIDEN_BUDGETS: [&str; 2] = ["fuse", "wait.rs"];
+const WIDEN_BUDGETS: [&str; 3] = ["fuse", "http", "wait.rs"];
 
 /// What one file does that the rules are about.
 #[derive(Default)]

@@ -17,6 +17,7 @@ mod saves;
 mod scale;
 mod small;
 mod timing;
+mod tools;
 mod work;
 
 use std::time::Duration;
@@ -25,7 +26,7 @@ use support::Sandbox;
 
 type Group = (&'static str, fn(&Sandbox));
 
-const GROUPS: [Group; 10] = [
+const GROUPS: [Group; 12] = [
     ("small", small::reads),
     ("build", small::build),
     ("put", small::put),
@@ -34,6 +35,8 @@ const GROUPS: [Group; 10] = [
     ("remote", remote::run),
     ("distance", distance::run),
     ("saves", saves::run),
+    ("tools", tools::run),
+    ("keys", tools::many_keys),
     ("scale", scale::run),
     ("growth", growth::run),
 ];

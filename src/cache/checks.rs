@@ -39,6 +39,15 @@ impl Checks {
         self.checked.put(digest, copy, 1);
     }
 
+    /// Whether `bytes`, which are all of a checked copy, are still right. If not, the check no longer counts.
+    pub fn confirm(&self, digest: Digest, bytes: &[u8]) -> bool {
+        let is_right = !self.settings.get().verify_reads || Digest::of(bytes) == digest;
+        if !is_right {
+            self.checked.forget(digest);
+        }
+        is_right
+    }
+
     /// The local copy, if it is sound. A damaged one is quarantined.
     pub fn sound_file(
         &self,

@@ -12,10 +12,11 @@ use super::transfers::{Direction, Transfers};
 use super::upstream::Upstream;
 use super::writer::Writers;
 use crate::error::{ErrorKind, Result, err};
-use crate::namespace::NameKey;
-use crate::namespace::action_result::{self, MAX_REF};
+use crate::namespace::action_result::{self, Link, MAX_REF};
+use crate::namespace::{NameKey, Target};
 use crate::remote::Key;
-use crate::store::{Names, Origin, Record, RemoteItem};
+use crate::route::Route;
+use crate::store::{Names, Origin, Record, RemoteItem, Upgrade};
 use crate::wait::Wait;
 use crate::{clock, parallel, seam};
 
@@ -25,6 +26,7 @@ const MOST_REFRESHES: usize = 4096;
 #[derive(new)]
 pub(super) struct Loader {
     names: Arc<Names>,
+    upgrade: Arc<Upgrade>,
     upstream: Arc<Upstream>,
     transfers: Arc<Transfers>,
     room: Arc<Room>,
@@ -102,25 +104,41 @@ impl Loader {
             remote.get(wait, Key::Name(hash), |body| body.read_all(limit))
         });
         let Some(value) = value? else { return Ok(true) };
-        let (target, _hold) = match content {
+        let plain =
+            |target| Record { target, owner: None, expires: None, synced: None, label: None };
+        let (loaded, _hold) = match &key.namespace.target {
             // A miss, but not one to remember: the ref of that key is there.
-            Some(_) if action_result::resembles_ref(&value) => return Ok(true),
-            Some(_) => {
+            Target::Content(_) if action_result::resembles_ref(&value) => return Ok(true),
+            Target::Content(_) => {
                 let mut writer = self.writers.begin(None);
                 writer.expect(wait, Some(value.len() as u64))?;
                 writer.append(wait, &value)?;
                 let published = writer.publish(*wait, None, Origin::Remote)?;
-                (published.blob.digest.into(), Some(published))
+                (plain(published.blob.digest.into()), Some(published))
             }
-            None => {
+            Target::Entry => {
+                let Some(link) = Link::decode(&value).filter(|link| link.is_key_at(hash)) else {
+                    log::warn!(
+                        "what the remote has for the {key} is not that key, and counts as a miss"
+                    );
+                    return Ok(true);
+                };
+                self.upgrade.require(*wait)?;
+                let mut record = Record::of_entry(link, Route::NONE);
+                if let Some(old) = old.as_ref().filter(|old| old.link() == record.link()) {
+                    record.label.clone_from(&old.label);
+                }
+                (record, None)
+            }
+            Target::Link | Target::Manifest => {
                 let no_ref = || {
                     err!(Unavailable, "what the remote has for the {key} is no ref; set it again")
                 };
-                (action_result::decode_ref(&value).ok_or_else(no_ref)?, None)
+                (plain(action_result::decode_ref(&value).ok_or_else(no_ref)?), None)
             }
         };
         let (owner, expires) = old.as_ref().map_or((None, None), |old| (old.owner, old.expires));
-        let record = Record { target, owner, expires, synced: Some(clock::now()), label: None };
+        let record = Record { owner, expires, synced: Some(clock::now()), ..loaded };
         let mut prepared = self.room.with(*wait, 0, || self.names.prepare(wait, &record, None))?;
         seam::reach("name-loaded");
         self.names.swap(wait, key, version, Some(&mut prepared), || !record.is_expired())

@@ -8,6 +8,7 @@ mod caller;
 mod catalog;
 mod checks;
 mod directories;
+mod entries;
 mod fetch;
 mod hold;
 mod import;
@@ -23,6 +24,7 @@ mod room;
 mod saves;
 mod status;
 mod surveys;
+mod tools;
 mod transfers;
 mod trees;
 mod unpacking;
@@ -41,12 +43,13 @@ pub(crate) use catalog::Catalog;
 use checks::Checks;
 pub(crate) use checks::Rigour;
 pub(crate) use directories::Directories;
+use entries::Entries;
 use fetch::Fetcher;
 pub use hold::Hold;
 pub(crate) use import::{Import, Imports};
 use loading::Loader;
 pub(crate) use names::{Condition, NameEditor, NameWrite};
-pub(crate) use operations::{Listed, Operations, Request, Response, Session};
+pub(crate) use operations::{Operations, Request, Response, Session};
 use packing::Packer;
 use reader::lost;
 pub(crate) use reader::{Reader, Readers};
@@ -57,8 +60,10 @@ use room::Room;
 pub(crate) use saves::SaveRequest;
 use saves::{Expander, Manifests, SaveKeys, SaveList, Saves};
 use status::Inspector;
-pub(crate) use status::{Holder, Pin, Status};
+pub(crate) use status::{Holder, Listed, Pin, Status};
 use surveys::Surveys;
+pub(crate) use tools::{Body, Grant, Hit, Relay, ToolKeys, ToolRequest};
+use tools::{OwnNames, Tools};
 use transfers::Transfers;
 pub(crate) use trees::Trees;
 use unpacking::Unpacker;
@@ -70,7 +75,7 @@ pub(crate) use writer::{Writer, Writers};
 use crate::error::{Error, Result, err};
 use crate::gc::Collector;
 use crate::id::Id;
-pub(crate) use crate::store::{FileId, Opener, Origin, Record};
+pub(crate) use crate::store::{FileId, Opener, Origin, Record, Role, Spaces, Tokens, Traffic};
 use crate::store::{IfAbsent, Store};
 pub(crate) use crate::transfer::Sink;
 pub(crate) use crate::tree::{Directory, Entry, Kind, MAX_DEPTH, Properties, Time};
@@ -93,6 +98,8 @@ pub struct Cache {
 pub(crate) struct Parts {
     /// The uid and gid of the store's owner.
     pub owner: (u32, u32),
+    /// What stands for the store on a route.
+    pub number: u32,
     pub readers: Arc<Readers>,
     pub writers: Arc<Writers>,
     pub catalog: Arc<Catalog>,
@@ -102,6 +109,10 @@ pub(crate) struct Parts {
     pub name_editor: Arc<NameEditor>,
     pub imports: Arc<Imports>,
     pub operations: Arc<Operations>,
+    pub tool_keys: Arc<ToolKeys>,
+    pub relay: Arc<Relay>,
+    pub tokens: Arc<Tokens>,
+    pub spaces: Arc<Spaces>,
 }
 
 impl Cache {
@@ -121,6 +132,7 @@ impl Cache {
             upgrade,
             ..
         } = &*store;
+        let Store { session, tokens, spaces, .. } = &*store;
         let collector = wire!(Collector: store);
         let upstream = wire!(Upstream: root, settings, areas, counters, remote_state);
         let transfers = wire!(Transfers: locks, remote_state);
@@ -142,20 +154,26 @@ impl Cache {
         let trees = wire!(Trees: locks, limits, objects, upgrade, upstream, fetcher, surveys, unpacker, expander);
         let directories = wire!(Directories: locks, objects, upstream, fetcher, unpacker);
         let catalog = wire!(Catalog: locks, areas, limits, objects, uses, counters, collector, upstream, fetcher, trees);
-        let loader = wire!(Loader: names, upstream, transfers, room, writers);
-        let resolver = wire!(Resolver: names, upstream, fetcher, trees, loader);
+        let loader = wire!(Loader: names, upgrade, upstream, transfers, room, writers);
+        let entries = wire!(Entries: names, upgrade, upstream, room);
+        let resolver = wire!(Resolver: names, upstream, fetcher, trees, loader, entries);
         let name_editor =
             wire!(NameEditor: names, objects, publisher, upstream, room, catalog, resolver);
         let packer = wire!(Packer: objects, remote_state, checks);
         let backfill =
             wire!(Backfill: settings, objects, names, uploads, publisher, room, save_list);
         let uploader = wire!(Uploader: objects, names, uploads, events, remote_state, upstream, transfers, room, checks, packer, manifests, save_list);
-        let saves = wire!(Saves: manifests, save_list, save_keys, uploader);
+        let saves = wire!(Saves: manifests, save_list, save_keys, uploader, spaces);
+        let tool_keys = wire!(ToolKeys: names, spaces, entries, loader, catalog, readers);
+        let tools = wire!(Tools: session, tokens, spaces, catalog, tool_keys);
+        let own_names = wire!(OwnNames: names);
+        let relay = wire!(Relay: names, upstream, entries, own_names, catalog, resolver, manifests, save_list, save_keys);
         let reasons = wire!(Reasons: store, upstream, surveys, expander, save_list);
         let inspector = wire!(Inspector: store, collector, upstream);
-        let operations = wire!(Operations: objects, events, upgrade, upstream, catalog, resolver, name_editor, uploader, backfill, inspector, reasons, saves);
+        let operations = wire!(Operations: events, upgrade, upstream, catalog, resolver, name_editor, uploader, backfill, inspector, reasons, saves, tools);
         let parts = Parts {
             owner: root.owner(),
+            number: root.number(),
             readers,
             writers,
             catalog,
@@ -165,6 +183,10 @@ impl Cache {
             name_editor,
             imports,
             operations,
+            tool_keys,
+            relay,
+            tokens: tokens.clone(),
+            spaces: spaces.clone(),
         };
         Ok(Self { parts: Arc::new(parts), store, collector, upstream, loader, uploader })
     }

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use derive_new::new;
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use super::Caller;
@@ -17,7 +18,7 @@ use crate::id::Id;
 use crate::namespace::{Format, NameKey, action_result};
 use crate::progress::Progress;
 use crate::remote::Key;
-use crate::store::{NameVersion, Names, Objects, Publisher, Record, RemoteItem};
+use crate::store::{Label, NameVersion, Names, Objects, Publisher, Record, RemoteItem};
 use crate::wait::{Budget, Wait};
 use crate::{clock, seam};
 
@@ -46,6 +47,8 @@ pub(crate) struct NameEditor {
     room: Arc<Room>,
     catalog: Arc<Catalog>,
     resolver: Arc<Resolver>,
+    #[new(default)]
+    large_content: Mutex<()>,
 }
 
 impl NameEditor {
@@ -80,8 +83,14 @@ impl NameEditor {
             owner: Some(caller.uid),
             expires: expires.transpose()?,
             synced: None,
-            label: None,
+            label: (!wait.route.is_none()).then(|| Label {
+                key: String::new(),
+                written: clock::now(),
+                size: None,
+                route: wait.route,
+            }),
         };
+        self.resolver.take_relayed(*wait, key)?;
         if *condition != Condition::None {
             self.resolver.resolve(*wait, key)?;
         }
@@ -127,12 +136,15 @@ impl NameEditor {
         else {
             return Ok(());
         };
+        // Many may be written at once, and each is read whole.
+        let _memory = (copy.meta.size > action_result::MAX_REF).then(|| self.large_content.lock());
         action_result::check_is_no_ref(&copy.read(0, usize::MAX)?, ErrorKind::Denied)
     }
 
     /// Removes the name from this host. A remote keeps its copy.
     pub fn remove(&self, budget: Budget, key: &NameKey, caller: Caller) -> Result<()> {
         let wait = budget.disk()?.afresh();
+        self.resolver.take_relayed(*wait, key)?;
         let remote = self.upstream.remote().filter(|_| key.namespace.travels);
         loop {
             let (version, current) = match &remote {

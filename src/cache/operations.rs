@@ -14,17 +14,17 @@ use super::names::{NameEditor, NameWrite};
 use super::reasons::{PinUse, Reasons, Why};
 use super::resolve::Resolver;
 use super::saves::{ListedKey, SaveRequest, Saves};
-use super::status::{Inspector, Status};
+use super::status::{Inspector, Listed, Status};
+use super::tools::{Body, Grant, ToolRequest, Tools};
 use super::upload::Uploader;
 use super::upstream::Upstream;
 use super::{Caller, Hold};
-use crate::clock;
 use crate::digest::{Blob, Digest};
 use crate::error::{Error, Line, Result, err};
 use crate::id::Id;
 use crate::namespace::NameKey;
 use crate::progress::Progress;
-use crate::store::{Event, EventReader, Events, Objects, Opener, Record, Upgrade};
+use crate::store::{Event, EventReader, Events, Opener, Record, Upgrade};
 use crate::wait::{Budget, Wait};
 
 /// The spelling of each request is part of the control protocol, and never changes.
@@ -67,6 +67,7 @@ pub(crate) enum Request {
     },
     Pins,
     Why(Id),
+    Tool(ToolRequest),
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -92,13 +93,8 @@ pub(crate) enum Response {
     Keys(Vec<ListedKey>),
     Pins(Vec<PinUse>),
     Why(Box<Why>),
-}
-
-#[derive(Debug, Serialize, Deserialize)]
-pub(crate) struct Listed {
-    pub digest: Digest,
-    pub size: u64,
-    pub last_used: String,
+    Body(Option<Body>),
+    Grant(Grant),
 }
 
 /// What one command has, until it ends.
@@ -137,6 +133,7 @@ impl Request {
             | Self::Push
             | Self::Upgrade => true,
             Self::Save { request, .. } => request.is_write(),
+            Self::Tool(request) => request.is_write(),
             _ => false,
         }
     }
@@ -150,6 +147,7 @@ impl Request {
                 | Self::Events
                 | Self::Pins
                 | Self::Why(_)
+                | Self::Tool(ToolRequest::List { .. })
                 | Self::Save { request: SaveRequest::List { .. }, .. }
         )
     }
@@ -158,7 +156,6 @@ impl Request {
 #[derive(new)]
 #[new(visibility = "pub(super)")]
 pub(crate) struct Operations {
-    objects: Arc<Objects>,
     events: Arc<Events>,
     upgrade: Arc<Upgrade>,
     upstream: Arc<Upstream>,
@@ -170,6 +167,7 @@ pub(crate) struct Operations {
     inspector: Arc<Inspector>,
     reasons: Arc<Reasons>,
     saves: Arc<Saves>,
+    tools: Arc<Tools>,
 }
 
 impl Operations {
@@ -200,13 +198,16 @@ impl Operations {
                     "the {key} is changed only by the tool that it belongs to"
                 ));
             }
-            Request::ReadName { key, .. } if key.namespace.is_save() => {
+            Request::ReadName { key, .. }
+                if key.namespace.is_save() || key.namespace.is_entry() =>
+            {
                 return Err(err!(Denied, "the {key} is read only by its key"));
             }
             Request::Save { request, local } => {
                 let wait = if *local { wait.locally().disk()? } else { wait };
                 return self.saves.run(wait, session, caller, request);
             }
+            Request::Tool(request) => return self.tools.run(wait, session, caller, request),
             Request::Pins => return self.reasons.pins(wait).map(Response::Pins),
             &Request::Why(id) => {
                 return Ok(Response::Why(self.reasons.why(wait, caller, id)?.into()));
@@ -225,7 +226,7 @@ impl Operations {
                 return Ok(Response::Name(record));
             }
             Request::HasTrouble => return Ok(Response::Found(self.upstream.trouble().is_some())),
-            &Request::List(shard) => return self.list(shard).map(Response::Objects),
+            &Request::List(shard) => return self.inspector.list(shard).map(Response::Objects),
             Request::Status => return Ok(Response::Status(self.inspector.status(wait)?.into())),
             Request::Events => {
                 let mut reader = session.events.lock();
@@ -243,19 +244,5 @@ impl Operations {
             Request::ReportFailures => self.uploader.report_failures(caller.user())?,
         }
         Ok(Response::Done)
-    }
-
-    fn list(&self, shard: u8) -> Result<Vec<Listed>> {
-        let mut listed = Vec::new();
-        for digest in self.objects.in_shard(shard)? {
-            let meta =
-                self.objects.stat(digest)?.filter(|it| it.size > 0 || digest == Digest::EMPTY);
-            listed.extend(meta.map(|meta| Listed {
-                digest,
-                size: meta.size,
-                last_used: clock::format(meta.used.min(clock::now())),
-            }));
-        }
-        Ok(listed)
     }
 }

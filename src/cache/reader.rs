@@ -200,6 +200,15 @@ impl Reader {
         }
     }
 
+    /// All of a small object. That is cheap to hash again, which finds damage done since it was checked.
+    pub fn read_all(&self, budget: Budget) -> Result<Vec<u8>> {
+        let bytes = self.read(budget, 0, self.blob.size as usize)?;
+        match self.readers.checks.confirm(self.blob.digest, &bytes) {
+            true => Ok(bytes),
+            false => self.readers.read(budget, self.blob, 0, bytes.len()),
+        }
+    }
+
     /// The checked file, if that is open.
     pub fn file(&self) -> Option<&File> {
         self.file.as_ref().map(|stored| &stored.file)

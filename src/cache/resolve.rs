@@ -5,6 +5,7 @@ use std::sync::Arc;
 use derive_new::new;
 
 use super::catalog::is_present;
+use super::entries::Entries;
 use super::fetch::Fetcher;
 use super::loading::Loader;
 use super::trees::Trees;
@@ -24,11 +25,13 @@ pub(crate) struct Resolver {
     fetcher: Arc<Fetcher>,
     trees: Arc<Trees>,
     loader: Arc<Loader>,
+    entries: Arc<Entries>,
 }
 
 impl Resolver {
     /// The name's record, if the name exists: here, or else on the remote.
     pub fn resolve(&self, budget: Budget, key: &NameKey) -> Result<Option<Record>> {
+        self.take_relayed(budget, key)?;
         if budget.asks == Asks::Always && self.loader.is_stale(key)? {
             let wait = budget.remote()?;
             // Without an answer, the old value is better than none. A known outage takes no time.
@@ -53,6 +56,11 @@ impl Resolver {
             }
         }
         Ok(record.inspect(|record| self.loader.refresh_if_due(key, record)))
+    }
+
+    /// Takes in a value for `key` that another host has sent to this one.
+    pub(super) fn take_relayed(&self, budget: Budget, key: &NameKey) -> Result<()> {
+        self.entries.take_ref(budget, key)
     }
 
     /// The record, for a listing. That asks no remote and fails for no entry, so it shows a name

@@ -12,7 +12,10 @@ use crate::digest::Digest;
 use crate::error::Result;
 use crate::gc::{Collector, Cover};
 use crate::id::{Id, Name};
-use crate::store::{Area, Cause, Counter, Domain, LockKey, MountInfo, Process, Record, Store};
+use crate::store::{
+    Area, Cause, Counter, Domain, LockKey, MountInfo, Process, Record, ServerInfo, SpaceCounts,
+    Store,
+};
 use crate::wait::Wait;
 
 /// Sizes are bytes of disk.
@@ -45,6 +48,8 @@ pub(crate) struct Status {
     pub quarantined: u64,
     pub removed: BTreeMap<String, u64>,
     pub mounts: Vec<MountInfo>,
+    pub servers: Vec<ServerInfo>,
+    pub spaces: BTreeMap<String, SpaceCounts>,
     pub holders: Vec<Holder>,
     pub pins: Vec<Pin>,
     /// A sentence for each pin that damage may keep from protecting all that it should.
@@ -67,6 +72,13 @@ pub(crate) struct Pin {
     pub id: Id,
     pub uid: Option<u32>,
     pub expires: Option<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Listed {
+    pub digest: Digest,
+    pub size: u64,
+    pub last_used: String,
 }
 
 impl Holder {
@@ -141,12 +153,32 @@ impl Inspector {
                 .into(),
             remote: self.remote_health(wait, &mounts),
             mounts,
+            servers: store.session.servers()?,
+            spaces: store.spaces.all(),
             holders,
             pins: pins.iter().map(|(name, pin)| Pin::new(name, pin)).collect(),
             broken_pins: self.collector.broken_pins(wait)?,
             upload_queue: store.areas.entries(Area::Uploads),
             failed_uploads: store.uploads.failures(),
         })
+    }
+
+    /// The local objects of one shard.
+    pub fn list(&self, shard: u8) -> Result<Vec<Listed>> {
+        let mut listed = Vec::new();
+        for digest in self.store.objects.in_shard(shard)? {
+            let meta = self
+                .store
+                .objects
+                .stat(digest)?
+                .filter(|it| it.size > 0 || digest == Digest::EMPTY);
+            listed.extend(meta.map(|meta| Listed {
+                digest,
+                size: meta.size,
+                last_used: clock::format(meta.used.min(clock::now())),
+            }));
+        }
+        Ok(listed)
     }
 
     /// The disk that `ids` take, leaving out what is in `counted` already.

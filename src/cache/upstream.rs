@@ -62,7 +62,14 @@ impl Upstream {
         if replaced.is_some() {
             *self.faults.lock() = Default::default();
         }
-        let make = || Arc::new(Remote::new(address.clone(), instance, self.root.owner().0));
+        let make = || {
+            Arc::new(Remote::new(
+                address.clone(),
+                instance,
+                self.root.owner().0,
+                self.root.number(),
+            ))
+        };
         let (remote, _) = current.get_or_insert_with(|| (make(), instance));
         remote.set_transfers(self.width());
         Some(remote.clone())

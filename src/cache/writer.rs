@@ -48,6 +48,11 @@ impl Writers {
         Writer { writers: self.clone(), caller, staged: None, failure: None }
     }
 
+    /// Fails if an object of `size` bytes could not fit even into the empty cache.
+    pub fn check_fits(&self, size: u64) -> Result<()> {
+        self.limits.check_fits(size)
+    }
+
     /// Logs and counts bytes that were offered under another digest.
     pub fn reject(&self, caller: Option<Caller>, expected: Digest, offered: Blob) {
         let (Blob { digest: actual, size }, uid) = (offered, caller.map(|caller| caller.uid));

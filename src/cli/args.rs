@@ -7,11 +7,11 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::builder::{OsStringValueParser, TypedValueParser, ValueParser, ValueParserFactory};
-use clap::{Args, Parser, Subcommand};
+use clap::{Args, Parser, Subcommand, ValueEnum};
 
 use super::locator::Locator;
 use crate::id::Name;
-use crate::namespace::SaveKey;
+use crate::namespace::{SaveKey, Space};
 use crate::units::{parse_size, parse_time};
 
 const AFTER_HELP: &str = "\
@@ -56,6 +56,40 @@ pub(super) enum Command {
         /// The mount point
         #[arg(value_name = "MNT")]
         mount_point: PathBuf,
+    },
+
+    /// Serve the store over HTTP, to build tools and as the remote of other hosts
+    ///
+    /// Stays in the foreground, and needs neither FUSE nor root. Evicts and uploads as a mount does.
+    Serve(Serve),
+
+    /// Print shell lines that point build tools at the running server
+    ///
+    /// Use it as: eval "$(digestfs env)". For gradle and bazel, it prints what goes into their file.
+    Env {
+        /// The tools [default: all that variables set up]
+        #[arg(value_name = "TOOL", ignore_case = true)]
+        tools: Vec<Tool>,
+        /// Let the tools only read
+        #[arg(long)]
+        read_only: bool,
+    },
+
+    /// Print the token for the HTTP server, which is made at first use
+    Token {
+        /// The token that only reads
+        #[arg(long)]
+        read_only: bool,
+        /// Replace it at once; without --read-only, replace all tokens
+        #[arg(long)]
+        renew: bool,
+    },
+
+    /// Be Go's build cache, as its GOCACHEPROG; needs no server
+    GoCache {
+        /// Only read
+        #[arg(long)]
+        read_only: bool,
     },
 
     /// Publish files, and directories as trees
@@ -113,7 +147,7 @@ pub(super) enum Command {
         command: Vec<OsString>,
     },
 
-    /// List and remove the keys of saves
+    /// List and remove the keys of saves and of build tools
     #[command(subcommand)]
     Key(Key),
 
@@ -256,6 +290,12 @@ pub(super) struct Mount {
     /// Add bazel/, a directory for Bazel's --disk_cache
     #[arg(long)]
     pub bazel: bool,
+    /// Also serve build tools and other hosts over HTTP at this address, like 127.0.0.1:7380
+    #[arg(long, value_name = "ADDR", conflicts_with = "tree")]
+    pub listen: Option<String>,
+    /// Ask HTTP clients for no token; only on loopback
+    #[arg(long, requires = "listen")]
+    pub no_auth: bool,
     /// Serve /metrics and /health over HTTP at this address, like 127.0.0.1:9464
     #[arg(long, value_name = "ADDR")]
     pub metrics_listen: Option<String>,
@@ -277,6 +317,34 @@ pub(super) struct Mount {
     /// The flag --fake of mount(8): check the arguments, and mount nothing
     #[arg(long, hide = true)]
     pub fake: bool,
+}
+
+#[derive(Args)]
+pub(super) struct Serve {
+    /// The address to listen on
+    #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:7380")]
+    pub listen: String,
+    /// Refuse all writes
+    #[arg(long)]
+    pub read_only: bool,
+    /// Ask for no token; only on loopback
+    #[arg(long)]
+    pub no_auth: bool,
+    /// Serve /metrics and /health over HTTP at this address, like 127.0.0.1:9464
+    #[arg(long, value_name = "ADDR")]
+    pub metrics_listen: Option<String>,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub(super) enum Tool {
+    Ccache,
+    Sccache,
+    Go,
+    #[value(alias = "turborepo")]
+    Turbo,
+    Nx,
+    Gradle,
+    Bazel,
 }
 
 #[derive(Args)]
@@ -352,12 +420,23 @@ pub(super) enum Key {
         /// Only those that begin so
         #[arg(default_value = "", hide_default_value = true)]
         prefix: String,
+        #[command(flatten)]
+        space: SpaceArg,
     },
     /// Remove a key from this host
     Rm {
         /// The whole key, as `key ls` shows it
-        key: SaveKey,
+        key: String,
+        #[command(flatten)]
+        space: SpaceArg,
     },
+}
+
+#[derive(Args)]
+pub(super) struct SpaceArg {
+    /// That of saves, or a tool's, like ccache or go
+    #[arg(long, value_name = "NAME", default_value = Space::SAVES)]
+    pub space: Space,
 }
 
 #[derive(Subcommand)]

@@ -6,7 +6,9 @@ mod args;
 mod cached;
 mod child;
 mod client;
+mod env;
 mod generate;
+mod go_cache;
 mod helper;
 mod hold;
 mod ids;
@@ -72,7 +74,7 @@ pub fn main() -> ExitCode {
             .into();
         }
     };
-    output::start_logging(matches!(cli.command, Command::Mount(_)));
+    output::start_logging(matches!(cli.command, Command::Mount(_) | Command::Serve(_)));
     let is_verify = matches!(cli.command, Command::Verify { .. });
     let code = run(cli).unwrap_or_else(|error| match complain(&error) {
         NO | ERROR if is_verify => FSCK_FAILED,
@@ -148,6 +150,10 @@ fn run(Cli { store, json, command }: Cli) -> Result<u8> {
     match command {
         Command::Mount(arguments) => mount::mount(globals, arguments),
         Command::Unmount { mount_point } => Ok(daemon::unmount(&mount_point).map(|()| YES)?),
+        Command::Serve(arguments) => mount::serve(globals, arguments),
+        Command::Env { tools, read_only } => env::env(globals, &tools, read_only),
+        Command::Token { read_only, renew } => env::token(globals, read_only, renew),
+        Command::GoCache { read_only } => go_cache::go_cache(globals, read_only),
         Command::Put(arguments) => put::put(globals, &arguments),
         Command::Get { id, destination, tar } => objects::get(globals, &id, destination, tar),
         Command::Save { subject, saving } => save::save(globals, &subject, &saving),

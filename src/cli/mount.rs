@@ -1,4 +1,4 @@
-//! `mount`.
+//! `mount` and `serve`.
 
 use std::path::Path;
 
@@ -6,9 +6,9 @@ use anyhow::{Context, Result, bail};
 use nix::unistd::{Group, User};
 
 use super::access::Access;
-use super::args::Mount;
+use super::args::{Mount, Serve};
 use super::{Globals, YES, helper};
-use crate::daemon::{self, MountOptions};
+use crate::daemon::{self, Addresses, MountOptions};
 use crate::fs;
 
 pub(super) fn mount(globals: &Globals, arguments: Mount) -> Result<u8> {
@@ -44,9 +44,22 @@ pub(super) fn mount(globals: &Globals, arguments: Mount) -> Result<u8> {
         no_exec: arguments.noexec,
         labels: if has_selinux { arguments.selinux } else { Vec::new() },
         passthrough: !arguments.no_passthrough,
-        metrics_address: arguments.metrics_listen,
+        addresses: Addresses {
+            cache: arguments.listen,
+            no_auth: arguments.no_auth,
+            metrics: arguments.metrics_listen,
+        },
     };
     daemon::serve(&globals.store_path()?, options)?;
+    Ok(YES)
+}
+
+pub(super) fn serve(
+    globals: &Globals,
+    Serve { listen, read_only, no_auth, metrics_listen }: Serve,
+) -> Result<u8> {
+    let addresses = Addresses { cache: Some(listen), no_auth, metrics: metrics_listen };
+    daemon::serve_http(&globals.store_path()?, &addresses, read_only)?;
     Ok(YES)
 }
 

@@ -82,6 +82,10 @@ pub(super) fn restore_from(
         .chain(restoring.fallback.iter().map(|it| (it, it.is_prefix())));
     let taken =
         keys.find_map(|(key, is_prefix)| take(&mut search, key, is_prefix).transpose()).transpose();
+    if let (Ok(taken), false) = (&taken, restoring.check) {
+        let _ =
+            access.about_saves(SaveRequest::Count(taken.as_ref().map(Manifest::stored_size)), true);
+    }
     access.settle();
     let mut troubles = search.too_large.into_iter().chain(search.outage);
     let taken = taken.and_then(|taken| match taken {

@@ -71,7 +71,7 @@ pub(super) fn save_as(
             id: Id::Tree(manifest.tree.root.digest),
             key: key.clone(),
             size: unpacked_size(&manifest.files),
-            stored_bytes: manifest.parts().iter().map(|part| part.size).sum(),
+            stored_bytes: manifest.stored_size(),
             shared,
         })
     };

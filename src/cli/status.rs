@@ -9,7 +9,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use super::access::Access;
 use super::{Globals, YES, output};
 use crate::cache::{Holder, Pin, Request, Response, Status};
-use crate::store::{Event, EventKind};
+use crate::store::{Event, EventKind, SpaceCounts};
 use crate::units::size;
 
 pub(super) fn status(globals: &Globals) -> Result<u8> {
@@ -88,6 +88,20 @@ fn print_status(status: &Status) -> io::Result<()> {
         let log =
             mount.log.as_ref().map_or("its standard error".to_owned(), |log| format!("{log:?}"));
         row("mount", format!("{:?}{kind}, process {}, logs to {log}", mount.path, mount.pid))?;
+    }
+    for server in &status.servers {
+        let kind = if server.read_only { ", read-only" } else { "" };
+        row("server", format!("http://{}{kind}, process {}", server.address, server.pid))?;
+    }
+    for (space, counts) in &status.spaces {
+        let (read, written) = (size(counts.hit_bytes), size(counts.written_bytes));
+        let SpaceCounts { hits, misses, writes, .. } = counts;
+        row(
+            "space",
+            format!(
+                "{space}: {hits} hits of {read}, {misses} misses, {writes} writes of {written}"
+            ),
+        )?;
     }
     status.pins.iter().try_for_each(|pin| row("pin", describe_pin(pin)))?;
     status.broken_pins.iter().try_for_each(|pin| row("broken", pin.clone()))?;

@@ -15,15 +15,14 @@ use crate::seam;
 use crate::store::MountInfo;
 use crate::wait::Wait;
 
-/// `info` is what `status` has been told about this mount. `lost` hears if the store is removed.
+/// `mount` comes with what `status` has been told about it. `lost` hears if the store is removed.
 pub(super) fn start(
     cache: &Cache,
-    fs: Arc<Fs>,
-    mut info: MountInfo,
-    lost: Sender<Error>,
+    may_upload: bool,
+    mount: Option<(Arc<Fs>, MountInfo)>,
+    lost: &Sender<Error>,
 ) -> Result<()> {
     let every = |name, milliseconds, work| repeat(name, milliseconds, cache, lost.clone(), work);
-    let may_upload = !fs.options.read_only;
     every("tidy", 250, Box::new(Upkeep::tidy))?;
     every("trim", 50, Box::new(Upkeep::trim))?;
     every(
@@ -32,6 +31,7 @@ pub(super) fn start(
         Box::new(move |upkeep, wait, cache| upkeep.upload(wait, cache, may_upload)),
     )?;
     every("refresh", 100, Box::new(Upkeep::refresh))?;
+    let Some((fs, mut info)) = mount else { return Ok(()) };
     every(
         "mount",
         500,

@@ -1,10 +1,9 @@
 //! `--metrics-listen`: Prometheus metrics at `/metrics`, and a health check at `/health`.
 
 use std::fmt;
-use std::net::TcpListener;
 use std::sync::Arc;
 
-use http::StatusCode;
+use http::{Method, StatusCode};
 use prometheus_client::collector::Collector;
 use prometheus_client::encoding::{DescriptorEncoder, EncodeMetric, text};
 use prometheus_client::metrics::MetricType;
@@ -14,12 +13,12 @@ use prometheus_client::metrics::gauge::ConstGauge;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::Registry;
 
-use super::http::{Page, serve};
 use crate::cache::Cache;
-use crate::error::{Context, Result, err};
+use crate::error::Result;
 use crate::fs::Fs;
 use crate::fuse::Observer;
-use crate::store::{Area, Cause, Counter, Domain};
+use crate::http::{Listener, Reply, reply};
+use crate::store::{Area, Cause, Counter, Domain, SpaceCounts};
 
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
@@ -40,20 +39,30 @@ const COUNTERS: [(&str, &str, Counter); 13] = [
     ("remote_errors", "Requests to the remote that failed", Counter::RemoteErrors),
 ];
 
+type Reading = fn(&SpaceCounts) -> u64;
+
+/// Each is labelled with its space of keys.
+const SPACE_COUNTERS: [(&str, &str, Reading); 5] = [
+    ("space_hits", "Keys that were found", |counts| counts.hits),
+    ("space_misses", "Keys that were not found", |counts| counts.misses),
+    ("space_hit_bytes", "Size of what was found", |counts| counts.hit_bytes),
+    ("space_writes", "Keys that were written", |counts| counts.writes),
+    ("space_written_bytes", "Size of what was written", |counts| counts.written_bytes),
+];
+
+const CONNECTIONS: usize = 64;
+
 type Latencies = Family<[(&'static str, &'static str); 1], Histogram, fn() -> Histogram>;
 
 pub(super) struct Metrics {
-    listener: TcpListener,
+    listener: Listener,
     latencies: Latencies,
 }
 
 impl Metrics {
     pub fn listen(address: &str) -> Result<Self> {
-        let listener = TcpListener::bind(address).map_err(|cause| {
-            err!(Invalid, "cannot listen on {address:?}: {cause}; give --metrics-listen a free address, like 127.0.0.1:9464")
-        })?;
-        let bound = listener.local_addr().cannot(|| format!("listen on {address:?}"))?;
-        log::info!("metrics are at http://{bound}/metrics");
+        let listener = Listener::bind(address, "--metrics-listen")?;
+        log::info!("metrics are at http://{}/metrics", listener.address);
         // From 10 microseconds to 42 seconds.
         let latencies =
             Latencies::new_with_constructor(|| Histogram::new(exponential_buckets(1e-5, 4.0, 12)));
@@ -67,40 +76,51 @@ impl Metrics {
         })
     }
 
-    pub fn serve(self, cache: Cache, fs: Arc<Fs>) -> Result<()> {
+    pub fn serve(self, cache: Cache, fs: Option<Arc<Fs>>) -> Result<()> {
         let mut registry = Registry::with_prefix("digestfs");
         registry.register("request_duration_seconds", "Time to answer the kernel", self.latencies);
         registry.register_collector(Box::new(Readings { cache: cache.clone(), fs }));
-        let page_at = move |path: &str| match path {
+        let page_at = Arc::new(move |method: &Method, path: &str| match path {
+            _ if !method.is_safe() => line(StatusCode::NOT_IMPLEMENTED, "use GET"),
             "/metrics" => metrics(&registry),
             "/health" | "/healthz" => health(&cache),
-            _ => Page::line(StatusCode::NOT_FOUND, "see /metrics or /health"),
-        };
-        serve(self.listener, page_at).cannot(|| "start a thread")
+            _ => line(StatusCode::NOT_FOUND, "see /metrics or /health"),
+        });
+        self.listener.serve(CONNECTIONS, move |request| {
+            let (page_at, (head, _)) = (page_at.clone(), request.into_parts());
+            let page = tokio::task::spawn_blocking(move || page_at(&head.method, head.uri.path()));
+            async {
+                page.await.unwrap_or_else(|cause| line(StatusCode::INTERNAL_SERVER_ERROR, cause))
+            }
+        })
     }
 }
 
-fn metrics(registry: &Registry) -> Page {
+fn line(status: StatusCode, text: impl fmt::Display) -> Reply {
+    reply(status, "text/plain; charset=utf-8", format!("{text}\n"))
+}
+
+fn metrics(registry: &Registry) -> Reply {
     let mut body = String::new();
     match text::encode(&mut body, registry) {
-        Ok(()) => Page { status: StatusCode::OK, content_type: OPEN_METRICS, body },
-        Err(_) => Page::line(StatusCode::INTERNAL_SERVER_ERROR, "cannot read the store"),
+        Ok(()) => reply(StatusCode::OK, OPEN_METRICS, body),
+        Err(_) => line(StatusCode::INTERNAL_SERVER_ERROR, "cannot read the store"),
     }
 }
 
 /// A remote that is down does not stop builds, so it is mentioned but is no failure.
-fn health(cache: &Cache) -> Page {
+fn health(cache: &Cache) -> Reply {
     match (cache.store.presence.check_alive(), cache.upstream.trouble()) {
-        (Err(error), _) => Page::line(StatusCode::SERVICE_UNAVAILABLE, error),
-        (Ok(()), Some(_)) => Page::line(StatusCode::OK, "ok, but the remote is failing"),
-        (Ok(()), None) => Page::line(StatusCode::OK, "ok"),
+        (Err(error), _) => line(StatusCode::SERVICE_UNAVAILABLE, error),
+        (Ok(()), Some(_)) => line(StatusCode::OK, "ok, but the remote is failing"),
+        (Ok(()), None) => line(StatusCode::OK, "ok"),
     }
 }
 
 /// Reads the store's counts at each scrape.
 struct Readings {
     cache: Cache,
-    fs: Arc<Fs>,
+    fs: Option<Arc<Fs>>,
 }
 
 impl fmt::Debug for Readings {
@@ -121,6 +141,15 @@ impl Collector for Readings {
         for cause in Cause::ALL {
             let count = ConstCounter::new(store.counters.get(Counter::Removed(cause)));
             count.encode(evictions.encode_family(&[("cause", cause.name())])?)?;
+        }
+
+        let spaces = store.spaces.all();
+        for (name, help, read) in SPACE_COUNTERS {
+            let mut family = encoder.encode_descriptor(name, help, None, MetricType::Counter)?;
+            for (space, counts) in &spaces {
+                ConstCounter::new(read(counts))
+                    .encode(family.encode_family(&[("space", space.as_str())])?)?;
+            }
         }
 
         let space = store.limits.space().map_err(|_| fmt::Error)?;
@@ -146,12 +175,12 @@ impl Collector for Readings {
             (
                 "inodes",
                 "Inodes of this mount that the kernel knows",
-                Some(self.fs.inodes.count() as u64),
+                self.fs.as_ref().map(|fs| fs.inodes.count() as u64),
             ),
             (
                 "open_handles",
                 "Open files and directories of this mount",
-                Some(self.fs.handles.count() as u64),
+                self.fs.as_ref().map(|fs| fs.handles.count() as u64),
             ),
         ];
         for (name, help, value) in gauges {

@@ -5,7 +5,13 @@ use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixDatagram};
 
 /// Sends `state`, such as `READY=1`, if there is a `NOTIFY_SOCKET`: a path, or `@` and an abstract name.
-pub(super) fn notify(state: &str) -> io::Result<()> {
+pub(super) fn notify(state: &str) {
+    if let Err(error) = send(state) {
+        log::warn!("cannot report to systemd through NOTIFY_SOCKET: {error}");
+    }
+}
+
+fn send(state: &str) -> io::Result<()> {
     let Some(socket) = std::env::var_os("NOTIFY_SOCKET") else { return Ok(()) };
     let address = match socket.as_encoded_bytes().strip_prefix(b"@") {
         Some(name) => SocketAddr::from_abstract_name(name)?,

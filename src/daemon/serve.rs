@@ -8,6 +8,7 @@ use std::time::Duration;
 use crossbeam_channel::{bounded, select};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
+use super::listeners::Addresses;
 use super::metrics::Metrics;
 use super::{background, detach, mount_point, notify, signals};
 use crate::cache::Cache;
@@ -32,17 +33,14 @@ pub(crate) struct MountOptions {
     pub no_exec: bool,
     pub labels: Vec<String>,
     pub passthrough: bool,
-    pub metrics_address: Option<String>,
+    pub addresses: Addresses,
 }
 
 /// Serves the store until it is unmounted or removed, or a signal comes. The process must exit
 /// afterwards.
 pub(crate) fn serve(store: &Path, options: MountOptions) -> Result<()> {
     let is_detached = detach::is_detached();
-    // Every large object that is open takes a descriptor.
-    let most = getrlimit(Resource::Nofile).maximum;
-    let _ = setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most });
-
+    raise_descriptor_limit();
     let path = mount_point::check(&options.mount_point, store)?;
     seam::reach("mount-point-checked");
     let cache = Cache::at(
@@ -50,7 +48,7 @@ pub(crate) fn serve(store: &Path, options: MountOptions) -> Result<()> {
         if options.fs.tree.is_some() { IfAbsent::Fail } else { IfAbsent::Create },
     )?;
     let fs = Arc::new(Fs::new(Wait::COMMAND, &cache.parts, options.fs)?);
-    let metrics = options.metrics_address.as_deref().map(Metrics::listen).transpose()?;
+    let listeners = options.addresses.bind()?;
     let signalled = signals::watch()?;
 
     let store = &cache.store;
@@ -60,14 +58,14 @@ pub(crate) fn serve(store: &Path, options: MountOptions) -> Result<()> {
         no_exec: options.no_exec,
         labels: options.labels,
         passthrough: options.passthrough,
-        observer: metrics.as_ref().map(Metrics::observer),
+        observer: listeners.metrics.as_ref().map(Metrics::observer),
     };
     let mut mounted = mount_point::occupy(&path, || Mounted::start(fs.clone(), &path, settings))?;
     let own_mount = mount_point::occupant(&path);
     // In the background, a socket in the environment belongs to the service that ran the command.
     let notify = |state| {
-        if !is_detached && let Err(error) = notify::notify(state) {
-            log::warn!("cannot report to systemd through NOTIFY_SOCKET: {error}");
+        if !is_detached {
+            notify::notify(state);
         }
     };
     let (tell_lost, lost) = bounded(1);
@@ -84,8 +82,8 @@ pub(crate) fn serve(store: &Path, options: MountOptions) -> Result<()> {
         if let Err(error) = store.session.describe_mount(&info) {
             log::warn!("`digestfs status` will not show this mount: {error}");
         }
-        background::start(&cache, fs.clone(), info, tell_lost.clone())?;
-        metrics.map_or(Ok(()), |metrics| metrics.serve(cache.clone(), fs.clone()))?;
+        background::start(&cache, !options.fs.read_only, Some((fs.clone(), info)), &tell_lost)?;
+        listeners.serve(&cache, Some(fs.clone()), options.fs.read_only)?;
         // The working directory would keep its filesystem busy.
         let _ = std::env::set_current_dir("/");
         if is_detached {
@@ -114,7 +112,7 @@ pub(crate) fn serve(store: &Path, options: MountOptions) -> Result<()> {
     }
     if store.presence.check_present().is_ok() {
         let _ = mounted.ended.recv_timeout(GRACE);
-        clear_up(fs, cache.clone());
+        clear_up(Some(fs), cache.clone());
     } else {
         // Open files get no time, since no collector sees their holds.
         thread::sleep(SETTLING);
@@ -126,11 +124,17 @@ pub(crate) fn serve(store: &Path, options: MountOptions) -> Result<()> {
     outcome
 }
 
+/// Every large object that is open takes a descriptor, and so does every connection.
+pub(super) fn raise_descriptor_limit() {
+    let most = getrlimit(Resource::Nofile).maximum;
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most });
+}
+
 /// On a thread, because it may meet a stopped process's lock. What is left then is swept later.
-fn clear_up(fs: Arc<Fs>, cache: Cache) {
+pub(super) fn clear_up(fs: Option<Arc<Fs>>, cache: Cache) {
     let (tell, done) = bounded(1);
     let _ = thread::Builder::new().spawn(move || {
-        fs.shut_down(Wait::BACKGROUND);
+        fs.inspect(|fs| fs.shut_down(Wait::BACKGROUND));
         cache.store.uses.flush();
         cache.store.session.leave();
         tell.send(())

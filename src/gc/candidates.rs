@@ -231,6 +231,16 @@ pub(super) fn standing(store: &Store, key: &NameKey) -> Result<Standing> {
     if key.namespace.content().is_some() {
         return Ok(Standing::Dispensable);
     }
+    if key.namespace.is_entry() {
+        let is_lost = store
+            .names
+            .read(key)?
+            .map_or(Ok(false), |it| is_here(store, it.target.digest()).map(|it| !it))?;
+        // What another host has sent may lead to something that only the remote has.
+        let is_dead = is_lost
+            && !Upload::of(key).map_or(Ok(false), |upload| store.uploads.is_queued(upload))?;
+        return Ok(if is_dead { Standing::Dead } else { Standing::Dispensable });
+    }
     // A record that cannot be read is left for `verify` to report.
     let Some(record) = store.names.read(key)? else { return Ok(Standing::Needed) };
     let target = record.target.digest();

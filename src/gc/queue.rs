@@ -9,6 +9,7 @@ use parking_lot::{Mutex, MutexGuard};
 use super::candidates::{Candidate, Class, Scan};
 use super::protection::Protections;
 use crate::error::{Error, ErrorKind, Result};
+use crate::namespace::Namespace;
 use crate::store::{Area, Counter, Store};
 use crate::wait::Wait;
 
@@ -180,7 +181,8 @@ fn search(wait: Wait, store: &Store, protections: &Protections) -> Result<(Vec<C
     let started = Instant::now();
     let has_many_uploads = store.areas.entries(Area::Uploads) > SAMPLE_OF_UPLOADS as u64;
     let has_only_uploads = has_many_uploads && store.backlog.has_only_uploads();
-    let is_large = store.areas.object_count() > EXACT_UP_TO;
+    let keys = (0..=u8::MAX).map(|shard| store.areas.entries(Area::Names(Namespace::KEYS, shard)));
+    let is_large = keys.fold(0, u64::saturating_add).max(store.areas.object_count()) > EXACT_UP_TO;
     let mut scan = match has_only_uploads {
         true => Scan::without_uploads(wait, store, protections, LONGEST_QUEUE),
         false => Scan::new(wait, store, protections, LONGEST_QUEUE)?,

@@ -15,6 +15,7 @@ use crate::wait::Wait;
 
 /// How many candidates one pass over the store keeps in memory.
 const PASS: usize = 100_000;
+const SWEPT_KEYS: u64 = 16_384;
 
 /// What a collection aims for. Limits that are not given here come from the store's settings.
 #[derive(Clone, Debug, Default)]
@@ -107,7 +108,16 @@ impl Collector {
     /// Clears dead names, and evicts what is past `max-age`.
     pub fn sweep(&self, wait: Wait) -> Result<()> {
         let has_max_age = self.store.settings.get().max_age.is_some();
-        let areas = Area::all().filter(|&area| has_max_age || has_links(area));
+        // Of a great many keys, each sweep takes the shards that follow a random one.
+        let (first, mut names) = (fastrand::u8(..), 0);
+        let shards = (0..=u8::MAX).flat_map(|step| Area::in_shard(first.wrapping_add(step)));
+        let links = Vec::from_iter(shards.filter(|&area| has_links(area)).filter(|&area| {
+            let is_sharded = area.namespace().is_some_and(|it| it.is_sharded);
+            let is_in_reach = !is_sharded || names < SWEPT_KEYS;
+            names += if is_sharded { self.store.areas.entries(area) } else { 0 };
+            is_in_reach && self.store.areas.entries(area) > 0
+        }));
+        let areas = Area::all().filter(|area| has_max_age || links.contains(area));
         let mut run = Run::new(
             self,
             &GcOptions { max_size: Some(u64::MAX), ..Default::default() },

@@ -7,7 +7,7 @@ use std::ops::RangeInclusive;
 use prost::Message;
 use prost::encoding::{DecodeContext, WireType, decode_key, decode_varint, skip_field};
 
-use super::Format;
+use super::{Format, ToolKey};
 use crate::digest::{Blob, Digest, WireDigest};
 use crate::error::{Error, ErrorKind, Result};
 use crate::id::Id;
@@ -26,6 +26,9 @@ const TREE_PATH: &str = "digestfs-tree";
 /// The entries that name the index of a tree's packs, and the manifest of a save, have the same form.
 const PACKS_PATH: &str = "digestfs-packs";
 const SAVE_PATH: &str = "digestfs-save";
+/// It goes on with the tool's key, and with a tab and a note if there is one.
+const KEY_PATH: &str = "digestfs-key/";
+const LONGEST_NOTE: usize = 512;
 const OWN_PATHS: [&str; 4] = [OBJECT_PATH, TREE_PATH, PACKS_PATH, SAVE_PATH];
 
 /// The numbers of the fields that lead to blobs: in an `ActionResult`,
@@ -93,7 +96,9 @@ fn files_of_inline_tree(tree: &[u8]) -> BTreeSet<Digest> {
 /// a server may rewrite a result and drop what it does not know.
 pub(crate) fn resembles_ref(result: &[u8]) -> bool {
     let mut paths = fields(result, OUTPUT_FILES).flat_map(|file| fields(file, PATH));
-    paths.any(|path| OWN_PATHS.iter().any(|own| path == own.as_bytes()))
+    paths.any(|path| {
+        path.starts_with(KEY_PATH.as_bytes()) || OWN_PATHS.iter().any(|own| path == own.as_bytes())
+    })
 }
 
 /// Refs and actions share their keys on a remote, so only the value tells them apart.
@@ -135,12 +140,63 @@ pub(crate) fn decode_save(result: &[u8]) -> Option<Blob> {
     decode_link(SAVE_PATH, result)
 }
 
-fn encode_link(path: &str, target: Blob) -> Vec<u8> {
-    let output_files = vec![OutputFile { path: path.to_owned(), digest: Some(target.into()) }];
-    ActionResult { output_files }.encode_to_vec()
+fn encode_link(path: &str, blob: Blob) -> Vec<u8> {
+    Link { path: path.to_owned(), blob }.encode()
 }
 
 fn decode_link(path: &str, result: &[u8]) -> Option<Blob> {
-    let [file] = &ActionResult::decode(result).ok()?.output_files[..] else { return None };
-    file.digest.as_ref().filter(|_| file.path == path)?.blob()
+    Link::decode(result).filter(|link| link.path == path).map(|link| link.blob)
+}
+
+/// A result with one output file, whose path says what it stands for.
+#[derive(Clone, PartialEq)]
+pub(crate) struct Link {
+    pub path: String,
+    pub blob: Blob,
+}
+
+pub(crate) enum Meaning<'a> {
+    Ref(Id),
+    Packs,
+    Save,
+    /// With what the tool wants given back beside the body.
+    Key(ToolKey, &'a str),
+}
+
+impl Link {
+    pub fn of_key(key: &ToolKey, note: &str, blob: Blob) -> Self {
+        let tab = if note.is_empty() { "" } else { "\t" };
+        Self { path: format!("{KEY_PATH}{key}{tab}{note}"), blob }
+    }
+
+    pub fn encode(&self) -> Vec<u8> {
+        let output_files =
+            vec![OutputFile { path: self.path.clone(), digest: Some(self.blob.into()) }];
+        ActionResult { output_files }.encode_to_vec()
+    }
+
+    pub fn decode(result: &[u8]) -> Option<Self> {
+        let [file] = ActionResult::decode(result).ok()?.output_files.try_into().ok()?;
+        Some(Self { blob: file.digest?.blob()?, path: file.path })
+    }
+
+    pub fn meaning(&self) -> Option<Meaning<'_>> {
+        Some(match &*self.path {
+            OBJECT_PATH => Meaning::Ref(Id::Object(self.blob.digest)),
+            TREE_PATH => Meaning::Ref(Id::Tree(self.blob.digest)),
+            PACKS_PATH => Meaning::Packs,
+            SAVE_PATH => Meaning::Save,
+            path => {
+                let rest = path.strip_prefix(KEY_PATH)?;
+                let (key, note) = rest.split_once('\t').unwrap_or((rest, ""));
+                let is_plain = note.len() <= LONGEST_NOTE && !note.contains(char::is_control);
+                Meaning::Key(key.to_owned().try_into().ok().filter(|_| is_plain)?, note)
+            }
+        })
+    }
+
+    /// Whether it is the value of a tool's key, and of the one with this hash.
+    pub fn is_key_at(&self, hash: Digest) -> bool {
+        matches!(self.meaning(), Some(Meaning::Key(key, _)) if key.name().hash() == hash)
+    }
 }

@@ -3,12 +3,14 @@
 pub(crate) mod action_result;
 mod key;
 mod save_key;
+mod tool_key;
 
 use std::collections::BTreeSet;
 use std::ops::Deref;
 
 pub(crate) use key::NameKey;
 pub(crate) use save_key::SaveKey;
+pub(crate) use tool_key::{Space, ToolKey};
 
 use crate::digest::Digest;
 
@@ -38,6 +40,8 @@ pub(crate) enum Target {
     Content(Format),
     /// The manifest of a save. Its packs travel with the name.
     Manifest,
+    /// Whatever an entry of a remote leads to, with that entry in the label. Such a name is evicted like an object.
+    Entry,
 }
 
 impl Row {
@@ -47,6 +51,10 @@ impl Row {
 
     pub fn is_link(&self) -> bool {
         matches!(self.target, Target::Link)
+    }
+
+    pub fn is_entry(&self) -> bool {
+        matches!(self.target, Target::Entry)
     }
 
     pub fn is_save(&self) -> bool {
@@ -66,7 +74,7 @@ pub(crate) struct Format {
 
 type Digests = BTreeSet<Digest>;
 
-static TABLE: [Row; 6] = [
+static TABLE: [Row; 7] = [
     Row {
         noun: "pin",
         directory: "pins",
@@ -131,6 +139,17 @@ static TABLE: [Row; 6] = [
         travels: false,
         target: Target::Manifest,
     },
+    // The keys of build tools, and what other hosts have sent to this one as their remote.
+    Row {
+        noun: "key",
+        directory: "keys",
+        is_sharded: true,
+        first_count: 519,
+        protects: false,
+        is_owned: false,
+        travels: true,
+        target: Target::Entry,
+    },
 ];
 
 // The collector watches one directory for new protections.
@@ -153,6 +172,7 @@ impl Namespace {
     pub const SAVES: Self = Self(3);
     pub const OWN_SAVES: Self = Self(4);
     pub const SAVED_TREES: Self = Self(5);
+    pub const KEYS: Self = Self(6);
 
     pub fn all() -> impl Iterator<Item = Self> + Clone {
         (0..TABLE.len() as u8).map(Self)

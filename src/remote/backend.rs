@@ -10,6 +10,7 @@ use futures_util::stream::BoxStream;
 
 use super::upload::Source;
 use crate::digest::Digest;
+use crate::route::Route;
 
 /// The name of something on a remote.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -52,13 +53,19 @@ impl fmt::Display for Key {
 /// Callers set the deadlines of reads. `put` gives up by itself once it makes no progress.
 #[async_trait]
 pub(super) trait Backend: Send + Sync {
-    async fn head(&self, key: Key) -> Attempt<Head>;
+    async fn head(&self, key: Key, route: Route) -> Attempt<Head>;
 
     /// A server may send the whole object in place of `span`.
-    async fn get(&self, key: Key, span: Option<Span>) -> Attempt<Option<Download>>;
+    async fn get(&self, key: Key, span: Option<Span>, route: Route) -> Attempt<Option<Download>>;
 
     /// With up to `width` requests at once.
-    async fn put(&self, key: Key, source: Source<'_>, width: usize) -> Attempt<Receipt>;
+    async fn put(
+        &self,
+        key: Key,
+        source: Source<'_>,
+        width: usize,
+        route: Route,
+    ) -> Attempt<Receipt>;
 
     /// Whether a web page has come as an answer since the last call, as a sign-in page would.
     fn has_seen_page(&self) -> bool {

@@ -184,7 +184,7 @@ impl<'a> Body<'a> {
         let (start, deadline) = (self.received, self.attempts.deadline);
         self.pace.sit_out_pause(deadline)?;
         let span = Some(Span { start, end: self.current.end }).filter(|_| start > 0);
-        let download = deadline.wait(self.backend.get(self.key, span))?;
+        let download = deadline.wait(self.backend.get(self.key, span, self.attempts.route))?;
         let download = download.filter(|download| download.start <= Some(start));
         let download = download
             .ok_or_else(|| Failure::Transient("the server does not send the rest of it".into()))?;

@@ -21,6 +21,7 @@ use super::pace::LONGEST_PAUSE;
 use super::retry::Effort;
 use super::runtime::within;
 use super::upload::{PART, Source};
+use crate::route::Route;
 
 const MOST_PARTS: u64 = 10_000;
 const ABORT_WITHIN: Duration = Duration::from_secs(3);
@@ -98,7 +99,7 @@ async fn persist<T, F: Future<Output = object_store::Result<T>>>(
 impl<S: ObjectStore + MultipartStore, C> Backend for Cloud<S, C> {
     /// The cause of a refusal is in its body, and HEAD has none. So is the difference between a
     /// missing key and a missing bucket.
-    async fn head(&self, key: Key) -> Attempt<Head> {
+    async fn head(&self, key: Key, _: Route) -> Attempt<Head> {
         let found = found(self.store.head(&self.prepare(key).await?).await);
         let has_bucket = self.bucket_seen.lock().is_some_and(|at| at.elapsed() < BUCKET_TRUSTED);
         match found {
@@ -111,7 +112,7 @@ impl<S: ObjectStore + MultipartStore, C> Backend for Cloud<S, C> {
         }
     }
 
-    async fn get(&self, key: Key, span: Option<Span>) -> Attempt<Option<Download>> {
+    async fn get(&self, key: Key, span: Option<Span>, route: Route) -> Attempt<Option<Download>> {
         let range = span.map(|Span { start, end }| {
             end.map_or(GetRange::Offset(start), |end| GetRange::Bounded(start..end))
         });
@@ -119,7 +120,7 @@ impl<S: ObjectStore + MultipartStore, C> Backend for Cloud<S, C> {
         let got = self.store.get_opts(&self.prepare(key).await?, options).await;
         // The client takes the whole object, in place of a range, for an error.
         if span.is_some() && got.as_ref().is_err_and(|error| verdict(error).is_none()) {
-            return self.get(key, None).await;
+            return self.get(key, None, route).await;
         }
         let found = found(got);
         *self.bucket_seen.lock() = found.is_ok().then(Instant::now);
@@ -132,7 +133,7 @@ impl<S: ObjectStore + MultipartStore, C> Backend for Cloud<S, C> {
     }
 
     /// The client insists on an `ETag` in the answer, which is the receipt.
-    async fn put(&self, key: Key, source: Source<'_>, width: usize) -> Attempt<Receipt> {
+    async fn put(&self, key: Key, source: Source<'_>, width: usize, _: Route) -> Attempt<Receipt> {
         let path = self.prepare(key).await?;
         if source.size() <= PART {
             let bytes = source.read(0, source.size() as usize)?;

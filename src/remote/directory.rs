@@ -22,6 +22,7 @@ use super::backend::{Attempt, Backend, Download, Failure, Head, Key, Receipt, Sp
 use super::owner::OtherOwner;
 use super::upload::Source;
 use crate::digest::CHUNK;
+use crate::route::Route;
 
 /// Bounds the threads that a hung filesystem can swallow.
 const MOST_THREADS: usize = 128;
@@ -60,12 +61,12 @@ async fn finish<T>(job: JoinHandle<Attempt<T>>) -> Attempt<T> {
 
 #[async_trait]
 impl Backend for Directory {
-    async fn head(&self, key: Key) -> Attempt<Head> {
+    async fn head(&self, key: Key, _: Route) -> Attempt<Head> {
         let stat = finish(self.start(move |root| stat(root, key)).await).await?;
         Ok(stat.map_or(Head::Absent, Head::Found))
     }
 
-    async fn get(&self, key: Key, span: Option<Span>) -> Attempt<Option<Download>> {
+    async fn get(&self, key: Key, span: Option<Span>, _: Route) -> Attempt<Option<Download>> {
         let start = span.map(|span| span.start);
         let (announce, announced) = oneshot::channel();
         let (sender, mut chunks) = mpsc::channel(2);
@@ -84,7 +85,7 @@ impl Backend for Directory {
         Ok(Some(Download { size: Some(size), start, takes_ranges: false, chunks }))
     }
 
-    async fn put(&self, key: Key, source: Source<'_>, _: usize) -> Attempt<Receipt> {
+    async fn put(&self, key: Key, source: Source<'_>, _: usize, _: Route) -> Attempt<Receipt> {
         let size = source.size();
         let upload = source.feed(|chunks| async move {
             let job = self.start(move |root| store(root, key, size, chunks).map_err(failure));

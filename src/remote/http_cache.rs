@@ -17,6 +17,7 @@ use super::connect::Connector;
 use super::upload::Source;
 use super::wire::{self, Wire};
 use crate::address::Login;
+use crate::route::Route;
 
 const ACCESS: &str = "check the user and password in the remote's URL, or DIGESTFS_TOKEN";
 const MOST_REDIRECTS: usize = 5;
@@ -58,7 +59,7 @@ impl HttpCache {
     async fn send(
         &self,
         method: Method,
-        key: Key,
+        (key, route): (Key, Route),
         span: Option<Span>,
         source: Option<Source<'_>>,
     ) -> Attempt<Response> {
@@ -72,6 +73,9 @@ impl HttpCache {
                 request.headers_mut().insert(AUTHORIZATION, value.clone());
             }
             request.headers_mut().extend(span.and_then(range_header).map(|range| (RANGE, range)));
+            if let Ok(route) = route.to_string().try_into() {
+                request.headers_mut().insert(Route::HEADER, route);
+            }
             let response = self.wire.send(request, source).await?;
             match (response.status().as_u16(), source) {
                 (307 | 308, _) | (301..=303, None) => url = redirected(&url, &response)?,
@@ -111,11 +115,11 @@ fn redirected(from: &Url, response: &Response) -> Attempt<Url> {
 
 #[async_trait]
 impl Backend for HttpCache {
-    async fn head(&self, key: Key) -> Attempt<Head> {
+    async fn head(&self, key: Key, route: Route) -> Attempt<Head> {
         if self.skips_head.load(Ordering::Relaxed) {
             return Ok(Head::Unsure);
         }
-        let response = self.send(Method::HEAD, key, None, None).await?;
+        let response = self.send(Method::HEAD, (key, route), None, None).await?;
         let size = wire::header(response.headers(), CONTENT_LENGTH).and_then(|it| it.parse().ok());
         let modified = wire::header(response.headers(), LAST_MODIFIED);
         let modified = modified.and_then(|text| httpdate::parse_http_date(text).ok());
@@ -134,14 +138,14 @@ impl Backend for HttpCache {
         }
     }
 
-    async fn get(&self, key: Key, span: Option<Span>) -> Attempt<Option<Download>> {
-        let mut response = self.send(Method::GET, key, span, None).await?;
+    async fn get(&self, key: Key, span: Option<Span>, route: Route) -> Attempt<Option<Download>> {
+        let mut response = self.send(Method::GET, (key, route), span, None).await?;
         let (start, size) = match response.status().as_u16() {
             200 => (None, response.content_length()),
             206 if let (Some(_), Some((start, size))) = (span, content_range(&response)) => {
                 (Some(start), size)
             }
-            416 if span.is_some() => return self.get(key, None).await,
+            416 if span.is_some() => return self.get(key, None, route).await,
             204 | 404 | 410 => {
                 wire::complaint(&mut response).await;
                 return Ok(None);
@@ -153,8 +157,8 @@ impl Backend for HttpCache {
         Ok(Some(Download { size, start, takes_ranges, chunks }))
     }
 
-    async fn put(&self, key: Key, source: Source<'_>, _: usize) -> Attempt<Receipt> {
-        let mut response = self.send(Method::PUT, key, None, Some(source)).await?;
+    async fn put(&self, key: Key, source: Source<'_>, _: usize, route: Route) -> Attempt<Receipt> {
+        let mut response = self.send(Method::PUT, (key, route), None, Some(source)).await?;
         let complaint = wire::complaint(&mut response).await;
         match response.status().as_u16() {
             // A look afterwards would take a name's old value for its new one.
@@ -164,6 +168,7 @@ impl Backend for HttpCache {
             {
                 Err(Failure::Denied(format!("a sign-in page or a proxy answered; {ACCESS}")))
             }
+            200 if response.headers().contains_key(Route::STORED) => Ok(Receipt::Stored),
             200..=202 | 204 => Ok(Receipt::Unproven),
             500 if MISMATCHES.iter().any(|words| complaint.contains(words)) => {
                 Err(Failure::Refused("the server says that the bytes do not match the key".into()))

@@ -56,6 +56,8 @@ const WIDEST: usize = 4;
 /// will never be taken, and `Io` if this host is at fault.
 pub struct Remote {
     connector: Connector,
+    /// What stands for this host's store on a route.
+    store: u32,
     link: OnceLock<Attempt<Trusted>>,
     pace: Pace,
     outage: Mutex<Option<String>>,
@@ -64,12 +66,18 @@ pub struct Remote {
 impl Remote {
     /// Does no I/O. A cloud's metadata service is asked only with `instance_credentials`.
     /// `owner` is the user whose store names the address.
-    pub fn new(address: Address, instance_credentials: bool, owner: u32) -> Self {
-        Self::with(Connector::new(address, instance_credentials, owner))
+    pub fn new(address: Address, instance_credentials: bool, owner: u32, store: u32) -> Self {
+        Self { store, ..Self::with(Connector::new(address, instance_credentials, owner)) }
     }
 
     fn with(connector: Connector) -> Self {
-        Self { connector, link: OnceLock::new(), pace: Pace::new(16), outage: Mutex::default() }
+        Self {
+            connector,
+            store: 0,
+            link: OnceLock::new(),
+            pace: Pace::new(16),
+            outage: Mutex::default(),
+        }
     }
 
     /// Where the remote is.
@@ -101,7 +109,9 @@ impl Remote {
         mut receive: impl FnMut(&mut Body) -> Result<T>,
     ) -> Result<Option<T>> {
         let received = self.call(wait, key, |link, attempts| {
-            let Some(download) = attempts.deadline.wait(link.backend.get(key, None))? else {
+            let Some(download) =
+                attempts.deadline.wait(link.backend.get(key, None, attempts.route))?
+            else {
                 link.note_no();
                 return Ok(None);
             };
@@ -124,10 +134,10 @@ impl Remote {
     pub fn put(&self, wait: Wait, key: Key, source: Source<'_>) -> Result<()> {
         let (wait, is_large) = (wait.afresh(), source.size() > LARGE);
         let turn = is_large.then(|| self.pace.large_uploads.enter(false));
-        let receipt = self.call(wait, key, |link, _| {
+        let receipt = self.call(wait, key, |link, attempts| {
             let more = (1..WIDEST).filter(|_| source.size() > upload::PART);
             let more = Vec::from_iter(more.map_while(|_| self.pace.spare()));
-            runtime::block_on(link.backend.put(key, source, 1 + more.len()))
+            runtime::block_on(link.backend.put(key, source, 1 + more.len(), attempts.route))
         })?;
         drop(turn);
         // A server may rewrite a name's value.
@@ -196,6 +206,7 @@ impl Remote {
         };
         let (refuse, mut attempts) =
             (|failure| self.explain(failure).about(key), Attempts::new(effort));
+        attempts.route = wait.route.through(self.store);
         loop {
             let pass =
                 admit().and_then(|()| self.pace.enter(wait.is_brief, &mut attempts.deadline));

@@ -7,6 +7,7 @@ use tokio::sync::mpsc;
 
 use super::backend::{Attempt, Backend, Chunks, Failure, Key, Span};
 use super::runtime;
+use crate::route::Route;
 use crate::turnstile::Pass;
 
 const CHUNKS_AHEAD: usize = 8;
@@ -40,7 +41,7 @@ impl Stretch {
         (request, memory): (Pass, Pass),
     ) -> Attempt<Self> {
         let download = async move {
-            match backend.get(key, Some(Span { start, end: Some(end) })).await? {
+            match backend.get(key, Some(Span { start, end: Some(end) }), Route::END).await? {
                 Some(download) if download.start == Some(start) => Ok(download.chunks),
                 _ => Err(Failure::Transient("the server did not send a range".into())),
             }

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use super::backend::Failure;
 use super::pace::{LONGEST_PAUSE, Pace};
 use super::runtime::Deadline;
+use crate::route::Route;
 
 /// Attempts stop once this long has passed without progress: a stall is tried again only once.
 const MOST_IDLE: Duration = Duration::from_secs(12);
@@ -42,6 +43,7 @@ impl Effort {
 /// What is left of one call's time and attempts.
 pub(super) struct Attempts {
     pub deadline: Deadline,
+    pub route: Route,
     effort: Effort,
     retries: usize,
     throttles: u32,
@@ -55,6 +57,7 @@ impl Attempts {
     pub fn new(effort: Effort) -> Self {
         Self {
             deadline: effort.deadline(),
+            route: Route::NONE,
             effort,
             retries: 0,
             throttles: 0,

@@ -14,6 +14,7 @@ use super::pace::Pace;
 use super::retry::Attempts;
 use super::runtime::Deadline;
 use crate::digest::Digest;
+use crate::route::Route;
 
 /// How long a no vouches for the answers that follow it.
 const LASTS: Duration = Duration::from_secs(10);
@@ -39,8 +40,8 @@ impl Trusted {
     /// Fails unless the remote says no to a key that cannot exist.
     pub fn probe(&self, deadline: Deadline) -> Attempt<()> {
         let key = Key::Object(Digest::from(std::array::from_fn(|_| fastrand::u8(..))));
-        let is_found = match deadline.wait(self.backend.head(key))? {
-            Head::Unsure => deadline.wait(self.backend.get(key, None))?.is_some(),
+        let is_found = match deadline.wait(self.backend.head(key, Route::END))? {
+            Head::Unsure => deadline.wait(self.backend.get(key, None, Route::END))?.is_some(),
             head => matches!(head, Head::Found(_)),
         };
         *self.last_no.lock() = (!is_found).then(Instant::now);
@@ -71,7 +72,7 @@ impl Trusted {
     }
 
     pub fn stat(&self, key: Key, pace: &Pace, attempts: &mut Attempts) -> Attempt<Option<Stat>> {
-        match attempts.deadline.wait(self.backend.head(key))? {
+        match attempts.deadline.wait(self.backend.head(key, attempts.route))? {
             Head::Absent => {
                 self.note_no();
                 Ok(None)
@@ -92,7 +93,8 @@ impl Trusted {
         pace: &Pace,
         attempts: &mut Attempts,
     ) -> Attempt<Option<u64>> {
-        let Some(download) = attempts.deadline.wait(self.backend.get(key, None))? else {
+        let Some(download) = attempts.deadline.wait(self.backend.get(key, None, attempts.route))?
+        else {
             self.note_no();
             return Ok(None);
         };

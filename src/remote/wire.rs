@@ -182,6 +182,7 @@ pub(super) fn judge(method: &Method, response: &Response, answer: String, access
     match response.status().as_u16() {
         401 | 403 => Failure::Denied(format!("{answer}; {access}")),
         407 => Failure::Unusable(format!("{answer}; check the proxy's credentials")),
+        424 => Failure::Denied(format!("{answer}: its own remote is failing; see its log")),
         507 => Failure::Denied(format!("{answer}; make room on it")),
         405 | 501 if upload => Failure::Denied(format!("{answer}; let it take uploads")),
         408 | 409 | 423 | 425 | 429 | 500.. if let Some(time) = pause => Failure::Throttled(

@@ -15,7 +15,7 @@ use derive_new::new;
 use super::dir::{Dir, Meta};
 use super::locks::{Domain, Lock, LockKey};
 use super::shared::Count;
-use super::{Freeing, Locks, Mapping, Session, Settings};
+use super::{Freeing, Locks, Mapping, Session, Settings, Syncs};
 use crate::digest::Digest;
 use crate::error::Result;
 use crate::namespace::{NameKey, Namespace};
@@ -123,6 +123,7 @@ pub(crate) struct Areas {
     session: Arc<Session>,
     settings: Arc<Settings>,
     freeing: Arc<Freeing>,
+    syncs: Arc<Syncs>,
 }
 
 impl Areas {
@@ -253,8 +254,11 @@ impl Areas {
     }
 
     /// Makes the changes so far survive power loss, if the settings ask for that.
-    pub(super) fn sync(&self, _: Wait, areas: &BTreeSet<Area>) -> Result<()> {
-        areas.iter().filter(|_| self.settings.get().sync).try_for_each(|&area| self.sync_area(area))
+    pub(super) fn sync(&self, wait: Wait, areas: &BTreeSet<Area>) -> Result<()> {
+        if areas.is_empty() || !self.settings.get().sync {
+            return Ok(());
+        }
+        self.syncs.sync(wait, || areas.iter().try_for_each(|&area| self.sync_area(area)))
     }
 
     fn sync_area(&self, area: Area) -> Result<()> {

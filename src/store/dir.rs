@@ -15,6 +15,7 @@ use rustix::io::Errno;
 
 use super::file_handle::handle_hash;
 use crate::clock::{self, Backoff};
+use crate::digest::Digest;
 use crate::error::{Context, Error, Result, err};
 use crate::seam;
 
@@ -120,6 +121,13 @@ impl Dir {
         &self.path
     }
 
+    /// Tells this directory from those of other hosts, and from copies of it. It is above 1.
+    pub fn number(&self) -> u32 {
+        let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
+        let inode = sys::fstat(&self.fd).map(|stat| (stat.st_dev, stat.st_ino));
+        (Digest::of(format!("{boot} {inode:?}")).prefix() as u32).max(2)
+    }
+
     pub fn owner(&self) -> (u32, u32) {
         (self.owner.0.as_raw(), self.owner.1.as_raw())
     }
@@ -217,10 +225,19 @@ impl Dir {
 
     /// The first `limit` bytes of the regular file at `path`.
     pub fn read(&self, path: impl AsRef<Path>, limit: u64) -> Result<Option<Vec<u8>>> {
-        let Some((file, meta)) = self.open(&path)? else { return Ok(None) };
-        let mut bytes = Vec::with_capacity(meta.size.min(limit) as usize);
-        self.on("read", path.as_ref(), || file.take(limit).read_to_end(&mut bytes))?;
-        Ok(Some(bytes))
+        Ok(self.read_with_meta(path.as_ref(), limit)?.map(|(bytes, _)| bytes))
+    }
+
+    pub(super) fn read_with_meta(
+        &self,
+        path: &Path,
+        limit: u64,
+    ) -> Result<Option<(Vec<u8>, Meta)>> {
+        let Some((file, meta)) = self.open(path)? else { return Ok(None) };
+        let size = meta.size.min(limit);
+        let mut bytes = Vec::with_capacity(size as usize);
+        self.on("read", path, || file.take(size).read_to_end(&mut bytes))?;
+        Ok(Some((bytes, meta)))
     }
 
     /// Opens a file for reading and writing, with `flags` such as `CREATE` or `APPEND` on top.

@@ -25,7 +25,10 @@ mod remove;
 mod session;
 mod settings;
 mod shared;
+mod spaces;
 mod staged;
+mod syncs;
+mod tokens;
 mod trailing;
 mod upgrade;
 mod uploads;
@@ -44,7 +47,7 @@ use freeing::Freeing;
 pub(crate) use limits::{BLOCK, Limits, Space};
 pub(crate) use locks::{Domain, Hold, HoldCursor, LOCK_PATIENCE, LockKey, Locks, Opener, Process};
 pub(crate) use names::{Label, NameVersion, Names, PinReader, Record};
-pub(crate) use objects::{Health, MAPPABLE_SIZE, Objects, StoredFile};
+pub(crate) use objects::{Health, MAPPABLE_SIZE, Objects, StoredFile, object_path};
 use presence::Presence;
 pub(crate) use publish::{Batch, Origin, Publisher};
 use quarantine::Quarantine;
@@ -52,11 +55,13 @@ pub(crate) use remote_state::{RemoteItem, RemoteState};
 pub(crate) use removals::{RemovalCursor, Removals};
 use remove::Remover;
 pub(crate) use remove::{Look, Protector, Removal};
-pub(crate) use session::MountInfo;
-use session::Session;
+pub(crate) use session::{MountInfo, ServerInfo, Session};
 pub(crate) use settings::Settings;
 use shared::Mapping;
+pub(crate) use spaces::{SpaceCounts, Spaces, Traffic};
 pub(crate) use staged::{Staged, Staging};
+use syncs::Syncs;
+pub(crate) use tokens::{Role, Tokens};
 pub(crate) use upgrade::Upgrade;
 pub(crate) use uploads::{Upload, Uploads};
 pub(crate) use uses::Uses;
@@ -109,6 +114,8 @@ pub(crate) struct Store {
     pub claims: Arc<Claims>,
     pub remote_state: Arc<RemoteState>,
     pub presence: Arc<Presence>,
+    pub tokens: Arc<Tokens>,
+    pub spaces: Arc<Spaces>,
 }
 
 impl Store {
@@ -131,9 +138,10 @@ impl Store {
         let counters = wire!(Counters: shared);
         let events = wire!(Events: root, shared, settings, counters);
         let freeing = wire!(Freeing: root, shared);
-        let areas = wire!(Areas: root, shared, locks, session, settings, freeing);
+        let syncs = Arc::new(Syncs::new(root.require_dir(".")?));
+        let areas = wire!(Areas: root, shared, locks, session, settings, freeing, syncs);
         let limits = wire!(Limits: root, shared, session, settings, events, freeing);
-        let staging = wire!(Staging: root, session, settings, limits);
+        let staging = wire!(Staging: root, session, settings, limits, syncs);
         let uploads = wire!(Uploads: root, shared, events, areas, limits);
         let backlog = wire!(Backlog: shared, settings, counters, areas);
         let removals = wire!(Removals: shared);
@@ -146,6 +154,8 @@ impl Store {
         let claims = wire!(Claims: root, locks, session);
         let remote_state = wire!(RemoteState: shared);
         Ok(Self {
+            tokens: wire!(Tokens: root, shared, session, upgrade),
+            spaces: wire!(Spaces: shared),
             root,
             locks,
             session,

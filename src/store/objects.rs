@@ -37,7 +37,7 @@ pub(crate) enum Health {
 }
 
 /// An object's path, from the store's root.
-pub(super) fn object_path(digest: Digest) -> PathBuf {
+pub(crate) fn object_path(digest: Digest) -> PathBuf {
     format!("cas/{:02x}/{digest}", digest.shard()).into()
 }
 

@@ -128,6 +128,15 @@ pub(super) struct Freed {
     pub bytes: Word,
 }
 
+/// The counters of one space of keys.
+#[repr(C)]
+pub(super) struct SpaceRow {
+    /// A hash of the name, which claims the row; 0 while it is free.
+    pub claim: Word,
+    pub name: [Word; 4],
+    pub counters: [Word; 5],
+}
+
 #[repr(C)]
 pub(super) struct State {
     pub counters: [Word; 32],
@@ -156,7 +165,10 @@ pub(super) struct State {
     pub sent_trees: [Word; 1024],
     /// The threads for which mounts hold something.
     pub openers: [Word; 8192],
-    further_counts: [Count; 3],
+    further_counts: [Count; 3 + 256],
+    /// Moves when a token is renewed.
+    pub token_changes: Word,
+    pub spaces: [SpaceRow; 32],
 }
 
 impl State {

@@ -14,7 +14,7 @@ use super::dir::{FileId, Meta, attempt};
 use super::limits::reservation_for;
 use super::trailing::TrailingHasher;
 
-use super::{Dir, Limits, STAGING, Session, Settings};
+use super::{Dir, Limits, STAGING, Session, Settings, Syncs};
 use crate::digest::{Blob, Hasher};
 use crate::error::{Result, err};
 use crate::wait::Wait;
@@ -75,6 +75,7 @@ pub(crate) struct Staging {
     session: Arc<Session>,
     settings: Arc<Settings>,
     limits: Arc<Limits>,
+    syncs: Arc<Syncs>,
 }
 
 impl Staging {
@@ -260,9 +261,10 @@ impl Staged {
     }
 
     /// Puts the bytes on disk, if the settings ask for that.
-    pub(super) fn sync(&mut self, _: Wait) -> Result<()> {
+    pub(super) fn sync(&mut self, wait: Wait) -> Result<()> {
         if self.state == State::Dirty && self.staging.settings.get().sync {
-            let synced = self.attempt("sync", File::sync_all);
+            let synced =
+                self.staging.syncs.clone().sync(wait, || self.attempt("sync", File::sync_all));
             self.note_sync(synced.is_ok());
             synced?;
         }

@@ -137,6 +137,10 @@ impl Manifest {
         self.packs().map(Pack::blob).filter(|&blob| seen.insert(blob)).collect()
     }
 
+    pub fn stored_size(&self) -> u64 {
+        self.parts().iter().map(|part| part.size).sum()
+    }
+
     /// Divides the files of `outline` among the packs, so that threads can unpack them side by side.
     pub fn stretches<'a>(
         &'a self,

@@ -150,3 +150,17 @@ fn its_saves_and_its_tree_with_times_are_read() {
         listing(&format!("far{number}"));
     }
 }
+
+#[test]
+fn its_token_and_the_key_of_a_tool_are_read() {
+    let sandbox = copy_of("v2/store");
+    sandbox.configure("remote", "none");
+    assert_eq!(sandbox.token(&["--read-only"]), "1".repeat(64));
+    let far = sandbox.with_store("far");
+    let remote = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/format/v2/remote");
+    far.configure("remote", &format!("file://{}", remote.display()));
+    for host in [&*sandbox, &far] {
+        let found = host.serve(&[]).ask("GET", "/v8/artifacts/0f1e").is(200).says("artifact");
+        assert_eq!(found.header("x-artifact-tag"), Some("signed="));
+    }
+}

@@ -21,6 +21,7 @@ mod rootless;
 mod saves;
 mod systemd;
 mod through_mount;
+mod tools;
 mod unit;
 mod users;
 

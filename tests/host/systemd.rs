@@ -6,7 +6,7 @@ use rustix::process::Signal;
 
 use crate::host::{ALICE, BOB, Host};
 use crate::servers::HttpCache;
-use crate::support::{Blob, eventually};
+use crate::support::{Blob, Client, eventually};
 use crate::unit::{Service, Unit};
 use crate::{mounts_at, project_file};
 
@@ -119,4 +119,25 @@ fn the_user_service_mounts_without_privileges() {
     service.stop();
     assert!(host.store_of(ALICE).stores(&blob));
     assert_eq!(mounts_at(format!("{home}/digestfs")), 0);
+}
+
+#[test]
+#[ignore = "needs root and systemd"]
+fn both_units_of_the_server_serve_without_fuse_or_privileges() {
+    let host = Host::begin();
+    install(&host);
+    let options = "DIGESTFS_SERVE_OPTIONS=--no-auth --listen 127.0.0.1:0\n";
+    let home = host.path(format!("home/{ALICE}"));
+    for file in [home.join("digestfs/options"), "/etc/digestfs/options".into()] {
+        host.write(file, options);
+    }
+    host.shell("chmod 000 /dev/fuse").ok();
+    let user = Unit::read("user/digestfs-serve.service", &[("%E", home.to_str().unwrap())]);
+    for command in
+        [system_command(&host, "digestfs-serve"), user.command(host.program_as(ALICE, "env"))]
+    {
+        let service = Service::start(&host, command);
+        Client::of(&service.process.stderr_so_far(), "").put("/keys/a/b", "x").is(200);
+        service.stop();
+    }
 }

@@ -6,6 +6,7 @@ mod mount;
 mod process;
 mod sandbox;
 mod seams;
+mod server;
 
 use std::io;
 use std::time::{Duration, Instant};
@@ -14,6 +15,7 @@ pub use mount::Mount;
 pub use process::{Outcome, Process};
 pub use sandbox::{Sandbox, Test};
 pub use seams::{Pause, Seams};
+pub use server::{Answer, Client, Server};
 
 pub const BINARY: &str = env!("CARGO_BIN_EXE_digestfs");
 pub const KIB: usize = 1 << 10;

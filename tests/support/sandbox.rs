@@ -233,11 +233,13 @@ impl Sandbox {
         self.events().into_iter().filter(|event| event["event"] == kind).collect()
     }
 
-    /// The files in the store's staging area, apart from the mounts' notes on themselves.
+    /// The files in the store's staging area, apart from the daemons' notes on themselves.
     pub fn staged_files(&self) -> Vec<PathBuf> {
         let files =
             fs::read_dir(self.store.join("staging")).unwrap().map(|entry| entry.unwrap().path());
-        files.filter(|path| path.extension().is_none_or(|extension| extension != "mount")).collect()
+        files
+            .filter(|path| path.extension().is_none_or(|end| end != "mount" && end != "server"))
+            .collect()
     }
 }
 

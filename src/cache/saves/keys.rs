@@ -12,6 +12,7 @@ use crate::digest::Digest;
 use crate::error::{Result, err};
 use crate::namespace::{NameKey, Namespace, SaveKey};
 use crate::remote::Key;
+use crate::route::Route;
 use crate::store::{Label, Limits, NameVersion, Names, Objects, Record, RemoteItem, Upgrade};
 use crate::wait::{Asks, Wait};
 use crate::{clock, seam};
@@ -30,13 +31,14 @@ pub(in crate::cache) struct SaveKeys {
 
 impl SaveKeys {
     /// Gives the save its key: among the shared saves if the caller is trusted, and else among their own.
+    /// Returns the size of its packs.
     pub fn name(
         &self,
         wait: Wait,
         caller: Caller,
         digest: Digest,
         only_over: Option<&[Digest]>,
-    ) -> Result<()> {
+    ) -> Result<u64> {
         self.upgrade.require(*wait)?;
         let save = self
             .manifests
@@ -44,7 +46,12 @@ impl SaveKeys {
             .ok_or_else(|| missing(digest.into()))?;
         let key = &save.manifest.key;
         let name = if caller.is_trusted { key.shared() } else { key.own(caller.uid) };
-        let label = Some(Label { key: key.to_string(), written: clock::now() });
+        let label = Some(Label {
+            key: key.to_string(),
+            written: clock::now(),
+            size: None,
+            route: Route::NONE,
+        });
         let (target, expires) = (digest.into(), save.manifest.expires);
         let record = Record { target, owner: Some(caller.uid), expires, synced: None, label };
         self.note_tree(wait, &save, (!caller.is_trusted).then_some(caller.uid))?;
@@ -64,7 +71,23 @@ impl SaveKeys {
         if caller.is_trusted {
             self.erase(wait, &key.own(caller.uid))?;
         }
-        self.names.sync(wait, &name)
+        self.names.sync(wait, &name).map(|()| save.manifest.stored_size())
+    }
+
+    /// Takes in a save that another host has sent to this one as its remote, and queues it to be passed on.
+    pub fn receive(&self, wait: Wait, save: &Save) -> Result<()> {
+        self.upgrade.require(*wait)?;
+        self.note_tree(wait, save, None)?;
+        let (name, record) = (save.manifest.key.shared(), record_from_afar(save, wait.route));
+        loop {
+            // It comes once for its key, and once for each prefix.
+            let (version, old) = self.names.read_versioned(&name)?;
+            if old.is_some_and(|old| old.target == record.target)
+                || self.swap(wait, &name, version, &record, None)?
+            {
+                return self.names.sync(wait, &name);
+            }
+        }
     }
 
     /// Takes the remote's save for `key`, unless the one here is recent or still to be uploaded.
@@ -118,12 +141,7 @@ impl SaveKeys {
         let Some(save) = ask()?.filter(|save| !save.manifest.is_expired()) else { return Ok(()) };
         self.upgrade.require(*wait)?;
         self.note_tree(wait, &save, None)?;
-        // A host whose clock is ahead must not have the newest save for ever.
-        let (now, manifest) = (clock::now(), &save.manifest);
-        let label = Some(Label { key: manifest.key.to_string(), written: manifest.saved.min(now) });
-        let target = save.blob.digest.into();
-        let record =
-            Record { target, owner: None, expires: manifest.expires, synced: Some(now), label };
+        let record = Record { synced: Some(clock::now()), ..record_from_afar(&save, Route::NONE) };
         seam::reach("name-loaded");
         while !self.swap(wait, name, version, &record, None)? {
             // A version can move for another name's sake. If this one was changed or removed, that stands.
@@ -173,7 +191,7 @@ impl SaveKeys {
 
     /// A save that can never fit is refused before it has evicted anything.
     pub fn begin_use(&self, caller: Caller, save: &Save) -> Result<()> {
-        self.limits.check_fits(save.manifest.parts().iter().map(|part| part.size).sum())?;
+        self.limits.check_fits(save.manifest.stored_size())?;
         for name in [save.manifest.key.own(caller.uid), save.manifest.key.shared()] {
             if self
                 .names
@@ -215,5 +233,18 @@ impl SaveKeys {
                 return self.names.sync(wait, name).map(|()| !record.is_expired());
             }
         }
+    }
+}
+
+fn record_from_afar(Save { blob, manifest, .. }: &Save, route: Route) -> Record {
+    // A host whose clock is ahead must not have the newest save for ever.
+    let written = manifest.saved.min(clock::now());
+    let label = Some(Label { key: manifest.key.to_string(), written, size: None, route });
+    Record {
+        target: blob.digest.into(),
+        owner: None,
+        expires: manifest.expires,
+        synced: None,
+        label,
     }
 }

@@ -109,7 +109,7 @@ impl SaveList {
         Ok(found.iter().map(|known| known.save).filter(is_here).take(MOST_SIMILAR).collect())
     }
 
-    /// In the order of their keys. A save that has lost a part for good is left out.
+    /// A save that has lost a part for good is left out.
     pub fn describe(&self, _: Wait, caller: Caller, prefix: &str) -> Result<Vec<ListedKey>> {
         let mut listed = Vec::new();
         for Known { name, save, label, .. } in self.visible(caller, prefix)? {
@@ -122,7 +122,7 @@ impl SaveList {
                     key: label.key,
                     id: Id::Tree(manifest.tree.root.digest),
                     size: unpacked_size(&manifest.files),
-                    stored_bytes: parts.iter().map(|part| part.size).sum(),
+                    stored_bytes: manifest.stored_size(),
                     saved: clock::format(label.written),
                     age_seconds: clock::since(label.written).as_secs(),
                     last_used: clock::format(used.min(clock::now())),
@@ -131,7 +131,6 @@ impl SaveList {
                 });
             }
         }
-        listed.sort_by(|a, b| a.key.cmp(&b.key));
         Ok(listed)
     }
 

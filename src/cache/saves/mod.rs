@@ -21,7 +21,8 @@ use super::upload::Uploader;
 use super::{Caller, Response, Session};
 use crate::digest::{Blob, Digest};
 use crate::error::{ErrorKind, Result};
-use crate::namespace::SaveKey;
+use crate::namespace::{SaveKey, Space};
+use crate::store::{Spaces, Traffic};
 use crate::wait::Wait;
 
 /// The spelling of each request is part of the control protocol. A save is named by its manifest's digest.
@@ -38,6 +39,8 @@ pub(crate) enum SaveRequest {
     IsWhole(Digest),
     /// Holds the manifest for the session, and counts as a use of its key.
     Use(Digest),
+    /// Counts a restore: a hit of so many bytes, or a miss.
+    Count(Option<u64>),
     /// Holds a part for the session, unless it is lost.
     HoldPart(Blob),
     /// Points the save's key at it. With `only_over`, the key must have no save but those.
@@ -65,6 +68,7 @@ pub(super) struct Saves {
     list: Arc<SaveList>,
     keys: Arc<SaveKeys>,
     uploader: Arc<Uploader>,
+    spaces: Arc<Spaces>,
 }
 
 impl Saves {
@@ -75,7 +79,7 @@ impl Saves {
         caller: Caller,
         request: &SaveRequest,
     ) -> Result<Response> {
-        let Self { manifests, list, keys, uploader } = self;
+        let Self { manifests, list, keys, uploader, spaces } = self;
         Ok(match request {
             SaveRequest::Find { key, is_prefix } => {
                 let asked =
@@ -103,11 +107,19 @@ impl Saves {
                 session.keep(save.hold);
                 Response::Found(true)
             }
+            SaveRequest::Count(size) => {
+                spaces.count(
+                    Space::SAVES,
+                    size.map_or(Traffic::Miss, |size| Traffic::Hit(size.min(1 << 40))),
+                );
+                Response::Done
+            }
             &SaveRequest::HoldPart(part) => Response::Found(
                 manifests.hold_part(wait, part)?.map(|hold| session.keep(hold)).is_some(),
             ),
             SaveRequest::Name { save, only_over } => {
-                keys.name(wait, caller, *save, only_over.as_deref())?;
+                let size = keys.name(wait, caller, *save, only_over.as_deref())?;
+                spaces.count(Space::SAVES, Traffic::Write(size));
                 Response::Found(caller.is_trusted)
             }
             SaveRequest::Send(key) => {

@@ -1,5 +1,6 @@
 //! Sending names, each after what it points to.
 
+use std::collections::BTreeSet;
 use std::collections::btree_map::Entry;
 
 use super::{Members, Round, Uploader, is_final};
@@ -7,10 +8,12 @@ use crate::cache::checks::Rigour;
 use crate::digest::Digest;
 use crate::error::{ErrorKind, Result, err};
 use crate::id::Id;
-use crate::namespace::action_result::{self, MAX_REF, REF_SIZES};
+use crate::namespace::action_result::{self, MAX_REF, Meaning, REF_SIZES};
 use crate::namespace::{Format, NameKey, Target};
 use crate::remote::{Key, Source};
+use crate::route::Route;
 use crate::store::{Area, Record, Upload};
+use crate::tree::pack;
 use crate::units::size;
 use crate::{clock, seam};
 
@@ -59,11 +62,12 @@ impl Round<'_> {
                 .content_of(key, record.target.digest(), format)
                 .map(|value| (value, Vec::new())),
             Target::Manifest => self.link_to_save(&record),
+            Target::Entry => self.entry_of(&record).map(|value| (value, Vec::new())),
         };
+        let wait = self.wait.along(record.label.as_ref().map_or(Route::NONE, |label| label.route));
         match value.and_then(|(value, further_entries)| {
             let entries = further_entries.into_iter().chain([Key::Name(key.hash())]);
-            self.crew
-                .for_each(entries, |entry| self.remote.put(self.wait, entry, Source::Bytes(&value)))
+            self.crew.for_each(entries, |entry| self.remote.put(wait, entry, Source::Bytes(&value)))
         }) {
             Ok(()) => self.report(upload),
             Err(error) if is_final(error.kind()) => {
@@ -105,6 +109,28 @@ impl Round<'_> {
         Ok(action_result::encode_ref(target, size))
     }
 
+    /// The value of an entry, once all that it leads to is on the remote.
+    fn entry_of(&self, record: &Record) -> Result<Vec<u8>> {
+        let link = record.link().ok_or_else(|| err!(Missing, "its record is damaged"))?;
+        let mut objects = BTreeSet::from([link.blob.digest]);
+        match link.meaning() {
+            Some(Meaning::Ref(target)) => return self.ref_to(target),
+            Some(Meaning::Packs) => {
+                let index = self.uploader.checks.sound_file(
+                    *self.wait,
+                    link.blob.digest,
+                    Rigour::Always,
+                )?;
+                let index =
+                    index.map(|index| index.read(0, pack::MAX_INDEX as usize)).transpose()?;
+                let packs = index.and_then(|index| pack::decode_index(&index)).unwrap_or_default();
+                objects.extend(packs.iter().map(|pack| pack.blob.digest));
+            }
+            _ => {}
+        }
+        self.ensure_objects(objects).map(|()| link.encode())
+    }
+
     /// The bytes of a name's content, once all that they mention is on the remote.
     fn content_of(&self, key: &NameKey, digest: Digest, format: &Format) -> Result<Vec<u8>> {
         let content =
@@ -125,10 +151,12 @@ impl Round<'_> {
     }
 
     fn has_ref_at(&self, key: Key) -> Result<bool> {
-        if self.remote.size(self.wait, key)?.is_none_or(|size| !REF_SIZES.contains(&size)) {
+        // A digestfs server looks for itself before it passes a result on.
+        let wait = self.wait.along(Route::END);
+        if self.remote.size(wait, key)?.is_none_or(|size| !REF_SIZES.contains(&size)) {
             return Ok(false);
         }
-        let value = self.remote.get(self.wait, key, |body| body.read_all(MAX_REF))?;
+        let value = self.remote.get(wait, key, |body| body.read_all(MAX_REF))?;
         Ok(value.is_some_and(|value| action_result::resembles_ref(&value)))
     }
 

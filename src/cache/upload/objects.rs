@@ -12,7 +12,9 @@ use crate::cache::checks::Rigour;
 use crate::digest::Digest;
 use crate::error::{Error, ErrorKind, Result, err};
 use crate::remote::{Key, Source};
+use crate::route::Route;
 use crate::store::{EventKind, Upload};
+use crate::wait::Wait;
 use crate::{seam, tree};
 
 /// After this many objects in a row that the remote lacked, small ones are sent without asking.
@@ -133,7 +135,7 @@ impl Round<'_> {
             && self.misses_in_a_row.load(Ordering::Relaxed) >= FRESH_AFTER
             && fastrand::u8(..16) > 0;
         if !is_surely_new {
-            match self.remote.size(self.wait, Key::Object(digest))? {
+            match self.remote.size(self.asking(here.is_some()), Key::Object(digest))? {
                 Some(size)
                     if here.is_none_or(|here| {
                         here == size && !self.uploader.remote_state.is_copy_bad(digest)
@@ -149,6 +151,11 @@ impl Round<'_> {
         self.uploader.remote_state.note_copy_mended(digest);
         self.report(upload);
         Ok(size)
+    }
+
+    /// What is here can be sent to a server that lacks it, so that need not ask its own remote.
+    pub(super) fn asking(&self, is_here: bool) -> Wait {
+        if is_here { self.wait.along(Route::END) } else { self.wait }
     }
 
     /// Sends the local copy, which may be removed or replaced meanwhile. Returns its size.

@@ -6,10 +6,10 @@ use super::Round;
 use super::objects::nowhere;
 use crate::cache::saves::tree_hint;
 use crate::clock;
-use crate::digest::{Blob, Digest};
+use crate::digest::Blob;
 use crate::error::Result;
 use crate::namespace::{Namespace, action_result};
-use crate::remote::{Key, Stat};
+use crate::remote::Key;
 use crate::store::{Record, Upload};
 
 /// A bucket's rules expire an object by the time of its upload, however often it is used.
@@ -47,9 +47,15 @@ impl Round<'_> {
     /// It asks every time, since a part that was lost a moment ago must go again too.
     fn send_part(&self, Blob { digest, size }: Blob) -> Result<()> {
         let send = || {
-            let found =
-                self.remote.stat(self.wait, Key::Object(digest))?.filter(|it| it.size == size);
-            if found.is_some_and(|stat| !self.is_worth_replacing(digest, stat)) {
+            let is_here = self.uploader.objects.stat(digest)?.is_some();
+            let found = self
+                .remote
+                .stat(self.asking(is_here), Key::Object(digest))?
+                .filter(|it| it.size == size);
+            let is_old = |time| is_here && clock::since(time) > RESEND_AFTER;
+            if found.is_some_and(|stat| !stat.modified.is_some_and(is_old))
+                && !self.uploader.remote_state.is_copy_bad(digest)
+            {
                 return Ok(());
             }
             self.put_object(digest)?;
@@ -58,11 +64,5 @@ impl Round<'_> {
             Ok(())
         };
         self.alone(Upload::Object(digest), || Ok(false), send)
-    }
-
-    fn is_worth_replacing(&self, digest: Digest, stat: Stat) -> bool {
-        let is_old = stat.modified.is_some_and(|time| clock::since(time) > RESEND_AFTER);
-        self.uploader.remote_state.is_copy_bad(digest)
-            || is_old && matches!(self.uploader.objects.stat(digest), Ok(Some(_)))
     }
 }

@@ -17,9 +17,12 @@ use super::uploads::Upload;
 use super::uses::USE_WINDOW;
 use super::{Areas, Dir, Mapping, Settings, Staging, Uploads};
 use crate::clock;
+use crate::digest::Blob;
 use crate::error::{Context, Result};
 use crate::id::Id;
 use crate::namespace::NameKey;
+use crate::namespace::action_result::Link;
+use crate::route::Route;
 use crate::wait::Wait;
 pub(crate) use pins::PinReader;
 
@@ -45,9 +48,30 @@ pub(crate) struct Record {
 pub(crate) struct Label {
     pub key: String,
     pub written: SystemTime,
+    /// Of the target, for an entry.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub size: Option<u64>,
+    /// The stores that have passed it on to this one.
+    #[serde(default, skip_serializing_if = "Route::is_none")]
+    pub route: Route,
 }
 
 impl Record {
+    /// A local write of an entry, which has come along `route`.
+    pub fn of_entry(Link { path: key, blob }: Link, route: Route) -> Self {
+        let label = Some(Label { key, written: clock::now(), size: Some(blob.size), route });
+        Self { target: blob.digest.into(), owner: None, expires: None, synced: None, label }
+    }
+
+    /// What it is on a remote, if it is the record of an entry.
+    pub fn link(&self) -> Option<Link> {
+        let label = self.label.as_ref()?;
+        Some(Link {
+            path: label.key.clone(),
+            blob: Blob { digest: self.target.digest(), size: label.size? },
+        })
+    }
+
     pub fn is_expired(&self) -> bool {
         self.expires.is_some_and(|expires| expires <= clock::now())
     }
@@ -86,13 +110,23 @@ impl Names {
 
     /// The record as it is stored, expired or not. One that cannot be parsed is absent.
     pub fn read(&self, key: &NameKey) -> Result<Option<Record>> {
-        let bytes = self.root.read(path_of(key), 4096)?;
-        Ok(bytes.and_then(|bytes| serde_json::from_slice(&bytes).ok()))
+        Ok(self.read_with_use(key)?.map(|(record, _)| record))
+    }
+
+    /// The record, and when it was last used.
+    pub fn read_with_use(&self, key: &NameKey) -> Result<Option<(Record, SystemTime)>> {
+        let read = self.root.read_with_meta(&path_of(key), 4096)?;
+        Ok(read.and_then(|(bytes, meta)| Some((serde_json::from_slice(&bytes).ok()?, meta.used))))
     }
 
     /// The record, and a version that no later state of the name has.
     pub fn read_versioned(&self, key: &NameKey) -> Result<(NameVersion, Option<Record>)> {
         Ok((self.version(key), self.read(key)?))
+    }
+
+    /// A number that moves when any name in `area` changes. `None` while one does.
+    pub fn settled_edits(&self, area: Area) -> Option<u64> {
+        self.areas.settled_edits(area)
     }
 
     /// When the name was last written or used.
@@ -101,8 +135,13 @@ impl Names {
     }
 
     pub fn record_use(&self, key: &NameKey) {
-        let is_recent = |used| clock::now().duration_since(used).is_ok_and(|age| age <= USE_WINDOW);
-        if matches!(self.last_use(key), Ok(Some(used)) if !is_recent(used)) {
+        if let Ok(Some(used)) = self.last_use(key) {
+            self.record_use_since(key, used);
+        }
+    }
+
+    pub fn record_use_since(&self, key: &NameKey, last_use: SystemTime) {
+        if !clock::now().duration_since(last_use).is_ok_and(|age| age <= USE_WINDOW) {
             self.areas.set_used(key.into(), key.name.as_os_str(), clock::now());
         }
     }

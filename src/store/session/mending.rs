@@ -26,6 +26,9 @@ impl Session {
         log::warn!("run/state in the store held garbage, so its counters start again from zero");
         let shared = &self.shared;
         shared.counters.iter().chain([&shared.failed_uploads]).for_each(|count| count.set(0));
+        for row in &shared.spaces {
+            row.counters.iter().chain([&row.claim]).for_each(|word| word.set(0));
+        }
         for count in shared.counts() {
             // Without a stamp, the next audit recounts it.
             [&count.bytes, &count.entries, &count.stamp].iter().for_each(|word| word.set(0));

@@ -15,6 +15,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use parking_lot::Mutex;
 use rustix::fs::OFlags;
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use self::peers::own_version;
@@ -52,6 +53,14 @@ pub(crate) struct MountInfo {
     pub log: Option<String>,
     /// Why it takes the remote to be down, if it does.
     pub remote_outage: Option<String>,
+}
+
+/// What an HTTP server tells `status` and `env` about itself.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct ServerInfo {
+    pub address: std::net::SocketAddr,
+    pub pid: u32,
+    pub read_only: bool,
 }
 
 impl Session {
@@ -230,20 +239,41 @@ impl Session {
     }
 
     pub fn describe_mount(&self, info: &MountInfo) -> Result<()> {
-        let text = serde_json::to_vec(info).cannot(|| "describe the mount")?;
-        let (staging, name) = (self.staging_dir()?, self.file_name(self.locks.slot, "mount"));
+        self.describe("mount", info)
+    }
+
+    pub fn describe_server(&self, info: &ServerInfo) -> Result<()> {
+        self.describe("server", info)
+    }
+
+    fn describe(&self, kind: &str, info: &impl Serialize) -> Result<()> {
+        let text = serde_json::to_vec(info).cannot(|| format!("describe the {kind}"))?;
+        let (staging, name) = (self.staging_dir()?, self.file_name(self.locks.slot, kind));
         staging.write_to(&self.new_file_name(), &text, &staging, &name)
     }
 
     pub fn mounts(&self) -> Result<Vec<MountInfo>> {
-        let mut mounts = Vec::new();
+        self.described("mount", |mount: &MountInfo| mount.path.clone())
+    }
+
+    /// Those that take writes come first.
+    pub fn servers(&self) -> Result<Vec<ServerInfo>> {
+        self.described("server", |server: &ServerInfo| (server.read_only, server.address))
+    }
+
+    fn described<T: DeserializeOwned, K: Ord>(
+        &self,
+        kind: &str,
+        order: fn(&T) -> K,
+    ) -> Result<Vec<T>> {
+        let mut found = Vec::new();
         for (_, Process { slot, .. }) in self.locks.holders(Domain::Session)? {
-            let path = format!("{STAGING}/{}", self.file_name(slot, "mount"));
+            let path = format!("{STAGING}/{}", self.file_name(slot, kind));
             let text = self.root.read(path, 1 << 16)?.unwrap_or_default();
-            mounts.extend(serde_json::from_slice::<MountInfo>(&text));
+            found.extend(serde_json::from_slice(&text));
         }
-        mounts.sort_by(|a, b| a.path.cmp(&b.path));
-        Ok(mounts)
+        found.sort_by_key(order);
+        Ok(found)
     }
 
     /// The log that daemons in the background share, and its path. A long one is moved aside first.

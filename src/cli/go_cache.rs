@@ -1,0 +1,64 @@
+//! `go-cache`.
+
+use std::fs::File;
+use std::io::{self, BufReader};
+use std::path::PathBuf;
+
+use super::access::Access;
+use super::{Globals, YES};
+use crate::cache::{Body, Origin, Request, Response, ToolRequest};
+use crate::digest::{Blob, CHUNK, Digest};
+use crate::error::Result;
+use crate::go::{self, Keys};
+use crate::namespace::ToolKey;
+use crate::store::{IfAbsent, object_path};
+
+struct Reached {
+    access: Access,
+    may_write: bool,
+}
+
+pub(super) fn go_cache(globals: &Globals, read_only: bool) -> anyhow::Result<u8> {
+    let access = Access::open(globals, IfAbsent::Create)
+        .inspect_err(|error| log::warn!("Go gets no cache: {error:#}"));
+    let cache = access.ok().map(|access| {
+        let ask = || access.request(Request::Tool(ToolRequest::MayWrite), &());
+        let may_write = !read_only
+            && ask().inspect_err(|error| log::warn!("Go only reads the cache: {error}")).is_ok();
+        Reached { access, may_write }
+    });
+    let keys = cache.as_ref().map(|cache| cache as &dyn Keys);
+    go::serve(keys, BufReader::with_capacity(CHUNK, io::stdin()), io::stdout())?;
+    cache.inspect(|cache| cache.access.settle());
+    Ok(YES)
+}
+
+impl Keys for Reached {
+    fn get(&self, key: ToolKey) -> Result<Option<Body>> {
+        match self.access.request(Request::Tool(ToolRequest::Get(key)), &())? {
+            Response::Body(body) => Ok(body),
+            other => Err(other.unexpected()),
+        }
+    }
+
+    fn put(&self, key: ToolKey, mut body: &File, blob: Blob) -> Result<bool> {
+        if self.may_write {
+            let import = self.access.import(false)?;
+            if !import.reuse(blob.digest, Origin::Name)? {
+                import.add(&mut body, Some(blob.size), Origin::Name, Some(blob.digest))?;
+            }
+            import.commit()?;
+            self.access.request(Request::Tool(ToolRequest::Put(key, blob)), &())?;
+        }
+        Ok(self.may_write)
+    }
+
+    fn path_of(&self, digest: Digest) -> PathBuf {
+        match &self.access {
+            Access::Direct(..) => self.access.store_path().join(object_path(digest)),
+            Access::Mounted(client) => {
+                client.mount.mount_point.join("by-digest").join(digest.to_string())
+            }
+        }
+    }
+}

@@ -1,0 +1,34 @@
+//! An HTTP server without a mount, from start to end.
+
+use std::path::Path;
+
+use crossbeam_channel::{bounded, select};
+
+use super::listeners::Addresses;
+use super::serve::{clear_up, raise_descriptor_limit};
+use super::{background, notify, signals};
+use crate::cache::Cache;
+use crate::error::Result;
+use crate::store::IfAbsent;
+
+/// Serves the store until it is removed, or a signal comes. The process must exit afterwards.
+pub(crate) fn serve_http(store: &Path, addresses: &Addresses, read_only: bool) -> Result<()> {
+    raise_descriptor_limit();
+    let listeners = addresses.bind()?;
+    let (cache, signalled) = (Cache::at(store, IfAbsent::Create)?, signals::watch()?);
+    let (tell_lost, lost) = bounded(1);
+    background::start(&cache, !read_only, None, &tell_lost)?;
+    listeners.serve(&cache, None, read_only)?;
+    notify::notify("READY=1");
+    log::info!("serving {:?}", cache.store.root.path());
+    let outcome = select! {
+        recv(lost) -> cause => cause.map_or(Ok(()), |cause| Err(cause.cure("start the server again"))),
+        recv(signalled) -> _ => Ok(()),
+    };
+    notify::notify("STOPPING=1");
+    match outcome {
+        Ok(()) => clear_up(None, cache),
+        Err(_) => cache.store.presence.leave_usable()?,
+    }
+    outcome
+}

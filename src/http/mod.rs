@@ -1,0 +1,118 @@
+//! The HTTP door: a cache for build tools, and a remote for other hosts.
+//!
+//! A request starts on one of the runtime's threads, with a budget that allows no waiting. What needs more
+//! is run again on a thread that may block.
+
+mod access;
+mod body;
+mod dav;
+mod listener;
+mod patience;
+mod reading;
+mod reply;
+mod target;
+mod writing;
+
+use std::sync::Arc;
+
+use http::{Method, Request, StatusCode};
+use hyper::body::Incoming;
+
+pub(crate) use listener::Listener;
+use reply::Refusal;
+pub(crate) use reply::{Reply, reply};
+use target::Target;
+
+use crate::cache::{Parts, Role};
+use crate::error::{Context, Need, Result};
+use crate::route::Route;
+use crate::wait::{Budget, Wait};
+
+#[derive(Clone, Copy)]
+pub(crate) struct Options {
+    pub read_only: bool,
+    pub no_auth: bool,
+}
+
+/// Serves `cache` until the process ends.
+pub(crate) fn serve(listener: Listener, cache: Arc<Parts>, options: Options) -> Result<()> {
+    listener.serve(listener::MOST_CONNECTIONS, move |request| {
+        let cache = cache.clone();
+        async move { answer(cache, options, request).await.unwrap_or_else(Refusal::into_reply) }
+    })
+}
+
+/// One request that has been let in.
+#[derive(Clone)]
+struct Visit {
+    cache: Arc<Parts>,
+    role: Role,
+    /// That of a digestfs which has this server as its remote. A tool has none.
+    route: Option<Route>,
+}
+
+async fn answer(
+    cache: Arc<Parts>,
+    options: Options,
+    request: Request<Incoming>,
+) -> Result<Reply, Refusal> {
+    let (head, body) = request.into_parts();
+    let role = access::role(&cache.tokens, options, &head.headers)?;
+    let target = Target::parse(head.uri.path())?;
+    let visit = Visit { cache, role, route: access::route(&head.headers) };
+    let is_write = matches!(head.method.as_str(), "PUT" | "DELETE" | "MKCOL");
+    if is_write && (role == Role::Reader || options.read_only) {
+        return Err(Refusal::new(StatusCode::FORBIDDEN, "this token or this server is read-only"));
+    }
+    match (head.method.clone(), target) {
+        (Method::GET | Method::HEAD, Target::TurboStatus) => {
+            Ok(reply::json(r#"{"status":"enabled"}"#))
+        }
+        (Method::POST, Target::TurboEvents) => {
+            writing::skip(body).await.map(|()| reply::json("{}"))
+        }
+        (Method::GET | Method::HEAD, Target::Item(item)) => visit.read(item, &head).await,
+        (Method::PUT, Target::Item(item)) => visit.write(item, &head.headers, body).await,
+        (Method::DELETE, Target::Item(item)) => visit.delete(item).await,
+        (Method::GET | Method::HEAD, Target::Collection) => Err(Refusal::missing()),
+        (method, target) => {
+            writing::skip(body).await?;
+            visit.dav(&method, target, head.uri.path()).await
+        }
+    }
+}
+
+impl Visit {
+    fn budget(&self) -> Budget {
+        let budget = Budget::NONE.sharing_syncs().along(self.route.unwrap_or(Route::NONE));
+        if budget.route.has_ended() { budget.locally() } else { budget }
+    }
+
+    /// Whether the request has been here before.
+    fn is_echo(&self) -> bool {
+        self.route.is_some_and(|route| route.has(self.cache.number))
+    }
+
+    /// Runs `work` here, and again where it may wait if it needs to.
+    async fn run<T: Send + 'static>(
+        &self,
+        work: impl Fn(&Self, Budget) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        match work(self, self.budget()) {
+            Err(error) if error.need().is_some() => {
+                self.block(move |visit, wait| work(visit, *wait)).await
+            }
+            done => done,
+        }
+    }
+
+    async fn block<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Self, Wait) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let (visit, wait) = (self.clone(), self.budget().allowing(Need::Remote).remote()?);
+        tokio::task::spawn_blocking(move || work(&visit, wait))
+            .await
+            .cannot(|| "finish the request")?
+    }
+}

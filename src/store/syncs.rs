@@ -1,0 +1,73 @@
+//! Letting many small writers share one sync of the filesystem.
+
+use std::time::{Duration, Instant};
+
+use derive_new::new;
+use parking_lot::{Condvar, Mutex, MutexGuard};
+
+use super::Dir;
+use crate::error::{Error, Result};
+use crate::wait::Wait;
+
+/// From this many writers on, they share.
+const CROWD: usize = 4;
+/// A sync of the filesystem also waits for all that builds have written to it. After one that took this long,
+/// writers sync their own files for so many times as long.
+const SLOW: (Duration, u32) = (Duration::from_millis(100), 20);
+
+#[derive(new)]
+#[new(visibility = "pub(super)")]
+pub(crate) struct Syncs {
+    /// Opened for this alone, since the kernel reports a failure once to each open file.
+    root: Dir,
+    #[new(default)]
+    state: Mutex<State>,
+    #[new(default)]
+    has_ended: Condvar,
+}
+
+#[derive(Default)]
+struct State {
+    writers: usize,
+    begun: u64,
+    ended: u64,
+    avoided_until: Option<Instant>,
+    /// The kernel reports a failure once, and not whose file it hit. So after one, none is shared again.
+    failure: Option<Error>,
+}
+
+impl Syncs {
+    /// Runs `alone`, or else waits for a sync of the whole filesystem that began after this call.
+    pub(super) fn sync(&self, wait: Wait, alone: impl FnOnce() -> Result<()>) -> Result<()> {
+        if !wait.shares_syncs {
+            return alone();
+        }
+        let mut state = self.state.lock();
+        state.writers += 1;
+        let is_avoided = state.failure.is_some() || state.avoided_until > Some(Instant::now());
+        let synced = match state.writers < CROWD || is_avoided {
+            true => MutexGuard::unlocked(&mut state, alone),
+            false => self.together(&mut state),
+        };
+        state.writers -= 1;
+        synced
+    }
+
+    fn together(&self, state: &mut MutexGuard<'_, State>) -> Result<()> {
+        let wanted = state.begun + 1;
+        while state.ended < wanted && state.failure.is_none() {
+            if state.begun > state.ended {
+                self.has_ended.wait(state);
+                continue;
+            }
+            state.begun += 1;
+            let began = Instant::now();
+            state.failure = MutexGuard::unlocked(state, || self.root.sync_filesystem()).err();
+            state.avoided_until =
+                (began.elapsed() > SLOW.0).then(|| began + began.elapsed() * SLOW.1);
+            state.ended += 1;
+            self.has_ended.notify_all();
+        }
+        state.failure.clone().map_or(Ok(()), Err)
+    }
+}

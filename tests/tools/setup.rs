@@ -1,0 +1,55 @@
+//! `token` and `env`.
+
+use std::os::unix::fs::PermissionsExt;
+
+use crate::support::Sandbox;
+
+#[test]
+fn a_token_lasts_until_it_is_renewed_and_shows_nowhere() {
+    let sandbox = Sandbox::begin();
+    let server = sandbox.serve(&[]);
+    let (token, reader) = (sandbox.token(&[]), sandbox.token(&["--read-only"]));
+    assert!(token.len() >= 32 && token != reader);
+    assert_eq!(sandbox.store.join("token").metadata().unwrap().permissions().mode() & 0o077, 0);
+    server.put("/keys/a/b", "x").is(200);
+    server.put(&format!("/cas/{}", "0".repeat(64)), "wrong").is(400);
+
+    let renewed = sandbox.token(&["--renew"]);
+    server.ask("GET", "/keys/a/b").is(401);
+    server.with_token(&renewed).ask("GET", "/keys/a/b").is(200);
+    let shown = format!("{}{:?}{}", sandbox.status(), sandbox.events(), server.stop());
+    assert!([token, reader, renewed].iter().all(|token| !shown.contains(token)));
+}
+
+#[test]
+fn what_env_prints_is_safe_to_eval_whatever_the_store_is_called() {
+    let sandbox = Sandbox::begin();
+    for name in ["a b", "it's $(touch run)", "\"`touch run`\" and '\n\\"] {
+        let host = sandbox.with_store(name);
+        let server = host.serve(&[]);
+        let script = r#"eval "$(digestfs env)"; printf '%s\n' "$TURBO_API" "$TURBO_TOKEN" "$GOCACHEPROG $DIGESTFS_STORE""#;
+        let printed = host.shell(script).ok().stdout;
+        assert!(
+            printed.starts_with(&format!("{}\n{}\n", server.url(), host.token(&[]))),
+            "{printed}"
+        );
+        assert!(printed.contains(name) && !sandbox.path("run").exists());
+    }
+}
+
+#[test]
+fn env_says_what_it_lacks_and_gives_a_reader_only_the_readers_token() {
+    let sandbox = Sandbox::begin();
+    let (token, reader) = (sandbox.token(&[]), sandbox.token(&["--read-only"]));
+    sandbox.run(&["env"]).exits(2).says("digestfs serve");
+    assert!(sandbox.run(&["env", "go"]).ok().stdout.starts_with("export GOCACHEPROG="));
+    let server = sandbox.serve(&[]);
+    sandbox.run(&["env", "gradle", "ccache"]).exits(2).says("alone");
+    for tool in ["ccache", "sccache", "turbo", "nx", "gradle", "bazel"] {
+        let printed = sandbox.run(&["env", "--read-only", tool]).ok().stdout;
+        assert!(printed.contains(&reader) && !printed.contains(&token), "{printed}");
+    }
+    server.process.signal(rustix::process::Signal::KILL);
+    drop(server);
+    sandbox.run(&["env"]).exits(2).says("no server");
+}
