@@ -4,6 +4,7 @@ use std::ffi::{OsStr, OsString};
 use std::io::Write;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::unix::ffi::OsStrExt;
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use serde_json::json;
@@ -12,6 +13,8 @@ use super::access::Access;
 use super::args::Tool;
 use super::{Globals, YES, output};
 use crate::cache::{Grant, Request, Response, ToolRequest};
+use crate::clock::Backoff;
+use crate::seam;
 use crate::store::IfAbsent;
 
 const BY_VARIABLES: [Tool; 5] = [Tool::Ccache, Tool::Sccache, Tool::Go, Tool::Turbo, Tool::Nx];
@@ -24,7 +27,8 @@ fn grant(globals: &Globals, if_absent: IfAbsent, read_only: bool, renew: bool) -
         Response::Grant(grant) => grant,
         other => return Err(other.unexpected().into()),
     };
-    if grant.read_only && !read_only {
+    // `env` asks again while there is no server.
+    if grant.read_only && !read_only && (grant.server.is_some() || if_absent == IfAbsent::Create) {
         log::warn!("this is read-only, since the mount has no --trust-users");
     }
     Ok(grant)
@@ -100,7 +104,18 @@ struct Server {
 }
 
 impl Server {
+    /// Waits for a moment, since a script may have started the server in the line before.
     fn find(globals: &Globals, read_only: bool) -> Result<Self> {
+        let mut backoff = Backoff::new(Duration::from_secs(2));
+        loop {
+            match Self::look(globals, read_only) {
+                Err(_) if backoff.wait() => seam::reach("no-server-yet"),
+                found => return found,
+            }
+        }
+    }
+
+    fn look(globals: &Globals, read_only: bool) -> Result<Self> {
         let Grant { token, read_only, server } = grant(globals, IfAbsent::Fail, read_only, false)?;
         let server = server.context(
             "no server is running on this store; start `digestfs serve`, or mount with --listen",

@@ -121,6 +121,8 @@ impl<'a> Run<'a> {
     }
 }
 
+const SHARDED: [&str; 3] = ["cas", "ac", "keys"];
+
 fn usage_on_disk(store: &Path) -> u64 {
     fn below(directory: &Path) -> u64 {
         let entries = fs::read_dir(directory).into_iter().flatten();
@@ -131,7 +133,7 @@ fn usage_on_disk(store: &Path) -> u64 {
     }
     let bins =
         ["pins", "refs", "quarantine", "uploads"].map(|bin| with_all_below(&store.join(bin)));
-    bins.iter().sum::<u64>() + below(&store.join("cas")) + below(&store.join("ac"))
+    bins.iter().sum::<u64>() + SHARDED.map(|it| below(&store.join(it))).iter().sum::<u64>()
 }
 
 /// The numbers of the operations in `log`. Of the looks at the hundreds of shards that the store
@@ -142,7 +144,7 @@ fn points(log: &[String], store: &Path) -> Vec<usize> {
         let (verb, path) = line.split_once(" \"").unwrap();
         let path = Path::new(path.trim_end_matches('"'));
         let parent = path.parent().unwrap();
-        let is_shard = parent == store.join("cas") || parent == store.join("ac");
+        let is_shard = SHARDED.iter().any(|directory| parent == store.join(directory));
         let is_absent_shard =
             is_shard && !log.iter().any(|other| other.contains(&format!("{}/", path.display())));
         let is_routine = is_absent_shard || parent == store.join("run");

@@ -53,3 +53,15 @@ fn env_says_what_it_lacks_and_gives_a_reader_only_the_readers_token() {
     drop(server);
     sandbox.run(&["env"]).exits(2).says("no server");
 }
+
+#[test]
+fn env_waits_for_a_server_that_is_just_starting() {
+    let sandbox = Sandbox::begin();
+    let (steered, seams) = sandbox.steered();
+    let pause = seams.pause("no-server-yet");
+    let mut env = steered.start(&["env", "turbo"]);
+    pause.wait_until_reached();
+    let server = sandbox.serve(&[]);
+    pause.resume();
+    assert!(env.wait().ok().stdout.contains(&server.url()));
+}
