@@ -47,6 +47,7 @@ pub(super) fn env(globals: &Globals, tools: &[Tool], read_only: bool) -> Result<
     let (tools, mut out) = (if tools.is_empty() { &BY_VARIABLES } else { tools }, output::stdout());
     // Go alone needs none.
     let server = (tools != [Tool::Go]).then(|| Server::find(globals, read_only)).transpose()?;
+    let read_only = server.as_ref().map_or(read_only, |server| server.read_only);
     let mut variables = Variables::new();
     for &tool in tools {
         match (tool, &server) {
@@ -120,6 +121,10 @@ impl Server {
         let server = server.context(
             "no server is running on this store; start `digestfs serve`, or mount with --listen",
         )?;
+        // Settings that only read look safe to hand out, so they must be.
+        if server.read_only && !read_only {
+            return Self::look(globals, true);
+        }
         let mut address = server.address;
         if address.ip().is_unspecified() {
             address.set_ip(if address.is_ipv4() {
@@ -128,7 +133,7 @@ impl Server {
                 Ipv6Addr::LOCALHOST.into()
             });
         }
-        Ok(Self { address, token, read_only: read_only || server.read_only })
+        Ok(Self { address, token, read_only })
     }
 
     fn variables(&self, tool: Tool) -> Variables {

@@ -131,7 +131,7 @@ impl Globals {
         let Some(mount) = daemon::mount_at(&location)? else { return Ok(location) };
         std::fs::read_dir(&mount.store).map_err(|cause| {
             anyhow!(
-                "cannot open {:?}, the store behind {location:?}: {cause}; config, gc, rm and verify \
+                "cannot open {:?}, the store behind {location:?}: {cause}; config, gc, rm, serve and verify \
                  do not work through a mount, so run this on its host as the store's owner",
                 mount.store
             )

@@ -91,7 +91,8 @@ fn print_status(status: &Status) -> io::Result<()> {
     }
     for server in &status.servers {
         let kind = if server.read_only { ", read-only" } else { "" };
-        row("server", format!("http://{}{kind}, process {}", server.address, server.pid))?;
+        let access = if server.no_auth { ", needs no token" } else { "" };
+        row("server", format!("http://{}{kind}{access}, process {}", server.address, server.pid))?;
     }
     for (space, counts) in &status.spaces {
         let (read, written) = (size(counts.hit_bytes), size(counts.written_bytes));

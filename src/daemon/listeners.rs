@@ -44,12 +44,9 @@ impl Listeners {
     pub fn serve(self, cache: &Cache, fs: Option<Arc<Fs>>, read_only: bool) -> Result<()> {
         self.metrics.map_or(Ok(()), |metrics| metrics.serve(cache.clone(), fs))?;
         let Some(listener) = self.cache else { return Ok(()) };
-        let info = ServerInfo { address: listener.address, pid: std::process::id(), read_only };
-        http::serve(
-            listener,
-            cache.parts.clone(),
-            http::Options { read_only, no_auth: self.no_auth },
-        )?;
+        let (address, no_auth) = (listener.address, self.no_auth);
+        let info = ServerInfo { address, pid: std::process::id(), read_only, no_auth };
+        http::serve(listener, cache.parts.clone(), http::Options { read_only, no_auth })?;
         let token = cache.store.tokens.get(Wait::COMMAND, Role::Reader, false);
         if let Err(error) = token.and_then(|_| cache.store.session.describe_server(&info)) {
             log::warn!("`digestfs env` will not find this server: {error}");

@@ -9,7 +9,7 @@ use reqwest::header::{
     ACCEPT_RANGES, AUTHORIZATION, CONTENT_LENGTH, CONTENT_RANGE, HeaderValue, LAST_MODIFIED,
     LOCATION, RANGE,
 };
-use reqwest::{Method, Request, Response};
+use reqwest::{Method, Request, Response, StatusCode};
 use url::Url;
 
 use super::backend::{Attempt, Backend, Download, Failure, Head, Key, Receipt, Span, Stat, TOKEN};
@@ -20,6 +20,8 @@ use crate::address::Login;
 use crate::route::Route;
 
 const ACCESS: &str = "check the user and password in the remote's URL, or DIGESTFS_TOKEN";
+const RIGHT_TO_WRITE: &str = "give a user in the remote's URL, or a DIGESTFS_TOKEN, that may write there; \
+    a digestfs takes refs and saves only with its owner's token";
 const MOST_REDIRECTS: usize = 5;
 /// How bazel-remote words the 500 with which it rejects bytes that do not match their key.
 const MISMATCHES: [&str; 2] = ["sums don't match", "expected hash"];
@@ -98,7 +100,9 @@ fn content_range(response: &Response) -> Option<(u64, Option<u64>)> {
 }
 
 fn judge(method: &Method, response: &Response) -> Failure {
-    wire::judge(method, response, format!("the server answered {}", response.status()), ACCESS)
+    let may_only_read = method == Method::PUT && response.status() == StatusCode::FORBIDDEN;
+    let cure = if may_only_read { RIGHT_TO_WRITE } else { ACCESS };
+    wire::judge(method, response, format!("the server answered {}", response.status()), cure)
 }
 
 fn redirected(from: &Url, response: &Response) -> Attempt<Url> {

@@ -25,7 +25,7 @@ pub(super) fn open_root(path: &Path, if_absent: IfAbsent) -> Result<Dir> {
     let absent = || {
         err!(
             Invalid,
-            "there is no store at {path:?}; check --store, or make one with `mount` or `put`"
+            "there is no store at {path:?}; check --store, or make one with `mount`, `serve` or `put`"
         )
     };
     let root = match Dir::open_root(path) {

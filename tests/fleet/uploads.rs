@@ -112,11 +112,11 @@ fn a_refusal_that_a_mount_meets_fails_the_next_push() {
 
 #[test]
 fn a_lack_of_rights_keeps_uploads_queued() {
-    for status in [401, 403] {
+    for (status, cure) in [(401, "check the user"), (403, "may write")] {
         let ((host, server), blob) = (begin(), Blob::of("kept"));
         server.fail("PUT", "", Fault::Status(status));
         host.put(&blob);
-        host.run(&["push"]).exits(2).says("DIGESTFS_TOKEN");
+        host.run(&["push"]).exits(2).says("DIGESTFS_TOKEN").says(cure);
         assert_eq!((server.count("PUT", ""), lost(&host).len()), (1, 0));
         server.heal();
         host.run(&["push"]).ok();

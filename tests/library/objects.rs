@@ -141,7 +141,8 @@ fn has_wants_all_of_a_tree_and_asks_the_remote_without_fetching() {
     cache.remove(Digest::of("member")).unwrap();
     assert!(!cache.has(tree).unwrap());
     assert!(cache.has(offer(&server, &Blob::of("far")).into()).unwrap());
-    assert_eq!(server.count("GET", ""), 0);
+    // The one entry is that which would lead to a save of the tree.
+    assert_eq!((server.count("GET", ""), server.count("GET", "/ac/")), (1, 1));
 }
 
 #[test]

@@ -135,7 +135,7 @@ fn gradle() {
         ),
     ];
     let script = r#"export GRADLE_USER_HOME=$HOME/.gradle JAVA_HOME=$TOOLS/clients/lib/jvm
-        mkdir -p ~/.gradle/init.d; digestfs env gradle > ~/.gradle/init.d/digestfs.gradle
+        digestfs env gradle | install -Dm600 /dev/stdin ~/.gradle/init.d/digestfs.gradle
         export JAVA_TOOL_OPTIONS=-XX:TieredStopAtLevel=1
         gradle --no-daemon --console=plain compileJava | tee log
         grep -q 'compileJava FROM-CACHE' log || touch "$WORKED"
@@ -194,7 +194,7 @@ fn bazel() {
             "platform(name = 'p')\ngenrule(name = 'g', outs = ['a'], cmd = 'expr 6 \"*\" 7 > $@')\n",
         ),
     ];
-    let script = r#"digestfs env bazel >> ~/.bazelrc
+    let script = r#"digestfs env bazel >> ~/.bazelrc; chmod 600 ~/.bazelrc
         JAVA_HOME=$TOOLS/lib/jvm bazel --batch --host_jvm_args=-XX:TieredStopAtLevel=1 --output_base="$HOME/base" \
             build --noenable_bzlmod --repository_disable_download --repository_cache= \
             --host_platform=//:p --platforms=//:p //:g 2>log || { cat log; exit 1; }

@@ -41,6 +41,7 @@ fn a_read_only_server_takes_no_write_and_an_open_one_stays_on_loopback() {
     sandbox.serve(&["--read-only"]).put("/keys/a/b", "x").is(403);
     let open = sandbox.serve(&["--no-auth"]);
     open.anonymous().put("/keys/a/b", "x").is(200);
+    assert!(sandbox.run(&["status"]).ok().stdout.contains(", needs no token"));
     sandbox.run(&["serve", "--listen", &open.address]).exits(2).says("cannot listen");
     sandbox.run(&["serve", "--no-auth", "--listen", "0.0.0.0:0"]).exits(2).says("loopback");
 }

@@ -55,6 +55,20 @@ fn env_says_what_it_lacks_and_gives_a_reader_only_the_readers_token() {
 }
 
 #[test]
+fn env_prefers_a_server_that_writes_and_otherwise_lets_no_tool_write() {
+    let sandbox = Sandbox::begin();
+    let (token, reader) = (sandbox.token(&[]), sandbox.token(&["--read-only"]));
+    let _reading = [sandbox.serve(&["--read-only"]), sandbox.serve(&["--read-only"])];
+    let printed = sandbox.run(&["env"]).ok().stdout;
+    assert!(printed.contains(&reader) && !printed.contains(&token), "{printed}");
+    assert!(printed.contains("go-cache --read-only"), "{printed}");
+
+    let writing = sandbox.serve(&[]);
+    let printed = sandbox.run(&["env", "turbo"]).ok().stdout;
+    assert!(printed.contains(&token) && printed.contains(&writing.url()), "{printed}");
+}
+
+#[test]
 fn env_waits_for_a_server_that_is_just_starting() {
     let sandbox = Sandbox::begin();
     let (steered, seams) = sandbox.steered();

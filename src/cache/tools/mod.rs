@@ -151,7 +151,8 @@ impl Tools {
             Caller { is_privileged: false, .. } => Role::Writer,
             _ => Role::Owner,
         };
-        let server = (!servers.is_empty()).then(|| servers.remove(own.unwrap_or(0)));
+        let best = own.or(servers.iter().position(|server| !server.read_only));
+        let server = (!servers.is_empty()).then(|| servers.remove(best.unwrap_or(0)));
         Ok(Grant {
             token: self.tokens.get(wait, role, renew)?,
             read_only: role == Role::Reader,

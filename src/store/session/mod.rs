@@ -61,6 +61,7 @@ pub(crate) struct ServerInfo {
     pub address: std::net::SocketAddr,
     pub pid: u32,
     pub read_only: bool,
+    pub no_auth: bool,
 }
 
 impl Session {
