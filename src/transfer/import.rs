@@ -124,16 +124,25 @@ fn import_directory(
     // About what they take in a store, if no two are the same.
     let disk =
         files.iter().fold(0, |sum, file| file.size.next_multiple_of(BLOCK).saturating_add(sum));
-    if disk > SMALL && !(sink.has_room(disk) && sink.make_room(disk).is_ok()) {
-        make_room_for_new(sink, &files).map_err(|error| error.about(format_args!("{root:?}")))?;
-    }
     progress.expect(files.len() as u64);
-    parallel::for_each(2 * parallel::cores(), files, |file| {
-        import_member(sink, file, preserve)
-            .map_err(|error| error.about(format_args!("{:?}", file.path)))?;
-        progress.advance();
-        Ok(())
-    })?;
+    let import_all = |files: Vec<&Unread>| {
+        parallel::for_each(2 * parallel::cores(), files, |file| {
+            import_member(sink, file, preserve)
+                .map_err(|error| error.about(format_args!("{:?}", file.path)))?;
+            progress.advance();
+            Ok(())
+        })
+    };
+    if disk <= SMALL || sink.has_room(disk) && sink.make_room(disk).is_ok() {
+        import_all(files)?;
+    } else {
+        let (distinct, repeats) = make_room_for_new(sink, files)
+            .map_err(|error| error.about(format_args!("{root:?}")))?;
+        import_all(distinct)?;
+        // There is room for one copy of each, so repeats must find theirs published.
+        sink.commit()?;
+        import_all(repeats)?;
+    }
     seam::reach("files-imported");
     import_messages(sink, sketch, root, expected)
 }
@@ -152,23 +161,30 @@ pub(super) fn import_messages(
 }
 
 /// Keeps the members that are stored already, and makes room for the rest together. Otherwise a tree
-/// that cannot fit would empty the cache before it was refused.
-fn make_room_for_new(sink: &dyn Sink, files: &[&Unread]) -> Result<()> {
+/// that cannot fit would empty the cache before it was refused. Returns the distinct files, and those that
+/// repeat one of them.
+fn make_room_for_new<'a>(
+    sink: &dyn Sink,
+    files: Vec<&'a Unread>,
+) -> Result<(Vec<&'a Unread>, Vec<&'a Unread>)> {
     let (seen, needed) = (Mutex::new(HashSet::new()), AtomicU64::new(0));
-    parallel::for_each(2 * parallel::cores(), files, |file| {
+    let are_distinct = parallel::map(2 * parallel::cores(), &files, |file| {
         // The import meets any error again, and names the file.
-        let Ok((file, meta)) = open_member(&file.path) else { return Ok(()) };
+        let Ok((file, meta)) = open_member(&file.path) else { return Ok(true) };
         let mut hasher = Hasher::default();
-        if hasher.catch_up(&file, meta.len()).is_ok()
-            && let Blob { digest, size } = hasher.blob()
-            && { seen.lock().insert(digest) }
-            && !sink.reuse(digest, Origin::File)?
-        {
+        if hasher.catch_up(&file, meta.len()).is_err() {
+            return Ok(true);
+        }
+        let Blob { digest, size } = hasher.blob();
+        let is_distinct = seen.lock().insert(digest);
+        if is_distinct && !sink.reuse(digest, Origin::File)? {
             needed.fetch_add(size.next_multiple_of(BLOCK), Ordering::Relaxed);
         }
-        Ok(())
+        Ok(is_distinct)
     })?;
-    sink.make_room(needed.into_inner())
+    sink.make_room(needed.into_inner())?;
+    let mut are_distinct = are_distinct.into_iter();
+    Ok(files.into_iter().partition(|_| are_distinct.next() == Some(true)))
 }
 
 pub(super) fn open_member(path: &Path) -> Result<(File, Metadata)> {

@@ -33,7 +33,7 @@ fn status_and_gc_say_who_keeps_the_cache_above_its_target() {
     for line in [
         format!("{} as \"job\" until", all[0].hex),
         format!("{} by process {}", all[1].hex, holder.pid()),
-        format!("{} by process {}", all[2].hex, mount.daemon.pid()),
+        format!("{} by process {}", all[2].hex, std::process::id()),
         "beyond the limits".to_owned(),
     ] {
         assert!(text.contains(&line), "no {line:?} in {text}");
