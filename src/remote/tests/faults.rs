@@ -76,7 +76,9 @@ fn a_denial_is_not_retried_and_blocks_nothing_else() {
             server.fail("", "", Fault::Reply(status, format!("<Code>{SECRET}</Code>")));
             assert_fails(fetch(&remote, key()), Unavailable, "check the");
             assert_fails(remote.size(FULL, key()), Unavailable, "check the");
-            assert_fails(remote.put(FULL, key(), Source::Bytes(BYTES)), Unavailable, "check the");
+            let only_reads = status == 403 && !remote.address().to_string().starts_with("s3:");
+            let cure = if only_reads { "that may write there" } else { "check the" };
+            assert_fails(remote.put(FULL, key(), Source::Bytes(BYTES)), Unavailable, cure);
             // A refused HEAD may be followed by a GET.
             assert!(server.count("", "") <= 4 && server.count("PUT", "") == 1);
             assert_eq!(remote.outage(), None);
