@@ -118,6 +118,26 @@ impl Error {
     }
 }
 
+/// An [`Error`] on its way to another process.
+#[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
+pub(crate) struct ErrorRecord {
+    kind: ErrorKind,
+    message: String,
+    errno: Option<i32>,
+}
+
+impl From<Error> for ErrorRecord {
+    fn from(Error { kind, message, errno, .. }: Error) -> Self {
+        Self { kind, message, errno }
+    }
+}
+
+impl ErrorRecord {
+    pub fn into_error(self) -> Error {
+        Error { kind: self.kind, message: self.message, errno: self.errno, need: None }
+    }
+}
+
 /// Cuts the middle out of a text that quotes a long input. The subject is at its start, and the cause
 /// and the cure are at its end.
 pub(crate) fn shorten(text: String) -> String {

@@ -65,6 +65,7 @@ mod clock;
 mod config;
 mod digest;
 mod error;
+mod handover;
 mod id;
 mod namespace;
 mod parallel;

@@ -30,7 +30,7 @@ pub(crate) fn is_set(name: &str) -> bool {
 
 /// The first thread to find `POINT.pause` renames it to `POINT.reached`, and waits until that is
 /// gone. The first to find `POINT.panic` panics.
-pub(crate) fn reach(point: &str) {
+pub(crate) fn reach(point: impl std::fmt::Display) {
     let Some(dir) = controls() else { return };
     let file = |state: &str| dir.join(format!("{point}.{state}"));
     assert!(fs::remove_file(file("panic")).is_err(), "a test asked for a panic at {point}");

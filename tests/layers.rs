@@ -20,7 +20,7 @@ const ROWS: [&[&str]; 9] = [
 ];
 
 /// The bottom row. These may import each other, but not in a cycle.
-const VALUES: [&str; 15] = [
+const VALUES: [&str; 16] = [
     "config",
     "address",
     "namespace",
@@ -28,6 +28,7 @@ const VALUES: [&str; 15] = [
     "digest",
     "id",
     "error",
+    "handover",
     "clock",
     "parallel",
     "progress",

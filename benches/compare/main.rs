@@ -12,6 +12,7 @@ mod distance;
 mod far;
 mod growth;
 mod large;
+mod reload;
 mod remote;
 mod saves;
 mod scale;
@@ -26,7 +27,7 @@ use support::Sandbox;
 
 type Group = (&'static str, fn(&Sandbox));
 
-const GROUPS: [Group; 12] = [
+const GROUPS: [Group; 13] = [
     ("small", small::reads),
     ("build", small::build),
     ("put", small::put),
@@ -37,6 +38,7 @@ const GROUPS: [Group; 12] = [
     ("saves", saves::run),
     ("tools", tools::run),
     ("keys", tools::many_keys),
+    ("reload", reload::run),
     ("scale", scale::run),
     ("growth", growth::run),
 ];

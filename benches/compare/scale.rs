@@ -38,7 +38,7 @@ fn fill(sandbox: &Sandbox, objects: u64) {
 
 /// A field of the daemon's `/proc/PID/status`, in MiB.
 fn memory(mount: &Mount, field: &str) -> f64 {
-    let status = fs::read_to_string(format!("/proc/{}/status", mount.daemon.pid())).unwrap();
+    let status = fs::read_to_string(mount.worker().proc("status")).unwrap();
     let line = status.lines().find_map(|line| line.strip_prefix(field)).unwrap();
     line.trim_matches(|c: char| !c.is_ascii_digit()).parse::<f64>().unwrap() / 1024.0
 }

@@ -1,7 +1,7 @@
 //! On whose behalf something is done.
 
 /// A user of the cache.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
 pub(crate) struct Caller {
     pub uid: u32,
     /// Root or the store's owner.

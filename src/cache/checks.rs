@@ -35,6 +35,10 @@ impl Checks {
             || rigour == Rigour::AsSet && meta.size > 0 && !self.settings.get().verify_reads
     }
 
+    pub fn checked_copy(&self, digest: Digest) -> Option<FileId> {
+        self.checked.get(digest)
+    }
+
     pub fn trust(&self, digest: Digest, copy: FileId) {
         self.checked.put(digest, copy, 1);
     }

@@ -5,13 +5,14 @@ use std::sync::Arc;
 
 use derive_new::new;
 use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
 
 use super::Caller;
 use super::room::Room;
 use super::writer::{Writer, Writers};
 use crate::digest::{Blob, CHUNK, Digest};
-use crate::error::{Context, ErrorKind, Result};
-use crate::store::{Batch, Claim, Claims, Limits, Origin, Publisher};
+use crate::error::{Context, ErrorKind, ErrorRecord, Result};
+use crate::store::{Batch, BatchRecord, Claim, Claims, Limits, Origin, Publisher, Staging};
 use crate::transfer::Sink;
 use crate::wait::Wait;
 
@@ -22,6 +23,7 @@ const MOST_BYTES: u64 = 64 << 20;
 #[new(visibility = "pub(super)")]
 pub(crate) struct Imports {
     limits: Arc<Limits>,
+    staging: Arc<Staging>,
     publisher: Arc<Publisher>,
     claims: Arc<Claims>,
     room: Arc<Room>,
@@ -45,7 +47,31 @@ pub(crate) struct Import {
     committed: Mutex<Result<Batch>>,
 }
 
+/// What another worker needs to go on with an import.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct ImportRecord {
+    caller: Option<Caller>,
+    pending: BatchRecord,
+    last_message: Option<BatchRecord>,
+    claim: Option<u64>,
+    committed: Result<BatchRecord, ErrorRecord>,
+}
+
 impl Imports {
+    pub fn resume(self: &Arc<Self>, wait: Wait, record: ImportRecord) -> Result<Import> {
+        let batch = |record| Batch::resume(record, &self.publisher, &self.staging);
+        Ok(Import {
+            pending: batch(record.pending)?.into(),
+            last_message: record.last_message.map(batch).transpose()?.into(),
+            claim: record
+                .claim
+                .map(|number| self.claims.resume(number).map(Mutex::new))
+                .transpose()?,
+            committed: record.committed.map_err(ErrorRecord::into_error).and_then(batch).into(),
+            ..self.begin(wait, record.caller, false)?
+        })
+    }
+
     /// With `keep_all`, nothing that it takes is evicted before it is dropped.
     pub fn begin(
         self: &Arc<Self>,
@@ -79,6 +105,22 @@ impl Imports {
 }
 
 impl Import {
+    /// No other call on it may be under way.
+    pub fn record(&self) -> ImportRecord {
+        ImportRecord {
+            caller: self.caller,
+            pending: self.pending.lock().record(),
+            last_message: self.last_message.lock().as_ref().map(Batch::record),
+            claim: self.claim.as_ref().map(|claim| claim.lock().number()),
+            committed: self
+                .committed
+                .lock()
+                .as_ref()
+                .map(Batch::record)
+                .map_err(|it| it.clone().into()),
+        }
+    }
+
     /// Takes all that `writer` has.
     pub fn adopt(&self, writer: Writer, origin: Origin, expected: Option<Digest>) -> Result<Blob> {
         let (blob, one) = writer.into_batch(self.wait, expected, origin)?;

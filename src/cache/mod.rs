@@ -46,13 +46,14 @@ pub(crate) use directories::Directories;
 use entries::Entries;
 use fetch::Fetcher;
 pub use hold::Hold;
-pub(crate) use import::{Import, Imports};
+pub(crate) use hold::InheritedHolds;
+pub(crate) use import::{Import, ImportRecord, Imports};
 use loading::Loader;
 pub(crate) use names::{Condition, NameEditor, NameWrite};
 pub(crate) use operations::{Operations, Request, Response, Session};
 use packing::Packer;
 use reader::lost;
-pub(crate) use reader::{Reader, Readers};
+pub(crate) use reader::{Reader, ReaderRecord, Readers};
 use reasons::Reasons;
 pub(crate) use reasons::Why;
 pub(crate) use resolve::Resolver;
@@ -70,12 +71,14 @@ use unpacking::Unpacker;
 pub(crate) use upkeep::Upkeep;
 use upload::Uploader;
 use upstream::Upstream;
-pub(crate) use writer::{Writer, Writers};
+pub(crate) use writer::{Resumed, Writer, WriterRecord, Writers};
 
 use crate::error::{Error, Result, err};
 use crate::gc::Collector;
 use crate::id::Id;
-pub(crate) use crate::store::{FileId, Opener, Origin, Record, Role, Spaces, Tokens, Traffic};
+pub(crate) use crate::store::{
+    EventCursor, FileId, Opener, Origin, Record, Role, Spaces, Tokens, Traffic,
+};
 use crate::store::{IfAbsent, Store};
 pub(crate) use crate::transfer::Sink;
 pub(crate) use crate::tree::{Directory, Entry, Kind, MAX_DEPTH, Properties, Time};
@@ -100,9 +103,12 @@ pub(crate) struct Parts {
     pub owner: (u32, u32),
     /// What stands for the store on a route.
     pub number: u32,
+    /// The process that others know this one by.
+    pub pid: u32,
     pub readers: Arc<Readers>,
     pub writers: Arc<Writers>,
     pub catalog: Arc<Catalog>,
+    pub inherited_holds: Arc<InheritedHolds>,
     pub trees: Arc<Trees>,
     pub directories: Arc<Directories>,
     pub resolver: Arc<Resolver>,
@@ -117,7 +123,11 @@ pub(crate) struct Parts {
 
 impl Cache {
     pub(crate) fn at(path: &Path, if_absent: IfAbsent) -> Result<Self> {
-        let store = Arc::new(Store::open(path, if_absent)?);
+        Self::over(Store::open(path, if_absent)?)
+    }
+
+    pub(crate) fn over(store: Store) -> Result<Self> {
+        let store = Arc::new(store);
         store.settings.load()?;
         let Store { root, locks, settings, counters, events, areas, limits, staging, .. } = &*store;
         let Store {
@@ -141,7 +151,7 @@ impl Cache {
         let writers = wire!(Writers: limits, staging, publisher, events, room, checks);
         let fetcher =
             wire!(Fetcher: locks, objects, counters, remote_state, upstream, transfers, writers);
-        let imports = wire!(Imports: limits, publisher, claims, room, writers);
+        let imports = wire!(Imports: limits, staging, publisher, claims, room, writers);
         let surveys = wire!(Surveys: locks, areas, removals, objects, uses, checks);
         let unpacker = wire!(Unpacker: locks, limits, objects, remote_state, upstream, transfers, fetcher, surveys, imports);
         let readers =
@@ -174,9 +184,11 @@ impl Cache {
         let parts = Parts {
             owner: root.owner(),
             number: root.number(),
+            pid: session.pid(),
             readers,
             writers,
             catalog,
+            inherited_holds: wire!(InheritedHolds: locks),
             trees,
             directories,
             resolver,

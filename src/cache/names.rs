@@ -20,7 +20,7 @@ use crate::progress::Progress;
 use crate::remote::Key;
 use crate::store::{Label, NameVersion, Names, Objects, Publisher, Record, RemoteItem};
 use crate::wait::{Budget, Wait};
-use crate::{clock, seam};
+use crate::{clock, handover, seam};
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Condition {
@@ -119,6 +119,7 @@ impl NameEditor {
                 ),
             };
             seam::reach("name-checked");
+            handover::commit();
             // Expiry changes no version, and others may have seen the name absent by now.
             let is_current = || !current.as_ref().is_some_and(Record::is_expired);
             if self
@@ -178,6 +179,7 @@ impl NameEditor {
 
     /// False if the name has changed since `version`.
     fn remove_version(&self, wait: Wait, key: &NameKey, version: NameVersion) -> Result<bool> {
+        handover::commit();
         let note_removal = || {
             if key.namespace.travels {
                 self.upstream.note_absence(RemoteItem::Name(key.hash()));

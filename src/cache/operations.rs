@@ -21,10 +21,11 @@ use super::upstream::Upstream;
 use super::{Caller, Hold};
 use crate::digest::{Blob, Digest};
 use crate::error::{Error, Line, Result, err};
+use crate::handover;
 use crate::id::Id;
 use crate::namespace::NameKey;
 use crate::progress::Progress;
-use crate::store::{Event, EventReader, Events, Opener, Record, Upgrade};
+use crate::store::{Event, EventCursor, EventReader, Events, Opener, Record, Upgrade};
 use crate::wait::{Budget, Wait};
 
 /// The spelling of each request is part of the control protocol, and never changes.
@@ -103,6 +104,8 @@ pub(crate) struct Session {
     /// The command's thread, if the session is in another process.
     thread: u32,
     holds: Mutex<HashMap<Id, (Option<Opener>, Hold)>>,
+    /// Those that [`Self::take_new_holds`] has not given yet.
+    new_holds: Mutex<Vec<Id>>,
     events: Mutex<Option<EventReader>>,
 }
 
@@ -112,7 +115,23 @@ impl Session {
     }
 
     pub(super) fn keep(&self, hold: Hold) {
-        self.holds.lock().insert(hold.id(), (hold.name_opener(self.thread), hold));
+        let id = hold.id();
+        if self.resume_hold(hold) {
+            self.new_holds.lock().push(id);
+        }
+    }
+
+    /// False if the session had one already.
+    pub fn resume_hold(&self, hold: Hold) -> bool {
+        self.holds.lock().insert(hold.id(), (hold.name_opener(self.thread), hold)).is_none()
+    }
+
+    pub fn take_new_holds(&self) -> Vec<Id> {
+        std::mem::take(&mut self.new_holds.lock())
+    }
+
+    pub fn event_cursor(&self) -> Option<EventCursor> {
+        self.events.lock().as_ref().map(EventReader::cursor)
     }
 }
 
@@ -171,6 +190,10 @@ pub(crate) struct Operations {
 }
 
 impl Operations {
+    pub fn resume_events(&self, session: &Session, cursor: &EventCursor) {
+        *session.events.lock() = Some(self.events.reader_at(cursor));
+    }
+
     /// The right to wait as `request` may have to. What is costly takes turns.
     pub fn admit(&self, budget: Budget, request: &Request) -> Result<Wait> {
         match request {
@@ -229,6 +252,7 @@ impl Operations {
             &Request::List(shard) => return self.inspector.list(shard).map(Response::Objects),
             Request::Status => return Ok(Response::Status(self.inspector.status(wait)?.into())),
             Request::Events => {
+                handover::commit();
                 let mut reader = session.events.lock();
                 return reader
                     .get_or_insert_with(|| self.events.reader())
@@ -241,7 +265,10 @@ impl Operations {
             Request::RemoveName(key) => self.name_editor.remove(*wait, key, caller)?,
             Request::QueueAll => self.backfill.queue_all(wait, caller.user())?,
             Request::Push => self.uploader.drain(wait, caller.user(), progress)?,
-            Request::ReportFailures => self.uploader.report_failures(caller.user())?,
+            Request::ReportFailures => {
+                handover::commit();
+                self.uploader.report_failures(caller.user())?;
+            }
         }
         Ok(Response::Done)
     }

@@ -4,6 +4,7 @@ use std::fs::File;
 use std::sync::Arc;
 
 use derive_new::new;
+use serde::{Deserialize, Serialize};
 
 use super::Hold;
 use super::checks::{Checks, Rigour};
@@ -14,7 +15,8 @@ use super::writer::Published;
 use crate::digest::{Blob, Digest};
 use crate::error::{Result, err};
 use crate::store::{
-    self, Counter, Counters, FileId, Locks, MAPPABLE_SIZE, Objects, RemoteItem, StoredFile, Uses,
+    self, Counter, Counters, Domain, FileId, LockKey, Locks, MAPPABLE_SIZE, Objects, RemoteItem,
+    StoredFile, Uses,
 };
 use crate::wait::Budget;
 
@@ -43,7 +45,23 @@ pub(crate) struct Reader {
     _hold: store::Hold,
 }
 
+/// What another worker needs to go on with a reader.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct ReaderRecord {
+    blob: Blob,
+    copy: Option<FileId>,
+    /// Spares a large object from being hashed again in the middle of a read.
+    checked: Option<FileId>,
+}
+
 impl Readers {
+    /// The object must have been held when the worker before this one ended.
+    pub fn resume(self: &Arc<Self>, ReaderRecord { blob, copy, checked }: ReaderRecord) -> Reader {
+        checked.inspect(|&copy| self.checks.trust(blob.digest, copy));
+        let hold = self.locks.resume_hold(LockKey::of(Domain::Object, blob.digest));
+        Reader { copy, ..self.reopen(Published { blob, hold }) }
+    }
+
     /// Opens an object, which is thought to have `size` bytes. `None` is a miss, and is not counted.
     pub fn open(
         self: &Arc<Self>,
@@ -192,6 +210,12 @@ pub(super) fn lost(Blob { digest, size }: Blob) -> crate::Error {
 }
 
 impl Reader {
+    pub fn record(&self) -> ReaderRecord {
+        let checked =
+            self.is_mappable().then(|| self.readers.checks.checked_copy(self.blob.digest));
+        ReaderRecord { blob: self.blob, copy: self.copy, checked: checked.flatten() }
+    }
+
     /// Up to `len` bytes at `offset`.
     pub fn read(&self, budget: Budget, offset: u64, len: usize) -> Result<Vec<u8>> {
         match &self.file {

@@ -47,6 +47,7 @@ pub(crate) struct Status {
     pub uploaded: u64,
     pub quarantined: u64,
     pub removed: BTreeMap<String, u64>,
+    pub worker_crashes: u64,
     pub mounts: Vec<MountInfo>,
     pub servers: Vec<ServerInfo>,
     pub spaces: BTreeMap<String, SpaceCounts>,
@@ -151,6 +152,7 @@ impl Inspector {
             removed: Cause::ALL
                 .map(|cause| (cause.name().into(), store.counters.get(Counter::Removed(cause))))
                 .into(),
+            worker_crashes: store.counters.get(Counter::WorkerCrashes),
             remote: self.remote_health(wait, &mounts),
             mounts,
             servers: store.session.servers()?,

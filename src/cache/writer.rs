@@ -3,15 +3,16 @@
 use std::sync::Arc;
 
 use derive_new::new;
+use serde::{Deserialize, Serialize};
 
 use super::Caller;
 use super::checks::Checks;
 use super::room::Room;
 use crate::digest::{Blob, Digest};
-use crate::error::{Error, ErrorKind, Result, err};
+use crate::error::{Error, ErrorKind, ErrorRecord, Result, err};
 use crate::seam;
 use crate::store::{
-    BLOCK, Batch, EventKind, Events, Hold, Limits, Origin, Publisher, Staged, Staging,
+    BLOCK, Batch, EventKind, Events, Hold, Limits, Origin, Publisher, Staged, StagedRecord, Staging,
 };
 use crate::wait::{Budget, Wait};
 
@@ -43,7 +44,36 @@ pub(crate) struct Published {
     pub(super) hold: Hold,
 }
 
+/// What another worker needs to go on with a writer.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct WriterRecord {
+    staged: Option<StagedRecord>,
+    failure: Option<ErrorRecord>,
+}
+
+pub(crate) enum Resumed {
+    Writer(Writer),
+    /// The worker before this one had got that far.
+    Published(Published),
+}
+
 impl Writers {
+    pub fn resume(self: &Arc<Self>, wait: Wait, caller: Caller, record: &WriterRecord) -> Resumed {
+        let mut writer = self.begin(Some(caller));
+        writer.failure = record.failure.clone().map(ErrorRecord::into_error);
+        let Some(file) = &record.staged else { return Resumed::Writer(writer) };
+        writer.staged = self.staging.resume(file).map(Box::new);
+        if writer.is_untouched() {
+            if let Some(blob) = file.verified()
+                && let Ok(Some(hold)) = self.publisher.finish(wait, blob.digest)
+            {
+                return Resumed::Published(Published { blob, hold });
+            }
+            writer.doubt();
+        }
+        Resumed::Writer(writer)
+    }
+
     pub fn begin(self: &Arc<Self>, caller: Option<Caller>) -> Writer {
         Writer { writers: self.clone(), caller, staged: None, failure: None }
     }
@@ -63,6 +93,18 @@ impl Writers {
 }
 
 impl Writer {
+    pub fn record(&self) -> WriterRecord {
+        let staged = self.staged.as_ref().map(|staged| staged.record());
+        WriterRecord { staged, failure: self.failure.clone().map(Into::into) }
+    }
+
+    /// Takes note that a write may have been lost. Only a digest can then show that the bytes are right.
+    pub fn doubt(&mut self) {
+        self.failure.get_or_insert_with(|| {
+            err!(Io, "the mount's worker crashed while the file was being written; write it again")
+        });
+    }
+
     pub fn size(&self) -> u64 {
         self.staged.as_ref().map_or(0, |staged| staged.size())
     }

@@ -58,6 +58,24 @@ pub(super) enum Command {
         mount_point: PathBuf,
     },
 
+    /// Hand a mount over to a new build of this program, with all files open
+    ///
+    /// Starts the program that is now at the path which the mount was started from, and returns once that
+    /// serves. No call on the mount fails. If the new program cannot start, the old one goes on, and this
+    /// exits with 2.
+    Reload {
+        /// The mount point
+        #[arg(value_name = "MNT")]
+        mount_point: PathBuf,
+        /// Replace the mount's credentials for the remote with those in this environment
+        #[arg(long)]
+        credentials: bool,
+    },
+
+    /// Serve a mount for its keeper, which starts this
+    #[command(hide = true)]
+    Worker { mount_point: PathBuf },
+
     /// Serve the store over HTTP, to build tools and as the remote of other hosts
     ///
     /// Stays in the foreground, and needs neither FUSE nor root. Evicts and uploads as a mount does.

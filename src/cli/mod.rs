@@ -74,7 +74,10 @@ pub fn main() -> ExitCode {
             .into();
         }
     };
-    output::start_logging(matches!(cli.command, Command::Mount(_) | Command::Serve(_)));
+    output::start_logging(matches!(
+        cli.command,
+        Command::Mount(_) | Command::Serve(_) | Command::Worker { .. }
+    ));
     let is_verify = matches!(cli.command, Command::Verify { .. });
     let code = run(cli).unwrap_or_else(|error| match complain(&error) {
         NO | ERROR if is_verify => FSCK_FAILED,
@@ -150,6 +153,10 @@ fn run(Cli { store, json, command }: Cli) -> Result<u8> {
     match command {
         Command::Mount(arguments) => mount::mount(globals, arguments),
         Command::Unmount { mount_point } => Ok(daemon::unmount(&mount_point).map(|()| YES)?),
+        Command::Reload { mount_point, credentials } => {
+            Ok(daemon::reload(&mount_point, credentials).map(|()| YES)?)
+        }
+        Command::Worker { .. } => Ok(daemon::work().map(|()| YES)?),
         Command::Serve(arguments) => mount::serve(globals, arguments),
         Command::Env { tools, read_only } => env::env(globals, &tools, read_only),
         Command::Token { read_only, renew } => env::token(globals, read_only, renew),

@@ -50,7 +50,7 @@ pub(super) fn mount(globals: &Globals, arguments: Mount) -> Result<u8> {
             metrics: arguments.metrics_listen,
         },
     };
-    daemon::serve(&globals.store_path()?, options)?;
+    daemon::keep(&globals.store_path()?, options)?;
     Ok(YES)
 }
 

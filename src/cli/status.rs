@@ -87,7 +87,15 @@ fn print_status(status: &Status) -> io::Result<()> {
         };
         let log =
             mount.log.as_ref().map_or("its standard error".to_owned(), |log| format!("{log:?}"));
-        row("mount", format!("{:?}{kind}, process {}, logs to {log}", mount.path, mount.pid))?;
+        let worker = mount.worker.filter(|&worker| worker != mount.pid);
+        let worker = worker.map_or(String::new(), |worker| format!(", worker {worker}"));
+        row(
+            "mount",
+            format!("{:?}{kind}, process {}{worker}, logs to {log}", mount.path, mount.pid),
+        )?;
+    }
+    if let crashes @ 1.. = status.worker_crashes {
+        row("crashes", format!("{crashes} of mounts' workers; their logs say how"))?;
     }
     for server in &status.servers {
         let kind = if server.read_only { ", read-only" } else { "" };

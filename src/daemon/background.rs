@@ -32,19 +32,29 @@ pub(super) fn start(
     )?;
     every("refresh", 100, Box::new(Upkeep::refresh))?;
     let Some((fs, mut info)) = mount else { return Ok(()) };
+    if info.log.is_some() {
+        follow_log(cache, lost)?;
+    }
     every(
         "mount",
         500,
-        Box::new(move |_, _, cache| {
-            fs.tidy();
-            if info.log.is_some() {
-                detach::reopen_log(&cache.store);
-            }
+        Box::new(move |_, wait, cache| {
+            fs.tidy(wait);
             let current = MountInfo { remote_outage: cache.upstream.trouble(), ..info.clone() };
             if current != info && cache.store.session.describe_mount(&current).is_ok() {
                 info = current;
             }
         }),
+    )
+}
+
+pub(super) fn follow_log(cache: &Cache, lost: &Sender<Error>) -> Result<()> {
+    repeat(
+        "log",
+        500,
+        cache,
+        lost.clone(),
+        Box::new(|_, _, cache| detach::reopen_log(&cache.store)),
     )
 }
 

@@ -1,9 +1,13 @@
 //! Running the daemon in the background: this program again, in a session of its own.
 
+use std::fs::File;
 use std::io::{self, Read, Write};
+use std::os::fd::AsFd;
 use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
 use std::process::{Command, Stdio};
 
+use super::launch::program_path;
 use crate::error::{Context, Result, err};
 use crate::store::Store;
 
@@ -21,7 +25,7 @@ pub(crate) fn spawn_detached() -> Result<u8> {
     let start = || {
         let (mut said, pipe) = io::pipe()?;
         let mut arguments = std::env::args_os();
-        let mut child = Command::new(std::env::current_exe()?)
+        let mut child = Command::new(program_path()?)
             // The name that it was called by says how to read the rest.
             .arg0(arguments.next().unwrap_or_default())
             .args(arguments)
@@ -65,23 +69,31 @@ pub(crate) fn leave_parent() {
 
 /// Tells the parent that the mount serves, and logs to the store from here on.
 pub(super) fn report_ready(store: &Store) -> Result<()> {
-    let log = match store.session.open_log() {
-        Ok((log, _)) => log,
+    let parent = io::stdout().as_fd().try_clone_to_owned().cannot(|| "redirect the log")?;
+    // First, so that nothing follows the word.
+    log_to(store)?;
+    // The parent may have been killed, which is no reason to stop serving.
+    let _ = File::from(parent).write_all(READY.as_bytes());
+    Ok(())
+}
+
+/// Sends all output to the store's log, and gives its path. If it cannot be opened, the output is lost.
+pub(super) fn log_to(store: &Store) -> Result<Option<PathBuf>> {
+    let (log, path) = match store.session.open_log() {
+        Ok((log, path)) => (log, Some(path)),
         Err(error) => {
             log::warn!("the daemon will log nothing: {error}");
-            std::fs::File::create("/dev/null").cannot(|| "open /dev/null")?
+            (File::create("/dev/null").cannot(|| "open /dev/null")?, None)
         }
     };
-    // Standard error first, so that nothing follows the word.
-    rustix::stdio::dup2_stderr(&log).cannot(|| "redirect the log")?;
-    // The parent may have been killed, which is no reason to stop serving.
-    let _ = io::stdout().write_all(READY.as_bytes());
-    rustix::stdio::dup2_stdout(&log).cannot(|| "redirect the log")
+    redirect_output(&log).cannot(|| "redirect the log").map(|()| path)
 }
 
 /// Follows the log when it has been moved aside.
 pub(super) fn reopen_log(store: &Store) {
-    if let Ok((log, _)) = store.session.open_log() {
-        let _ = rustix::stdio::dup2_stderr(&log).and(rustix::stdio::dup2_stdout(&log));
-    }
+    let _ = store.session.open_log().map(|(log, _)| redirect_output(&log));
+}
+
+fn redirect_output(to: &File) -> rustix::io::Result<()> {
+    rustix::stdio::dup2_stderr(to).and(rustix::stdio::dup2_stdout(to))
 }

@@ -1,12 +1,8 @@
 //! The addresses that a daemon listens on. They are bound first, so that a taken one stops it before it serves.
 
-use std::sync::Arc;
-
-use super::metrics::Metrics;
 use crate::cache::{Cache, Role};
 use crate::error::{Result, err};
-use crate::fs::Fs;
-use crate::http::{self, Listener};
+use crate::http::{self, Listener, Serving};
 use crate::store::ServerInfo;
 use crate::wait::Wait;
 
@@ -17,9 +13,8 @@ pub(crate) struct Addresses {
 }
 
 pub(super) struct Listeners {
-    cache: Option<Listener>,
-    no_auth: bool,
-    pub metrics: Option<Metrics>,
+    pub cache: Option<Listener>,
+    pub metrics: Option<Listener>,
 }
 
 impl Addresses {
@@ -35,23 +30,27 @@ impl Addresses {
                 "--no-auth would let anyone who reaches {address} poison builds; drop it, or listen on loopback"
             ));
         }
-        let metrics = self.metrics.as_deref().map(Metrics::listen).transpose()?;
-        Ok(Listeners { cache, no_auth: self.no_auth, metrics })
+        let metrics =
+            self.metrics.as_deref().map(|it| Listener::bind(it, "--metrics-listen")).transpose()?;
+        metrics.iter().for_each(|it| log::info!("metrics are at http://{}/metrics", it.address));
+        Ok(Listeners { cache, metrics })
     }
 }
 
-impl Listeners {
-    pub fn serve(self, cache: &Cache, fs: Option<Arc<Fs>>, read_only: bool) -> Result<()> {
-        self.metrics.map_or(Ok(()), |metrics| metrics.serve(cache.clone(), fs))?;
-        let Some(listener) = self.cache else { return Ok(()) };
-        let (address, no_auth) = (listener.address, self.no_auth);
-        let info = ServerInfo { address, pid: std::process::id(), read_only, no_auth };
-        http::serve(listener, cache.parts.clone(), http::Options { read_only, no_auth })?;
-        let token = cache.store.tokens.get(Wait::COMMAND, Role::Reader, false);
-        if let Err(error) = token.and_then(|_| cache.store.session.describe_server(&info)) {
-            log::warn!("`digestfs env` will not find this server: {error}");
-        }
-        log::info!("listening at http://{}", info.address);
-        Ok(())
+/// Serves build tools and other hosts. `status` and `env` know the server as the process `pid`.
+pub(super) fn serve_tools(
+    listener: Listener,
+    cache: &Cache,
+    options: http::Options,
+    pid: u32,
+) -> Result<Serving> {
+    let http::Options { read_only, no_auth } = options;
+    let info = ServerInfo { address: listener.address, pid, read_only, no_auth };
+    let serving = http::serve(listener, cache.parts.clone(), options)?;
+    let token = cache.store.tokens.get(Wait::COMMAND, Role::Reader, false);
+    if let Err(error) = token.and_then(|_| cache.store.session.describe_server(&info)) {
+        log::warn!("`digestfs env` will not find this server: {error}");
     }
+    log::info!("listening at http://{}", info.address);
+    Ok(serving)
 }

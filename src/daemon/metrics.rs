@@ -17,13 +17,13 @@ use crate::cache::Cache;
 use crate::error::Result;
 use crate::fs::Fs;
 use crate::fuse::Observer;
-use crate::http::{Listener, Reply, reply};
+use crate::http::{Listener, Reply, Serving, reply};
 use crate::store::{Area, Cause, Counter, Domain, SpaceCounts};
 
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
 /// Each counts for all processes of the store.
-const COUNTERS: [(&str, &str, Counter); 13] = [
+const COUNTERS: [(&str, &str, Counter); 14] = [
     ("hits", "Opens of objects", Counter::Hits),
     ("downloaded_hits", "Those of the opens that took a download", Counter::DownloadedHits),
     ("misses", "Lookups that found no object", Counter::Misses),
@@ -37,6 +37,7 @@ const COUNTERS: [(&str, &str, Counter); 13] = [
     ("upload_failures", "Uploads that were given up", Counter::UploadsFailed),
     ("quarantines", "Damaged copies set aside", Counter::Quarantined),
     ("remote_errors", "Requests to the remote that failed", Counter::RemoteErrors),
+    ("worker_crashes", "Workers of mounts that have died", Counter::WorkerCrashes),
 ];
 
 type Reading = fn(&SpaceCounts) -> u64;
@@ -60,13 +61,11 @@ pub(super) struct Metrics {
 }
 
 impl Metrics {
-    pub fn listen(address: &str) -> Result<Self> {
-        let listener = Listener::bind(address, "--metrics-listen")?;
-        log::info!("metrics are at http://{}/metrics", listener.address);
+    pub fn new(listener: Listener) -> Self {
         // From 10 microseconds to 42 seconds.
         let latencies =
             Latencies::new_with_constructor(|| Histogram::new(exponential_buckets(1e-5, 4.0, 12)));
-        Ok(Self { listener, latencies })
+        Self { listener, latencies }
     }
 
     pub fn observer(&self) -> Observer {
@@ -76,7 +75,7 @@ impl Metrics {
         })
     }
 
-    pub fn serve(self, cache: Cache, fs: Option<Arc<Fs>>) -> Result<()> {
+    pub fn serve(self, cache: Cache, fs: Option<Arc<Fs>>) -> Result<Serving> {
         let mut registry = Registry::with_prefix("digestfs");
         registry.register("request_duration_seconds", "Time to answer the kernel", self.latencies);
         registry.register_collector(Box::new(Readings { cache: cache.clone(), fs }));

@@ -1,20 +1,34 @@
-//! The life of a mount's or a server's process: starting, readiness, background work and stopping.
+//! The life of a mount's or a server's processes: starting, readiness, background work and stopping.
+//!
+//! A mount is a keeper and its workers. The keeper is the process that was started. It owns all that must
+//! outlast an upgrade or a crash, and answers no request. One worker serves the kernel, and with
+//! `--listen` another serves HTTP.
 
 mod background;
+mod channel;
+mod custody;
 mod detach;
+mod keeper;
+mod launch;
 mod listeners;
 mod metrics;
 mod mount_point;
 mod mount_table;
 mod notify;
-mod serve;
+mod protocol;
+mod reload;
+mod restarts;
 mod server;
 mod signals;
+mod worker;
 
+pub(crate) use custody::MountOptions;
 pub(crate) use detach::{is_detached, leave_parent, spawn_detached};
+pub(crate) use keeper::keep;
 pub(crate) use listeners::Addresses;
 pub(crate) use mount_point::unmount;
 pub(crate) use mount_table::{TableEntry, mount_at};
-pub(crate) use serve::{MountOptions, serve};
+pub(crate) use reload::reload;
 pub(crate) use server::serve_http;
 pub(crate) use signals::is_ignored;
+pub(crate) use worker::work;

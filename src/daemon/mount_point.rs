@@ -4,7 +4,6 @@
 //! knows that it has left. While it mounts, the lock is exclusive, so that of two daemons that start
 //! together the second sees the first one's mount.
 
-use std::ffi::OsString;
 use std::fs::{self, File, TryLockError};
 use std::io;
 use std::path::{Path, PathBuf};
@@ -14,7 +13,7 @@ use std::time::Duration;
 use rustix::io::Errno;
 use rustix::mount::UnmountFlags;
 
-use super::mount_table::{mount_at, mount_at_resolved, resolve};
+use super::mount_table::{TableEntry, mount_at, mount_at_resolved, require_mount, resolve};
 use crate::clock::Backoff;
 use crate::error::{Context, Error, Result, err};
 use crate::store::LOCK_PATIENCE;
@@ -75,8 +74,8 @@ pub(super) fn occupy<T>(mount_point: &Path, mount: impl FnOnce() -> io::Result<T
 }
 
 /// Which digestfs mount is on top at `mount_point`, as [`check`] gave it.
-pub(super) fn occupant(mount_point: &Path) -> Option<OsString> {
-    Some(mount_at_resolved(mount_point).ok()??.device)
+pub(super) fn occupant(mount_point: &Path) -> Option<TableEntry> {
+    mount_at_resolved(mount_point).ok()?
 }
 
 /// Adds the cure to the usual reasons for which mounting fails.
@@ -106,12 +105,7 @@ fn explain(cause: io::Error, mount_point: &Path) -> Error {
 
 /// Unmounts, and returns once the daemon has left.
 pub(crate) fn unmount(path: &Path) -> Result<()> {
-    let Some(mount) = mount_at(path)? else {
-        return Err(err!(
-            Invalid,
-            "{path:?} is not mounted by digestfs; `digestfs status` lists the mounts"
-        ));
-    };
+    let mount = require_mount(path)?;
     let path = &mount.mount_point;
     // The kernel may still be telling the daemon of files that were just closed.
     let mut backoff = Backoff::new(Duration::from_millis(200));

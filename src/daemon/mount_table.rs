@@ -5,7 +5,7 @@ use std::fs;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 
-use crate::error::{Context, Result};
+use crate::error::{Context, Result, err};
 use crate::fuse::FILESYSTEM_TYPE;
 
 #[derive(Clone)]
@@ -15,9 +15,17 @@ pub(crate) struct TableEntry {
     pub store: PathBuf,
     /// Tells this mount from any other that is alive.
     pub device: OsString,
+    /// The uid of its daemon.
+    pub mounted_by: Option<u32>,
 }
 
 impl TableEntry {
+    /// As `stat` gives it.
+    pub fn device_number(&self) -> Option<u64> {
+        let (major, minor) = self.device.to_str()?.split_once(':')?;
+        Some(rustix::fs::makedev(major.parse().ok()?, minor.parse().ok()?))
+    }
+
     /// The process whose command line made this mount, if that can be seen. It is for naming a daemon
     /// of the first release, which cannot be asked.
     pub fn started_by(&self) -> Option<u32> {
@@ -43,7 +51,14 @@ pub(crate) fn mount_at(path: &Path) -> Result<Option<TableEntry>> {
     mount_at_resolved(&resolve(path)?)
 }
 
-/// The same for a path without symlinks, which is not looked at.
+/// As [`mount_at`], for a command that needs one.
+pub(super) fn require_mount(path: &Path) -> Result<TableEntry> {
+    mount_at(path)?.ok_or_else(|| {
+        err!(Invalid, "{path:?} is not mounted by digestfs; `digestfs status` lists the mounts")
+    })
+}
+
+/// As [`mount_at`], for a path without symlinks, which is not looked at.
 pub(super) fn mount_at_resolved(path: &Path) -> Result<Option<TableEntry>> {
     let table = fs::read("/proc/self/mountinfo").cannot(|| "read the mount table in /proc")?;
     let rows = table
@@ -51,11 +66,15 @@ pub(super) fn mount_at_resolved(path: &Path) -> Result<Option<TableEntry>> {
         .map(|line| Vec::from_iter(line.split(|&byte| byte == b' ').map(unescape)));
     let topmost = rows.rev().find(|fields| fields.get(4).is_some_and(|point| point == path));
     Ok(match topmost.as_deref() {
-        Some([_, _, device, .., kind, store, _]) if kind == FILESYSTEM_TYPE => Some(TableEntry {
-            mount_point: path.into(),
-            store: store.into(),
-            device: device.clone(),
-        }),
+        Some([_, _, device, .., kind, store, options]) if kind == FILESYSTEM_TYPE => {
+            Some(TableEntry {
+                mount_point: path.into(),
+                store: store.into(),
+                device: device.clone(),
+                mounted_by: (options.to_string_lossy().split(','))
+                    .find_map(|option| option.strip_prefix("user_id=")?.parse().ok()),
+            })
+        }
         _ => None,
     })
 }

@@ -18,15 +18,16 @@ pub(crate) fn is_ignored(signal: libc::c_int) -> bool {
     }
 }
 
-/// Gets a message when the daemon is asked to stop.
+/// Is disconnected when the daemon is asked to stop, so that it tells every waiter, and for good.
 pub(super) fn watch() -> Result<Receiver<()>> {
     let watch = || {
         let unless_ignored = [SIGINT, SIGHUP].into_iter().filter(|&signal| !is_ignored(signal));
         let mut signals = Signals::new(unless_ignored.chain([SIGTERM]))?;
-        let (tell, signalled) = bounded(1);
+        let (tell, signalled) = bounded(0);
+        let mut tell = Some(tell);
         thread::Builder::new()
             .name("signals".into())
-            .spawn(move || signals.forever().for_each(|_| _ = tell.try_send(())))?;
+            .spawn(move || signals.forever().for_each(|_| drop(tell.take())))?;
         std::io::Result::Ok(signalled)
     };
     watch().cannot(|| "watch for signals")

@@ -14,7 +14,7 @@ pub(super) fn date_of(properties: Properties, digest: Digest) -> SystemTime {
 }
 
 /// Whom a mount shows as the owner of all in it.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, serde::Serialize, serde::Deserialize)]
 pub(crate) struct Owner {
     pub uid: u32,
     pub gid: u32,

@@ -14,10 +14,16 @@ use serde::{Deserialize, Serialize};
 use super::draft::Content;
 use super::handles::{Handle, OpenDirectory};
 use super::layout::MountDir;
+use super::ledger::{Ledger, Row};
+use super::records::Record;
 use super::{Answer, Handles, Op, Options, Quotas, ScratchNames};
-use crate::cache::{Caller, Import, Imports, Operations, Origin, Request, Response, Sink};
+use crate::cache::{
+    Caller, EventCursor, Hold, Import, ImportRecord, Imports, Operations, Origin, Request,
+    Response, Sink,
+};
 use crate::digest::Digest;
 use crate::error::{ErrorKind, Result, err};
+use crate::handover;
 use crate::wait::Wait;
 
 /// Each version knows all requests of those before. The first release had version 1, and no `Hello`.
@@ -69,16 +75,18 @@ pub(crate) type ControlReply = Result<Response, (ErrorKind, String)>;
 #[new(visibility = "pub(super)")]
 pub(crate) struct Control {
     options: Options,
+    pid: u32,
     operations: Arc<Operations>,
     imports: Arc<Imports>,
+    ledger: Arc<Ledger>,
     handles: Arc<Handles>,
     quotas: Arc<Quotas>,
     scratch_names: Arc<ScratchNames>,
 }
 
 impl Control {
-    pub fn ioctl(&self, op: &Op, handle: u64, command: u32, input: &[u8]) -> Answer<Vec<u8>> {
-        let handle = self.handles.get(handle).map_err(|_| Errno::NOTTY)?;
+    pub fn ioctl(&self, op: &Op, number: u64, command: u32, input: &[u8]) -> Answer<Vec<u8>> {
+        let handle = self.handles.get(number).map_err(|_| Errno::NOTTY)?;
         let (Handle::Directory(open), true) =
             (&*handle, u64::from(command) == u64::from(CONTROL_IOCTL))
         else {
@@ -90,11 +98,13 @@ impl Control {
         let wait = match &request {
             ControlRequest::More => return Ok(next_part(open).ok_or(Errno::NODATA)?),
             ControlRequest::Cache(request) => self.operations.admit(op.budget, request)?,
-            _ => op.budget.disk()?,
+            _ => op.budget.disk().inspect(|_| handover::commit())?,
         };
         let reply: ControlReply = self
             .execute(wait, op.caller, open, &request)
             .map_err(|error| (error.kind(), error.to_string().chars().take(1000).collect()));
+        handover::commit();
+        self.save(number, open);
         let mut output = serde_json::to_vec(&reply).map_err(|_| Errno::IO)?;
         output.push(0);
         if output.len() > CONTROL_BUFFER {
@@ -113,12 +123,14 @@ impl Control {
     ) -> Result<Response> {
         let import = || -> Result<Arc<Import>> {
             let import = open.import.lock().as_ref().map(|(import, _)| import.clone());
-            import.ok_or_else(|| err!(Invalid, "no put has begun"))
+            import.ok_or_else(|| {
+                err!(Io, "the mount has lost this put in a crash of its worker; run it again")
+            })
         };
         match request {
             ControlRequest::Hello | ControlRequest::More => Ok(Response::Hello {
                 version: CONTROL_VERSION,
-                pid: std::process::id(),
+                pid: self.pid,
                 read_only: self.options.read_only,
             }),
             ControlRequest::Cache(request) if !(self.options.read_only && request.is_write()) => {
@@ -149,17 +161,94 @@ impl Control {
                     .take(caller.uid, MountDir::Staging, name)
                     .ok_or_else(absent)?;
                 let writer = draft.with_content(*wait, |content| {
-                    match std::mem::replace(content, Content::Discarded) {
+                    match draft.replace(content, Content::Discarded) {
                         Content::Writing(writer) => Ok(writer),
                         _ => Err(absent()),
                     }
-                })?;
-                import.adopt(writer, *origin, *expected).map(Response::Stored)
+                });
+                draft.unname();
+                import.adopt(writer?, *origin, *expected).map(Response::Stored)
             }
             ControlRequest::Commit => import()?.commit().map(|()| Response::Done),
         }
     }
 }
+
+/// What commands have under way, from one worker to the next.
+impl Control {
+    fn save(&self, handle: u64, open: &OpenDirectory) {
+        let holds = open.session.take_new_holds().into_iter();
+        open.hold_rows.lock().extend(holds.map(|id| self.ledger.add(&Record::Hold { handle, id })));
+        if let Some(cursor) = open.session.event_cursor() {
+            let mut row = open.events_row.lock();
+            row.get_or_insert_with(|| self.ledger.blank_row())
+                .write(&Record::Events { handle, cursor });
+        }
+    }
+
+    /// Visits the handle, if it is a directory's, with the uid that opened it.
+    fn visit(&self, number: u64, visit: impl FnOnce(&OpenDirectory, u32)) {
+        if let (Ok(handle), Some(record)) =
+            (self.handles.get(number), self.handles.record_of(number))
+            && let Handle::Directory(open) = &*handle
+        {
+            visit(open, record.uid);
+        }
+    }
+
+    pub(super) fn resume_hold(&self, handle: u64, row: Row, hold: impl FnOnce() -> Hold) {
+        self.visit(handle, |open, _| {
+            open.session.resume_hold(hold());
+            open.hold_rows.lock().push(row);
+        });
+    }
+
+    pub(super) fn resume_events(&self, handle: u64, row: Row, cursor: &EventCursor) {
+        self.visit(handle, |open, _| {
+            self.operations.resume_events(&open.session, cursor);
+            *open.events_row.lock() = Some(row);
+        });
+    }
+
+    /// By handle: the unsent replies, and the puts.
+    pub(super) fn commands(&self) -> (ByHandle<Vec<u8>>, ByHandle<ImportRecord>) {
+        let (mut unsent, mut imports) = (Vec::new(), Vec::new());
+        for number in self.handles.records().iter().map(|handle| handle.number) {
+            self.visit(number, |open, _| {
+                unsent.extend(
+                    open.unsent.lock().iter().map(|(rest, _)| (number, rest.clone().into())),
+                );
+                imports
+                    .extend(open.import.lock().iter().map(|(import, _)| (number, import.record())));
+            });
+        }
+        (unsent, imports)
+    }
+
+    pub(super) fn resume_commands(
+        &self,
+        wait: Wait,
+        unsent: ByHandle<Vec<u8>>,
+        imports: ByHandle<ImportRecord>,
+    ) {
+        for (handle, rest) in unsent {
+            self.visit(handle, |open, uid| {
+                *open.unsent.lock() = Some((rest.into(), self.quotas.resume_report(uid)));
+            });
+        }
+        for (handle, record) in imports {
+            self.visit(handle, |open, uid| match self.imports.resume(wait, record) {
+                Ok(import) => {
+                    *open.import.lock() =
+                        Some((import.into(), self.quotas.resume_open_staged_file(uid)));
+                }
+                Err(error) => log::error!("a put of uid {uid} cannot go on: {error}"),
+            });
+        }
+    }
+}
+
+type ByHandle<T> = Vec<(u64, T)>;
 
 fn next_part(open: &OpenDirectory) -> Option<Vec<u8>> {
     let mut unsent = open.unsent.lock();

@@ -1,13 +1,15 @@
 //! A file that is being written: under a digest's name, or as a scratch file.
 
+use std::ffi::OsStr;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::SystemTime;
 
 use parking_lot::Mutex;
 
 use super::layout::MountDir;
+use super::ledger::{Ledger, Row};
 use super::quota::Share;
+use super::records::{ContentRecord, DraftRecord, Record};
 use crate::cache::{Caller, Reader, Writer};
 use crate::clock;
 use crate::digest::{Blob, Digest};
@@ -22,7 +24,9 @@ pub(super) struct Draft {
     pub name: Option<(MountDir, Digest)>,
     /// Without this, the staged file is closed between requests.
     pub descriptor: Mutex<Option<Share>>,
-    /// Locked through hashing and syncing. Take it before `state`.
+    /// What the ledger says of it. It is erased before the content goes.
+    saved: Mutex<(Row, DraftRecord)>,
+    /// Locked through hashing and syncing. Take it before `saved`, and that before `state`.
     content: Mutex<Content>,
     state: Mutex<DraftState>,
 }
@@ -37,6 +41,25 @@ pub(super) enum Content {
 }
 
 impl Content {
+    fn record(&self) -> ContentRecord {
+        match self {
+            Self::Stored(reader) => ContentRecord::Stored(reader.record()),
+            Self::Writing(writer) => ContentRecord::Writing(writer.record()),
+            Self::Sealed(blob, reader) => {
+                ContentRecord::Sealed(*blob, reader.as_ref().map(Reader::record))
+            }
+            Self::Discarded => ContentRecord::Discarded,
+        }
+    }
+
+    fn size(&self) -> u64 {
+        match self {
+            Self::Stored(Reader { blob, .. }) | Self::Sealed(blob, _) => blob.size,
+            Self::Writing(writer) => writer.size(),
+            Self::Discarded => 0,
+        }
+    }
+
     /// What the bytes so far hash to.
     pub fn blob(&mut self, budget: Budget) -> crate::Result<Blob> {
         match self {
@@ -70,31 +93,58 @@ pub(super) struct DraftState {
 impl Draft {
     /// With `name`, a draft of that object; without, a scratch file.
     pub fn new(
+        ledger: &Arc<Ledger>,
         caller: Caller,
         mode: u32,
         name: Option<(MountDir, Digest)>,
         content: Content,
     ) -> Arc<Self> {
-        static SERIALS: AtomicU64 = AtomicU64::new(0);
-        let (now, mode, is_scratch) = (clock::now(), (mode & 0o777) as u16, name.is_none());
-        Arc::new(Self {
-            serial: SERIALS.fetch_add(1, Ordering::Relaxed),
+        let now = clock::now().into();
+        let record = DraftRecord {
+            serial: ledger.new_number(),
             caller,
             name,
+            scratch_name: None,
+            mode: (mode & 0o777) as u16,
+            modified: now,
+            touched: now,
+            is_abandoned: false,
+            content: ContentRecord::Discarded,
+        };
+        let draft = Self::resume(ledger.blank_row(), record, content, 0);
+        draft.state.lock().is_scratch = name.is_none();
+        draft
+    }
+
+    /// `content` takes the place of what `record` says of it.
+    pub fn resume(
+        mut row: Row,
+        record: DraftRecord,
+        content: Content,
+        handles: usize,
+    ) -> Arc<Self> {
+        let record = DraftRecord { content: content.record(), ..record };
+        row.write(&Record::Draft(record.clone()));
+        let state = DraftState {
+            size: content.size(),
+            mode: record.mode,
+            modified: record.modified.into(),
+            touched: record.touched.into(),
+            handles,
+            closed_by: None,
+            hashed: None,
+            is_scratch: record.scratch_name.is_some(),
+            is_sealed: matches!(content, Content::Sealed(..)),
+            is_abandoned: record.is_abandoned,
+        };
+        Arc::new(Self {
+            serial: record.serial,
+            caller: record.caller,
+            name: record.name,
             descriptor: Mutex::default(),
+            saved: Mutex::new((row, record)),
             content: Mutex::new(content),
-            state: Mutex::new(DraftState {
-                size: 0,
-                mode,
-                modified: now,
-                touched: now,
-                handles: 0,
-                closed_by: None,
-                hashed: None,
-                is_scratch,
-                is_sealed: false,
-                is_abandoned: false,
-            }),
+            state: Mutex::new(state),
         })
     }
 
@@ -113,9 +163,37 @@ impl Draft {
             None => budget.turn(self.line()).map(|_| self.content.lock())?,
         };
         let outcome = work(&mut content);
+        self.save_content(&content);
         drop(content);
         self.give_back();
         outcome
+    }
+
+    /// Changes what kind of content it has. The ledger knows before the old one's hold or file goes.
+    pub fn replace(&self, content: &mut Content, new: Content) -> Content {
+        self.save_content(&new);
+        std::mem::replace(content, new)
+    }
+
+    pub fn save_content(&self, content: &Content) {
+        self.save(|record| record.content = content.record());
+    }
+
+    pub fn save_scratch_name(&self, name: Option<(MountDir, &OsStr)>) {
+        self.save(|record| record.scratch_name = name.map(|(dir, name)| (dir, name.into())));
+    }
+
+    /// Brings the ledger up to date with the state, and with `change`.
+    pub fn save(&self, change: impl FnOnce(&mut DraftRecord)) {
+        let (row, saved) = &mut *self.saved.lock();
+        let DraftState { mode, modified, touched, is_abandoned, .. } = self.state();
+        let (modified, touched) = (modified.into(), touched.into());
+        let mut record = DraftRecord { mode, modified, touched, is_abandoned, ..saved.clone() };
+        change(&mut record);
+        if record != *saved {
+            row.write(&Record::Draft(record.clone()));
+            *saved = record;
+        }
     }
 
     /// Gives back the descriptor, the space or the hold, as far as they are no longer needed. If
@@ -124,8 +202,10 @@ impl Draft {
         while let Some(mut content) = self.content.try_lock() {
             let is_abandoned = self.state().is_abandoned;
             match &mut *content {
-                Content::Sealed(_, reader) if is_abandoned => *reader = None,
-                _ if is_abandoned => *content = Content::Discarded,
+                &mut Content::Sealed(blob, _) if is_abandoned => {
+                    self.replace(&mut content, Content::Sealed(blob, None));
+                }
+                _ if is_abandoned => drop(self.replace(&mut content, Content::Discarded)),
                 Content::Writing(writer) if self.descriptor.lock().is_none() => writer.park(),
                 _ => {}
             }
@@ -169,6 +249,7 @@ impl Draft {
     /// never waits, since the caller has the directory locked.
     pub fn unname(&self) {
         self.touch(|state| (state.is_scratch, state.is_abandoned) = (false, state.handles == 0));
+        self.save_scratch_name(None);
         self.give_back();
     }
 

@@ -9,6 +9,7 @@ use rustix::fs::RenameFlags;
 use rustix::io::Errno;
 
 use super::creation::is_for_creation;
+use super::inodes::Subject;
 use super::layout::{Meaning, MountDir};
 use super::node::Node;
 use super::{
@@ -17,8 +18,8 @@ use super::{
 };
 use crate::cache::{Catalog, Condition};
 use crate::id::NAME_MAX;
-use crate::seam;
 use crate::wait::Wait;
+use crate::{handover, seam};
 
 #[derive(new)]
 #[new(visibility = "pub(super)")]
@@ -71,7 +72,7 @@ impl Entries {
             _ if dir == MountDir::Trees => self.tree_dirs.lookup_root(op, name),
             _ if let Some(child) = dir.child(name, self.options.bazel) => {
                 self.scratch.prepare_rename(op)?;
-                Ok(Found::new(child, Node::MountDir(child), FOREVER))
+                Ok(Found::new(Subject::MountDir(child), Node::MountDir(child), FOREVER))
             }
             _ => {
                 let draft = self.scratch_names.get(op.caller.uid, dir, name);
@@ -134,7 +135,9 @@ impl Entries {
             Meaning::Link(key) | Meaning::Content(key) => self.links.remove(op, &key),
             Meaning::Object(_) if !op.caller.is_privileged => Err(Errno::PERM.into()),
             Meaning::Object(digest) => {
-                let unlinked = self.catalog.unlink(op.budget.disk()?, digest);
+                let wait = op.budget.disk()?;
+                handover::commit();
+                let unlinked = self.catalog.unlink(wait, digest);
                 seam::reach("object-unlinked");
                 if unlinked.is_ok() && dir == MountDir::ByDigest {
                     self.last_answers.note_unlink(op, digest);

@@ -105,6 +105,6 @@ impl Files {
     }
 
     pub(super) fn release_all(&self, wait: Wait) {
-        self.handles.numbers().into_iter().for_each(|number| drop(self.release(*wait, number)));
+        self.handles.records().iter().for_each(|handle| drop(self.release(*wait, handle.number)));
     }
 }

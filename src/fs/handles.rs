@@ -1,18 +1,18 @@
 //! Open files and directories.
 
-use std::any::Any;
 use std::collections::{HashMap, VecDeque};
-use std::fs::File;
-use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 use std::time::Instant;
 
 use parking_lot::Mutex;
 use rustix::io::Errno;
 
-use super::Answer;
 use super::draft::Draft;
+use super::kernel::Backing;
+use super::ledger::{Ledger, Row};
 use super::quota::Share;
+use super::records::{HandleKind, HandleRecord, Record};
+use super::{Answer, Op};
 use crate::cache::{Hold, Import, Opener, Reader, Session};
 use crate::digest::Digest;
 
@@ -34,6 +34,24 @@ pub(super) enum Handle {
     Directory(Box<OpenDirectory>),
 }
 
+impl Handle {
+    pub fn object(object: Arc<OpenObject>, _tree: Option<OpenTree>, thread: u32) -> Self {
+        let _opener = object.reader.name_opener(thread);
+        Self::Object { object, since: Instant::now(), _opener, _tree }
+    }
+
+    fn kind(&self) -> HandleKind {
+        match self {
+            Self::Object { object, .. } => {
+                let backing = object.backing.as_ref().map(|backing| backing.id);
+                HandleKind::Object { reader: object.reader.record(), backing }
+            }
+            &Self::Draft { syncs_itself, .. } => HandleKind::Draft { syncs_itself },
+            Self::Directory(_) => HandleKind::Directory,
+        }
+    }
+}
+
 /// The hold on a tree that something is open in.
 pub(super) struct OpenTree {
     _opener: Option<Opener>,
@@ -47,19 +65,14 @@ impl OpenTree {
 }
 
 /// An object that has handles, which is what holds it.
-pub(crate) struct OpenObject {
-    /// Whatever the kernel needs to read the file itself.
-    pub backing: OnceLock<Box<dyn Any + Send + Sync>>,
+pub(super) struct OpenObject {
+    /// The first open decides for all that overlap it: the kernel allows an inode one mode and one
+    /// backing file at a time. Drafts never get one, as a mapping would outlive the seal.
+    pub backing: Option<Backing>,
     /// Only a large object keeps a descriptor. A small one is mostly in the page cache already.
-    pub(super) _descriptor: Option<Share>,
+    pub _descriptor: Option<Share>,
     /// Last, so that a remover who gets past its hold finds the file closed.
-    pub(super) reader: Reader,
-}
-
-impl OpenObject {
-    pub fn file(&self) -> Option<&File> {
-        self.reader.file()
-    }
+    pub reader: Reader,
 }
 
 #[derive(Default)]
@@ -73,6 +86,15 @@ pub(super) struct OpenDirectory {
     pub unsent: Mutex<Option<(VecDeque<u8>, Share)>>,
     /// It counts as an open staged file.
     pub import: Mutex<Option<(Arc<Import>, Share)>>,
+    /// They count only beside the handle's own record.
+    pub hold_rows: Mutex<Vec<Row>>,
+    pub events_row: Mutex<Option<Row>>,
+}
+
+impl OpenDirectory {
+    pub fn new(_tree: Option<OpenTree>, thread: u32) -> Box<Self> {
+        Box::new(Self { _tree, session: Session::for_thread(thread), ..Self::default() })
+    }
 }
 
 /// What a listing has read ahead: never more than one shard of the objects.
@@ -80,8 +102,8 @@ pub(super) struct OpenDirectory {
 pub(super) struct Cursor {
     /// Without this, nothing is kept between pages.
     pub share: Option<Share>,
-    pub names: Option<Vec<std::ffi::OsString>>,
-    /// Each object with its offset.
+    /// Each name and each object comes with its offset.
+    pub names: Option<Vec<(u64, std::ffi::OsString)>>,
     pub shard: Option<(u8, Vec<(u64, Digest)>)>,
 }
 
@@ -96,48 +118,80 @@ pub(crate) enum Caching {
 
 /// An open file, before the kernel has it. Dropping it closes it, unless it is a draft.
 pub(crate) struct Opened {
-    pub(super) handle: Handle,
+    handle: Handle,
+    uid: u32,
+    thread: u32,
     pub caching: Caching,
 }
 
 impl Opened {
-    /// The object, if the file is open for reading one. Closing that needs no flush.
-    pub fn object(&self) -> Option<Arc<OpenObject>> {
-        match &self.handle {
-            Handle::Object { object, .. } => Some(object.clone()),
-            _ => None,
-        }
+    pub(super) fn new(op: &Op, handle: Handle, caching: Caching) -> Self {
+        Self { handle, uid: op.caller.uid, thread: op.thread, caching }
+    }
+
+    /// Whether it is open for reading an object. Closing that needs no flush.
+    pub fn is_object(&self) -> bool {
+        matches!(self.handle, Handle::Object { .. })
+    }
+
+    /// The id under which the kernel may read the file by itself.
+    pub fn backing(&self) -> Option<u32> {
+        let Handle::Object { object, .. } = &self.handle else { return None };
+        object.backing.as_ref().map(|backing| backing.id)
     }
 }
 
-#[derive(Default)]
 pub(crate) struct Handles {
-    stripes: [Mutex<HashMap<u64, Arc<Handle>>>; STRIPES],
-    issued: AtomicU64,
+    ledger: Arc<Ledger>,
+    stripes: [Mutex<HashMap<u64, Slot>>; STRIPES],
+}
+
+struct Slot {
+    row: Row,
+    record: HandleRecord,
+    handle: Arc<Handle>,
 }
 
 impl Handles {
-    fn stripe(&self, number: u64) -> &Mutex<HashMap<u64, Arc<Handle>>> {
+    pub(super) fn new(ledger: Arc<Ledger>) -> Self {
+        Self { ledger, stripes: Default::default() }
+    }
+
+    fn stripe(&self, number: u64) -> &Mutex<HashMap<u64, Slot>> {
         &self.stripes[number as usize % STRIPES]
     }
 
     pub(super) fn get(&self, number: u64) -> Answer<Arc<Handle>> {
-        Ok(self.stripe(number).lock().get(&number).cloned().ok_or(Errno::BADF)?)
+        Ok(self.stripe(number).lock().get(&number).ok_or(Errno::BADF)?.handle.clone())
+    }
+
+    pub(super) fn record_of(&self, number: u64) -> Option<HandleRecord> {
+        self.stripe(number).lock().get(&number).map(|slot| slot.record)
     }
 
     pub(super) fn take(&self, number: u64) -> Option<Arc<Handle>> {
-        self.stripe(number).lock().remove(&number)
+        let Slot { row, handle, .. } = self.stripe(number).lock().remove(&number)?;
+        drop(row);
+        Some(handle)
     }
 
-    pub(super) fn numbers(&self) -> Vec<u64> {
-        self.stripes.iter().flat_map(|it| Vec::from_iter(it.lock().keys().copied())).collect()
+    pub(super) fn records(&self) -> Vec<HandleRecord> {
+        let records =
+            |stripe: &HashMap<u64, Slot>| Vec::from_iter(stripe.values().map(|it| it.record));
+        self.stripes.iter().flat_map(|stripe| records(&stripe.lock())).collect()
     }
 
     /// Gives `opened` the number by which the kernel will refer to it.
-    pub fn register(&self, opened: Opened) -> u64 {
-        let number = 1 + self.issued.fetch_add(1, Ordering::Relaxed);
-        self.stripe(number).lock().insert(number, Arc::new(opened.handle));
+    pub fn register(&self, ino: u64, Opened { handle, uid, thread, .. }: Opened) -> u64 {
+        let number = self.ledger.new_number();
+        let record = HandleRecord { number, ino, uid, thread, kind: handle.kind() };
+        self.resume(self.ledger.add(&Record::Handle(record)), record, handle);
         number
+    }
+
+    pub(super) fn resume(&self, row: Row, record: HandleRecord, handle: Handle) {
+        let slot = Slot { row, record, handle: Arc::new(handle) };
+        self.stripe(record.number).lock().insert(record.number, slot);
     }
 
     pub fn count(&self) -> usize {

@@ -6,9 +6,9 @@
 
 use std::cmp::Reverse;
 use std::collections::{HashMap, VecDeque};
-use std::hash::{BuildHasher, Hash, RandomState};
+use std::ffi::OsStr;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -18,9 +18,13 @@ use super::Answer;
 use super::attr::{Attr, Owner};
 use super::draft::Draft;
 use super::layout::{FIRST_FREE_INO, MountDir};
+use super::ledger::{Ledger, Row};
 use super::node::{Node, TreeDir, View};
+use super::records::{Identity, InodeRecord, Record};
 use crate::cache::Properties;
 use crate::digest::{Blob, Digest};
+use crate::id::Id;
+use crate::namespace::Namespace;
 
 const STRIPES: usize = 64;
 /// The kernel forgets inodes only when it is short of memory, so beyond this many it is asked to:
@@ -37,13 +41,43 @@ pub(super) const NAME_TTL: Duration = Duration::from_millis(900);
 
 pub(crate) struct Inodes {
     stripes: [Mutex<Stripe>; STRIPES],
+    ledger: Arc<Ledger>,
     owner: Owner,
     mounted_tree: Option<Arc<Node>>,
     opens: AtomicU64,
 }
 
-/// Two keyed hashes of what an inode stands for.
-type Identity = [u64; 2];
+/// What an inode stands for. Every release must make the same [`Identity`] of it, or a reload would
+/// give a working directory a second inode.
+#[derive(serde::Serialize)]
+pub(super) enum Subject<'a> {
+    MountDir(MountDir),
+    /// The size counts: the kernel trusts it, and would cut reads short by it.
+    Object(MountDir, Blob),
+    Draft(u64),
+    Name {
+        namespace: Namespace,
+        hash: Digest,
+        target: Id,
+        owner: Option<u32>,
+        size: u64,
+    },
+    Tree(Digest),
+    /// The parent's inode counts: the kernel allows a directory only one path.
+    Member {
+        root: Digest,
+        directory: Digest,
+        parent: u64,
+        name: &'a OsStr,
+    },
+}
+
+impl Subject<'_> {
+    pub fn identity(&self) -> Identity {
+        let digest = Digest::of(postcard::to_allocvec(self).unwrap_or_default());
+        std::array::from_fn(|index| digest.as_bytes()[index])
+    }
+}
 
 /// The inodes whose numbers leave the same remainder.
 #[derive(Default)]
@@ -58,11 +92,21 @@ struct Stripe {
 }
 
 struct Slot {
+    row: Row,
     node: Arc<Node>,
     identity: Identity,
+    is_retired: bool,
     lookups: u64,
     /// When it was last opened, counted in opens; 0 for never.
     opened: u64,
+}
+
+impl Slot {
+    fn save(&mut self, ino: u64) {
+        let &mut Self { identity, is_retired, lookups, .. } = self;
+        let node = self.node.record();
+        self.row.write(&Record::Inode(InodeRecord { ino, identity, is_retired, lookups, node }));
+    }
 }
 
 /// The answer to a lookup, before the kernel has it.
@@ -79,33 +123,34 @@ pub(crate) struct Entry {
 }
 
 impl Found {
-    /// `node`, as what `identity` stands for. The kernel may remember its name for `name_ttl`.
-    pub(super) fn new(identity: impl Hash, node: Node, name_ttl: Duration) -> Self {
-        /// Keyed, so that nobody can make two identities collide.
-        static HASHERS: LazyLock<[RandomState; 2]> = LazyLock::new(Default::default);
-        let identity = HASHERS.each_ref().map(|hasher| hasher.hash_one(&identity));
-        Self { node, identity, name_ttl }
+    /// The kernel may remember its name for `name_ttl`.
+    pub(super) fn new(subject: Subject, node: Node, name_ttl: Duration) -> Self {
+        Self { node, identity: subject.identity(), name_ttl }
     }
 
-    /// The size is part of the identity: the kernel trusts it, and would cut reads short by it.
     pub(super) fn object(dir: MountDir, blob: Blob) -> Self {
-        Self::new((dir, blob), Node::object(blob, View::Named(dir)), NAME_TTL)
+        Self::new(Subject::Object(dir, blob), Node::object(blob, View::Named(dir)), NAME_TTL)
     }
 
     /// A draft's name is never cached: it means something else to every other process.
     pub(super) fn draft(draft: Arc<Draft>) -> Self {
-        Self::new(draft.serial, Node::Draft(draft), Duration::ZERO)
+        Self::new(Subject::Draft(draft.serial), Node::Draft(draft), Duration::ZERO)
     }
 }
 
 impl Inodes {
     /// With `tree`, that is the mount's root.
-    pub(super) fn new(tree: Option<(Digest, Properties)>, owner: Owner) -> Self {
+    pub(super) fn new(
+        ledger: Arc<Ledger>,
+        tree: Option<(Digest, Properties)>,
+        owner: Owner,
+    ) -> Self {
         let root = |(root, properties)| {
             Arc::new(Node::TreeDir(TreeDir::top(root, MountDir::Root, properties)))
         };
         Self {
             stripes: std::array::from_fn(|_| Mutex::default()),
+            ledger,
             owner,
             mounted_tree: tree.map(root),
             opens: AtomicU64::new(0),
@@ -132,10 +177,11 @@ impl Inodes {
     /// Makes the next lookup get a new inode.
     pub(super) fn retire(&self, ino: u64) {
         let Stripe { slots, numbers, .. } = &mut *self.stripe(ino).lock();
-        if let Some(slot) = slots.get(&ino)
-            && numbers.get(&slot.identity) == Some(&(ino as u32))
+        if let Some(slot) = slots.get_mut(&ino)
+            && !std::mem::replace(&mut slot.is_retired, true)
         {
             numbers.remove(&slot.identity);
+            slot.save(ino);
         }
     }
 
@@ -159,20 +205,33 @@ impl Inodes {
         let ino = stripe.number_for(identity, index as u32).into();
         let slot = stripe.slots.entry(ino).or_insert_with(|| {
             stripe.counts[usize::from(node.is_fleeting())] += 1;
-            Slot { node: Arc::new(node), identity, lookups: 0, opened: 0 }
+            let (row, node) = (self.ledger.blank_row(), Arc::new(node));
+            Slot { row, node, identity, is_retired: false, lookups: 0, opened: 0 }
         });
         slot.lookups += 1;
+        slot.save(ino);
         Entry { attr: self.attr(ino, &slot.node), name_ttl }
+    }
+
+    pub(super) fn resume(&self, row: Row, record: &InodeRecord, node: Node) {
+        let &InodeRecord { ino, identity, is_retired, lookups, .. } = record;
+        let stripe = &mut *self.stripe(ino).lock();
+        stripe.counts[usize::from(node.is_fleeting())] += 1;
+        stripe.last_issued = stripe.last_issued.max(ino as u32);
+        stripe.numbers.extend((!is_retired).then_some((identity, ino as u32)));
+        let node = Arc::new(node);
+        stripe.slots.insert(ino, Slot { row, node, identity, is_retired, lookups, opened: 0 });
     }
 
     pub fn forget(&self, ino: u64, lookups: u64) {
         let mut stripe = self.stripe(ino).lock();
         let Some(slot) = stripe.slots.get_mut(&ino) else { return };
         slot.lookups = slot.lookups.saturating_sub(lookups);
-        if slot.lookups == 0 {
-            let _forgotten = stripe.forget(ino);
-            // Dropping a draft may remove its file.
-            drop(stripe);
+        if slot.lookups > 0 {
+            slot.save(ino);
+        } else if let Some(Slot { row, node, .. }) = stripe.forget(ino) {
+            // In this order: the number is free with the lock, and dropping a draft may remove its file.
+            drop((row, stripe, node));
         }
     }
 

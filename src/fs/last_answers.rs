@@ -3,30 +3,35 @@
 //! A call that gets `ESTALE` makes the kernel walk the path once more, and only once.
 
 use std::collections::HashMap;
-use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant, SystemTime};
 
 use parking_lot::{Mutex, MutexGuard};
 use rustix::io::Errno;
 use rustix::process::{Pid, test_kill_process};
 
 use super::draft::Draft;
+use super::records::{AnswerRecord, ToldRecord};
 use super::{Fail, Op};
 use crate::cache::Catalog;
-use crate::clock;
 use crate::digest::Digest;
+use crate::{clock, handover};
 
 const LASTS: Duration = Duration::from_secs(5);
 /// A writer's way back takes the directory's lock, behind any number of renames and remote lookups.
 /// If this were forgotten, its open would fail.
 const LASTS_FOR_WRITER: Duration = Duration::from_secs(600);
+/// For this long after a crash, a walk may be the second without this worker knowing.
+const AFTERMATH: Duration = Duration::from_secs(2);
+/// Less than the kernel keeps the entry that it has just looked up, so that no `stat` meets the draft.
+const LASTS_IN_AFTERMATH: Duration = Duration::from_millis(700);
 const STRIPES: usize = 16;
 
 #[derive(Clone)]
 pub(super) enum Told {
     /// It tried to open the object for writing. Its lookups get this draft instead. If it also
-    /// `reads`, they miss when the object does, and the kernel may then not come back.
-    Writing { draft: Arc<Offered>, reads: bool, has_missed: bool },
+    /// `reads`, they miss when the object does. After that, or after a crash, the kernel may stay away.
+    Writing { draft: Arc<Offered>, reads: bool, may_stay_away: bool },
     /// It tried to publish this scratch file, which has to be hashed first; `None` once it is.
     Renaming(Option<Arc<Draft>>),
     /// It opened something that was gone, and is on its second walk.
@@ -46,9 +51,35 @@ impl Drop for Offered {
 }
 
 impl Told {
+    fn record(&self) -> ToldRecord {
+        match *self {
+            Self::Writing { ref draft, reads, may_stay_away } => {
+                ToldRecord::Writing { draft: draft.0.serial, reads, may_stay_away }
+            }
+            Self::Renaming(ref draft) => ToldRecord::Renaming(draft.as_ref().map(|it| it.serial)),
+            Self::Stale => ToldRecord::Stale,
+            Self::Missed { after_stale, by_copier } => {
+                ToldRecord::Missed { after_stale, by_copier }
+            }
+        }
+    }
+
+    fn resume(record: ToldRecord, find: impl Fn(u64) -> Option<Arc<Draft>>) -> Option<Self> {
+        Some(match record {
+            ToldRecord::Writing { draft, reads, may_stay_away } => {
+                Self::Writing { draft: Arc::new(Offered(find(draft)?)), reads, may_stay_away }
+            }
+            ToldRecord::Renaming(draft) => Self::Renaming(draft.and_then(find)),
+            ToldRecord::Stale => Self::Stale,
+            ToldRecord::Missed { after_stale, by_copier } => {
+                Self::Missed { after_stale, by_copier }
+            }
+        })
+    }
+
     fn is_fresh(&self, made: SystemTime) -> bool {
         let is_expected =
-            matches!(self, Self::Writing { has_missed: false, .. } | Self::Renaming(Some(_)));
+            matches!(self, Self::Writing { may_stay_away: false, .. } | Self::Renaming(Some(_)));
         clock::since(made) < if is_expected { LASTS_FOR_WRITER } else { LASTS }
     }
 }
@@ -57,15 +88,37 @@ impl Told {
 type Entry = (Option<Digest>, Told, SystemTime);
 
 #[derive(Default)]
-pub(super) struct LastAnswers([Mutex<HashMap<u32, Entry>>; STRIPES]);
+pub(super) struct LastAnswers {
+    stripes: [Mutex<HashMap<u32, Entry>>; STRIPES],
+    crashed: OnceLock<Instant>,
+}
 
 impl LastAnswers {
     fn stripe(&self, thread: u32) -> MutexGuard<'_, HashMap<u32, Entry>> {
-        self.0[thread as usize % STRIPES].lock()
+        self.stripes[thread as usize % STRIPES].lock()
+    }
+
+    /// A request that has changed this would be answered differently if it were run again.
+    fn stripe_to_change(&self, thread: u32) -> MutexGuard<'_, HashMap<u32, Entry>> {
+        handover::commit();
+        self.stripe(thread)
     }
 
     pub fn put(&self, thread: u32, about: Option<Digest>, told: Told) {
-        self.stripe(thread).insert(thread, (about, told, clock::now()));
+        self.stripe_to_change(thread).insert(thread, (about, told, clock::now()));
+    }
+
+    /// The thread is about to get `ESTALE`, so that it comes back for `draft`.
+    pub fn offer(&self, thread: u32, digest: Digest, draft: Arc<Draft>, reads: bool) {
+        let may_stay_away = self.crashed.get().is_some_and(|since| since.elapsed() < AFTERMATH);
+        let age = if may_stay_away { LASTS - LASTS_IN_AFTERMATH } else { Duration::ZERO };
+        let told = Told::Writing { draft: Arc::new(Offered(draft)), reads, may_stay_away };
+        self.stripe_to_change(thread).insert(thread, (Some(digest), told, clock::now() - age));
+    }
+
+    /// What the worker before has told threads is lost, and so is which of them its keeper has sent round.
+    pub fn note_crash(&self) {
+        self.crashed.get_or_init(Instant::now);
     }
 
     /// What the thread was told, unless it was about another object.
@@ -83,22 +136,24 @@ impl LastAnswers {
         (applies(*about) && told.is_fresh(*at)).then(|| told.clone())
     }
 
-    fn take_if(&self, thread: u32, is_it: impl Fn(&Told) -> bool) -> Option<Told> {
-        let mut stripe = self.stripe(thread);
-        is_it(&stripe.get(&thread)?.1).then(|| stripe.remove(&thread))?.map(|entry| entry.1)
+    fn clear_if(&self, thread: u32, is_it: impl Fn(&Told) -> bool) {
+        let mut stripe = self.stripe_to_change(thread);
+        if stripe.get(&thread).is_some_and(|entry| is_it(&entry.1)) {
+            stripe.remove(&thread);
+        }
     }
 
-    pub fn take_rename(&self, thread: u32) -> Option<Told> {
-        self.take_if(thread, |told| matches!(told, Told::Renaming(_)))
+    pub fn end_rename(&self, thread: u32) {
+        self.clear_if(thread, |told| matches!(told, Told::Renaming(_)));
     }
 
     /// The thread's walk has come to its end, so its next is a first one again.
     pub fn end_walk(&self, thread: u32) {
-        self.take_if(thread, |told| matches!(told, Told::Stale));
+        self.clear_if(thread, |told| matches!(told, Told::Stale));
     }
 
     pub fn clear(&self, thread: u32) {
-        self.stripe(thread).remove(&thread);
+        self.stripe_to_change(thread).remove(&thread);
     }
 
     /// Counts one miss, however often a tool asks before it gives up.
@@ -147,9 +202,29 @@ impl LastAnswers {
         self.stale(op, Errno::NOENT)
     }
 
+    pub fn records(&self) -> Vec<AnswerRecord> {
+        let record = |(&thread, &(about, ref told, at)): (&u32, &Entry)| AnswerRecord {
+            thread,
+            about,
+            told: told.record(),
+            at: at.into(),
+        };
+        self.stripes
+            .iter()
+            .flat_map(|stripe| Vec::from_iter(stripe.lock().iter().map(record)))
+            .collect()
+    }
+
+    pub fn resume(&self, records: Vec<AnswerRecord>, draft: impl Fn(u64) -> Option<Arc<Draft>>) {
+        for AnswerRecord { thread, about, told, at } in records {
+            let entry = Told::resume(told, &draft).map(|told| (thread, (about, told, at.into())));
+            self.stripe(thread).extend(entry);
+        }
+    }
+
     /// A thread may be killed before it comes back, and its id be used again.
     pub fn expire(&self) {
-        for stripe in &self.0 {
+        for stripe in &self.stripes {
             let mut stripe = stripe.lock();
             stripe.retain(|&thread, (_, told, at)| told.is_fresh(*at) && !has_ended(thread));
             stripe.shrink_to_fit();
@@ -175,19 +250,23 @@ mod tests {
     use super::*;
     use crate::cache::Caller;
     use crate::fs::draft::Content;
+    use crate::fs::ledger::Ledger;
 
     #[test]
     fn what_a_writer_was_told_ends_with_its_thread() {
         let mut child = std::process::Command::new("true").spawn().unwrap();
         child.wait().unwrap();
         let (ended, living) = (child.id(), rustix::thread::gettid().as_raw_pid() as u32);
-        let (last_answers, draft) =
-            (LastAnswers::default(), Draft::new(Caller::own(), 0, None, Content::Discarded));
+        let (ledger, _) = Ledger::open(tempfile::tempfile().unwrap(), 1).unwrap();
+        let (last_answers, draft) = (
+            LastAnswers::default(),
+            Draft::new(&ledger, Caller::own(), 0, None, Content::Discarded),
+        );
         for thread in [ended, living] {
             let told = Told::Writing {
                 draft: Arc::new(Offered(draft.clone())),
                 reads: false,
-                has_missed: false,
+                may_stay_away: false,
             };
             last_answers.put(thread, Some(Digest::EMPTY), told);
         }

@@ -5,7 +5,9 @@ use std::ffi::OsStr;
 use crate::digest::Digest;
 use crate::namespace::{NameKey, Namespace};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Serialize, serde::Deserialize,
+)]
 pub(super) enum MountDir {
     Root,
     ByDigest,

@@ -8,6 +8,7 @@ use std::time::Duration;
 use derive_new::new;
 use rustix::io::Errno;
 
+use super::inodes::Subject;
 use super::node::{Node, View};
 use super::{Answer, Found, LastAnswers, Op};
 use crate::cache::{Catalog, Condition, NameEditor, NameWrite, Record, Resolver, Time};
@@ -60,7 +61,9 @@ impl Links {
                 Time::drawn_from(digest).into(),
             ),
         };
-        Ok(Found::new((key, record.target, record.owner, size), node, Duration::ZERO))
+        let (namespace, &Record { target, owner, .. }) = (key.namespace, record);
+        let subject = Subject::Name { namespace, hash: key.hash(), target, owner, size };
+        Ok(Found::new(subject, node, Duration::ZERO))
     }
 
     pub fn create(&self, op: &Op, key: NameKey, target: Id) -> Answer<Found> {

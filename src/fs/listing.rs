@@ -11,14 +11,15 @@ use super::handles::{Caching, Cursor, Handle, OpenDirectory, Opened};
 use super::layout::MountDir;
 use super::node::{Node, TreeDir};
 use super::{Answer, Entries, Found, Handles, Inodes, Op, Options, Quotas, ScratchNames, TreeDirs};
-use crate::cache::{Catalog, Kind, Resolver, Session};
+use crate::cache::{Catalog, Kind, Resolver};
 use crate::digest::Digest;
 use crate::wait::Wait;
 
 /// `.` and `..` have the offsets 1 and 2.
 const DOTS: u64 = 2;
-/// An object's offset is this plus the top of its digest, so a listing resumes at the right place
-/// whatever has been published or removed since its last page. 32-bit programs take 31 bits.
+/// An object's offset is this plus the top of its digest, and a name's is the top of its hash. So a
+/// listing resumes at the right place, whatever has come or gone since its last page, and whichever
+/// worker has served that. 32-bit programs take 31 bits.
 const FIRST_OBJECT: u64 = 1 << 30;
 const BITS_IN_SHARD: u32 = 22;
 
@@ -29,14 +30,24 @@ pub(crate) struct Listed {
     pub found: Found,
 }
 
-/// Of digests that agree in their top bits, the later get the next free offsets.
-fn with_offsets(sorted: Vec<Digest>) -> Vec<(u64, Digest)> {
-    let mut last = 0;
-    let dir = |digest: Digest| {
-        last = (FIRST_OBJECT | digest.prefix() >> (56 - BITS_IN_SHARD)).max(last + 1);
-        (last, digest)
-    };
-    sorted.into_iter().map(dir).collect()
+/// Of entries that want the same offset, the later get the next free ones.
+fn with_offsets<T: Ord>(entries: Vec<T>, wanted: fn(&T) -> u64) -> Vec<(u64, T)> {
+    let mut entries = Vec::from_iter(entries.into_iter().map(|entry| (wanted(&entry), entry)));
+    entries.sort_unstable();
+    let mut last = DOTS;
+    for (offset, _) in &mut entries {
+        last = (*offset).max(last + 1);
+        *offset = last;
+    }
+    entries
+}
+
+fn object_offset(digest: &Digest) -> u64 {
+    FIRST_OBJECT | digest.prefix() >> (56 - BITS_IN_SHARD)
+}
+
+fn name_offset(name: &OsString) -> u64 {
+    Digest::of(name.as_encoded_bytes()).prefix() % (FIRST_OBJECT / 2)
 }
 
 #[derive(new)]
@@ -55,14 +66,11 @@ pub(crate) struct Listings {
 
 impl Listings {
     pub fn open(&self, op: &Op, ino: u64) -> Answer<Opened> {
-        let mut open =
-            OpenDirectory { session: Session::for_thread(op.thread), ..OpenDirectory::default() };
-        let mut caching = Caching::Bypass;
-        if let Node::TreeDir(dir) = &*self.inodes.get(ino)? {
-            open._tree = Some(self.tree_dirs.enter(op, dir.root, false)?);
-            caching = Caching::Keep;
-        }
-        Ok(Opened { handle: Handle::Directory(Box::new(open)), caching })
+        let (tree, caching) = match &*self.inodes.get(ino)? {
+            Node::TreeDir(dir) => (Some(self.tree_dirs.enter(op, dir.root, false)?), Caching::Keep),
+            _ => (None, Caching::Bypass),
+        };
+        Ok(Opened::new(op, Handle::Directory(OpenDirectory::new(tree, op.thread)), caching))
     }
 
     /// Those of `.` and `..` that come after `offset`, with their own offsets.
@@ -121,15 +129,17 @@ impl Listings {
             (Some(names), _) => names,
             (none, Some((namespace, shard))) => {
                 let names = self.resolver.stored(wait, namespace, shard)?;
-                none.insert(names.iter().map(|name| name.as_os_str().to_owned()).collect())
+                let names = names.iter().map(|name| name.as_os_str().to_owned());
+                none.insert(with_offsets(names.collect(), name_offset))
             }
             (none, None) => {
                 let children = dir.children(self.options.bazel).into_iter().map(|it| it.0.into());
-                none.insert(children.chain(self.scratch_names.names(op.caller.uid, dir)).collect())
+                let names = children.chain(self.scratch_names.names(op.caller.uid, dir));
+                none.insert(with_offsets(names.collect(), name_offset))
             }
         };
-        let names = names.iter().zip(DOTS + 1..).skip(offset.saturating_sub(DOTS) as usize);
-        let listed = names.filter_map(|(name, offset)| {
+        let names = &names[names.partition_point(|listed| listed.0 <= offset)..];
+        let listed = names.iter().filter_map(|&(offset, ref name)| {
             let found = self.entries.listed(op, wait, dir, name)?;
             Some(Listed { name: name.clone(), offset, found })
         });
@@ -155,7 +165,10 @@ impl Listings {
         for shard in shards.filter(|&shard| shard >= first_shard) {
             let (_, digests) = match &mut cursor.shard {
                 Some(read) if read.0 == shard => read,
-                other => other.insert((shard, with_offsets(self.catalog.in_shard(wait, shard)?))),
+                other => other.insert((
+                    shard,
+                    with_offsets(self.catalog.in_shard(wait, shard)?, object_offset),
+                )),
             };
             for &(offset, digest) in &digests[digests.partition_point(|listed| listed.0 <= after)..]
             {

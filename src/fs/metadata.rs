@@ -48,6 +48,7 @@ impl Metadata {
                     state.mode = change.mode.map_or(state.mode, |mode| (mode & 0o777) as u16);
                     state.modified = change.modified.unwrap_or(state.modified);
                 });
+                draft.save(|_| {});
                 // `touch` opens for writing, so it gets a draft.
                 draft
                     .expected()

@@ -4,10 +4,12 @@ use std::sync::{Arc, Weak};
 use std::time::SystemTime;
 
 use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
 
 use super::draft::Draft;
 use super::handles::OpenObject;
 use super::layout::MountDir;
+use super::records::NodeRecord;
 use crate::cache::{FileId, Properties};
 use crate::digest::{Blob, Digest};
 use crate::namespace::Namespace;
@@ -32,7 +34,7 @@ pub(super) struct ObjectNode {
 }
 
 /// Where in the mount an object appears.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(super) enum View {
     /// Under its digest, in this directory.
     Named(MountDir),
@@ -50,6 +52,7 @@ pub(super) struct Serving {
     pub cached: Option<FileId>,
 }
 
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(super) struct TreeDir {
     pub root: Digest,
     pub digest: Digest,
@@ -65,6 +68,18 @@ impl Node {
 
     pub fn symlink(target: impl Into<Box<str>>, uid: Option<u32>, modified: SystemTime) -> Self {
         Self::Symlink { target: target.into(), uid, modified }
+    }
+
+    pub fn record(&self) -> NodeRecord {
+        match *self {
+            Self::MountDir(dir) => NodeRecord::MountDir(dir),
+            Self::Object(ObjectNode { blob, view, .. }) => NodeRecord::Object(blob, view),
+            Self::Draft(ref draft) => NodeRecord::Draft { serial: draft.serial },
+            Self::Symlink { ref target, uid, modified } => {
+                NodeRecord::Symlink { target: target.clone(), uid, modified: modified.into() }
+            }
+            Self::TreeDir(dir) => NodeRecord::TreeDir(dir),
+        }
     }
 
     /// Whether it is of a kind that a mount may see millions of, each used once.

@@ -1,17 +1,17 @@
 //! Looking up and opening objects, wherever in the mount they appear.
 
-use std::sync::{Arc, OnceLock};
-use std::time::Instant;
+use std::sync::Arc;
 
 use derive_new::new;
 use rustix::io::Errno;
 
 use super::handles::{Caching, Handle, OpenObject, Opened};
+use super::kernel::{Backing, Backings};
 use super::last_answers::Told;
 use super::layout::MountDir;
 use super::node::{ObjectNode, View};
 use super::{Answer, Found, Inodes, LastAnswers, Op, Quotas, TreeDirs};
-use crate::cache::{Catalog, Reader, Readers, Resolver, Rigour};
+use crate::cache::{Catalog, Reader, ReaderRecord, Readers, Resolver, Rigour};
 use crate::digest::{Blob, Digest};
 
 #[derive(new)]
@@ -19,6 +19,7 @@ pub(super) struct ObjectFiles {
     readers: Arc<Readers>,
     catalog: Arc<Catalog>,
     resolver: Arc<Resolver>,
+    backings: Arc<Backings>,
     inodes: Arc<Inodes>,
     last_answers: Arc<LastAnswers>,
     quotas: Arc<Quotas>,
@@ -42,7 +43,7 @@ impl ObjectFiles {
     pub fn open(&self, op: &Op, ino: u64, node: &ObjectNode) -> Answer<Opened> {
         let Blob { digest, size } = node.blob;
         let open = |budget| self.readers.open(budget, digest, Some(size), Rigour::AsSet);
-        let (reader, _tree) = match node.view {
+        let (reader, tree) = match node.view {
             View::Named(_) => (open(op.budget)?, None),
             View::Content(..) => (open(op.budget.locally())?, None),
             View::Member { root, .. } => {
@@ -57,8 +58,22 @@ impl ObjectFiles {
             return Err(self.last_answers.stale(op, Errno::NOENT));
         };
         self.use_name(node);
-        let (since, _opener) = (Instant::now(), object.reader.name_opener(op.thread));
-        Ok(Opened { handle: Handle::Object { object, since, _opener, _tree }, caching })
+        Ok(Opened::new(op, Handle::object(object, tree, op.thread), caching))
+    }
+
+    /// What one of the inode's handles had open under the worker before.
+    pub fn resume(
+        &self,
+        node: &ObjectNode,
+        reader: ReaderRecord,
+        backing: Option<Backing>,
+    ) -> Arc<OpenObject> {
+        let mut serving = node.serving.lock();
+        let object = serving.open.upgrade().unwrap_or_else(|| {
+            Arc::new(OpenObject { backing, _descriptor: None, reader: self.readers.resume(reader) })
+        });
+        (serving.open, serving.cached) = (Arc::downgrade(&object), object.reader.copy);
+        object
     }
 
     /// Joins the inode's other handles, and says whether its cached pages are from this copy. `None` if
@@ -73,7 +88,8 @@ impl ObjectFiles {
                 if _descriptor.is_none() {
                     reader.park();
                 }
-                Arc::new(OpenObject { backing: OnceLock::new(), _descriptor, reader })
+                let backing = reader.file().and_then(|file| self.backings.open(file));
+                Arc::new(OpenObject { backing, _descriptor, reader })
             }
         };
         serving.open = Arc::downgrade(&object);

@@ -56,6 +56,19 @@ impl Quotas {
         })
     }
 
+    /// What a user had under the worker before stays theirs, whatever the limits are now.
+    pub fn resume_scratch_file(&self, uid: u32) -> Share {
+        self.scratch_files.take_anyway(uid)
+    }
+
+    pub fn resume_open_staged_file(&self, uid: u32) -> Share {
+        self.open_staged_files.take_anyway(uid)
+    }
+
+    pub fn resume_report(&self, uid: u32) -> Share {
+        self.reports.take_anyway(uid)
+    }
+
     /// The right to keep a descriptor between requests.
     pub fn descriptor(&self) -> Option<Share> {
         self.descriptors.take(0)
@@ -87,6 +100,11 @@ impl Quota {
             *count += 1;
             Share { uid, taken: self.taken.clone() }
         })
+    }
+
+    fn take_anyway(&self, uid: u32) -> Share {
+        *self.taken.lock().entry(uid).or_default() += 1;
+        Share { uid, taken: self.taken.clone() }
     }
 }
 

@@ -51,7 +51,12 @@ impl ScratchNames {
 
     /// Names `file`, in place of any other.
     pub fn put(&self, dir: MountDir, name: &OsStr, file: Counted) {
-        let replaced = self.0.lock().insert((file.0.caller.uid, dir, name.to_owned()), file);
+        let (mut files, draft) = (self.0.lock(), file.0.clone());
+        let replaced = files.insert((draft.caller.uid, dir, name.to_owned()), file);
+        // A crash in between leaves a rename undone, and never two files with one name.
+        replaced.as_ref().inspect(|(replaced, _)| replaced.save_scratch_name(None));
+        draft.save_scratch_name(Some((dir, name)));
+        drop(files);
         replaced.inspect(|(replaced, _)| replaced.unname());
     }
 
@@ -136,9 +141,12 @@ impl Scratch {
         }
         let budget = *op.budget.turn(draft.line())?;
         let origin = if digest.is_some() { Origin::File } else { Origin::Name };
-        let blob = draft.with_content(budget, |content| {
+        let sealed = draft.with_content(budget, |content| {
             self.verdicts.seal(budget, draft, content, digest, origin)
-        })?;
+        });
+        // Not before, since the next worker may have to run this again.
+        self.last_answers.end_rename(op.thread);
+        let blob = sealed?;
         if let Some(key) = key {
             let (target, condition) = (blob.digest.into(), Condition::None);
             let write = NameWrite { key, target, ttl: None, condition };
@@ -154,7 +162,8 @@ impl Scratch {
             && draft
                 .with_content(op.budget, |content| Answer::Ok(unhashed(content) > MOST_UNDER_LOCK))
                 .unwrap_or(true);
-        if self.last_answers.take_rename(op.thread).is_some() || !is_long || op.thread == 0 {
+        let is_second_try = matches!(self.last_answers.latest(op.thread), Some(Told::Renaming(_)));
+        if is_second_try || !is_long || op.thread == 0 {
             return Ok(());
         }
         self.last_answers.put(op.thread, None, Told::Renaming(Some(draft.clone())));

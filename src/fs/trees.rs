@@ -8,7 +8,7 @@ use rustix::io::Errno;
 
 use super::attr::date_of;
 use super::handles::OpenTree;
-use super::inodes::{FOREVER, NAME_TTL};
+use super::inodes::{FOREVER, NAME_TTL, Subject};
 use super::layout::MountDir;
 use super::node::{Node, TreeDir, View};
 use super::{Answer, Found, LastAnswers, Op};
@@ -47,7 +47,7 @@ impl TreeDirs {
             found => found?,
         };
         let node = Node::TreeDir(TreeDir::top(root, MountDir::Trees, properties));
-        Ok(Found::new((MountDir::Trees, root), node, NAME_TTL))
+        Ok(Found::new(Subject::Tree(root), node, NAME_TTL))
     }
 
     /// Holds the whole tree, for a handle of something in it.
@@ -93,7 +93,6 @@ impl TreeDirs {
         entry.map(|entry| self.member(op, (ino, dir, &directory), &entry)).transpose()
     }
 
-    /// The parent's inode is part of the identity: the kernel allows a directory only one path.
     pub fn member(
         &self,
         op: &Op,
@@ -120,7 +119,8 @@ impl TreeDirs {
                 Node::TreeDir(below)
             }
         };
-        Ok(Found::new((root, parent, &entry.name, &entry.kind), node, FOREVER))
+        let name = OsStr::new(&*entry.name);
+        Ok(Found::new(Subject::Member { root, directory: dir.digest, parent, name }, node, FOREVER))
     }
 }
 

@@ -13,6 +13,7 @@ use crate::cache::{Catalog, Origin, Readers, Writers};
 use crate::digest::{Blob, Digest};
 use crate::error::{ErrorKind, Result, err};
 use crate::wait::Budget;
+use crate::{handover, seam};
 
 #[derive(new)]
 pub(super) struct Verdicts {
@@ -31,9 +32,17 @@ impl Verdicts {
         expected: Option<Digest>,
         origin: Origin,
     ) -> Result<Blob> {
+        // With its digest on record, the next worker can tell a published file from a lost one.
+        content.blob(budget)?;
+        draft.save_content(content);
+        handover::commit();
         if let Content::Writing(writer) = content {
             let published = writer.publish(budget, expected, origin)?;
-            *content = Content::Sealed(published.blob, Some(self.readers.reopen(published)));
+            seam::reach("draft-published");
+            draft.replace(
+                content,
+                Content::Sealed(published.blob, Some(self.readers.reopen(published))),
+            );
             draft.touch(|state| state.is_sealed = true);
         }
         let blob = content.blob(budget)?;

@@ -9,8 +9,9 @@ use rustix::io::Errno;
 
 use super::draft::{Content, Draft};
 use super::handles::{Caching, Handle, Opened};
-use super::last_answers::{Offered, Told};
+use super::last_answers::Told;
 use super::layout::{Meaning, MountDir};
+use super::ledger::Ledger;
 use super::node::{ObjectNode, View};
 use super::quota::Share;
 use super::{Answer, Fail, Found, LastAnswers, Op, Quotas, ScratchNames};
@@ -24,6 +25,7 @@ pub(super) struct Drafts {
     readers: Arc<Readers>,
     writers: Arc<Writers>,
     catalog: Arc<Catalog>,
+    ledger: Arc<Ledger>,
     last_answers: Arc<LastAnswers>,
     scratch_names: Arc<ScratchNames>,
     quotas: Arc<Quotas>,
@@ -32,7 +34,7 @@ pub(super) struct Drafts {
 impl Drafts {
     fn begin(&self, op: &Op, mode: u32, dir: MountDir, digest: Digest) -> Arc<Draft> {
         let content = Content::Writing(self.writers.begin(Some(op.caller)));
-        Draft::new(op.caller, mode, Some((dir, digest)), content)
+        Draft::new(&self.ledger, op.caller, mode, Some((dir, digest)), content)
     }
 
     pub fn create(
@@ -61,7 +63,8 @@ impl Drafts {
                 let mut writer = self.writers.begin(Some(op.caller));
                 writer.reserve(op.budget, 0)?;
                 writer.park();
-                let draft = Draft::new(op.caller, mode, None, Content::Writing(writer));
+                let draft =
+                    Draft::new(&self.ledger, op.caller, mode, None, Content::Writing(writer));
                 self.scratch_names.put(dir, name, (draft.clone(), share));
                 draft
             }
@@ -83,15 +86,17 @@ impl Drafts {
             // Without its id, the thread cannot be told from others when it comes back.
             _ if op.thread == 0 => Errno::PERM,
             // It came back without a lookup, so by way of /proc.
-            (_, Some(Told::Writing { has_missed: false, .. })) => {
+            (_, Some(Told::Writing { may_stay_away: false, .. })) => {
                 self.last_answers.clear(op.thread);
                 Errno::PERM
             }
             (View::Named(dir), _) => {
-                let draft = self.begin(op, 0o644, dir, digest);
-                let told =
-                    Told::Writing { draft: Arc::new(Offered(draft)), reads, has_missed: false };
-                self.last_answers.put(op.thread, Some(digest), told);
+                self.last_answers.offer(
+                    op.thread,
+                    digest,
+                    self.begin(op, 0o644, dir, digest),
+                    reads,
+                );
                 Errno::STALE
             }
         };
@@ -112,13 +117,13 @@ impl Drafts {
         }
         if reads {
             let Some(reader) = self.readers.open_later(op.budget.briefly(), digest)? else {
-                let told = Told::Writing { draft: offered, reads, has_missed: true };
+                let told = Told::Writing { draft: offered, reads, may_stay_away: true };
                 self.last_answers.put(op.thread, Some(digest), told);
                 return Err(Errno::NOENT.into());
             };
             draft.with_content(op.budget, |content| {
                 if let size @ 1.. = reader.blob.size {
-                    *content = Content::Stored(reader);
+                    draft.replace(content, Content::Stored(reader));
                     draft.touch(|state| {
                         (state.size, state.modified) = (size, Time::drawn_from(digest).into())
                     });
@@ -160,7 +165,7 @@ impl Drafts {
         let caching =
             if flags & libc::O_ACCMODE == libc::O_WRONLY { Caching::Bypass } else { Caching::Drop };
         let (draft, syncs_itself) = (draft.clone(), flags & libc::O_DSYNC != 0);
-        Ok(Opened { handle: Handle::Draft { draft, syncs_itself, _share }, caching })
+        Ok(Opened::new(op, Handle::Draft { draft, syncs_itself, _share }, caching))
     }
 
     pub fn change(
@@ -171,7 +176,8 @@ impl Drafts {
     ) -> Answer<()> {
         draft.with_content(op.budget, |content| {
             if let Content::Stored(reader) = content {
-                *content = Content::Writing(self.copy_of(op, draft, reader)?);
+                let copy = self.copy_of(op, draft, reader)?;
+                draft.replace(content, Content::Writing(copy));
             }
             let Content::Writing(writer) = content else { return Err(Errno::PERM.into()) };
             change(writer)?;
@@ -200,7 +206,8 @@ impl Drafts {
         if size == 0 {
             draft.with_content(op.budget, |content| match content {
                 Content::Stored(_) => {
-                    *content = Content::Writing(self.writers.begin(Some(draft.caller)));
+                    draft
+                        .replace(content, Content::Writing(self.writers.begin(Some(draft.caller))));
                     draft.touch(|state| state.size = 0);
                     Ok(())
                 }

@@ -7,14 +7,17 @@ use std::time::{Duration, Instant};
 use fuser::{Errno, Request, RequestId};
 use parking_lot::Mutex;
 
+use super::Device;
+use super::bookmarks::{Bookmark, Bookmarks};
 use super::convert::errno;
 use super::lines::Lines;
 use super::linger::Linger;
 use super::pool::Pool;
+use super::replay::Replay;
 use super::waiting::Waiting;
 use crate::error::{Error, ErrorKind, Line, Need};
 use crate::fs::{Answer, Fail, Fs, Op};
-use crate::seam;
+use crate::{handover, seam};
 
 /// How many of one user's reads, and how many of their other requests, are at the disk at once.
 const THREADS_FOR_A_USER: usize = 128;
@@ -44,7 +47,10 @@ type Job = Box<dyn FnOnce(Option<&Error>) -> Option<Error> + Send>;
 
 pub(super) struct Dispatcher {
     pub fs: Arc<Fs>,
-    pub linger: Linger,
+    pub device: Arc<Device>,
+    pub replay: Replay,
+    pub waiting: Arc<Waiting>,
+    linger: Linger,
     observer: Option<Observer>,
     /// Apart, so that a slow remote keeps no local work waiting, and a crowd of readers no lookup.
     disk: Pool,
@@ -54,7 +60,6 @@ pub(super) struct Dispatcher {
     lines: Lines<(u32, Line), Job>,
     /// By uid, and by whether the work is for a read.
     users: Lines<(u32, bool), Box<dyn FnOnce() + Send>>,
-    waiting: Arc<Waiting>,
 }
 
 /// One request on its way.
@@ -62,13 +67,22 @@ pub(super) struct Call {
     name: &'static str,
     id: RequestId,
     pub op: Op,
+    /// The request as the kernel has sent it, if it has to wait and the next worker may run it again.
+    message: Option<Vec<u8>>,
     began: Option<Instant>,
 }
 
 impl Dispatcher {
-    pub fn new(fs: Arc<Fs>, observer: Option<Observer>) -> Self {
+    pub fn new(
+        fs: Arc<Fs>,
+        device: Arc<Device>,
+        bookmarks: Bookmarks,
+        observer: Option<Observer>,
+    ) -> Self {
         Self {
             fs,
+            device,
+            replay: Replay::default(),
             linger: Linger::default(),
             observer,
             disk: Pool::new("disk", 2048),
@@ -76,35 +90,60 @@ impl Dispatcher {
             lookups: Pool::new("remote", 512),
             lines: Lines::new(1),
             users: Lines::new(THREADS_FOR_A_USER),
-            waiting: Arc::default(),
+            waiting: Arc::new(Waiting::new(bookmarks)),
         }
     }
 
+    pub fn note_read(&self, name: &'static str, request: &Request) {
+        self.waiting.bookmarks.note_read(Bookmark::new(request.request_id(), name));
+    }
+
     pub fn call(&self, name: &'static str, request: &Request) -> Call {
+        self.note_read(name, request);
         let op = self.fs.op(request.uid().unwrap_or(u32::MAX), request.pid());
         Call {
             name,
             id: request.request_id(),
             op,
+            message: None,
             began: self.observer.as_ref().map(|_| Instant::now()),
         }
     }
 
-    /// Runs `work`, here if it is quick, and passes its result to `answer`.
+    /// Runs `work`, here if it is quick, and passes its result to `answer`. `message` gives the request
+    /// as the kernel has sent it, if running it twice does no harm before it commits.
     pub fn serve<R: Reply, T>(
         self: &Arc<Self>,
         call: Call,
+        message: impl FnOnce() -> Option<Vec<u8>>,
         reply: R,
         work: impl Fn(&Fs, &Op) -> Answer<T> + Send + 'static,
         answer: impl FnOnce(&Fs, R, T) + Send + 'static,
     ) {
-        match self.attempt(&call, &work) {
-            Err(Fail::Wait(need)) => self.defer(call, need, reply, work, answer),
-            result => {
-                self.finish(&call, reply, result, answer);
-                self.linger.for_next_request();
-            }
+        if !self.replay.is_over() {
+            let (this, message) = (self.clone(), message());
+            self.replay.hold(move || _ = this.start(call, || message, reply, work, answer));
+        } else if self.start(call, message, reply, work, answer) {
+            self.linger.for_next_request(&self.device);
         }
+    }
+
+    /// False if the request has to wait.
+    fn start<R: Reply, T>(
+        self: &Arc<Self>,
+        call: Call,
+        message: impl FnOnce() -> Option<Vec<u8>>,
+        reply: R,
+        work: impl Fn(&Fs, &Op) -> Answer<T> + Send + 'static,
+        answer: impl FnOnce(&Fs, R, T) + Send + 'static,
+    ) -> bool {
+        let result = self.attempt(&call, &work);
+        if let Err(Fail::Wait(need)) = result {
+            self.defer(Call { message: message(), ..call }, need, reply, work, answer);
+            return false;
+        }
+        self.finish(&call, reply, result, answer);
+        true
     }
 
     /// A panic fails its own request only.
@@ -135,7 +174,7 @@ impl Dispatcher {
 
     pub fn defer<R: Reply, T>(
         self: &Arc<Self>,
-        call: Call,
+        mut call: Call,
         need: Need,
         reply: R,
         work: impl Fn(&Fs, &Op) -> Answer<T> + Send + 'static,
@@ -147,7 +186,12 @@ impl Dispatcher {
         let abort = move || unsent.lock().take().map_or((), |reply| reply.fail(Errno::EINTR));
         // Nothing would ever close the file that an abandoned `create` has opened.
         let abort = (call.name != "create").then(|| Box::new(abort) as _);
-        self.waiting.add(call.id, call.op.thread, abort);
+        self.waiting.add(
+            Bookmark::new(call.id, call.name),
+            call.op.thread,
+            call.message.take(),
+            abort,
+        );
         if call.name == "flush" {
             self.waiting.watch(call.id);
         }
@@ -164,8 +208,9 @@ impl Dispatcher {
     ) {
         call.op.budget = call.op.budget.allowing(need);
         let (this, id, uid) = (self.clone(), call.id, call.op.caller.uid);
-        let job: Job = Box::new(move |stuck| {
+        let run = move |stuck: Option<&Error>| {
             reply.lock().as_ref()?;
+            seam::reach(format_args!("deferred-{}", call.name));
             // A release has to happen, and nobody waits for it.
             let result = match stuck.filter(|_| call.name != "release") {
                 Some(error) => Err(error.clone().into()),
@@ -185,7 +230,8 @@ impl Dispatcher {
                 this.finish(&call, reply, result, answer);
             }
             stuck
-        });
+        };
+        let job: Job = Box::new(move |stuck| handover::request(|| run(stuck)));
         match need {
             Need::Remote | Need::RemoteBriefly => {
                 self.waiting.waits_for_remote(id);
@@ -218,10 +264,5 @@ impl Dispatcher {
                 self.lines.take_waiting(&line).into_iter().for_each(|job| drop(job(Some(&stuck))));
             }
         }
-    }
-
-    /// False if the request has not been deferred, or not yet.
-    pub fn interrupt(&self, id: RequestId) -> bool {
-        self.waiting.watch(id)
     }
 }

@@ -1,20 +1,20 @@
 //! Each FUSE operation: its arguments in, its reply out.
 
 use std::ffi::OsStr;
-use std::io;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::SystemTime;
 
 use fuser::{
-    AccessFlags, BsdFileFlags, Errno, FileHandle, Filesystem, FopenFlags, INodeNo, InitFlags,
-    IoctlFlags, KernelConfig, LockOwner, OpenFlags, Owner, RenameFlags, ReplyAttr, ReplyCreate,
-    ReplyData, ReplyDirectoryPlus, ReplyEmpty, ReplyEntry, ReplyIoctl, ReplyOpen, ReplyStatfs,
-    ReplyWrite, ReplyXattr, Request, RequestId, TimeOrNow, WriteFlags,
+    AccessFlags, BsdFileFlags, Errno, FileHandle, Filesystem, FopenFlags, INodeNo, IoctlFlags,
+    LockOwner, OpenFlags, Owner, RenameFlags, ReplyAttr, ReplyCreate, ReplyData,
+    ReplyDirectoryPlus, ReplyEmpty, ReplyEntry, ReplyIoctl, ReplyOpen, ReplyStatfs, ReplyWrite,
+    ReplyXattr, Request, RequestId, TimeOrNow, WriteFlags,
 };
 
 use super::convert::{errno, file_attr};
 use super::dispatch::{Dispatcher, Reply};
+use super::messages::{Fields, Opcode};
 use super::replies::{GENERATION, attributes, done, entry, lasting_miss, open_flags, opened_file};
 use crate::clock;
 use crate::fs::{Answer, AttrChange, Caching, Entry, Fail, Fs, Op};
@@ -22,11 +22,7 @@ use crate::fs::{Answer, AttrChange, Caching, Entry, Fail, Fs, Op};
 /// The least that an entry takes in a listing with attributes.
 const LISTED_ENTRY: usize = 160;
 
-pub(super) struct Adapter {
-    pub dispatcher: Arc<Dispatcher>,
-    /// Whether to try letting the kernel read large objects itself.
-    pub passthrough: bool,
-}
+pub(super) struct Adapter(pub Arc<Dispatcher>);
 
 impl Adapter {
     fn serve<R: Reply, T>(
@@ -36,56 +32,57 @@ impl Adapter {
         work: impl Fn(&Fs, &Op) -> Answer<T> + Send + 'static,
         answer: impl FnOnce(&Fs, R, T) + Send + 'static,
     ) {
-        self.dispatcher.serve(self.dispatcher.call(name, request), reply, work, answer);
+        self.0.serve(self.0.call(name, request), || None, reply, work, answer);
+    }
+
+    /// For a request that may wait for long, which a retiring worker leaves to the next.
+    fn serve_repeatable<R: Reply, T>(
+        &self,
+        (name, request): (&'static str, &Request),
+        (opcode, ino, fields): (Opcode, INodeNo, impl FnOnce(Fields) -> Fields),
+        reply: R,
+        work: impl Fn(&Fs, &Op) -> Answer<T> + Send + 'static,
+        answer: impl FnOnce(&Fs, R, T) + Send + 'static,
+    ) {
+        let message = || Some(fields(Fields::default()).into_request(opcode, ino, request));
+        self.0.serve(self.0.call(name, request), message, reply, work, answer);
     }
 
     /// In the mount of a tree, `ENOSYS` stops opens, flushes and releases for good. Warm reads then
     /// never leave the kernel.
     fn is_stateless(&self) -> bool {
-        self.dispatcher.fs.options.tree.is_some()
+        self.0.fs.options.tree.is_some()
     }
 
     fn refuse(&self, parent: INodeNo, reply: impl Reply) {
-        let refusal = self.dispatcher.fs.entries.refuse_change(parent.0).err();
+        let refusal = self.0.fs.entries.refuse_change(parent.0).err();
         reply.fail(refusal.map_or(Errno::EPERM, |fail| errno("create", fail)));
     }
 }
 
 impl Filesystem for Adapter {
-    fn init(&mut self, _: &Request, config: &mut KernelConfig) -> io::Result<()> {
-        // Not ATOMIC_O_TRUNC: with it, a writer's open would zero the size under every reader.
-        let wanted = InitFlags::FUSE_PARALLEL_DIROPS
-            | InitFlags::FUSE_DO_READDIRPLUS
-            | InitFlags::FUSE_CACHE_SYMLINKS
-            | InitFlags::FUSE_HAS_IOCTL_DIR
-            // Spares every write a question about `security.capability`. No file here is setuid.
-            | InitFlags::FUSE_HANDLE_KILLPRIV_V2;
-        let _ = config.add_capabilities(wanted & config.capabilities());
-        let _ = config.set_max_write(1 << 20);
-        // Releases queue as background requests, and a late one keeps its object busy.
-        let _ = config.set_max_background(1024);
-        self.passthrough = self.passthrough
-            && !self.is_stateless()
-            && config.add_capabilities(InitFlags::FUSE_PASSTHROUGH).is_ok()
-            && config.set_max_stack_depth(1).is_ok();
-        Ok(())
-    }
-
     fn interrupt(&self, _: &Request, id: RequestId) -> Result<(), Errno> {
-        if self.dispatcher.interrupt(id) { Ok(()) } else { Err(Errno::EAGAIN) }
+        if self.0.waiting.interrupt(id) { Ok(()) } else { Err(Errno::EAGAIN) }
     }
 
     fn lookup(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
-        let name = name.to_owned();
+        let (sent, name) = ((Opcode::Lookup, parent, |it: Fields| it.name(name)), name.to_owned());
         let work = move |fs: &Fs, op: &Op| fs.entries.lookup(op, parent.0, &name);
-        self.serve(("lookup", request), reply, work, |fs, reply, found| match found {
-            Some(found) => entry(fs, reply, found),
-            None => lasting_miss(reply),
-        });
+        self.serve_repeatable(
+            ("lookup", request),
+            sent,
+            reply,
+            work,
+            |fs, reply, found| match found {
+                Some(found) => entry(fs, reply, found),
+                None => lasting_miss(reply),
+            },
+        );
     }
 
-    fn forget(&self, _: &Request, ino: INodeNo, lookups: u64) {
-        self.dispatcher.fs.inodes.forget(ino.0, lookups);
+    fn forget(&self, request: &Request, ino: INodeNo, lookups: u64) {
+        self.0.note_read("forget", request);
+        self.0.fs.inodes.forget(ino.0, lookups);
     }
 
     fn getattr(&self, request: &Request, ino: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
@@ -156,13 +153,10 @@ impl Filesystem for Adapter {
         _: Owner,
         reply: ReplyEntry,
     ) {
+        let sent = (Opcode::Symlink, parent, |it: Fields| it.name(name).name(target));
         let (name, target) = (name.to_owned(), target.to_owned());
-        self.serve(
-            ("symlink", request),
-            reply,
-            move |fs, op| fs.entries.symlink(op, parent.0, &name, &target),
-            entry,
-        );
+        let work = move |fs: &Fs, op: &Op| fs.entries.symlink(op, parent.0, &name, &target);
+        self.serve_repeatable(("symlink", request), sent, reply, work, entry);
     }
 
     fn mknod(
@@ -200,9 +194,10 @@ impl Filesystem for Adapter {
         name: &OsStr,
         reply: ReplyEntry,
     ) {
+        let sent = (Opcode::Link, parent, |it: Fields| it.u64(ino.0).name(name));
         let name = name.to_owned();
         let work = move |fs: &Fs, op: &Op| fs.entries.link(op, ino.0, parent.0, &name);
-        self.serve(("link", request), reply, work, entry);
+        self.serve_repeatable(("link", request), sent, reply, work, entry);
     }
 
     fn rmdir(&self, _: &Request, parent: INodeNo, _: &OsStr, reply: ReplyEmpty) {
@@ -210,13 +205,9 @@ impl Filesystem for Adapter {
     }
 
     fn unlink(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
-        let name = name.to_owned();
-        self.serve(
-            ("unlink", request),
-            reply,
-            move |fs, op| fs.entries.unlink(op, parent.0, &name),
-            done,
-        );
+        let (sent, name) = ((Opcode::Unlink, parent, |it: Fields| it.name(name)), name.to_owned());
+        let work = move |fs: &Fs, op: &Op| fs.entries.unlink(op, parent.0, &name);
+        self.serve_repeatable(("unlink", request), sent, reply, work, done);
     }
 
     fn rename(
@@ -230,11 +221,19 @@ impl Filesystem for Adapter {
         _: Option<Owner>,
         reply: ReplyEmpty,
     ) {
+        let fields =
+            |it: Fields| it.u64(new_parent.0).u32(flags.bits()).zeros(4).name(name).name(new_name);
         let (name, new_name) = (name.to_owned(), new_name.to_owned());
         let work = move |fs: &Fs, op: &Op| {
             fs.entries.rename(op, (parent.0, &name), (new_parent.0, &new_name), flags.bits())
         };
-        self.serve(("rename", request), reply, work, done);
+        self.serve_repeatable(
+            ("rename", request),
+            (Opcode::Rename2, parent, fields),
+            reply,
+            work,
+            done,
+        );
     }
 
     fn create(
@@ -254,7 +253,7 @@ impl Filesystem for Adapter {
         self.serve(("create", request), reply, work, |fs, reply, (found, opened)| {
             let (Entry { attr, name_ttl }, flags) =
                 (fs.inodes.remember(found), open_flags(&opened));
-            let handle = FileHandle(fs.handles.register(opened));
+            let handle = FileHandle(fs.handles.register(attr.ino, opened));
             reply.created_with_ttls(
                 &attr.ttl,
                 &name_ttl,
@@ -277,14 +276,10 @@ impl Filesystem for Adapter {
         if self.is_stateless() {
             return reply.error(Errno::ENOSYS);
         }
-        let passthrough = self.passthrough;
-        let answer = move |fs: &Fs, reply, opened| opened_file(fs, reply, opened, passthrough);
-        self.serve(
-            ("open", request),
-            reply,
-            move |fs, op| fs.files.open(op, ino.0, flags.0),
-            answer,
-        );
+        let sent = (Opcode::Open, ino, |it: Fields| it.u32(flags.0 as u32).zeros(4));
+        let work = move |fs: &Fs, op: &Op| fs.files.open(op, ino.0, flags.0);
+        let answer = move |fs: &Fs, reply, opened| opened_file(fs, reply, ino.0, opened);
+        self.serve_repeatable(("open", request), sent, reply, work, answer);
     }
 
     fn read(
@@ -303,7 +298,10 @@ impl Filesystem for Adapter {
             true => fs.files.read_unopened(op, ino.0, offset, len as usize),
             false => fs.files.read(op, handle.0, offset, len as usize),
         };
-        self.serve(("read", request), reply, work, |_, reply, bytes| reply.data(&bytes));
+        let sent = (Opcode::Read, ino, |it: Fields| it.read(handle, offset, len));
+        self.serve_repeatable(("read", request), sent, reply, work, |_, reply, bytes| {
+            reply.data(&bytes)
+        });
     }
 
     fn write(
@@ -318,16 +316,16 @@ impl Filesystem for Adapter {
         _: Option<LockOwner>,
         reply: ReplyWrite,
     ) {
-        let (call, len) = (self.dispatcher.call("write", request), bytes.len() as u32);
+        let (call, len) = (self.0.call("write", request), bytes.len() as u32);
         let answer = move |_: &Fs, reply: ReplyWrite, ()| reply.written(len);
         // The bytes are copied only if the write has to wait.
-        match self.dispatcher.attempt(&call, |fs, op| fs.files.write(op, handle.0, offset, bytes)) {
+        match self.0.attempt(&call, |fs, op| fs.files.write(op, handle.0, offset, bytes)) {
             Err(Fail::Wait(need)) => {
                 let bytes = bytes.to_vec();
                 let work = move |fs: &Fs, op: &Op| fs.files.write(op, handle.0, offset, &bytes);
-                self.dispatcher.defer(call, need, reply, work, answer);
+                self.0.defer(call, need, reply, work, answer);
             }
-            result => self.dispatcher.finish(&call, reply, result, answer),
+            result => self.0.finish(&call, reply, result, answer),
         }
     }
 
@@ -348,7 +346,7 @@ impl Filesystem for Adapter {
     fn flush(
         &self,
         request: &Request,
-        _: INodeNo,
+        ino: INodeNo,
         handle: FileHandle,
         _: LockOwner,
         reply: ReplyEmpty,
@@ -356,13 +354,15 @@ impl Filesystem for Adapter {
         if self.is_stateless() {
             return reply.error(Errno::ENOSYS);
         }
-        self.serve(("flush", request), reply, move |fs, op| fs.files.flush(op, handle.0), done);
+        let sent = (Opcode::Flush, ino, |it: Fields| it.u64(handle.0).zeros(16));
+        let work = move |fs: &Fs, op: &Op| fs.files.flush(op, handle.0);
+        self.serve_repeatable(("flush", request), sent, reply, work, done);
     }
 
     fn fsync(
         &self,
         request: &Request,
-        _: INodeNo,
+        ino: INodeNo,
         handle: FileHandle,
         is_data_only: bool,
         reply: ReplyEmpty,
@@ -370,12 +370,10 @@ impl Filesystem for Adapter {
         if self.is_stateless() {
             return reply.ok();
         }
-        self.serve(
-            ("fsync", request),
-            reply,
-            move |fs, op| fs.files.fsync(op, handle.0, is_data_only),
-            done,
-        );
+        let sent =
+            (Opcode::Fsync, ino, |it: Fields| it.u64(handle.0).u32(is_data_only.into()).zeros(4));
+        let work = move |fs: &Fs, op: &Op| fs.files.fsync(op, handle.0, is_data_only);
+        self.serve_repeatable(("fsync", request), sent, reply, work, done);
     }
 
     fn release(
@@ -401,12 +399,13 @@ impl Filesystem for Adapter {
             return reply.error(Errno::ENOSYS);
         }
         let work = move |fs: &Fs, op: &Op| fs.listings.open(op, ino.0);
-        self.serve(("opendir", request), reply, work, |fs, reply, opened| {
+        let sent = (Opcode::Opendir, ino, |it: Fields| it.zeros(8));
+        self.serve_repeatable(("opendir", request), sent, reply, work, move |fs, reply, opened| {
             let flags = match opened.caching {
                 Caching::Keep => FopenFlags::FOPEN_KEEP_CACHE | FopenFlags::FOPEN_CACHE_DIR,
                 _ => FopenFlags::empty(),
             };
-            reply.opened(FileHandle(fs.handles.register(opened)), flags);
+            reply.opened(FileHandle(fs.handles.register(ino.0, opened)), flags);
         });
     }
 
@@ -418,39 +417,47 @@ impl Filesystem for Adapter {
         offset: u64,
         reply: ReplyDirectoryPlus,
     ) {
-        let most = (reply.remaining_capacity() / LISTED_ENTRY).max(1);
+        let room = reply.remaining_capacity();
+        let sent = (Opcode::Readdirplus, ino, |it: Fields| it.read(handle, offset, room as u32));
+        let most = (room / LISTED_ENTRY).max(1);
         let work = move |fs: &Fs, op: &Op| {
             Ok((
                 fs.listings.dots(ino.0, offset)?,
                 fs.listings.list(op, ino.0, handle.0, offset, most)?,
             ))
         };
-        self.serve(("readdir", request), reply, work, |fs, mut reply, (dots, page)| {
-            let mut is_full_at = |name: &OsStr, offset, Entry { attr, name_ttl }| {
-                reply.add_with_ttls(
-                    INodeNo(attr.ino),
-                    offset,
-                    name,
-                    &attr.ttl,
-                    &name_ttl,
-                    &file_attr(&attr),
-                    GENERATION,
-                )
-            };
-            for (name, offset, attr) in dots {
-                is_full_at(name.as_ref(), offset, Entry { attr, name_ttl: attr.ttl });
-            }
-            // Every other entry that the kernel gets counts as a lookup.
-            for listed in page {
-                let entry = fs.inodes.remember(listed.found);
-                let ino = entry.attr.ino;
-                if is_full_at(&listed.name, listed.offset, entry) {
-                    fs.inodes.forget(ino, 1);
-                    break;
+        self.serve_repeatable(
+            ("readdir", request),
+            sent,
+            reply,
+            work,
+            |fs, mut reply, (dots, page)| {
+                let mut is_full_at = |name: &OsStr, offset, Entry { attr, name_ttl }| {
+                    reply.add_with_ttls(
+                        INodeNo(attr.ino),
+                        offset,
+                        name,
+                        &attr.ttl,
+                        &name_ttl,
+                        &file_attr(&attr),
+                        GENERATION,
+                    )
+                };
+                for (name, offset, attr) in dots {
+                    is_full_at(name.as_ref(), offset, Entry { attr, name_ttl: attr.ttl });
                 }
-            }
-            reply.ok();
-        });
+                // Every other entry that the kernel gets counts as a lookup.
+                for listed in page {
+                    let entry = fs.inodes.remember(listed.found);
+                    let ino = entry.attr.ino;
+                    if is_full_at(&listed.name, listed.offset, entry) {
+                        fs.inodes.forget(ino, 1);
+                        break;
+                    }
+                }
+                reply.ok();
+            },
+        );
     }
 
     fn releasedir(
@@ -497,12 +504,15 @@ impl Filesystem for Adapter {
         room: u32,
         reply: ReplyXattr,
     ) {
+        let sent = (Opcode::Getxattr, ino, |it: Fields| it.u32(room).zeros(4).name(name));
         let name = name.to_owned();
         let work = move |fs: &Fs, op: &Op| fs.metadata.getxattr(op, ino.0, &name);
-        self.serve(("getxattr", request), reply, work, move |_, reply, value| match room {
-            0 => reply.size(value.len() as u32),
-            _ if value.len() > room as usize => reply.error(Errno::ERANGE),
-            _ => reply.data(&value),
+        self.serve_repeatable(("getxattr", request), sent, reply, work, move |_, reply, value| {
+            match room {
+                0 => reply.size(value.len() as u32),
+                _ if value.len() > room as usize => reply.error(Errno::ERANGE),
+                _ => reply.data(&value),
+            }
         });
     }
 
@@ -530,16 +540,31 @@ impl Filesystem for Adapter {
     fn ioctl(
         &self,
         request: &Request,
-        _: INodeNo,
+        ino: INodeNo,
         handle: FileHandle,
         _: IoctlFlags,
         command: u32,
         input: &[u8],
-        _: u32,
+        room: u32,
         reply: ReplyIoctl,
     ) {
+        let fields = |it: Fields| {
+            it.u64(handle.0)
+                .zeros(4)
+                .u32(command)
+                .zeros(8)
+                .u32(input.len() as u32)
+                .u32(room)
+                .bytes(input)
+        };
         let input = input.to_vec();
         let work = move |fs: &Fs, op: &Op| fs.control.ioctl(op, handle.0, command, &input);
-        self.serve(("ioctl", request), reply, work, |_, reply, output| reply.ioctl(0, &output));
+        self.serve_repeatable(
+            ("ioctl", request),
+            (Opcode::Ioctl, ino, fields),
+            reply,
+            work,
+            |_, reply, output| reply.ioctl(0, &output),
+        );
     }
 }

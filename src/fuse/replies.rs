@@ -2,9 +2,7 @@
 
 use std::time::UNIX_EPOCH;
 
-use fuser::{
-    BackingId, FileHandle, FopenFlags, Generation, ReplyAttr, ReplyEmpty, ReplyEntry, ReplyOpen,
-};
+use fuser::{FileHandle, FopenFlags, Generation, ReplyAttr, ReplyEmpty, ReplyEntry, ReplyOpen};
 
 use super::convert::file_attr;
 use crate::fs::{Attr, Caching, Entry, FOREVER, FileKind, Found, Fs, Opened};
@@ -37,22 +35,15 @@ pub(super) fn open_flags(opened: &Opened) -> FopenFlags {
         Caching::Drop => FopenFlags::empty(),
         Caching::Bypass => FopenFlags::FOPEN_DIRECT_IO,
     };
-    if opened.object().is_some() { flags | FopenFlags::FOPEN_NOFLUSH } else { flags }
+    if opened.is_object() { flags | FopenFlags::FOPEN_NOFLUSH } else { flags }
 }
 
-/// The first open of a large object decides for all that overlap it: the kernel allows an inode one
-/// mode and one backing file at a time. Drafts never get one, as a mapping would outlive the seal.
-pub(super) fn opened_file(fs: &Fs, reply: ReplyOpen, opened: Opened, passthrough: bool) {
-    let (flags, object) = (open_flags(&opened), opened.object().filter(|_| passthrough));
-    let handle = FileHandle(fs.handles.register(opened));
-    let backing = object.as_ref().and_then(|object| {
-        let file = object.file()?;
-        // This needs CAP_SYS_ADMIN, and a store that is not on a stacked filesystem.
-        let backing = object.backing.get_or_init(|| Box::new(reply.open_backing(file).ok()));
-        backing.downcast_ref::<Option<BackingId>>()?.as_ref()
-    });
-    match backing {
-        Some(backing) => reply.opened_passthrough(handle, FopenFlags::FOPEN_NOFLUSH, backing),
-        None => reply.opened(handle, flags),
-    }
+pub(super) fn opened_file(fs: &Fs, reply: ReplyOpen, ino: u64, opened: Opened) {
+    let (flags, backing) = (open_flags(&opened), opened.backing());
+    let handle = FileHandle(fs.handles.register(ino, opened));
+    let Some(id) = backing else { return reply.opened(handle, flags) };
+    // SAFETY: the id is open for as long as the handle is, and the wrapper is not left to close it.
+    let backing = unsafe { reply.wrap_backing(id) };
+    reply.opened_passthrough(handle, FopenFlags::FOPEN_NOFLUSH, &backing);
+    backing.into_raw();
 }

@@ -1,81 +1,149 @@
-//! Mounting, and starting the threads that serve the kernel.
+//! One worker's time on the connection: from the requests that it was left to those that it leaves.
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::io;
-use std::os::fd::AsFd;
-use std::path::Path;
+use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::sync::Arc;
 use std::thread;
+use std::time::{Duration, Instant};
 
 use crossbeam_channel::{Receiver, bounded};
-use fuser::{Config, MountOption, Session, SessionACL, SessionUnmounter};
+use fuser::{Config, Notifier, RequestId, SessionACL};
+use rustix::net::{
+    AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, recv, send, socketpair,
+};
 
+use super::bookmarks::Bookmarks;
 use super::dispatch::{Dispatcher, Observer};
 use super::operations::Adapter;
-use super::prune::keep_pruning;
+use super::outbox::Outbox;
+use super::pruning::keep_pruning;
+use super::{Device, messages};
 use crate::fs::Fs;
-use crate::parallel;
+use crate::{handover, parallel, seam};
 
-/// As the mount table shows it.
-pub(crate) const FILESYSTEM_TYPE: &str = "fuse.digestfs";
+/// How long a retiring worker goes on with a request that the next could start again.
+const FINISHING: Duration = Duration::from_secs(1);
+const QUICK: Duration = Duration::from_millis(10);
+const POLL: Duration = Duration::from_micros(200);
 
-pub(crate) struct Settings {
-    /// What the mount table shows as the source: the store's path.
-    pub source: String,
-    pub allow_other: bool,
-    pub no_exec: bool,
-    /// SELinux options, such as `context=LABEL`.
-    pub labels: Vec<String>,
-    pub passthrough: bool,
-    pub observer: Option<Observer>,
-}
-
-pub(crate) struct Mounted {
-    unmounter: SessionUnmounter,
-    /// Gets the outcome when the kernel has ended the session.
+pub(crate) struct Session {
+    dispatcher: Arc<Dispatcher>,
+    descriptor: Descriptor,
+    /// Gets the outcome when fuser's threads have ended, as they do with the connection.
     pub ended: Receiver<io::Result<()>>,
 }
 
-impl Mounted {
-    /// Mounts `fs` and serves it.
-    pub fn start(fs: Arc<Fs>, mount_point: &Path, settings: Settings) -> io::Result<Self> {
-        let mut config = Config::default();
-        config.mount_options = vec![
-            MountOption::FSName(settings.source),
-            // fuser's own `Subtype` does not reach the kernel when root mounts.
-            MountOption::CUSTOM("subtype=digestfs".into()),
-            MountOption::NoSuid,
-            MountOption::NoDev,
-            MountOption::NoAtime,
-        ];
-        config.mount_options.extend(settings.labels.into_iter().map(MountOption::CUSTOM));
-        if settings.no_exec {
-            config.mount_options.push(MountOption::NoExec);
-        }
-        if fs.options.read_only {
-            config.mount_options.push(MountOption::RO);
-        }
-        if fs.options.tree.is_some() {
-            // The modes are the whole truth there, so the kernel need not ask.
-            config.mount_options.push(MountOption::DefaultPermissions);
-        }
-        config.acl = if settings.allow_other { SessionACL::All } else { SessionACL::Owner };
-        config.n_threads = Some(parallel::cores().clamp(3, 16));
+/// The number through which fuser reads and replies, whatever is behind it.
+struct Descriptor {
+    number: RawFd,
+    _keeps_it_open: Notifier,
+}
 
-        let dispatcher = Arc::new(Dispatcher::new(fs.clone(), settings.observer));
-        let adapter = Adapter { dispatcher: dispatcher.clone(), passthrough: settings.passthrough };
-        let mut session = Session::new(adapter, mount_point, &config)?;
-        let unmounter = session.unmount_callable();
-        let device = Arc::new(File::from(session.as_fd().try_clone_to_owned()?));
-        dispatcher.linger.device.get_or_init(|| device.clone());
+impl Descriptor {
+    fn redirect(&self, to: &File) -> io::Result<()> {
+        // SAFETY: the number stays open, and fuser uses it for nothing but `read` and `writev`.
+        let outcome = unsafe { libc::dup3(to.as_raw_fd(), self.number, libc::O_CLOEXEC) };
+        if outcome < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
+    }
+}
+
+impl Session {
+    /// Serves `fs`, beginning with the `requests` that the worker before has left.
+    ///
+    /// Only fuser can make a reply, and only for a request that it has read. So it first reads from a
+    /// socket, and then the device takes the socket's place.
+    pub fn start(
+        fs: Arc<Fs>,
+        device: Arc<Device>,
+        bookmarks: &File,
+        requests: &[Vec<u8>],
+        observer: Option<Observer>,
+    ) -> io::Result<Self> {
+        let bookmarks = Bookmarks::map(bookmarks)?;
+        let dispatcher = Arc::new(Dispatcher::new(fs.clone(), device.clone(), bookmarks, observer));
+        let (stand_in, socket) =
+            socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
+        let ask = |request: &[u8]| send(&stand_in, request, SendFlags::NOSIGNAL).map(drop);
+
+        let (mut config, threads) = (Config::default(), parallel::cores().clamp(3, 16));
+        config.n_threads = Some(threads);
+        ask(&messages::init(device.connected()?.terms.minor))?;
+        // The kernel has let in only those whom the mount admits.
+        let session =
+            fuser::Session::from_fd(Adapter(dispatcher.clone()), socket, SessionACL::All, config)?;
+        recv(&stand_in, &mut [0; 256], RecvFlags::empty())?;
+        let descriptor =
+            Descriptor { number: session.as_fd().as_raw_fd(), _keeps_it_open: session.notifier() };
         let (report, ended) = bounded(1);
         thread::Builder::new().name("session".into()).spawn(move || report.send(session.run()))?;
+
+        requests.iter().try_for_each(|request| ask(request))?;
+        if !dispatcher.replay.wait_for(requests.len()) {
+            return Err(io::Error::other("a request of the worker before was not understood"));
+        }
+        descriptor.redirect(&device.connected()?.lane)?;
+        // Each thread may still be waiting at the socket.
+        (0..threads).for_each(|_| _ = ask(&messages::nudge()));
+        dispatcher.replay.end();
+        // The worker before may have had the only word of a caller's signal.
+        for id in requests.iter().filter_map(|request| messages::id_of(request)) {
+            dispatcher.waiting.watch(RequestId(id));
+        }
         thread::Builder::new().name("prune".into()).spawn(move || keep_pruning(&fs, &device))?;
-        Ok(Self { unmounter, ended })
+        Ok(Self { dispatcher, descriptor, ended })
     }
 
-    /// Detaches the mount at once. The session ends when the last open file is closed.
-    pub fn detach(&mut self) -> io::Result<()> {
-        self.unmounter.unmount()
+    /// Goes on serving until a pause would be short: while any request that has to end here has taken
+    /// long, and briefly for those that the next worker would have to start again.
+    pub fn wind_down(&self) {
+        let (waiting, began) = (&self.dispatcher.waiting, Instant::now());
+        let is_due = || {
+            // On a busy disk there is always one, so the bound grows.
+            let is_slow = |since: Instant| since.elapsed() > QUICK + began.elapsed() / 4;
+            let is_worth_finishing = |since| since < began && began.elapsed() < FINISHING;
+            !waiting.oldest(true).is_some_and(is_worth_finishing)
+                && !waiting.oldest(false).into_iter().chain(handover::oldest_commit()).any(is_slow)
+        };
+        while !is_due() {
+            seam::reach("winding-down");
+            thread::sleep(5 * POLL);
+        }
     }
+
+    /// Stops reading requests, which the kernel then queues. Finishes those that cannot be run twice, and
+    /// gives the others. The process must exit afterwards.
+    pub fn pause(self) -> io::Result<Vec<Vec<u8>>> {
+        let Dispatcher { device, waiting, .. } = &*self.dispatcher;
+        // A `read` that is interrupted starts again, and meets the outbox.
+        signal_hook::flag::register(libc::SIGURG, Arc::default())?;
+        let mut outbox = Outbox::new()?;
+        self.descriptor.redirect(&outbox.slot)?;
+        interrupt_readers()?;
+        seam::reach("readers-interrupted");
+        while self.ended.recv_timeout(POLL).is_err_and(|error| error.is_timeout()) {
+            outbox.relay(device)?;
+            // A listing of the threads may miss one while others end.
+            interrupt_readers()?;
+        }
+        while waiting.oldest(false).is_some() || !handover::try_close() {
+            outbox.relay(device)?;
+            thread::sleep(POLL);
+        }
+        outbox.relay(device)?;
+        Ok(waiting.repeatable())
+    }
+}
+
+fn interrupt_readers() -> io::Result<()> {
+    for thread in fs::read_dir("/proc/self/task")?.flatten() {
+        let is_reader =
+            fs::read(thread.path().join("comm")).is_ok_and(|it| it.starts_with(b"fuser"));
+        let id = thread.file_name().to_str().and_then(|id| id.parse::<libc::pid_t>().ok());
+        if let Some(id) = id.filter(|_| is_reader) {
+            // SAFETY: the call takes only numbers, and the signal has a handler.
+            unsafe { libc::syscall(libc::SYS_tgkill, libc::getpid(), id, libc::SIGURG) };
+        }
+    }
+    Ok(())
 }

@@ -3,11 +3,16 @@
 use std::convert::Infallible;
 use std::io::Write;
 use std::net::{SocketAddr, TcpListener};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::pin::pin;
 use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
-use http::Request;
+use crossbeam_channel::{Receiver, bounded};
+use futures_util::future::{Either, select};
+use http::header::CONNECTION;
+use http::{HeaderValue, Request};
 use hyper::body::Incoming;
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
@@ -15,7 +20,7 @@ use hyper_util::rt::{TokioIo, TokioTimer};
 use rustix::process::{Resource, getrlimit};
 use tokio::io::AsyncWriteExt;
 use tokio::net::TcpStream;
-use tokio::sync::Semaphore;
+use tokio::sync::{Semaphore, watch};
 use tokio::time::{sleep, timeout};
 
 use super::Reply;
@@ -37,7 +42,35 @@ pub(crate) struct Listener {
     pub address: SocketAddr,
 }
 
+/// A listener whose connections are being answered. That goes on if this is dropped.
+pub(crate) struct Serving {
+    is_retiring: watch::Sender<bool>,
+    drained: Receiver<()>,
+}
+
+impl Serving {
+    /// Leaves new connections to the other processes that have the socket, and ends each of its own with
+    /// the next reply: closing an idle one would fail a request that is on its way. The channel tells when
+    /// all have ended.
+    pub fn retire(self) -> Receiver<()> {
+        self.is_retiring.send_replace(true);
+        self.drained
+    }
+}
+
+impl AsFd for Listener {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
+    }
+}
+
 impl Listener {
+    /// The socket that another process has bound.
+    pub fn inherit(socket: OwnedFd) -> Result<Self> {
+        let socket = TcpListener::from(socket);
+        Ok(Self { address: socket.local_addr().cannot(|| "use the listening socket")?, socket })
+    }
+
     /// `flag` is where the user has typed `address`.
     pub fn bind(address: &str, flag: &str) -> Result<Self> {
         let bind = || {
@@ -51,15 +84,17 @@ impl Listener {
         })
     }
 
-    /// Has `answer` reply to each request, on threads of its own, until the process ends.
+    /// Has `answer` reply to each request, on threads of its own.
     pub fn serve<F: Future<Output = Reply> + Send + 'static>(
         self,
         most_connections: usize,
         answer: impl Fn(Request<Incoming>) -> F + Send + Sync + 'static,
-    ) -> Result<()> {
+    ) -> Result<Serving> {
         // Each may have a file open too, and the rest of the process needs its share.
         let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
         let most_connections = (most_connections as u64).min(descriptors / 4) as usize;
+        let ((is_retiring, retirement), (tell_drained, drained)) =
+            (watch::channel(false), bounded(1));
         let start = || {
             let runtime = tokio::runtime::Builder::new_multi_thread()
                 .worker_threads(parallel::cores().min(most_connections.div_ceil(64)).max(1))
@@ -69,22 +104,34 @@ impl Listener {
                 .build()?;
             let socket =
                 runtime.block_on(async { tokio::net::TcpListener::from_std(self.socket) })?;
-            let accept =
-                move || runtime.block_on(accept(socket, most_connections, Arc::new(answer)));
+            let accept = move || {
+                runtime.block_on(accept(socket, most_connections, retirement, Arc::new(answer)));
+                tell_drained.send(())
+            };
             thread::Builder::new().name("accept".into()).spawn(accept)
         };
-        start().map(drop).cannot(|| format!("serve {}", self.address))
+        start()
+            .map(|_| Serving { is_retiring, drained })
+            .cannot(|| format!("serve {}", self.address))
     }
 }
 
+/// Returns when it is retired, and its last connection has ended.
 async fn accept<F: Future<Output = Reply> + Send + 'static>(
     socket: tokio::net::TcpListener,
     most_connections: usize,
+    is_retiring: watch::Receiver<bool>,
     answer: Arc<impl Fn(Request<Incoming>) -> F + Send + Sync + 'static>,
 ) {
     let places = Arc::new(Semaphore::new(most_connections));
-    loop {
-        let Ok((stream, _)) = socket.accept().await else {
+    let mut retirement = is_retiring.clone();
+    let mut retired = pin!(async {
+        if retirement.changed().await.is_err() {
+            std::future::pending().await
+        }
+    });
+    while let Either::Right((accepted, _)) = select(&mut retired, pin!(socket.accept())).await {
+        let Ok((stream, _)) = accepted else {
             // Descriptors may have run out for a while.
             sleep(Duration::from_millis(100)).await;
             continue;
@@ -93,22 +140,30 @@ async fn accept<F: Future<Output = Reply> + Send + 'static>(
             let _ = stream.into_std().and_then(|mut stream| stream.write_all(BUSY));
             continue;
         };
-        let answer = answer.clone();
+        let (answer, is_retiring) = (answer.clone(), is_retiring.clone());
         tokio::spawn(async move {
-            converse(stream, &*answer).await;
+            converse(stream, &is_retiring, &*answer).await;
             drop(place);
         });
     }
+    let _all = places.acquire_many(most_connections as u32).await;
 }
 
 async fn converse<F: Future<Output = Reply>>(
     mut stream: TcpStream,
+    is_retiring: &watch::Receiver<bool>,
     answer: impl Fn(Request<Incoming>) -> F,
 ) {
     let _ = stream.set_nodelay(true);
     let service = service_fn(|request| {
         let reply = answer(request);
-        async { Ok::<_, Infallible>(reply.await) }
+        async {
+            let mut reply = reply.await;
+            if *is_retiring.borrow() {
+                reply.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+            }
+            Ok::<_, Infallible>(reply)
+        }
     });
     let served = http1::Builder::new()
         .timer(TokioTimer::new())

@@ -18,7 +18,7 @@ use std::sync::Arc;
 use http::{Method, Request, StatusCode};
 use hyper::body::Incoming;
 
-pub(crate) use listener::Listener;
+pub(crate) use listener::{Listener, Serving};
 use reply::Refusal;
 pub(crate) use reply::{Reply, reply};
 use target::Target;
@@ -28,14 +28,13 @@ use crate::error::{Context, Need, Result};
 use crate::route::Route;
 use crate::wait::{Budget, Wait};
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug, serde::Serialize, serde::Deserialize)]
 pub(crate) struct Options {
     pub read_only: bool,
     pub no_auth: bool,
 }
 
-/// Serves `cache` until the process ends.
-pub(crate) fn serve(listener: Listener, cache: Arc<Parts>, options: Options) -> Result<()> {
+pub(crate) fn serve(listener: Listener, cache: Arc<Parts>, options: Options) -> Result<Serving> {
     listener.serve(listener::MOST_CONNECTIONS, move |request| {
         let cache = cache.clone();
         async move { answer(cache, options, request).await.unwrap_or_else(Refusal::into_reply) }

@@ -162,7 +162,10 @@ const _: () = {
 };
 
 /// A row of the table.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize, serde::Deserialize,
+)]
+#[serde(try_from = "u8")]
 pub(crate) struct Namespace(u8);
 
 impl Namespace {
@@ -180,6 +183,14 @@ impl Namespace {
 
     pub fn called(noun: &str) -> Option<Self> {
         Self::all().find(|namespace| namespace.noun.eq_ignore_ascii_case(noun))
+    }
+}
+
+impl TryFrom<u8> for Namespace {
+    type Error = &'static str;
+
+    fn try_from(row: u8) -> Result<Self, Self::Error> {
+        Self::all().nth(row.into()).ok_or("an unknown kind of name")
     }
 }
 

@@ -9,6 +9,33 @@ use super::owner::OtherOwner;
 use super::{azure_settings, http_cache::HttpCache, s3_settings};
 use crate::address::{Address, Location};
 
+/// Whether the variable says who is asking, as opposed to where the remote is or how it is trusted.
+pub(crate) fn is_credential(variable: &str) -> bool {
+    const CREDENTIALS: [&str; 11] = [
+        "AWS_ACCESS_KEY_ID",
+        "AWS_SECRET_ACCESS_KEY",
+        "AWS_SESSION_TOKEN",
+        "AWS_TOKEN",
+        "AWS_WEB_IDENTITY_TOKEN_FILE",
+        "AZURE_STORAGE_CONNECTION_STRING",
+        "AZURE_STORAGE_TOKEN",
+        "AZURE_FEDERATED_TOKEN_FILE",
+        "AZURE_TENANT_ID",
+        "AZURE_STORAGE_TENANT_ID",
+        TOKEN,
+    ];
+    const FAMILIES: [&str; 5] = [
+        "AWS_ROLE_",
+        "AWS_CONTAINER_",
+        "AZURE_CLIENT_",
+        "AZURE_STORAGE_CLIENT_",
+        "AZURE_STORAGE_SAS_",
+    ];
+    CREDENTIALS.contains(&variable)
+        || FAMILIES.iter().any(|family| variable.starts_with(family))
+        || variable.starts_with("AZURE_STORAGE_") && variable.ends_with("_KEY")
+}
+
 pub(super) struct Connector {
     pub address: Address,
     /// Whether a cloud's metadata service may be asked.

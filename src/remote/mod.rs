@@ -37,6 +37,7 @@ use self::backend::{Attempt, Failure, Receipt};
 pub use self::backend::{Key, Stat};
 pub use self::body::Body;
 use self::connect::Connector;
+pub(crate) use self::connect::is_credential;
 use self::pace::Pace;
 pub(crate) use self::retry::BRIEF;
 use self::retry::{Attempts, Effort};

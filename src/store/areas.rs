@@ -18,6 +18,7 @@ use super::shared::Count;
 use super::{Freeing, Locks, Mapping, Session, Settings, Syncs};
 use crate::digest::Digest;
 use crate::error::Result;
+use crate::handover::{self, Pass};
 use crate::namespace::{NameKey, Namespace};
 use crate::wait::Wait;
 use crate::{clock, seam};
@@ -104,6 +105,7 @@ pub(super) struct Edit<'a> {
     dir: Option<(Dir, u64)>,
     state: State,
     _lock: Lock,
+    _editing: Pass,
 }
 
 #[derive(PartialEq)]
@@ -203,10 +205,11 @@ impl Areas {
     }
 
     fn edit_under(&self, area: Area, lock: Lock) -> Result<Edit<'_>> {
-        let dir = self.dir(area)?;
+        let (_editing, dir) = (handover::editing(), self.dir(area)?);
         let meta = dir.as_ref().map(Dir::meta).transpose()?;
         let dir = dir.zip(meta.map(|meta| meta.disk));
-        let mut edit = Edit { areas: self, area, dir, state: State::Unchanged, _lock: lock };
+        let mut edit =
+            Edit { areas: self, area, dir, state: State::Unchanged, _lock: lock, _editing };
         // The edit ends by stamping the count as right. So it must first take in what it has not
         // seen, or that would stay uncounted for good.
         if self.count_of(area).stamp.get() != meta.map_or(NO_DIRECTORY, |meta| meta.changed) {

@@ -23,6 +23,7 @@ pub(crate) struct Claim {
     name: String,
     file: File,
     len: u64,
+    key: LockKey,
     _hold: Hold,
 }
 
@@ -60,11 +61,28 @@ impl Claims {
         let (name, _hold) = (self.claim_name(self.locks.slot, key), self.locks.hold(*wait, key)?);
         let file =
             self.session.staging_dir()?.open_writable(&name, OFlags::CREATE | OFlags::EXCL)?;
-        Ok(Claim { claims: self.clone(), name, file, len: 0, _hold })
+        Ok(Claim { claims: self.clone(), name, file, len: 0, key, _hold })
+    }
+
+    /// Goes on with the claim of an earlier worker.
+    pub fn resume(self: &Arc<Self>, number: u64) -> Result<Claim> {
+        let key = LockKey::numbered(Domain::Claim, number);
+        let name = self.claim_name(self.locks.slot, key);
+        let file = self.session.staging_dir()?.open_writable(&name, OFlags::empty())?;
+        let len =
+            attempt("stat", || self.root.path().join(STAGING).join(&name), || Meta::of(&file))?
+                .size;
+        self.session.resume_file(&name, 0);
+        Ok(Claim { claims: self.clone(), name, file, len, key, _hold: self.locks.resume_hold(key) })
     }
 }
 
 impl Claim {
+    /// What [`Claims::resume`] takes.
+    pub fn number(&self) -> u64 {
+        self.key.number()
+    }
+
     /// Protects `digests`, which the caller holds until this returns.
     pub fn extend(&mut self, digests: impl Iterator<Item = Digest>) -> Result<()> {
         let bytes: Vec<u8> = digests.flat_map(|digest| digest.prefix().to_be_bytes()).collect();

@@ -24,6 +24,7 @@ pub(crate) enum Counter {
     UploadsFailed,
     Quarantined,
     RemoteErrors,
+    WorkerCrashes,
     Removed(Cause),
     /// Shards that eviction has sampled, which tells whose turn is next.
     SampledShards,
@@ -49,6 +50,7 @@ impl Counter {
             Self::SampledShards => 12,
             Self::LogBytes => 13,
             Self::DownloadedHits => 14,
+            Self::WorkerCrashes => 15,
             Self::Removed(cause) => 16 + cause as usize,
         }
     }

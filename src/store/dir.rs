@@ -20,7 +20,7 @@ use crate::error::{Context, Error, Result, err};
 use crate::seam;
 
 /// Tells one copy of an object from a later one. Inode numbers alone are reused at once.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub(crate) struct FileId {
     inode: u64,
     /// The birth time, or else a hash of the file handle, which has the inode's generation in it.

@@ -17,7 +17,7 @@ use serde::{Deserialize, Serialize};
 use super::counters::Counter;
 use super::dir::{Dir, attempt};
 
-use super::{Counters, EVENTS, Mapping, Settings};
+use super::{Counters, EVENTS, Mapping, Session, Settings};
 use crate::clock;
 use crate::digest::Digest;
 use crate::error::{Context, Result};
@@ -130,6 +130,7 @@ fn segment_bytes(events: &Dir, number: u64) -> Result<u64> {
 pub(crate) struct Events {
     root: Arc<Dir>,
     shared: Arc<Mapping>,
+    session: Arc<Session>,
     settings: Arc<Settings>,
     counters: Arc<Counters>,
     /// The segment that this process last wrote to.
@@ -155,7 +156,7 @@ impl Events {
         };
         self.counters.add(counter, 1);
         bytes.inspect(|&(counter, size)| self.counters.add(counter, size));
-        let event = Event { time: clock::format(clock::now()), pid: std::process::id(), what };
+        let event = Event { time: clock::format(clock::now()), pid: self.session.pid(), what };
         if let Err(error) = self.append(&event) {
             log::warn!("an event is lost: {error}");
         }
@@ -187,6 +188,16 @@ impl Events {
 
     pub fn reader(&self) -> EventReader {
         EventReader { root: self.root.clone(), segments: BTreeMap::new() }
+    }
+
+    /// A reader that goes on where another has stopped.
+    pub fn reader_at(&self, cursor: &EventCursor) -> EventReader {
+        let open = |&(number, offset): &(u64, u64)| {
+            let (mut file, _) = self.root.open(format!("{EVENTS}/{number}")).ok()??;
+            file.seek(SeekFrom::Start(offset)).ok()?;
+            Some((number, (file, Vec::new())))
+        };
+        EventReader { root: self.root.clone(), segments: cursor.iter().filter_map(open).collect() }
     }
 
     /// The log takes under a hundredth of `max-size`, or else fits its allowance.
@@ -259,7 +270,17 @@ pub(crate) struct EventReader {
     segments: BTreeMap<u64, (File, Vec<u8>)>,
 }
 
+/// Each segment that has been read, and how far.
+pub(crate) type EventCursor = Vec<(u64, u64)>;
+
 impl EventReader {
+    pub fn cursor(&self) -> EventCursor {
+        let read_of = |(&number, (file, unread)): (&u64, &(File, Vec<u8>))| {
+            Some((number, { file }.stream_position().ok()?.saturating_sub(unread.len() as u64)))
+        };
+        self.segments.iter().filter_map(read_of).collect()
+    }
+
     /// The events since the last call.
     pub fn read(&mut self) -> Result<Vec<Event>> {
         let Some(events) = self.root.dir(EVENTS)? else { return Ok(Vec::new()) };

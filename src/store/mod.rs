@@ -5,6 +5,7 @@
 
 mod areas;
 mod backlog;
+mod batch;
 mod claims;
 mod counters;
 mod dir;
@@ -39,27 +40,28 @@ use std::sync::Arc;
 
 pub(crate) use areas::{Area, Areas};
 use backlog::Backlog;
+pub(crate) use batch::{Batch, BatchRecord};
 pub(crate) use claims::{Claim, ClaimReader, Claims};
 pub(crate) use counters::{Counter, Counters};
 pub(crate) use dir::{Dir, FileId, Meta};
-pub(crate) use events::{Cause, Event, EventKind, EventReader, Events};
+pub(crate) use events::{Cause, Event, EventCursor, EventKind, EventReader, Events};
 use freeing::Freeing;
 pub(crate) use limits::{BLOCK, Limits, Space};
 pub(crate) use locks::{Domain, Hold, HoldCursor, LOCK_PATIENCE, LockKey, Locks, Opener, Process};
 pub(crate) use names::{Label, NameVersion, Names, PinReader, Record};
 pub(crate) use objects::{Health, MAPPABLE_SIZE, Objects, StoredFile, object_path};
 use presence::Presence;
-pub(crate) use publish::{Batch, Origin, Publisher};
+pub(crate) use publish::{Origin, Publisher};
 use quarantine::Quarantine;
 pub(crate) use remote_state::{RemoteItem, RemoteState};
 pub(crate) use removals::{RemovalCursor, Removals};
 use remove::Remover;
 pub(crate) use remove::{Look, Protector, Removal};
-pub(crate) use session::{MountInfo, ServerInfo, Session};
+pub(crate) use session::{Loan, MountInfo, Seat, ServerInfo, Session};
 pub(crate) use settings::Settings;
 use shared::Mapping;
 pub(crate) use spaces::{SpaceCounts, Spaces, Traffic};
-pub(crate) use staged::{Staged, Staging};
+pub(crate) use staged::{Staged, StagedRecord, Staging};
 use syncs::Syncs;
 pub(crate) use tokens::{Role, Tokens};
 pub(crate) use upgrade::Upgrade;
@@ -122,7 +124,16 @@ impl Store {
     /// Opens the store, in a time that does not depend on what it holds. Its settings are the
     /// defaults until they are loaded, so that faulty ones can be mended.
     pub fn open(path: &Path, if_absent: IfAbsent) -> Result<Self> {
-        let root = Arc::new(format::open_root(path, if_absent)?);
+        Self::assemble(format::open_root(path, if_absent)?, None)
+    }
+
+    /// As [`Self::open`], but in the session of another process.
+    pub fn borrow(path: &Path, loan: Loan) -> Result<Self> {
+        Self::assemble(format::open_root(path, IfAbsent::Fail)?, Some(loan))
+    }
+
+    fn assemble(root: Dir, loan: Option<Loan>) -> Result<Self> {
+        let root = Arc::new(root);
         for name in fixed_dirs() {
             // A full or read-only disk must not stop reading; a writer meets the error again.
             let _ = root.make_dir(name);
@@ -131,12 +142,15 @@ impl Store {
         let shared = Arc::new(Mapping::open(&run)?);
         let locks = Locks::open(run, shared.clone())?;
         let presence = Arc::new(Presence::note(&root, &locks.run)?);
-        let (session, locks) = Session::join(&root, locks, &shared, &presence)?;
-        let session = Arc::new(session);
+        let session = Arc::new(match loan {
+            Some(loan) => Session::borrow(&root, locks, &shared, &presence, loan)?,
+            None => Session::join(&root, locks, &shared, &presence)?,
+        });
+        let locks = session.locks.clone();
         let upgrade = wire!(Upgrade: root, locks, session);
         let settings = wire!(Settings: root, session, upgrade);
         let counters = wire!(Counters: shared);
-        let events = wire!(Events: root, shared, settings, counters);
+        let events = wire!(Events: root, shared, session, settings, counters);
         let freeing = wire!(Freeing: root, shared);
         let syncs = Arc::new(Syncs::new(root.require_dir(".")?));
         let areas = wire!(Areas: root, shared, locks, session, settings, freeing, syncs);

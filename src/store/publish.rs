@@ -1,6 +1,5 @@
 //! The one way into the store: sync the file, rename it, sync the directory.
 
-use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::sync::Arc;
 
@@ -9,10 +8,9 @@ use derive_new::new;
 use super::areas::Area;
 use super::dir::FileId;
 use super::events::EventKind;
-use super::limits::reservation_for;
 use super::locks::Hold;
 use super::objects::{Health, StoredFile, object_path};
-use super::staged::{Staged, Verified};
+use super::staged::Verified;
 use super::uploads::{ROOT, Upload};
 use super::{Areas, Dir, Events, Locks, Objects, Quarantine, Settings, Uploads, Uses};
 use crate::digest::{Blob, Digest};
@@ -37,14 +35,14 @@ pub(crate) enum Origin {
 #[derive(new)]
 #[new(visibility = "pub(super)")]
 pub(crate) struct Publisher {
-    root: Arc<Dir>,
-    locks: Arc<Locks>,
-    settings: Arc<Settings>,
+    pub(super) root: Arc<Dir>,
+    pub(super) locks: Arc<Locks>,
+    pub(super) settings: Arc<Settings>,
     events: Arc<Events>,
-    areas: Arc<Areas>,
+    pub(super) areas: Arc<Areas>,
     uploads: Arc<Uploads>,
     quarantine: Arc<Quarantine>,
-    objects: Arc<Objects>,
+    pub(super) objects: Arc<Objects>,
     uses: Arc<Uses>,
 }
 
@@ -89,7 +87,7 @@ impl Publisher {
     }
 
     /// The stored copy, if it is sound. Anything else in its place is quarantined.
-    fn sound_copy(&self, wait: Wait, digest: Digest) -> Result<Option<StoredFile>> {
+    pub(super) fn sound_copy(&self, wait: Wait, digest: Digest) -> Result<Option<StoredFile>> {
         let Some(meta) = self.root.stat(object_path(digest))? else { return Ok(None) };
         let copy = self.objects.open(digest)?;
         let actual = match copy.as_ref().map(|copy| copy.check(*wait)) {
@@ -103,7 +101,7 @@ impl Publisher {
     }
 
     /// A copy that is already there may have come by hand, or with `sync = false`.
-    fn sync_copy(&self, copy: &StoredFile) -> Result<()> {
+    pub(super) fn sync_copy(&self, copy: &StoredFile) -> Result<()> {
         if self.settings.get().sync {
             copy.attempt("sync", std::fs::File::sync_all)
         } else {
@@ -112,7 +110,12 @@ impl Publisher {
     }
 
     /// Puts `file` under its digest, unless a sound copy is there. The caller holds the digest.
-    fn link(&self, wait: Wait, file: &mut Verified<'_>, origin: Origin) -> Result<FileId> {
+    pub(super) fn link(
+        &self,
+        wait: Wait,
+        file: &mut Verified<'_>,
+        origin: Origin,
+    ) -> Result<FileId> {
         let Blob { digest, size } = file.blob;
         let name = OsString::from(digest.to_string());
         // A turn is lost only to another process that puts or quarantines this very object.
@@ -144,7 +147,7 @@ impl Publisher {
     }
 
     /// What publishing still means for an object that is there already.
-    fn republish(
+    pub(super) fn republish(
         &self,
         wait: Wait,
         digest: Digest,
@@ -176,11 +179,22 @@ impl Publisher {
             .map_or(Ok(()), |upload| self.uploads.enqueue(wait, upload, note, user))
     }
 
-    fn areas_changed_by(&self, digest: Digest, origin: Origin) -> impl Iterator<Item = Area> {
+    pub(super) fn areas_changed_by(
+        &self,
+        digest: Digest,
+        origin: Origin,
+    ) -> impl Iterator<Item = Area> {
         let queue = self.upload_for(digest, origin).map(|_| Area::Uploads);
         // Nobody was told that a fetched object is stored, so power loss may take its name.
         let shard = (origin != Origin::Remote).then_some(Area::Objects(digest.shard()));
         shard.into_iter().chain(queue)
+    }
+
+    /// Finishes publishing what a worker had renamed into place when it died.
+    pub fn finish(&self, wait: Wait, digest: Digest) -> Result<Option<Hold>> {
+        let hold = self.hold(*wait, digest)?;
+        self.areas.sync(wait, &self.areas_changed_by(digest, Origin::File).collect())?;
+        Ok(self.objects.stat(digest)?.map(|_| hold))
     }
 
     /// Makes the names of what `id` covers survive power loss, which a fetch alone does not.
@@ -193,131 +207,5 @@ impl Publisher {
             wait,
             &shards.map(Area::Objects).filter(|&area| self.areas.entries(area) > 0).collect(),
         )
-    }
-}
-
-/// Objects that are published together, for two syncs in all.
-#[derive(Default)]
-pub(crate) struct Batch {
-    members: Vec<Member>,
-    bytes: u64,
-}
-
-struct Member {
-    digest: Digest,
-    origin: Origin,
-    source: Source,
-    _hold: Hold,
-}
-
-enum Source {
-    Staged(Box<Staged>),
-    /// A sound copy is in the store already. With the user who waits for its upload.
-    Stored(Option<u32>),
-}
-
-impl Batch {
-    /// From this many members on, syncing the filesystem beats syncing each.
-    const MANY: usize = 16;
-
-    pub fn len(&self) -> usize {
-        self.members.len()
-    }
-
-    /// The space that the members keep from being evicted.
-    pub fn bytes(&self) -> u64 {
-        self.bytes
-    }
-
-    pub fn digests(&self) -> impl Iterator<Item = Digest> {
-        self.members.iter().map(|member| member.digest)
-    }
-
-    pub fn append(&mut self, mut other: Self) {
-        self.members.append(&mut other.members);
-        self.bytes += other.bytes;
-    }
-
-    /// Takes note that its one member is a tree's root.
-    pub fn into_root(mut self) -> Self {
-        self.members.iter_mut().for_each(|member| member.origin = Origin::Root);
-        self
-    }
-
-    /// Lets go of all members but the last.
-    pub fn keep_last(mut self) -> Self {
-        let last =
-            self.members.pop().map(|member| Member { source: Source::Stored(None), ..member });
-        Self { members: last.into_iter().collect(), bytes: 0 }
-    }
-
-    /// A batch of the one object that `staged` hashes to.
-    pub fn of_staged(
-        wait: Wait,
-        publisher: &Publisher,
-        mut staged: Staged,
-        origin: Origin,
-    ) -> Result<Self> {
-        let blob = staged.verify(wait)?.blob;
-        if blob.digest == Digest::EMPTY {
-            return Ok(Self::default());
-        }
-        staged.park();
-        let (source, _hold) =
-            (Source::Staged(Box::new(staged)), publisher.locks.hold_object(*wait, blob.digest)?);
-        let members = vec![Member { digest: blob.digest, origin, source, _hold }];
-        Ok(Self { members, bytes: reservation_for(blob.size) })
-    }
-
-    /// A batch of the one object `digest`, if the store has a sound copy of it.
-    pub fn of_stored(
-        wait: Wait,
-        publisher: &Publisher,
-        digest: Digest,
-        origin: Origin,
-        user: Option<u32>,
-    ) -> Result<Option<Self>> {
-        if digest == Digest::EMPTY {
-            return Ok(Some(Self::default()));
-        }
-        let _hold = publisher.locks.hold_object(*wait, digest)?;
-        let member = Member { digest, origin, source: Source::Stored(user), _hold };
-        Ok(publisher
-            .sound_copy(wait, digest)?
-            .map(|copy| Self { members: vec![member], bytes: copy.meta.disk }))
-    }
-
-    /// Publishes the members in order. They stay held until the batch is dropped. After an error
-    /// it can be called again.
-    pub fn commit(&mut self, wait: Wait, publisher: &Publisher) -> Result<()> {
-        let sync_at_once = self.len() >= Self::MANY && publisher.settings.get().sync;
-        if sync_at_once {
-            let synced = publisher.root.sync_filesystem();
-            for member in &mut self.members {
-                if let Source::Staged(staged) = &mut member.source {
-                    staged.note_sync(synced.is_ok());
-                }
-            }
-            synced?;
-        }
-        let mut changed = BTreeSet::new();
-        for Member { digest, origin, source, .. } in &mut self.members {
-            match source {
-                Source::Staged(staged) => {
-                    publisher.link(wait, &mut staged.verify(wait)?, *origin)?;
-                }
-                Source::Stored(user) => {
-                    if !sync_at_once && let Some(copy) = publisher.objects.open(*digest)? {
-                        publisher.sync_copy(&copy)?;
-                    }
-                    publisher.republish(wait, *digest, *origin, *user)?;
-                }
-            }
-            changed.extend(publisher.areas_changed_by(*digest, *origin));
-        }
-        match sync_at_once {
-            true if !changed.is_empty() => publisher.root.sync_filesystem(),
-            _ => publisher.areas.sync(wait, &changed),
-        }
     }
 }

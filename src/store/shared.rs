@@ -169,6 +169,8 @@ pub(super) struct State {
     /// Moves when a token is renewed.
     pub token_changes: Word,
     pub spaces: [SpaceRow; 32],
+    /// For a mount's slot, the process id of its worker, below the random half of the slot's token.
+    pub workers: [Word; SLOTS],
 }
 
 impl State {

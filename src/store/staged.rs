@@ -8,6 +8,7 @@ use std::{io, thread};
 
 use derive_new::new;
 use rustix::fs::OFlags;
+use serde::{Deserialize, Serialize};
 
 use super::areas::Edit;
 use super::dir::{FileId, Meta, attempt};
@@ -15,7 +16,7 @@ use super::limits::reservation_for;
 use super::trailing::TrailingHasher;
 
 use super::{Dir, Limits, STAGING, Session, Settings, Syncs};
-use crate::digest::{Blob, Hasher};
+use crate::digest::{Blob, Digest, Hasher};
 use crate::error::{Result, err};
 use crate::wait::Wait;
 use crate::{clock, seam};
@@ -38,11 +39,31 @@ pub(crate) struct Staged {
     trailing: Option<TrailingHasher>,
     /// `None` until bytes have first had to be read back to hash them.
     written_since_hash: Option<u64>,
+    /// What the bytes hash to, unless they have changed since.
+    digest: Option<Digest>,
     state: State,
     /// A stored copy that was found to have these very bytes.
     pub(super) twin: Option<FileId>,
     /// Who waits for its upload, unless that is root or the store's owner.
     pub(super) user: Option<u32>,
+}
+
+/// What another worker needs to go on with a staged file.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct StagedRecord {
+    name: String,
+    size: u64,
+    reserved: u64,
+    digest: Option<Digest>,
+    is_spoilt: bool,
+    user: Option<u32>,
+}
+
+impl StagedRecord {
+    /// The object that the file has become, if it is gone because it was published.
+    pub fn verified(&self) -> Option<Blob> {
+        self.digest.filter(|_| !self.is_spoilt).map(|digest| Blob { digest, size: self.size })
+    }
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -83,19 +104,7 @@ impl Staging {
     pub fn create(self: &Arc<Self>, user: Option<u32>) -> Result<Staged> {
         let reserved = reservation_for(0);
         self.limits.reserve(reserved)?;
-        let mut staged = Staged {
-            staging: self.clone(),
-            name: self.session.new_file_name(),
-            file: None,
-            size: 0,
-            reserved,
-            hasher: Hasher::default(),
-            trailing: None,
-            written_since_hash: None,
-            state: State::Dirty,
-            twin: None,
-            user,
-        };
+        let mut staged = self.unopened(self.session.new_file_name(), reserved, user);
         let file = self
             .session
             .staging_dir()?
@@ -103,9 +112,48 @@ impl Staging {
         staged.file = Some(Arc::new(file));
         Ok(staged)
     }
+
+    fn unopened(self: &Arc<Self>, name: String, reserved: u64, user: Option<u32>) -> Staged {
+        Staged {
+            staging: self.clone(),
+            name,
+            file: None,
+            size: 0,
+            reserved,
+            hasher: Hasher::default(),
+            trailing: None,
+            written_since_hash: None,
+            digest: None,
+            state: State::Dirty,
+            twin: None,
+            user,
+        }
+    }
+
+    /// An earlier worker's file, if it is still there. Its bytes are hashed anew, so no digest rests on
+    /// what that worker believed it had written.
+    pub fn resume(self: &Arc<Self>, record: &StagedRecord) -> Option<Staged> {
+        let found = self.root.stat(format!("{STAGING}/{}", record.name)).ok()??.size;
+        self.session.resume_file(&record.name, record.reserved);
+        let mut staged = self.unopened(record.name.clone(), record.reserved, record.user);
+        // What lies beyond the recorded size was never acknowledged.
+        let size = found.min(record.size);
+        let is_cut = found == size || staged.attempt("truncate", |file| file.set_len(size)).is_ok();
+        (staged.size, staged.file) = (size, None);
+        if record.is_spoilt || !is_cut {
+            staged.spoil();
+        }
+        Some(staged)
+    }
 }
 
 impl Staged {
+    pub fn record(&self) -> StagedRecord {
+        let &Self { size, reserved, digest, user, .. } = self;
+        let is_spoilt = matches!(self.state, State::Spoilt | State::InstalledUnsynced);
+        StagedRecord { name: self.name.clone(), size, reserved, digest, is_spoilt, user }
+    }
+
     pub fn size(&self) -> u64 {
         self.size
     }
@@ -153,7 +201,7 @@ impl Staged {
             State::Spoilt => State::Spoilt,
             State::Dirty | State::Synced => State::Dirty,
         };
-        self.twin = None;
+        (self.twin, self.digest) = (None, None);
         if self.trailing.as_ref().is_some_and(|trailing| offset < trailing.settled()) {
             self.trailing = None;
         }
@@ -257,6 +305,7 @@ impl Staged {
         if blob.size != self.size {
             return Err(err!(Io, "the staged file {:?} was cut short; write it again", self.name));
         }
+        self.digest = Some(blob.digest);
         Ok(Verified { staged: self, blob })
     }
 

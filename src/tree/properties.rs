@@ -6,6 +6,7 @@ use std::os::unix::fs::MetadataExt;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use prost::Message;
+use serde::{Deserialize, Serialize};
 
 use crate::digest::Digest;
 
@@ -15,7 +16,7 @@ const SECONDS: RangeInclusive<i64> = -62_135_596_800..=253_402_300_799;
 const KEPT_BITS: u32 = 0o1777;
 
 /// Seconds and nanoseconds since 1970.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Message)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Message, Serialize, Deserialize)]
 pub(crate) struct Time {
     #[prost(int64, tag = "1")]
     pub seconds: i64,
@@ -50,6 +51,14 @@ impl Time {
     }
 }
 
+impl From<SystemTime> for Time {
+    fn from(time: SystemTime) -> Self {
+        let earliest = SystemTime::from(Self::new(i64::MIN, 0));
+        let since = time.duration_since(earliest).unwrap_or_default();
+        Self::new(SECONDS.start().saturating_add_unsigned(since.as_secs()), since.subsec_nanos())
+    }
+}
+
 impl From<Time> for SystemTime {
     fn from(Time { seconds, nanos }: Time) -> Self {
         let whole = Duration::from_secs(seconds.unsigned_abs());
@@ -59,7 +68,7 @@ impl From<Time> for SystemTime {
 }
 
 /// A `NodeProperties` message, without its free-form part. The default records nothing.
-#[derive(Clone, Copy, PartialEq, Eq, Hash, Message)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash, Message, Serialize, Deserialize)]
 pub(crate) struct Properties {
     #[prost(message, optional, tag = "2")]
     pub modified: Option<Time>,

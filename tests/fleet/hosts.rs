@@ -49,7 +49,7 @@ pub fn assert_reads(reader: &mut Process, blob: &Blob) {
 /// Waits until the daemon has a thread for each of `count` requests that need the remote.
 pub fn await_waiters(mount: &Mount, count: usize) {
     eventually("the readers wait", || {
-        let threads = fs::read_dir(format!("/proc/{}/task", mount.daemon.pid())).unwrap();
+        let threads = fs::read_dir(mount.worker().proc("task")).unwrap();
         let names = threads.flatten().flat_map(|task| fs::read(task.path().join("comm")));
         names.filter(|name| name == b"remote\n").count() >= count
     });

@@ -109,13 +109,15 @@ fn round<const HAS_REMOTE: bool>(seed: u64) -> usize {
     let (histories, ahead) = (NAMES.map(|_| History::of(&[])), Mutex::new(Duration::ZERO));
     let guesses = NAMES.map(|_| Mutex::new(REMOTE_VALUE));
 
-    crate::run_clients(seed, 250, |client, rng| {
+    crate::run_clients(seed, 250, &mounts, |client, rng| {
         if rng.u8(..4) == 0 {
             let mut ahead = ahead.lock().unwrap();
             *ahead += LEAP;
             seams.set_clock_ahead(*ahead);
         }
-        let (index, mount) = (rng.usize(..NAMES.len()), &mounts[rng.usize(..2)]);
+        let (index, is_crashed) = (rng.usize(..NAMES.len()), rng.bool());
+        let (mount, _calm) =
+            (&mounts[usize::from(is_crashed)], is_crashed.then(crate::without_crash));
         let (name, guess, start) = (NAMES[index], *guesses[index].lock().unwrap(), now());
         let step = match rng.u8(..6) {
             0 => targets.run_command(&sandbox, name, guess, rng),

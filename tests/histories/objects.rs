@@ -30,7 +30,8 @@ impl Key {
     }
 
     /// An operation that found no room, or found the object busy, must have changed nothing.
-    fn use_mount(&self, mount: &Mount, client: usize, rng: &mut Rng) {
+    fn use_mount(&self, mount: &Mount, is_crashed: bool, client: usize, rng: &mut Rng) {
+        let calm = is_crashed.then(crate::without_crash);
         let (blob, object, start) = (&self.blob, mount.object(&self.blob), now());
         let record = |step| self.history.add_since(start, step);
         let choice = rng.u8(if self.is_only_read { 4 } else { 0 }..10);
@@ -48,8 +49,12 @@ impl Key {
                 let mut bytes = Vec::new();
                 file.read_to_end(&mut bytes).unwrap();
                 assert!(bytes == blob.bytes, "wrong bytes for {}", blob.hex);
+                drop(calm);
                 std::thread::sleep(Duration::from_micros(rng.u64(..3000)));
+                // A crash that is due comes first.
+                let _calm = is_crashed.then(crate::without_crash);
                 self.history.add_now(Release);
+                drop(file);
             }),
         };
         match outcome.as_ref().map_err(io::Error::raw_os_error) {
@@ -101,9 +106,18 @@ impl Key {
 
     /// Adds what no client saw. An event is stamped just after its change, under the same lock, and
     /// to the millisecond. So the change lies between the digest's previous stamp and its own.
-    fn add_unseen(&self, events: &[Value], remote: &SlowRemote, mut previous: Time) {
+    fn add_unseen(
+        &self,
+        events: &[Value],
+        remote: &SlowRemote,
+        reloads: &[(Time, Time)],
+        mut previous: Time,
+    ) {
         let downloads = remote.downloads(&self.remote_path());
-        for &(from, to) in &downloads {
+        // A reload may abandon a download, which then holds nothing, while the remote goes on sending.
+        let is_undisturbed =
+            |it: &&(Time, Time)| reloads.iter().all(|&(from, to)| to < it.0 || it.1 < from);
+        for &(from, to) in downloads.iter().filter(is_undisturbed) {
             self.history.add(from, from, DownloadBegins);
             self.history.add(to, to, DownloadEnds);
         }
@@ -143,14 +157,17 @@ fn round(seed: u64) -> usize {
     }
     keys.iter().for_each(|key| drop(sandbox.write(&key.blob.hex, &key.blob.bytes)));
     let follower = sandbox.start(&["events", "--json", "--follow"]);
-    let (mounts, start) = ([sandbox.mount(&[]), sandbox.mount(&[])], now());
+    // A crash in the middle of an eviction may lose its event.
+    let (without_background, seams) = sandbox.steered();
+    seams.set_background(false);
+    let (mounts, start) = ([sandbox.mount(&[]), without_background.mount(&[])], now());
 
     let commands: &Sandbox = &sandbox;
-    crate::run_clients(seed, 400, |client, rng| {
+    let reloads = crate::run_clients(seed, 400, &mounts, |client, rng| {
         let key = &keys[rng.usize(..keys.len())];
         match rng.usize(..9) {
             0 | 1 => key.run_command(commands, client, rng),
-            choice => key.use_mount(&mounts[choice % 2], client, rng),
+            choice => key.use_mount(&mounts[choice % 2], choice % 2 == 1, client, rng),
         }
     });
     mounts.into_iter().for_each(Mount::unmount);
@@ -168,7 +185,7 @@ fn round(seed: u64) -> usize {
     let log = follower.stdout_so_far();
     let events = Vec::from_iter(log.lines().map(|line| serde_json::from_str(line).unwrap()));
     let check = |key: &Key| {
-        key.add_unseen(&events, &remote, start);
+        key.add_unseen(&events, &remote, &reloads, start);
         key.history.add_now(Saw(sandbox.stores(&key.blob)));
         key.history.check::<Object>(&key.blob.hex)
     };

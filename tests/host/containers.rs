@@ -58,3 +58,28 @@ fn a_container_that_binds_the_parent_directory_follows_a_restart() {
     host.write("restarted", "");
     assert_eq!(container.wait().ok().stdout, "bound\nstill here");
 }
+
+#[test]
+#[ignore = "needs root"]
+fn a_container_that_binds_the_mount_itself_works_on_through_a_crash_and_a_reload() {
+    let host = Host::begin();
+    let (mount, [old, new]) = (host.mount_at("mnt", &[]), ["old", "one two"].map(Blob::of));
+    mount.publish(&old).unwrap();
+    let script = format!(
+        "mkdir inside; mount --bind mnt inside; umount mnt; cd inside/by-digest
+        exec 3< {old} 4> ../staging/x; printf 'one ' >&4; echo bound
+        while [ ! -e ../../go ]; do :; done
+        printf two >&4; mv ../staging/x {new}; cat - {new} <&3",
+        old = old.hex,
+        new = new.hex
+    );
+    let mut unshare = host.program("unshare");
+    unshare.args(["--mount", "--pid", "--kill-child", "--mount-proc", "sh", "-ec", &script]);
+    let mut container = host.spawn(&mut unshare);
+    crate::support::eventually("it is bound", || container.stdout_so_far().contains("bound"));
+    mount.crash();
+    mount.reload().ok();
+    host.run(&["rm", &old.hex]).exits(1);
+    host.write("go", "");
+    assert_eq!(container.wait().ok().stdout, "bound\noldone two");
+}

@@ -122,7 +122,7 @@ fn bad_requests_stop_neither_the_listener_nor_the_mount() {
 fn nothing_listens_unless_asked() {
     let test = Sandbox::begin();
     let listens = |mount: &Mount| {
-        let process = format!("/proc/{}", mount.daemon.pid());
+        let process = format!("/proc/{}", mount.worker().pid);
         let read = |table| fs::read_to_string(format!("{process}/net/{table}")).unwrap_or_default();
         let tables = read("tcp") + &read("tcp6");
         fs::read_dir(format!("{process}/fd")).unwrap().any(|fd| {

@@ -49,3 +49,24 @@ fn each_thing_that_is_missing_is_named_with_its_cure() {
     host.shell("mount -t tmpfs -o dev,mode=755 tmpfs /dev; mknod -m 666 /dev/null c 1 3").ok();
     refused("", "modprobe fuse");
 }
+
+#[test]
+#[ignore = "needs root"]
+fn a_user_reloads_their_own_mount_and_it_survives_a_crash() {
+    let host = Host::begin();
+    let (daemon, hex) = (host.mount_as(ALICE, "mnt"), Blob::of("one two three").hex);
+    let script = format!(
+        r#"exec 3> mnt/staging/x; printf 'one ' >&3
+        digestfs reload mnt; printf 'two ' >&3
+        worker=$(digestfs status | sed -n 's/.* worker \([0-9]*\),.*/\1/p')
+        kill -9 $worker; while [ -e /proc/$worker ]; do sleep 0.01; done
+        printf three >&3; mv mnt/staging/x mnt/by-digest/{hex}"#
+    );
+    host.shell_as(ALICE, &script).ok();
+    let reload =
+        format!("digestfs reload --credentials {:?}", host.path(format!("home/{ALICE}/mnt")));
+    host.shell_as(BOB, &reload).exits(2).says("only root and the store's owner");
+    host.shell(&reload).ok();
+    assert_eq!(host.store_of(ALICE).status()["worker_crashes"], 1);
+    assert_eq!(daemon.stderr_so_far().matches("reloaded").count(), 2);
+}

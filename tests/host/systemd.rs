@@ -1,12 +1,14 @@
 //! The units in systemd/.
 
 use std::fs;
+use std::os::unix::process::CommandExt;
+use std::time::Duration;
 
 use rustix::process::Signal;
 
 use crate::host::{ALICE, BOB, Host};
 use crate::servers::HttpCache;
-use crate::support::{Blob, Client, eventually};
+use crate::support::{BINARY, Blob, Client, Sandbox, eventually};
 use crate::unit::{Service, Unit};
 use crate::{mounts_at, project_file};
 
@@ -140,4 +142,27 @@ fn both_units_of_the_server_serve_without_fuse_or_privileges() {
         Client::of(&service.process.stderr_so_far(), "").put("/keys/a/b", "x").is(200);
         service.stop();
     }
+}
+
+#[test]
+#[ignore = "needs root, systemd and user-mode-linux"]
+fn under_a_running_systemd_both_units_start_reload_crash_and_stop() {
+    let sandbox = Sandbox::begin_with_deadline(Duration::from_secs(400));
+    let (units, scripts) = (project_file("systemd"), project_file("tests/host/booted"));
+    sandbox.shell(&format!("cp -r {units:?} {scripts:?} .; strip -o digestfs {BINARY:?}")).ok();
+    let (shared, init) = (sandbox.path(""), sandbox.path("booted/init"));
+    // Its own process group, since it signals all of that when it halts.
+    let mut machine = sandbox.program("linux.uml");
+    machine.process_group(0).args([
+        "mem=512M",
+        "rootfstype=hostfs",
+        "ro",
+        "con=null",
+        "con0=null,fd:1",
+    ]);
+    machine.args([format!("init={}", init.display()), format!("SHARED={}", shared.display())]);
+    let console = sandbox.spawn(&mut machine).wait().stdout;
+    let [transcript, journal] = ["transcript", "journal"]
+        .map(|name| fs::read_to_string(shared.join(name)).unwrap_or_default());
+    assert!(transcript.ends_with("all went well\n"), "{console}\n{journal}\n{transcript}");
 }

@@ -330,7 +330,8 @@ fn a_users_pushes_take_turns_and_end_with_the_daemon() {
     let syscall = |push: &Process| std::fs::read_to_string(format!("/proc/{}/syscall", push.pid()));
     let is_waiting = |push| syscall(push).unwrap().starts_with(&format!("{} ", libc::SYS_ioctl));
     eventually("all wait", || pushes.iter().all(is_waiting));
-    let threads = std::fs::read_dir(format!("/proc/{}/task", shared.daemon.pid())).unwrap().count();
+    let worker = crate::support::Relative::children_of(shared.daemon.pid()).remove(0);
+    let threads = std::fs::read_dir(worker.proc("task")).unwrap().count();
     assert!(threads < 100, "{threads} threads");
     shared.daemon.signal(rustix::process::Signal::KILL);
     pushes.into_iter().for_each(|mut push| drop(push.wait().exits(2).says("mount it again")));

@@ -184,3 +184,18 @@ fn get_fills_another_users_empty_directory_below_a_sticky_one() {
     host.shell_as(ALICE, &script).ok();
     assert_eq!(std::fs::read(out.join("file")).unwrap(), b"text\n");
 }
+
+#[test]
+#[ignore = "needs root"]
+fn a_user_follows_the_events_through_reloads_and_sees_each_once() {
+    let host = Host::begin();
+    let _daemon = shared_mount(&host);
+    let follower = host.start_as(ALICE, "exec digestfs --store mnt events --follow");
+    for round in 1..=3 {
+        let blob = Blob::of(round.to_string());
+        host.store_of(OWNER).put(&blob);
+        eventually("it follows", || follower.stdout_so_far().contains(&blob.hex));
+        assert_eq!(follower.stdout_so_far().lines().count(), round);
+        host.shell_as(OWNER, "digestfs reload mnt").ok();
+    }
+}

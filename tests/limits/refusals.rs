@@ -27,12 +27,12 @@ fn nobody_evicts_for_a_size_that_is_about_to_be_refused() {
     eventually("the shell runs", || gc.stdout_so_far().contains("ready"));
     thread::scope(|scope| {
         let refused = scope.spawn(|| errno(file.set_len(1 << 40)));
-        let stat = format!("/proc/{}/stat", mount.daemon.pid());
+        let stat = mount.worker().proc("stat");
         eventually("the mount stops", || fs::read_to_string(&stat).unwrap().contains(") T "));
         test.write("go", "");
         let collected = gc.wait();
         seams.heal_disk();
-        mount.daemon.signal(Signal::CONT);
+        mount.worker().signal(Signal::CONT);
         assert_eq!(refused.join().unwrap(), libc::ENOSPC);
         collected.ok();
     });

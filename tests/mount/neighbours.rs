@@ -11,7 +11,7 @@ use crate::helpers::{names, plant};
 use crate::support::{Blob, KIB, MIB, Mount, Process, Sandbox, close, errno, eventually};
 
 fn threads(mount: &Mount) -> usize {
-    fs::read_dir(format!("/proc/{}/task", mount.daemon.pid())).unwrap().count()
+    fs::read_dir(mount.worker().proc("task")).unwrap().count()
 }
 
 /// How many of this process's threads wait for an answer from a mount.
@@ -121,7 +121,7 @@ fn a_scratch_file_that_is_patched_over_and_over_is_not_hashed_each_time() {
     sandbox.configure("sync", "false");
     let (mount, blob) = (sandbox.mount(&[]), Blob::seeded(1, 64 * 64 * KIB));
     let bytes_read = || {
-        let counts = fs::read_to_string(format!("/proc/{}/io", mount.daemon.pid())).unwrap();
+        let counts = fs::read_to_string(mount.worker().proc("io")).unwrap();
         counts.split_whitespace().nth(1).unwrap().parse::<usize>().unwrap()
     };
     let (scratch, before) = (mount.path("staging/x"), bytes_read());

@@ -92,7 +92,7 @@ fn scratch_files_go_after_an_hour_closed_and_untouched_or_at_unmount() {
     }
     // A release that came after the clock has moved would count as a touch.
     eventually("the files are released", || {
-        let open = fs::read_dir(format!("/proc/{}/fd", mount.daemon.pid())).unwrap();
+        let open = fs::read_dir(mount.worker().proc("fd")).unwrap();
         let staged = sandbox.staged_files();
         open.flatten().flat_map(|fd| fs::read_link(fd.path())).all(|path| !staged.contains(&path))
     });

@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 use fastrand::Rng;
 use rustix::process::Signal;
 
-use crate::support::{Blob, KIB, Mount, Sandbox, close};
+use crate::support::{Blob, Crashes, KIB, Mount, Sandbox, close};
 
 /// Nothing is stopped for as long as a second, so an operation that takes this long has hung.
 const HUNG: Duration = Duration::from_secs(60);
@@ -22,11 +22,16 @@ const HUNG: Duration = Duration::from_secs(60);
 pub struct Target {
     root: PathBuf,
     pub is_killed: AtomicBool,
+    pub crashes: Crashes,
 }
 
 impl Target {
     pub fn of(mount: &Mount) -> Arc<Self> {
-        Arc::new(Self { root: mount.root.clone(), is_killed: AtomicBool::new(false) })
+        Arc::new(Self {
+            root: mount.root.clone(),
+            is_killed: AtomicBool::new(false),
+            crashes: Crashes::default(),
+        })
     }
 
     fn object(&self, blob: &Blob) -> PathBuf {
@@ -101,13 +106,14 @@ impl Load {
         }
     }
 
-    /// Only a mount that was killed may give an error.
+    /// Only a mount that was killed, or whose worker is killed meanwhile, may give an error.
     pub fn use_a_mount(&self, rng: &mut Rng) {
         let target =
             if rng.bool() { self.survivor.clone() } else { self.victim.lock().unwrap().clone() };
         let (blob, _) = &self.blobs[rng.usize(..self.blobs.len())];
         let scratch = target.root.join(format!("staging/{}", rng.u64(..)));
         let link = target.root.join(format!("refs/{}", rng.u8(..4)));
+        let began = target.crashes.now();
         let (what, outcome) = match rng.u8(..16) {
             0..=4 => ("reads", self.read(&target, blob)),
             5..=7 => ("writes", self.write(&target, blob, rng.bool())),
@@ -131,6 +137,7 @@ impl Load {
                 self.count("operations on a killed mount");
                 thread::sleep(Duration::from_millis(5));
             }
+            Err(_) if target.crashes.any_since(began) => self.count("operations in a crash"),
             Err(error) => panic!("{what} of {} in {:?}: {error}", blob.hex, target.root),
         }
     }

@@ -1,4 +1,4 @@
-//! Mixed load on one store, while its processes are killed and stopped at random.
+//! Mixed load on one store, while its processes are killed, stopped and reloaded at random.
 //!
 //! `DIGESTFS_SOAK_SECONDS=600 cargo test --test soak -- --nocapture` is the long form, and
 //! `DIGESTFS_SEED` picks other choices. The seed fixes each thread's choices, not their interleaving.
@@ -19,52 +19,51 @@ use rustix::process::Signal;
 
 use load::{Load, Target};
 use servers::HttpCache;
-use support::{MIB, Mount, Sandbox, eventually};
+use support::{MIB, Mount, Sandbox, eventually, variable};
 
 const LIMIT: u64 = 16 * MIB as u64;
 const MOUNT_USERS: u64 = 4;
 const COMMAND_USERS: u64 = 2;
 
-fn variable(name: &str, default: u64) -> u64 {
-    std::env::var(name).map_or(default, |text| text.parse().expect(name))
-}
-
-/// The daemon's private memory, in KiB.
-fn memory(mount: &Mount) -> u64 {
-    let status = std::fs::read_to_string(format!("/proc/{}/status", mount.daemon.pid())).unwrap();
-    let line = status.lines().find(|line| line.starts_with("RssAnon:")).unwrap();
-    line.split_whitespace().nth(1).unwrap().parse().unwrap()
-}
-
 /// Connections to the remote are pooled, so they are left out.
 fn open_files(mount: &Mount) -> usize {
-    let descriptors = std::fs::read_dir(format!("/proc/{}/fd", mount.daemon.pid())).unwrap();
-    let targets = descriptors.filter_map(|entry| std::fs::read_link(entry.ok()?.path()).ok());
-    targets.filter(|target| target.is_absolute()).count()
+    mount.worker().descriptors().iter().filter(|target| target.is_absolute()).count()
 }
 
-/// Kills and stops daemons until `end`. Only `victim` is killed, so that leaks add up in `survivor`.
+/// Disturbs the daemons until `end`. `survivor` is only stopped, so that leaks add up in it.
 fn disturb(load: &Load, survivor: &Mount, victim: &mut Mount, rng: &mut Rng, end: Instant) {
     while Instant::now() < end && !load.is_over.load(SeqCst) {
-        thread::sleep(Duration::from_millis(rng.u64(100..700)));
-        if rng.bool() {
-            let daemon = if rng.bool() { &survivor.daemon } else { &victim.daemon };
-            daemon.signal(Signal::STOP);
-            thread::sleep(Duration::from_millis(rng.u64(10..400)));
-            daemon.signal(Signal::CONT);
-            load.count("mounts stopped");
-        } else {
-            load.victim.lock().unwrap().is_killed.store(true, SeqCst);
-            victim.kill();
-            *victim = load.sandbox.mount(&[]);
-            *load.victim.lock().unwrap() = Target::of(victim);
-            load.count("mounts killed");
+        thread::sleep(Duration::from_millis(rng.u64(50..400)));
+        let target = load.victim.lock().unwrap().clone();
+        match rng.u8(..8) {
+            0 | 1 => {
+                let worker = if rng.bool() { survivor.worker() } else { victim.worker() };
+                worker.signal(Signal::STOP);
+                thread::sleep(Duration::from_millis(rng.u64(10..400)));
+                worker.signal(Signal::CONT);
+                load.count("mounts stopped");
+            }
+            2 | 3 => {
+                victim.reload().ok();
+                load.count("mounts reloaded");
+            }
+            4 | 5 => {
+                target.crashes.during(|| victim.crash());
+                load.count("workers killed");
+            }
+            _ => {
+                target.is_killed.store(true, SeqCst);
+                victim.kill();
+                *victim = load.sandbox.mount(&[]);
+                *load.victim.lock().unwrap() = Target::of(victim);
+                load.count("mounts killed");
+            }
         }
     }
 }
 
 #[test]
-fn mixed_load_survives_kills_and_stops() {
+fn mixed_load_survives_kills_stops_and_reloads() {
     let length = Duration::from_secs(variable("DIGESTFS_SOAK_SECONDS", 15));
     let seed = variable("DIGESTFS_SEED", 1);
     let sandbox = Sandbox::begin_with_deadline(length + Duration::from_secs(120));
@@ -84,11 +83,15 @@ fn mixed_load_survives_kills_and_stops() {
             scope.spawn(move || load.repeat(step, rng));
         }
         disturb(&load, &survivor, &mut victim, &mut rng, start + length / 2);
-        let halfway = memory(&survivor);
+        let halfway = survivor.worker().memory();
         disturb(&load, &survivor, &mut victim, &mut rng, start + length);
         halfway
     });
 
+    // A crash may have failed a rename.
+    for scratch in std::fs::read_dir(victim.path("staging")).unwrap() {
+        std::fs::remove_file(scratch.unwrap().path()).unwrap();
+    }
     eventually("no staged file is left", || sandbox.staged_files().is_empty());
     eventually("nothing is held or reserved", || {
         let status = sandbox.status();
@@ -96,7 +99,7 @@ fn mixed_load_survives_kills_and_stops() {
     });
     // The event log and the root certificates are opened on first use.
     eventually("the descriptors are closed", || open_files(&survivor) <= files_at_start + 2);
-    let (memory_at_end, status) = (memory(&survivor), sandbox.status());
+    let (memory_at_end, status) = (survivor.worker().memory(), sandbox.status());
     println!("seed {seed}, {length:?}: {:#?}", load.counts.lock().unwrap());
     println!("evicted {}, fetched {}", status["removed"]["max-size"], status["fetched"]);
     println!("open files: {files_at_start} at the start, {} at the end", open_files(&survivor));

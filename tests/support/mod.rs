@@ -11,8 +11,8 @@ mod server;
 use std::io;
 use std::time::{Duration, Instant};
 
-pub use mount::Mount;
-pub use process::{Outcome, Process};
+pub use mount::{Crashes, Mount};
+pub use process::{Outcome, Process, Relative};
 pub use sandbox::{Sandbox, Test};
 pub use seams::{Pause, Seams};
 pub use server::{Answer, Client, Server};
@@ -67,4 +67,9 @@ pub fn close(file: std::fs::File) -> io::Result<()> {
 #[track_caller]
 pub fn errno<T>(result: io::Result<T>) -> i32 {
     result.err().expect("the call succeeded").raw_os_error().expect("no error number")
+}
+
+/// A number from the environment, for the long form of a test.
+pub fn variable(name: &str, default: u64) -> u64 {
+    std::env::var(name).map_or(default, |text| text.parse().expect(name))
 }

@@ -3,13 +3,17 @@
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+
+use rustix::process::Signal;
 
 use super::sandbox::detach;
-use super::{Blob, Process, Sandbox, close, eventually};
+use super::{Blob, Outcome, Process, Relative, Sandbox, close, eventually};
 
 /// Dropping it kills the daemon and detaches the mount.
 pub struct Mount {
     pub root: PathBuf,
+    /// The keeper.
     pub daemon: Process,
     sandbox: Sandbox,
 }
@@ -67,7 +71,41 @@ impl Mount {
     }
 
     pub fn open_descriptors(&self) -> usize {
-        fs::read_dir(format!("/proc/{}/fd", self.daemon.pid())).unwrap().count()
+        self.worker().descriptors().len()
+    }
+
+    /// The process that serves the kernel, once there is one.
+    #[track_caller]
+    pub fn worker(&self) -> Relative {
+        let serves = |child: &Relative| {
+            child.descriptors().iter().any(|it| it == "/dev/fuse") && {
+                fs::read(child.proc("cmdline"))
+                    .is_ok_and(|line| line.starts_with(b"digestfs\0worker"))
+            }
+        };
+        let mut worker = None;
+        eventually("a worker serves", || {
+            worker = Relative::children_of(self.daemon.pid()).into_iter().find(serves);
+            worker.is_some()
+        });
+        worker.unwrap()
+    }
+
+    pub fn start_reload(&self) -> Process {
+        self.sandbox.start(&["reload", self.root.to_str().unwrap()])
+    }
+
+    pub fn reload(&self) -> Outcome {
+        self.start_reload().wait()
+    }
+
+    /// Kills the worker, and waits until the next has the connection.
+    #[track_caller]
+    pub fn crash(&self) {
+        let worker = self.worker();
+        worker.signal(Signal::KILL);
+        worker.wait();
+        self.worker();
     }
 
     /// Unmounts as an operator would, and checks that the daemon left in good order.
@@ -79,8 +117,10 @@ impl Mount {
 
     /// Kills the daemon, and leaves its dead mount in place until this is dropped.
     pub fn kill(&mut self) {
+        let workers = Relative::children_of(self.daemon.pid());
         self.daemon.child.kill().unwrap();
         self.daemon.wait();
+        workers.iter().for_each(Relative::wait);
     }
 }
 
@@ -89,11 +129,33 @@ impl Drop for Mount {
         let _ = self.daemon.child.kill();
         let _ = self.daemon.child.wait();
         if std::thread::panicking() {
-            eprintln!("log of {:?}:\n{:.8000}", self.root, self.log());
+            let log = self.log();
+            let end = &log[log.floor_char_boundary(log.len().saturating_sub(4000))..];
+            eprintln!("end of the log of {:?}:\n{end}", self.root);
         }
         // Another daemon may have taken the mount point over.
         if rustix::fs::statfs(&self.root).is_err() {
             detach(&self.root);
         }
+    }
+}
+
+/// Tells the calls that a crash may fail from those that it may not. The count is odd during one.
+#[derive(Default)]
+pub struct Crashes(AtomicU64);
+
+impl Crashes {
+    pub fn during(&self, crash: impl FnOnce()) {
+        self.0.fetch_add(1, SeqCst);
+        crash();
+        self.0.fetch_add(1, SeqCst);
+    }
+
+    pub fn now(&self) -> u64 {
+        self.0.load(SeqCst)
+    }
+
+    pub fn any_since(&self, then: u64) -> bool {
+        then % 2 == 1 || self.now() != then
     }
 }

@@ -3,9 +3,12 @@
 use std::fs::File;
 use std::os::fd::OwnedFd;
 use std::os::unix::process::ExitStatusExt;
+use std::path::PathBuf;
 use std::process::{Child, Command};
 use std::sync::{Arc, Mutex};
 
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::retry_on_intr;
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 
 /// Every process of a test that may still run. A pidfd cannot come to mean another process.
@@ -23,6 +26,56 @@ impl Family {
         for (_, fd) in self.0.lock().unwrap().drain(..) {
             let _ = pidfd_send_signal(fd, Signal::KILL);
         }
+    }
+}
+
+/// A process that is no child of the test.
+pub struct Relative {
+    pub pid: u32,
+    pidfd: OwnedFd,
+}
+
+impl Relative {
+    pub fn of(pid: u32) -> Option<Self> {
+        Some(Self { pid, pidfd: pidfd_open(Pid::from_raw(pid as i32)?, PidfdFlags::empty()).ok()? })
+    }
+
+    pub fn children_of(parent: u32) -> Vec<Self> {
+        let child = |entry: std::fs::DirEntry| {
+            let status = std::fs::read_to_string(entry.path().join("status")).ok()?;
+            status.contains(&format!("\nPPid:\t{parent}\n")).then_some(())?;
+            Self::of(entry.file_name().to_str()?.parse().ok()?)
+        };
+        std::fs::read_dir("/proc").unwrap().flatten().filter_map(child).collect()
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        pidfd_send_signal(&self.pidfd, signal).unwrap();
+    }
+
+    #[track_caller]
+    pub fn wait(&self) {
+        let patience = Timespec { tv_sec: 30, tv_nsec: 0 };
+        let ended =
+            retry_on_intr(|| poll(&mut [PollFd::new(&self.pidfd, PollFlags::IN)], Some(&patience)));
+        assert_eq!(ended, Ok(1), "process {} lives on", self.pid);
+    }
+
+    /// A file or directory about it in /proc.
+    pub fn proc(&self, name: &str) -> PathBuf {
+        format!("/proc/{}/{name}", self.pid).into()
+    }
+
+    pub fn descriptors(&self) -> Vec<PathBuf> {
+        let descriptors = std::fs::read_dir(self.proc("fd")).into_iter().flatten();
+        descriptors.filter_map(|entry| std::fs::read_link(entry.ok()?.path()).ok()).collect()
+    }
+
+    /// Its private memory, in KiB.
+    pub fn memory(&self) -> u64 {
+        let status = std::fs::read_to_string(self.proc("status")).unwrap();
+        let line = status.lines().find(|line| line.starts_with("RssAnon:")).unwrap();
+        line.split_whitespace().nth(1).unwrap().parse().unwrap()
     }
 }
 

@@ -13,7 +13,7 @@ use crate::support::{Blob, KIB, MIB, Mount, Sandbox, errno, eventually};
 
 /// The state letter of each of the daemon's threads.
 fn thread_states(mount: &Mount) -> Vec<char> {
-    let threads = fs::read_dir(format!("/proc/{}/task", mount.daemon.pid())).unwrap();
+    let threads = fs::read_dir(mount.worker().proc("task")).unwrap();
     let stats =
         threads.filter_map(|thread| fs::read_to_string(thread.ok()?.path().join("stat")).ok());
     stats.filter_map(|stat| stat.rsplit_once(") ")?.1.chars().next()).collect()
@@ -48,7 +48,7 @@ fn warm_reads_reach_no_daemon() {
     // The first read of a file makes the kernel ask for its attributes once more.
     read_all(&mount.root);
 
-    mount.daemon.signal(Signal::STOP);
+    mount.worker().signal(Signal::STOP);
     eventually("the daemon has stopped", || {
         thread_states(&mount).iter().all(|&state| state == 'T')
     });

@@ -139,7 +139,7 @@ impl Tools {
 
     fn grant(&self, wait: Wait, caller: Caller, read_only: bool, renew: bool) -> Result<Grant> {
         let mut servers = self.session.servers()?;
-        let own = servers.iter().position(|server| server.pid == std::process::id());
+        let own = servers.iter().position(|server| server.pid == self.session.pid());
         if !caller.is_privileged && renew {
             return Err(err!(Denied, "only root and the store's owner can renew a token"));
         }

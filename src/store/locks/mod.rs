@@ -6,14 +6,16 @@
 //! runs into it learns from the range who is in the way.
 
 mod held_trees;
+mod inherited;
 mod openers;
 mod waiting;
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
 use std::{fmt, fs, io};
 
@@ -100,6 +102,8 @@ pub(super) fn slot_key(slot: usize) -> LockKey {
 pub(crate) struct Process {
     pub(super) slot: usize,
     pub pid: u32,
+    /// The process that does its work, if it is the keeper of a mount.
+    worker: Option<u32>,
 }
 
 impl Process {
@@ -112,7 +116,8 @@ impl Process {
 impl fmt::Display for Process {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "process {}", self.pid)?;
-        self.command().map_or(Ok(()), |name| write!(f, " ({})", name.escape_debug()))
+        self.command().map_or(Ok(()), |name| write!(f, " ({})", name.escape_debug()))?;
+        self.worker.map_or(Ok(()), |worker| write!(f, " with its worker {worker}"))
     }
 }
 
@@ -120,7 +125,7 @@ struct LockFile {
     /// Carries this process's holds.
     file: File,
     /// The kernel does not count a description's locks, so this does.
-    holds: Mutex<HashMap<u64, usize>>,
+    holds: Mutex<BTreeMap<u64, usize>>,
 }
 
 pub(crate) struct Locks {
@@ -128,6 +133,8 @@ pub(crate) struct Locks {
     files: Vec<LockFile>,
     shared: Arc<Mapping>,
     pub(super) slot: usize,
+    /// While a worker counts its predecessor's holds, it ends none: it may yet come to that one.
+    is_inheriting: AtomicBool,
 }
 
 /// Keeps its key from being locked, until dropped.
@@ -146,7 +153,7 @@ impl Locks {
                 Ok(LockFile { file: open_for_holds(&run, index)?, holds: Mutex::default() })
             })
             .collect::<Result<_>>()?;
-        Ok(Self { run, files, shared, slot: 0 })
+        Ok(Self { run, files, shared, slot: 0, is_inheriting: false.into() })
     }
 
     pub fn try_lock(&self, key: LockKey) -> Result<Option<Lock>> {
@@ -192,9 +199,12 @@ impl Locks {
             libc::F_RDLCK => lock.l_start as usize % SLOTS,
             _ => lock.l_len as usize % SLOTS,
         };
-        let pid = self.shared.slots[slot].token.get() as u32;
+        let (token, worker) =
+            (self.shared.slots[slot].token.get(), self.shared.workers[slot].get());
+        let (pid, worker) =
+            (token as u32, (token != 0 && worker >> 32 == token >> 32).then_some(worker as u32));
         let end = if lock.l_len == 0 { u64::MAX } else { (lock.l_start + lock.l_len) as u64 };
-        Ok(Some((lock.l_start as u64..end, Process { slot, pid })))
+        Ok(Some((lock.l_start as u64..end, Process { slot, pid, worker })))
     }
 
     /// Holds `key`, unless someone has it locked at this moment.
@@ -277,7 +287,9 @@ impl Drop for Hold {
             Some(count) if *count > 1 => *count -= 1,
             _ => {
                 holds.remove(&self.key.number);
-                let _ = set(file, libc::F_UNLCK, self.key.start() + self.locks.slot as u64, 1);
+                if !self.locks.is_inheriting.load(SeqCst) {
+                    let _ = set(file, libc::F_UNLCK, self.key.start() + self.locks.slot as u64, 1);
+                }
             }
         }
     }

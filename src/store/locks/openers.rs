@@ -56,7 +56,7 @@ impl Openers {
         pids.extend(pids.is_empty().then_some(holder.pid));
         pids.sort_unstable();
         pids.dedup();
-        pids.into_iter().map(|pid| Process { pid, ..holder }).collect()
+        pids.into_iter().map(|pid| Process { pid, worker: None, ..holder }).collect()
     }
 }
 

@@ -4,10 +4,11 @@
 //! `staging/` with the slot and a token. A file there is a leftover once the slot is unlocked or has
 //! another token.
 
+mod lending;
 mod mending;
 mod peers;
 
-use std::ffi::OsStr;
+use std::ffi::{OsStr, OsString};
 use std::fs::File;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -18,6 +19,8 @@ use rustix::fs::OFlags;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use self::lending::Inheritance;
+pub(crate) use self::lending::{Loan, Seat};
 use self::peers::own_version;
 use super::dir::Dir;
 use super::locks::{Domain, Hold, Lock, Locks, Process, slot_key, unannounced_holds};
@@ -26,19 +29,22 @@ use super::{Presence, RUN, STAGING};
 use crate::error::{Context, Result, err};
 
 const LOG: &str = "log";
+const MOUNT: &str = "mount";
 /// Stands in for the token of a live process after `run/state` was overwritten.
 const UNKNOWN_TOKEN: u64 = 1 << 32;
 
 pub(crate) struct Session {
     root: Arc<Dir>,
     shared: Arc<Mapping>,
-    locks: Arc<Locks>,
+    pub(super) locks: Arc<Locks>,
     presence: Arc<Presence>,
     token: u64,
     /// The bytes that the slot should show as staged. `None` once the process has left.
     reserved: Mutex<Option<u64>>,
     files_made: AtomicU64,
-    _alive: Lock,
+    /// A worker has none: the slot is its keeper's.
+    slot_lock: Option<Lock>,
+    inheritance: Mutex<Option<Inheritance>>,
     _unannounced: Option<Hold>,
 }
 
@@ -46,7 +52,10 @@ pub(crate) struct Session {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct MountInfo {
     pub path: String,
+    /// The process that was started.
     pub pid: u32,
+    /// The one that serves. The first release has no other.
+    pub worker: Option<u32>,
     pub read_only: bool,
     pub tree: Option<crate::Id>,
     /// Where it logs, if not to its standard error.
@@ -70,7 +79,7 @@ impl Session {
         mut locks: Locks,
         shared: &Arc<Mapping>,
         presence: &Arc<Presence>,
-    ) -> Result<(Self, Arc<Locks>)> {
+    ) -> Result<Self> {
         // A dead writer's slot still accounts for its files, so that is the last choice.
         // Through a read-only bind none can be taken, and holds go by the least likely to be in use.
         let first = if locks.run.is_read_only() { SLOTS - 1 } else { 0 };
@@ -84,30 +93,45 @@ impl Session {
                 shared.slots[slot].token.set(token);
                 shared.slots[slot].staged.set(0);
                 shared.slots[slot].stuck.set(0);
-                locks.clear_openers();
-                let locks = Arc::new(locks);
-                let unannounced =
-                    locks.run.is_read_only().then(|| locks.try_hold(unannounced_holds()));
-                let session = Self {
-                    root: root.clone(),
-                    shared: shared.clone(),
-                    locks: locks.clone(),
-                    presence: presence.clone(),
-                    token,
-                    reserved: Mutex::new(Some(0)),
-                    files_made: AtomicU64::new(0),
-                    _alive: alive,
-                    _unannounced: unannounced.transpose()?.flatten(),
-                };
+                let session = Self::seated(root, locks, shared, presence, token, Some(alive))?;
                 session.mend_state();
-                session.check_peers()?;
-                return Ok((session, locks));
+                return session.check_peers().map(|()| session);
             }
         }
         Err(err!(
             Busy,
             "{SLOTS} processes have this store open, which is the limit; try again later"
         ))
+    }
+
+    fn seated(
+        root: &Arc<Dir>,
+        locks: Locks,
+        shared: &Arc<Mapping>,
+        presence: &Arc<Presence>,
+        token: u64,
+        slot_lock: Option<Lock>,
+    ) -> Result<Self> {
+        locks.clear_openers();
+        let locks = Arc::new(locks);
+        let unannounced = locks.run.is_read_only().then(|| locks.try_hold(unannounced_holds()));
+        Ok(Self {
+            root: root.clone(),
+            shared: shared.clone(),
+            locks,
+            presence: presence.clone(),
+            token,
+            reserved: Mutex::new(Some(0)),
+            files_made: AtomicU64::new(0),
+            slot_lock,
+            inheritance: Mutex::default(),
+            _unannounced: unannounced.transpose()?.flatten(),
+        })
+    }
+
+    /// The process whose session this is: this one, or a worker's keeper.
+    pub fn pid(&self) -> u32 {
+        self.token as u32
     }
 
     fn own_slot(&self) -> &Slot {
@@ -216,19 +240,20 @@ impl Session {
         Ok(dead.fold(0, |sum, (slot, _)| self.shared.slots[slot].staged.get().saturating_add(sum)))
     }
 
+    fn own_files(&self) -> Result<Vec<OsString>> {
+        let Some(staging) = self.root.dir(STAGING)? else { return Ok(Vec::new()) };
+        let mut names = staging.names()?.collect::<Result<Vec<_>>>()?;
+        names.retain(|name| Self::maker_of(name) == Some((self.locks.slot, self.token)));
+        Ok(names)
+    }
+
     /// Removes this process's files. Nothing may be staged afterwards.
     pub fn leave(&self) {
         *self.reserved.lock() = None;
-        let own = Some((self.locks.slot, self.token));
         let cleared = || -> Result<()> {
             if self.files_made.load(Ordering::Relaxed) > 0 {
                 let staging = self.staging_dir()?;
-                for name in staging.names()? {
-                    let name = name?;
-                    if Self::maker_of(&name) == own {
-                        staging.remove(name)?;
-                    }
-                }
+                self.own_files()?.iter().try_for_each(|name| staging.remove(name))?;
             }
             Ok(())
         };
@@ -240,7 +265,7 @@ impl Session {
     }
 
     pub fn describe_mount(&self, info: &MountInfo) -> Result<()> {
-        self.describe("mount", info)
+        self.describe(MOUNT, info)
     }
 
     pub fn describe_server(&self, info: &ServerInfo) -> Result<()> {
@@ -254,12 +279,18 @@ impl Session {
     }
 
     pub fn mounts(&self) -> Result<Vec<MountInfo>> {
-        self.described("mount", |mount: &MountInfo| mount.path.clone())
+        let mut mounts = self.described(MOUNT, |mount: &MountInfo| mount.path.clone())?;
+        mounts.iter_mut().for_each(|mount| mount.worker = mount.worker.or(Some(mount.pid)));
+        Ok(mounts)
     }
 
     /// Those that take writes come first.
     pub fn servers(&self) -> Result<Vec<ServerInfo>> {
-        self.described("server", |server: &ServerInfo| (server.read_only, server.address))
+        let mut servers =
+            self.described("server", |server: &ServerInfo| (server.read_only, server.address))?;
+        // After a reload, the old worker may still be finishing its connections.
+        servers.dedup_by_key(|server| (server.address, server.pid));
+        Ok(servers)
     }
 
     fn described<T: DeserializeOwned, K: Ord>(
@@ -293,7 +324,7 @@ impl Session {
 impl Drop for Session {
     fn drop(&mut self) {
         // Clearing up would make directories in what is no store any more.
-        if self.presence.check_present().is_ok() {
+        if self.slot_lock.is_some() && self.presence.check_present().is_ok() {
             self.leave();
         }
     }

@@ -1,0 +1,72 @@
+//! What a keeper and its workers say to each other.
+//!
+//! A keeper is never replaced, so the workers of every later release must understand these orders, and
+//! answer with these reports.
+
+use std::ffi::OsString;
+
+use serde::{Deserialize, Serialize};
+
+use crate::error::ErrorRecord;
+use crate::fs::{self, Loss};
+use crate::fuse::Terms;
+use crate::http;
+use crate::store::Seat;
+
+pub(super) const VERSION: u32 = 1;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(super) enum Order {
+    /// Check all that can be checked while another worker serves. It comes with the ledger and any
+    /// metrics listener, or with the HTTP listener.
+    Prepare(Brief),
+    /// Read the ledger; the worker before has exited. It comes with the keeper's lock files.
+    TakeOver {
+        seat: Seat,
+        loss: Loss,
+    },
+    /// The point of no return. It comes with the lane and the bookmarks.
+    ServeKernel {
+        terms: Terms,
+        device_number: Option<u64>,
+    },
+    ServeHttp,
+    /// Leave all to the next worker.
+    Retire,
+    /// The mount is detached: clear up.
+    Stop,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(super) struct Brief {
+    pub version: u32,
+    pub store: OsString,
+    /// Whether to log to the store once it serves.
+    pub is_detached: bool,
+    /// Whether another worker serves, and should go on if this one cannot use the store.
+    pub is_trial: bool,
+    pub job: Job,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(super) enum Job {
+    Kernel { mount_point: OsString, options: fs::Options },
+    Http(http::Options),
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(super) enum Report {
+    /// It comes with the worker's own program, which is started again after a crash.
+    Prepared,
+    TakenOver,
+    Serving,
+    /// With each of the others, the worker exits.
+    Retired,
+    /// The kernel has ended the connection, or the keeper has said [`Order::Stop`].
+    Ended,
+    StoreLost(ErrorRecord),
+    Failed(ErrorRecord),
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,142 @@
+//! Both ends of `digestfs reload`.
+//!
+//! A keeper listens on an abstract socket, which needs no room on any disk. Anyone can take such a name,
+//! so it ends in a random part, and each end checks the other's uid.
+
+use std::fs;
+use std::io;
+use std::path::Path;
+use std::thread;
+use std::time::Duration;
+
+use crossbeam_channel::{Receiver, Sender, bounded};
+use rustix::net::sockopt::{Timeout, set_socket_timeout, socket_peercred};
+use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
+use rustix::process::geteuid;
+
+use super::channel::Channel;
+use super::launch::Credentials;
+use super::mount_table::{TableEntry, require_mount};
+use crate::error::{Context, Result, err};
+use crate::remote::is_credential;
+
+/// The keeper says this first, to admit or refuse the caller, and again at the end.
+type Verdict = Result<(), String>;
+
+#[derive(serde::Serialize, serde::Deserialize)]
+struct Request {
+    credentials: Option<Credentials>,
+}
+
+/// A request that a keeper has admitted.
+pub(super) struct Reload {
+    pub credentials: Option<Credentials>,
+    caller: Channel,
+}
+
+impl Reload {
+    pub fn answer(self, outcome: Result<()>) {
+        let verdict: Verdict = outcome.map_err(|error| error.to_string());
+        let _ = self.caller.send(&verdict, &[]);
+    }
+}
+
+fn name_prefix(mount: &TableEntry) -> String {
+    format!("digestfs/{}/", mount.device.display())
+}
+
+fn socket(flags: SocketFlags) -> io::Result<Channel> {
+    Ok(Channel(net::socket_with(
+        AddressFamily::UNIX,
+        SocketType::SEQPACKET,
+        flags | SocketFlags::CLOEXEC,
+        None,
+    )?))
+}
+
+/// Takes requests from root, from this process's user, and from `owner`.
+pub(super) fn listen(mount: &TableEntry, owner: u32) -> Result<Receiver<Reload>> {
+    let listen = || {
+        let name =
+            format!("{}{:016x}", name_prefix(mount), getrandom::u64().map_err(io::Error::other)?);
+        let (Channel(listener), (tell, reloads)) = (socket(SocketFlags::empty())?, bounded(0));
+        net::bind(&listener, &SocketAddrUnix::new_abstract_name(name.as_bytes())?)?;
+        net::listen(&listener, 1024)?;
+        let accept = move || {
+            loop {
+                match net::accept_with(&listener, SocketFlags::CLOEXEC) {
+                    Ok(caller) => drop(admit(Channel(caller), owner, &tell)),
+                    Err(_) => thread::sleep(Duration::from_millis(100)),
+                }
+            }
+        };
+        thread::Builder::new().name("reload".into()).spawn(accept).map(|_| reloads)
+    };
+    listen().cannot(|| "listen for it")
+}
+
+fn admit(caller: Channel, owner: u32, tell: &Sender<Reload>) -> io::Result<()> {
+    let uid = socket_peercred(&caller.0)?.uid.as_raw();
+    if ![0, owner, geteuid().as_raw()].contains(&uid) {
+        let refusal = format!("only root and the store's owner, uid {owner}, can reload a mount");
+        return caller.send(&Verdict::Err(refusal), &[]);
+    }
+    caller.send(&Verdict::Ok(()), &[])?;
+    set_socket_timeout(&caller.0, Timeout::Recv, Some(Duration::from_secs(5)))?;
+    let (Request { credentials }, _) = caller.receive()?;
+    tell.send(Reload { credentials, caller }).map_err(io::Error::other)
+}
+
+/// Has the keeper of the mount at `path` replace its workers, and returns once the new ones serve.
+pub(crate) fn reload(path: &Path, with_credentials: bool) -> Result<()> {
+    let mount = require_mount(path)?;
+    let (keeper, pid) = find_keeper(&mount)?;
+    let variables = std::env::vars_os()
+        .filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)));
+    let credentials =
+        with_credentials.then(|| variables.filter(|(name, _)| is_credential(name)).collect());
+    let hear = |patience| {
+        set_socket_timeout(&keeper.0, Timeout::Recv, Some(patience))?;
+        keeper.receive::<Verdict>().map(|(verdict, _)| verdict)
+    };
+    let converse = || match hear(Duration::from_secs(30))? {
+        Ok(()) => {
+            keeper.send(&Request { credentials }, &[]).and_then(|()| hear(Duration::from_secs(300)))
+        }
+        refusal => Ok(refusal),
+    };
+    match converse() {
+        Ok(verdict) => verdict.map_err(|complaint| err!(Io, "{complaint}")),
+        Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => Err(err!(
+            Stuck,
+            "the daemon of {path:?}, process {pid}, does not answer; see whether it is stopped"
+        )),
+        Err(cause) => Err(err!(
+            Io,
+            "the daemon of {path:?}, process {pid}, has not reloaded: {cause}; see its log"
+        )),
+    }
+}
+
+fn find_keeper(mount: &TableEntry) -> Result<(Channel, i32)> {
+    let sockets = fs::read("/proc/net/unix").cannot(|| "list the sockets in /proc")?;
+    let (sockets, prefix) = (String::from_utf8_lossy(&sockets), name_prefix(mount));
+    let names = sockets.lines().filter_map(|line| Some(line.split_once(" @")?.1));
+    let connect = |name: &str| {
+        // Another user's socket may never accept.
+        let keeper = socket(SocketFlags::NONBLOCK).ok()?;
+        net::connect(&keeper.0, &SocketAddrUnix::new_abstract_name(name.as_bytes()).ok()?).ok()?;
+        rustix::io::ioctl_fionbio(&keeper.0, false).ok()?;
+        let peer = socket_peercred(&keeper.0).ok()?;
+        let is_trusted = peer.uid == geteuid() || Some(peer.uid.as_raw()) == mount.mounted_by;
+        is_trusted.then_some((keeper, peer.pid.as_raw_pid()))
+    };
+    names.filter(|name| name.starts_with(&prefix)).find_map(connect).ok_or_else(|| {
+        err!(
+            Invalid,
+            "no daemon of {:?} takes reloads: it has died, is of the first release, or is in another network \
+             namespace; unmount it, and mount it again",
+            mount.mount_point
+        )
+    })
+}

@@ -1,0 +1,96 @@
+use std::io::Write;
+use std::os::unix::fs::MetadataExt;
+
+use super::*;
+use crate::digest::{Blob, Digest};
+use crate::fs::inodes::Subject;
+use crate::fs::layout::MountDir;
+use crate::namespace::Namespace;
+
+/// What a worker of version 1 has left when it retired, with every kind of record. It never changes.
+const VERSION_1: &[u8] = include_bytes!("../../../tests/format/ledger-v1");
+/// What that means.
+const MEANING: &str = include_str!("../../../tests/format/ledger-v1.txt");
+
+fn file_of(bytes: &[u8]) -> File {
+    let mut file = tempfile::tempfile().unwrap();
+    file.write_all(bytes).unwrap();
+    file
+}
+
+fn read(file: &File) -> Result<Vec<String>> {
+    let (_, records) = Ledger::open(file.try_clone().unwrap(), 1)?;
+    let (rows, records): (Vec<_>, Vec<_>) = records.into_iter().unzip();
+    std::mem::forget(rows);
+    Ok(records.iter().map(|record| format!("{record:?}")).collect())
+}
+
+fn events(len: u64) -> Record {
+    Record::Events { handle: len, cursor: (0..len).map(|it| (it, u64::MAX)).collect() }
+}
+
+#[test]
+fn version_1_means_what_it_meant() {
+    assert_eq!(read(&file_of(VERSION_1)).unwrap(), Vec::from_iter(MEANING.lines()));
+}
+
+#[test]
+fn identities_never_change() {
+    let digest = Digest::EMPTY;
+    let subjects = [
+        Subject::Object(MountDir::CasShard(7), Blob { digest, size: 1 }),
+        Subject::Draft(2),
+        Subject::Name {
+            namespace: Namespace::PINS,
+            hash: digest,
+            target: digest.into(),
+            owner: Some(3),
+            size: 4,
+        },
+        Subject::Tree(digest),
+        Subject::Member { root: digest, directory: digest, parent: 5, name: "name".as_ref() },
+    ];
+    let starts = subjects.map(|subject| hex::encode(&subject.identity()[..4]));
+    assert_eq!(starts, ["d3ea7547", "50cff72c", "bdb8acab", "9baea0e3", "5be0b4d0"]);
+}
+
+#[test]
+fn records_grow_shrink_and_go_without_harm_to_each_other() {
+    let (file, mut rng) = (file_of(&[]), fastrand::Rng::with_seed(1));
+    let (ledger, _) = Ledger::open(file.try_clone().unwrap(), 1).unwrap();
+    let mut rows = Vec::from_iter((0..40).map(|_| None::<(Row, u64)>));
+    for _ in 0..500 {
+        let (place, len) = (&mut rows[rng.usize(..40)], rng.u64(..100));
+        let mut row = place.take().map_or_else(|| ledger.blank_row(), |(row, _)| row);
+        if len > 20 || len % 2 == 0 {
+            row.write(&events(len));
+            *place = Some((row, len));
+        } else {
+            drop(row);
+        }
+        ledger.shrink();
+        let mut expected =
+            Vec::from_iter(rows.iter().flatten().map(|it| format!("{:?}", events(it.1))));
+        let mut found = read(&file).unwrap();
+        expected.sort();
+        found.sort();
+        assert_eq!(found, expected);
+    }
+    drop(rows);
+    ledger.shrink();
+    assert_eq!(file.metadata().unwrap().blocks() * 512, PAGE as u64);
+}
+
+#[test]
+fn a_damaged_or_incomplete_state_is_refused_and_left_as_it_is() {
+    for (offset, byte, words) in
+        [(IS_INCOMPLETE, 1, "incomplete"), (0, 0, "version 0"), (PAGE + 8, 99, "damaged")]
+    {
+        let mut bytes = VERSION_1.to_vec();
+        bytes[offset] = byte;
+        let file = file_of(&bytes);
+        assert!(read(&file).unwrap_err().to_string().contains(words), "{words}");
+        file.write_all_at(&VERSION_1[offset..=offset], offset as u64).unwrap();
+        assert_eq!(read(&file).unwrap().len(), MEANING.lines().count());
+    }
+}
