@@ -47,6 +47,8 @@ mod fs;
 mod go;
 #[cfg(feature = "cli")]
 mod http;
+#[cfg(feature = "cli")]
+mod overlay;
 
 mod cache;
 

@@ -11,7 +11,7 @@ const ROWS: [&[&str]; 9] = [
     &["cli"],
     &["daemon"],
     &["fuse"],
-    &["fs", "http", "go"],
+    &["fs", "http", "go", "overlay"],
     &["cache"],
     &["verify"],
     &["gc", "transfer", "remote"],
@@ -40,8 +40,8 @@ const VALUES: [&str; 16] = [
 ];
 
 /// Each part of a door, and the one module beside the values that it may import.
-const DOORS: [(&str, &str); 4] =
-    [("fuse", "fs"), ("fs", "cache"), ("http", "cache"), ("go", "cache")];
+const DOORS: [(&str, &str); 5] =
+    [("fuse", "fs"), ("fs", "cache"), ("http", "cache"), ("go", "cache"), ("overlay", "cache")];
 
 /// Where a budget for waiting may be made, unit tests aside. All other code is handed one.
 const MAKE_BUDGETS: [&str; 4] = ["cli", "daemon", "cache/api.rs", "wait.rs"];

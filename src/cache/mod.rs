@@ -9,6 +9,7 @@ mod catalog;
 mod checks;
 mod directories;
 mod entries;
+mod exports;
 mod fetch;
 mod hold;
 mod import;
@@ -44,6 +45,7 @@ use checks::Checks;
 pub(crate) use checks::Rigour;
 pub(crate) use directories::Directories;
 use entries::Entries;
+pub(crate) use exports::{Export, Exports};
 use fetch::Fetcher;
 pub use hold::Hold;
 pub(crate) use hold::InheritedHolds;
@@ -77,11 +79,11 @@ use crate::error::{Error, Result, err};
 use crate::gc::Collector;
 use crate::id::Id;
 pub(crate) use crate::store::{
-    EventCursor, FileId, Opener, Origin, Record, Role, Spaces, Tokens, Traffic,
+    EventCursor, FileId, Opener, Origin, Record, Role, Spaces, Tokens, Traffic, path_in_shard,
 };
 use crate::store::{IfAbsent, Store};
 pub(crate) use crate::transfer::Sink;
-pub(crate) use crate::tree::{Directory, Entry, Kind, MAX_DEPTH, Properties, Time};
+pub(crate) use crate::tree::{Directory, Entry, Kind, MAX_DEPTH, Outline, Owner, Properties, Time};
 use crate::wire::wire;
 
 /// A handle on a store, which it shares with any number of mounts and other processes.
@@ -109,6 +111,7 @@ pub(crate) struct Parts {
     pub writers: Arc<Writers>,
     pub catalog: Arc<Catalog>,
     pub inherited_holds: Arc<InheritedHolds>,
+    pub exports: Arc<Exports>,
     pub trees: Arc<Trees>,
     pub directories: Arc<Directories>,
     pub resolver: Arc<Resolver>,
@@ -181,7 +184,9 @@ impl Cache {
         let reasons = wire!(Reasons: store, upstream, surveys, expander, save_list);
         let inspector = wire!(Inspector: store, collector, upstream);
         let operations = wire!(Operations: events, upgrade, upstream, catalog, resolver, name_editor, uploader, backfill, inspector, reasons, saves, tools);
+        let Store { anchors, marks, .. } = &*store;
         let parts = Parts {
+            exports: wire!(Exports: root, objects, anchors, marks, checks, trees, directories),
             owner: root.owner(),
             number: root.number(),
             pid: session.pid(),

@@ -47,6 +47,8 @@ pub(crate) struct Why {
     /// What protects it, by itself or as a member of a tree.
     pub pins: Vec<Pin>,
     pub holders: Vec<Holder>,
+    /// Where the kernel serves a tree that it is in.
+    pub mounts: Vec<String>,
     /// Whether some process has its file mapped, or open by passthrough.
     pub mapped: bool,
     /// The saves that it belongs to, which protect nothing.
@@ -139,6 +141,7 @@ impl Reasons {
             awaits_upload: store.uploads.has_object(digest)?,
             pins,
             holders,
+            mounts: self.kernel_mounts(wait, id)?,
             mapped: meta.map_or(Ok(false), |meta| store.remover.is_mapped(digest, &meta))?,
             keys: self.save_list.keys_with(caller, digest)?,
             events,
@@ -161,6 +164,16 @@ impl Reasons {
         claims.refresh(&self.store.claims)?;
         holders.extend(claims.claimant(id.digest()).map(|process| Holder::new(id, process)));
         Ok((pins, holders))
+    }
+
+    fn kernel_mounts(&self, wait: Wait, id: Id) -> Result<Vec<String>> {
+        let mut paths = Vec::new();
+        for mount in self.store.anchors.mounts()? {
+            if members_of(wait, &self.store, Id::Tree(mount.root))?.contains(&id.digest()) {
+                paths.push(mount.path);
+            }
+        }
+        Ok(paths)
     }
 
     fn is_on_remote(&self, wait: Wait, id: Id) -> Result<Option<bool>> {

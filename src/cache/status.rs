@@ -117,7 +117,9 @@ impl Inspector {
             (store.limits.space()?, store.session.mounts()?, holders(store)?);
         let mut pins = store.names.read_pins(wait)?;
         pins.retain(|(_, pin)| !pin.is_expired());
-        let mut counted = HashSet::new();
+        let (mut counted, kernel_mounts) = (HashSet::new(), store.anchors.mounts()?);
+        let held =
+            holders.iter().map(|it| it.id).chain(kernel_mounts.iter().map(|it| Id::Tree(it.root)));
         let (hits, misses) =
             (store.counters.get(Counter::Hits), store.counters.get(Counter::Misses));
         let downloaded_hits = store.counters.get(Counter::DownloadedHits);
@@ -136,7 +138,7 @@ impl Inspector {
                 pins.iter().map(|(_, pin)| pin.target),
                 &mut counted,
             )?,
-            held_bytes: self.disk_of(wait, holders.iter().map(|holder| holder.id), &mut counted)?,
+            held_bytes: self.disk_of(wait, held, &mut counted)?,
             staged_bytes: store.limits.staged_bytes().saturating_sub(dead_writers),
             quarantine_bytes: store.areas.bytes(Area::Quarantine),
             hits,
@@ -154,7 +156,10 @@ impl Inspector {
                 .into(),
             worker_crashes: store.counters.get(Counter::WorkerCrashes),
             remote: self.remote_health(wait, &mounts),
-            mounts,
+            mounts: mounts
+                .into_iter()
+                .chain(kernel_mounts.into_iter().map(MountInfo::from))
+                .collect(),
             servers: store.session.servers()?,
             spaces: store.spaces.all(),
             holders,

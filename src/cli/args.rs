@@ -302,6 +302,9 @@ pub(super) struct Mount {
     /// Show the tree's entries as this user's and writable by them, for an overlay: NAME, UID or UID:GID
     #[arg(long, value_name = "USER", requires = "tree")]
     pub owner: Option<String>,
+    /// Check the whole tree now, and let the kernel serve it to all users, with no daemon; needs root and Linux 6.5
+    #[arg(long, requires = "tree", conflicts_with = "metrics_listen")]
+    pub kernel: bool,
     /// Let every user write keys that all users and hosts believe
     #[arg(long, conflicts_with = "tree")]
     pub trust_users: bool,

@@ -7,9 +7,10 @@ use nix::unistd::{Group, User};
 
 use super::access::Access;
 use super::args::{Mount, Serve};
-use super::{Globals, YES, helper};
+use super::{Globals, YES, helper, output};
+use crate::cache::Owner;
 use crate::daemon::{self, Addresses, MountOptions};
-use crate::fs;
+use crate::{fs, overlay};
 
 pub(super) fn mount(globals: &Globals, arguments: Mount) -> Result<u8> {
     if arguments.fake {
@@ -22,7 +23,9 @@ pub(super) fn mount(globals: &Globals, arguments: Mount) -> Result<u8> {
         );
     }
     arguments.setuid.as_deref().map(helper::become_user).transpose()?;
-    if daemon::is_detached() {
+    if arguments.kernel {
+        overlay::check_support()?;
+    } else if daemon::is_detached() {
         daemon::leave_parent();
     } else if !arguments.foreground {
         return Ok(daemon::spawn_detached()?);
@@ -50,7 +53,15 @@ pub(super) fn mount(globals: &Globals, arguments: Mount) -> Result<u8> {
             metrics: arguments.metrics_listen,
         },
     };
-    daemon::keep(&globals.store_path()?, options)?;
+    match tree.filter(|_| arguments.kernel) {
+        Some(root) => daemon::mount_in_kernel(
+            &globals.cache()?,
+            root,
+            options,
+            &output::Bar::new("checking"),
+        )?,
+        None => daemon::keep(&globals.store_path()?, options)?,
+    }
     Ok(YES)
 }
 
@@ -64,7 +75,7 @@ pub(super) fn serve(
 }
 
 /// `USER` or `USER:GROUP`, each a name or a number. A container's user may have no entry on the host.
-fn parse_owner(typed: &str) -> Result<fs::Owner> {
+fn parse_owner(typed: &str) -> Result<Owner> {
     let (user, group) = typed.trim().split_once(':').unwrap_or((typed.trim(), ""));
     let number = |text: &str| text.parse::<u32>().ok().filter(|&id| id != u32::MAX);
     let entry =
@@ -78,5 +89,5 @@ fn parse_owner(typed: &str) -> Result<fs::Owner> {
     };
     let gid =
         gid.with_context(|| format!("--owner: there is no group {group:?}; give a name or a gid"))?;
-    Ok(fs::Owner { uid, gid, may_write: true })
+    Ok(Owner { uid, gid, may_write: true })
 }

@@ -75,7 +75,8 @@ fn print_why(why: &Why) -> io::Result<()> {
     row("remote", &remote)?;
     why.pins.iter().try_for_each(|pin| row("pin", &describe_pin(pin)))?;
     why.holders.iter().try_for_each(|holder| row("held", &describe_holder(holder)))?;
-    match why.pins.is_empty() && why.holders.is_empty() {
+    why.mounts.iter().try_for_each(|path| row("mounted", &format!("at {path:?}")))?;
+    match why.pins.is_empty() && why.holders.is_empty() && why.mounts.is_empty() {
         true if why.mapped => row("held", "by a process that has it mapped")?,
         true if why.size > 0 || why.packed => {
             row("kept", "by nothing; it stays until its room is needed")?

@@ -87,11 +87,16 @@ fn print_status(status: &Status) -> io::Result<()> {
         };
         let log =
             mount.log.as_ref().map_or("its standard error".to_owned(), |log| format!("{log:?}"));
-        let worker = mount.worker.filter(|&worker| worker != mount.pid);
+        let worker = mount.worker.filter(|_| mount.worker != mount.pid);
         let worker = worker.map_or(String::new(), |worker| format!(", worker {worker}"));
+        let server = mount.pid.map(|pid| format!("process {pid}{worker}, logs to {log}"));
         row(
             "mount",
-            format!("{:?}{kind}, process {}{worker}, logs to {log}", mount.path, mount.pid),
+            format!(
+                "{:?}{kind}, {}",
+                mount.path,
+                server.as_deref().unwrap_or("served by the kernel")
+            ),
         )?;
     }
     if let crashes @ 1.. = status.worker_crashes {

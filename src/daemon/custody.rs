@@ -135,7 +135,11 @@ impl Custody {
             labels: labels.clone(),
             passthrough: *passthrough,
         };
-        let connection = mount_point::occupy(path, || Connection::mount(path, *fs, settings))?;
+        let mount = || {
+            Connection::mount(path, *fs, settings)
+                .map_err(|cause| mount_point::explain(cause, path))
+        };
+        let connection = mount_point::occupy(path, mount)?;
         self.entry = mount_point::occupant(path);
         Ok(connection)
     }

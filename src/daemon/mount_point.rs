@@ -52,7 +52,7 @@ fn already_mounted(mount_point: &Path) -> Error {
 
 /// Makes the mount point if needed, runs `mount` unless another daemon has come first, and marks
 /// the mount point as served until this process exits.
-pub(super) fn occupy<T>(mount_point: &Path, mount: impl FnOnce() -> io::Result<T>) -> Result<T> {
+pub(super) fn occupy<T>(mount_point: &Path, mount: impl FnOnce() -> Result<T>) -> Result<T> {
     let directory = fs::create_dir_all(mount_point).and_then(|()| File::open(mount_point));
     let directory = directory.cannot(|| format!("use the mount point {mount_point:?}"))?;
     // Anyone who can read the directory can lock it, so this is never waited for long. A daemon that
@@ -65,7 +65,7 @@ pub(super) fn occupy<T>(mount_point: &Path, mount: impl FnOnce() -> io::Result<T
     if mount_at_resolved(mount_point)?.is_some() {
         return Err(already_mounted(mount_point));
     }
-    let mounted = mount().map_err(|cause| explain(cause, mount_point))?;
+    let mounted = mount()?;
     while let Err(TryLockError::WouldBlock) = directory.try_lock_shared()
         && backoff.wait()
     {}
@@ -78,8 +78,8 @@ pub(super) fn occupant(mount_point: &Path) -> Option<TableEntry> {
     mount_at_resolved(mount_point).ok()?
 }
 
-/// Adds the cure to the usual reasons for which mounting fails.
-fn explain(cause: io::Error, mount_point: &Path) -> Error {
+/// Adds the cure to the usual reasons for which a FUSE mount fails.
+pub(super) fn explain(cause: io::Error, mount_point: &Path) -> Error {
     let text = cause.to_string();
     let device = File::options().read(true).write(true).open("/dev/fuse");
     let cure = match device.map_err(|error| error.kind()) {

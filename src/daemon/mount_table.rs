@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 
 use crate::error::{Context, Result, err};
 use crate::fuse::FILESYSTEM_TYPE;
+use crate::overlay::TREE_LAYER;
 
 #[derive(Clone)]
 pub(crate) struct TableEntry {
@@ -17,6 +18,7 @@ pub(crate) struct TableEntry {
     pub device: OsString,
     /// The uid of its daemon.
     pub mounted_by: Option<u32>,
+    pub has_daemon: bool,
 }
 
 impl TableEntry {
@@ -66,17 +68,24 @@ pub(super) fn mount_at_resolved(path: &Path) -> Result<Option<TableEntry>> {
         .map(|line| Vec::from_iter(line.split(|&byte| byte == b' ').map(unescape)));
     let topmost = rows.rev().find(|fields| fields.get(4).is_some_and(|point| point == path));
     Ok(match topmost.as_deref() {
-        Some([_, _, device, .., kind, store, options]) if kind == FILESYSTEM_TYPE => {
+        Some([_, _, device, .., kind, store, options])
+            if kind == FILESYSTEM_TYPE || is_kernel_tree(kind, options) =>
+        {
             Some(TableEntry {
                 mount_point: path.into(),
                 store: store.into(),
                 device: device.clone(),
+                has_daemon: kind == FILESYSTEM_TYPE,
                 mounted_by: (options.to_string_lossy().split(','))
                     .find_map(|option| option.strip_prefix("user_id=")?.parse().ok()),
             })
         }
         _ => None,
     })
+}
+
+fn is_kernel_tree(kind: &OsStr, options: &OsStr) -> bool {
+    kind == "overlay" && options.to_string_lossy().contains(&format!("/{TREE_LAYER}::"))
 }
 
 /// `path` without symlinks, as far as it exists and answers.

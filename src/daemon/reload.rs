@@ -90,6 +90,10 @@ fn admit(caller: Channel, owner: u32, tell: &Sender<Reload>) -> io::Result<()> {
 /// Has the keeper of the mount at `path` replace its workers, and returns once the new ones serve.
 pub(crate) fn reload(path: &Path, with_credentials: bool) -> Result<()> {
     let mount = require_mount(path)?;
+    if !mount.has_daemon {
+        log::warn!("the kernel serves {path:?}, so there is nothing to reload");
+        return Ok(());
+    }
     let (keeper, pid) = find_keeper(&mount)?;
     let variables = std::env::vars_os()
         .filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)));

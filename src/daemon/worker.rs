@@ -145,7 +145,7 @@ fn announce(
     let log = brief.is_detached.then(|| detach::log_to(store)).transpose()?.flatten();
     let info = MountInfo {
         path: mount_point.to_string_lossy().into_owned(),
-        pid: store.session.pid(),
+        pid: Some(store.session.pid()),
         worker: Some(std::process::id()),
         read_only: options.read_only,
         tree: options.tree.map(Id::Tree),

@@ -5,22 +5,7 @@ use std::time::{Duration, SystemTime};
 use super::inodes::FOREVER;
 use super::layout::MountDir;
 use super::node::{Node, View};
-use crate::cache::{Properties, Time};
-use crate::digest::Digest;
-
-/// What `properties` record, or else a time that is drawn from `digest`.
-pub(super) fn date_of(properties: Properties, digest: Digest) -> SystemTime {
-    properties.modified.unwrap_or_else(|| Time::drawn_from(digest)).into()
-}
-
-/// Whom a mount shows as the owner of all in it.
-#[derive(Clone, Copy, Debug, serde::Serialize, serde::Deserialize)]
-pub(crate) struct Owner {
-    pub uid: u32,
-    pub gid: u32,
-    /// Whether a tree's entries show as writable by them, so that an overlay on it is.
-    pub may_write: bool,
-}
+use crate::cache::{Owner, Time};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum FileKind {
@@ -54,11 +39,7 @@ pub(crate) struct AttrChange {
 }
 
 impl Attr {
-    pub(super) fn of(ino: u64, node: &Node, Owner { uid, gid, may_write }: Owner) -> Self {
-        // Modes keep nothing secret here, so a tree's are only added to.
-        let mode_in_tree = |recorded: Properties, plain: u32, least: u32| {
-            (recorded.mode().unwrap_or(plain) | least | if may_write { 0o200 } else { 0 }) as u16
-        };
+    pub(super) fn of(ino: u64, node: &Node, owner @ Owner { uid, gid, .. }: Owner) -> Self {
         let time = Time::THE_DAY.into();
         let kind = FileKind::Directory;
         let directory =
@@ -68,17 +49,17 @@ impl Attr {
             Node::MountDir(dir) if dir.is_writable() => Attr { mode: 0o777, ..directory },
             Node::MountDir(_) => directory,
             Node::TreeDir(dir) => Attr {
-                mode: mode_in_tree(dir.properties, 0o555, 0o555),
-                time: date_of(dir.properties, dir.root),
+                mode: owner.directory_mode(dir.properties),
+                time: dir.properties.shown_time(dir.root).into(),
                 ..directory
             },
             Node::Object(object) => {
                 let undated = || Time::drawn_from(object.blob.digest).into();
                 let (mode, time) = match object.view {
-                    View::Member { root, executable, properties } => {
-                        let plain = if executable { 0o555 } else { 0o444 };
-                        (mode_in_tree(properties, plain, 0o444), date_of(properties, root))
-                    }
+                    View::Member { root, executable, properties } => (
+                        owner.file_mode(properties, executable),
+                        properties.shown_time(root).into(),
+                    ),
                     View::Named(MountDir::Exec) => (0o555, undated()),
                     _ => (0o444, undated()),
                 };

@@ -15,13 +15,13 @@ use parking_lot::Mutex;
 use rustix::io::Errno;
 
 use super::Answer;
-use super::attr::{Attr, Owner};
+use super::attr::Attr;
 use super::draft::Draft;
 use super::layout::{FIRST_FREE_INO, MountDir};
 use super::ledger::{Ledger, Row};
 use super::node::{Node, TreeDir, View};
 use super::records::{Identity, InodeRecord, Record};
-use crate::cache::Properties;
+use crate::cache::{Owner, Properties};
 use crate::digest::{Blob, Digest};
 use crate::id::Id;
 use crate::namespace::Namespace;

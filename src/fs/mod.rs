@@ -35,7 +35,7 @@ use std::sync::Arc;
 
 use rustix::io::Errno;
 
-pub(crate) use attr::{Attr, AttrChange, FileKind, Owner};
+pub(crate) use attr::{Attr, AttrChange, FileKind};
 use control::Control;
 pub(crate) use control::{
     CONTROL_BUFFER, CONTROL_IOCTL, CONTROL_VERSION, ControlReply, ControlRequest,
@@ -64,7 +64,7 @@ use trees::TreeDirs;
 use verdict::Verdicts;
 use writing::Drafts;
 
-use crate::cache::{Caller, Hold, Parts, Properties};
+use crate::cache::{Caller, Hold, Owner, Parts, Properties};
 use crate::digest::Digest;
 use crate::error::{Error, Need};
 use crate::id::Id;
@@ -156,8 +156,7 @@ impl Fs {
         let (ledger, records) = Ledger::open(ledger, first_number)?;
         let mut estate = Estate::sort(records, loss);
         let (top, mounted_tree) = hold_tree(wait, cache, options, &ledger, &mut estate)?.unzip();
-        let shown_owner =
-            options.owner.unwrap_or(Owner { uid: owner.0, gid: owner.1, may_write: false });
+        let shown_owner = options.owner.unwrap_or(Owner::read_only(*owner));
         let inodes = wire!(Inodes: ledger, top, shown_owner);
         let (handles, quotas) = (wire!(Handles: ledger), Arc::new(Quotas::new()));
         let backings = wire!(Backings: kernel, ledger);

@@ -6,7 +6,6 @@ use std::sync::Arc;
 use derive_new::new;
 use rustix::io::Errno;
 
-use super::attr::date_of;
 use super::handles::OpenTree;
 use super::inodes::{FOREVER, NAME_TTL, Subject};
 use super::layout::MountDir;
@@ -104,7 +103,9 @@ impl TreeDirs {
             &Kind::File { blob, executable } => {
                 Node::object(blob, View::Member { root, executable, properties })
             }
-            Kind::Symlink(target) => Node::symlink(target.clone(), None, date_of(properties, root)),
+            Kind::Symlink(target) => {
+                Node::symlink(target.clone(), None, properties.shown_time(root).into())
+            }
             // A tree that comes from the remote as it is read has not been measured yet.
             Kind::Directory(_) if dir.depth >= MAX_DEPTH => {
                 return Err(err!(Io, "trees/{root} is deeper than the limit of 256 levels").into());

@@ -75,6 +75,9 @@ impl Collector {
         progress: &dyn Progress,
     ) -> Result<GcReport> {
         let store = &self.store;
+        if !options.dry_run {
+            store.anchors.sweep()?;
+        }
         let (removed_other, freed_bytes) = store.session.sweep_leftovers(options.dry_run)?;
         Area::all().try_for_each(|area| store.areas.recount(wait, area))?;
         if !options.dry_run {

@@ -1,4 +1,4 @@
-//! What claims, held trees and pins protect. Holds on single objects are the store's affair.
+//! What claims, held or mounted trees, and pins protect. Holds on single objects are the store's affair.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::time::{Duration, Instant};
@@ -93,11 +93,14 @@ impl View {
                 Some(Keeper::Held(root)) => root,
             };
             let key = LockKey::of(Domain::Tree, root);
-            match store.locks.holder(key)? {
-                Some(process) => return Ok(Look::Protected(Protector::Tree(root, process))),
-                // It may have been handed on to a pin, so look again.
-                None => self.held.remove(&key.number()),
-            };
+            if let Some(process) = store.locks.holder(key)? {
+                return Ok(Look::Protected(Protector::Tree(root, process)));
+            }
+            if let Some(mount) = store.anchors.mount_of(root)? {
+                return Ok(Look::Protected(Protector::Mount(mount)));
+            }
+            // It may have been handed on to a pin, so look again.
+            self.held.remove(&key.number());
         }
         Ok(Look::Unsure)
     }
@@ -211,11 +214,18 @@ impl View {
             Some(keys) => keys,
             None => {
                 let (cursor, holds) = store.locks.held_trees()?;
-                let numbers: HashSet<u64> = holds.iter().map(|(key, _)| key.number()).collect();
+                // A mount begins under a hold, so it is announced like one, and comes second here.
+                let mounted = store
+                    .anchors
+                    .mounts()?
+                    .into_iter()
+                    .map(|it| LockKey::of(Domain::Tree, it.root));
+                let keys = Vec::from_iter(holds.into_iter().map(|(key, _)| key).chain(mounted));
+                let numbers: HashSet<u64> = keys.iter().map(|key| key.number()).collect();
                 self.held.retain(|number, _| numbers.contains(number));
                 self.rootless.retain(|number, _| numbers.contains(number));
                 self.hold_cursor = Some(cursor);
-                holds.into_iter().map(|(key, _)| key).collect()
+                keys
             }
         };
         for key in keys.into_iter().filter(|key| !self.held.contains_key(&key.number())) {

@@ -3,7 +3,7 @@
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
 use std::io::{self, Read, Write};
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
@@ -27,6 +27,12 @@ pub(crate) struct FileId {
     /// 0 if the filesystem has neither.
     birth: u64,
     size: u64,
+}
+
+impl FileId {
+    pub(super) fn to_bytes(self) -> Vec<u8> {
+        [self.inode, self.birth, self.size].map(u64::to_le_bytes).concat()
+    }
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -104,6 +110,12 @@ fn found<T>(result: Result<T, Errno>) -> Result<Option<T>, Errno> {
     match result {
         Err(Errno::NOENT | Errno::NOTDIR | Errno::LOOP | Errno::NXIO) => Ok(None),
         other => other.map(Some),
+    }
+}
+
+impl AsFd for Dir {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.fd.as_fd()
     }
 }
 
@@ -256,6 +268,13 @@ impl Dir {
             }
             Ok(fd.into())
         })
+    }
+
+    /// A file without a name, which stays this process's user's. Nobody else can reach it.
+    pub fn nameless_file(&self) -> Result<File> {
+        let here = Path::new(".");
+        self.on("create a file in", here, || self.open_raw(here, OFlags::TMPFILE | OFlags::RDWR))
+            .map(File::from)
     }
 
     /// The names in this directory, in no order, read as they are asked for.

@@ -3,6 +3,7 @@
 //! Each part owns its state, and can reach only the parts that [`Store::open`] gives it. `publish` is
 //! the only way in, and `remove` and `quarantine` are the only ways out.
 
+mod anchors;
 mod areas;
 mod backlog;
 mod batch;
@@ -13,8 +14,10 @@ mod events;
 mod file_handle;
 mod format;
 mod freeing;
+mod lease;
 mod limits;
 mod locks;
+mod marks;
 mod names;
 mod objects;
 mod presence;
@@ -38,6 +41,7 @@ mod uses;
 use std::path::Path;
 use std::sync::Arc;
 
+pub(crate) use anchors::{Anchors, KernelMount};
 pub(crate) use areas::{Area, Areas};
 use backlog::Backlog;
 pub(crate) use batch::{Batch, BatchRecord};
@@ -48,8 +52,9 @@ pub(crate) use events::{Cause, Event, EventCursor, EventKind, EventReader, Event
 use freeing::Freeing;
 pub(crate) use limits::{BLOCK, Limits, Space};
 pub(crate) use locks::{Domain, Hold, HoldCursor, LOCK_PATIENCE, LockKey, Locks, Opener, Process};
+pub(crate) use marks::{Mark, Marks};
 pub(crate) use names::{Label, NameVersion, Names, PinReader, Record};
-pub(crate) use objects::{Health, MAPPABLE_SIZE, Objects, StoredFile, object_path};
+pub(crate) use objects::{Health, MAPPABLE_SIZE, Objects, StoredFile, object_path, path_in_shard};
 use presence::Presence;
 pub(crate) use publish::{Origin, Publisher};
 use quarantine::Quarantine;
@@ -118,6 +123,8 @@ pub(crate) struct Store {
     pub presence: Arc<Presence>,
     pub tokens: Arc<Tokens>,
     pub spaces: Arc<Spaces>,
+    pub anchors: Arc<Anchors>,
+    pub marks: Arc<Marks>,
 }
 
 impl Store {
@@ -168,6 +175,8 @@ impl Store {
         let claims = wire!(Claims: root, locks, session);
         let remote_state = wire!(RemoteState: shared);
         Ok(Self {
+            anchors: wire!(Anchors: root, locks, upgrade),
+            marks: wire!(Marks: locks),
             tokens: wire!(Tokens: root, shared, session, upgrade),
             spaces: wire!(Spaces: shared),
             root,

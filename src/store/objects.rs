@@ -38,7 +38,12 @@ pub(crate) enum Health {
 
 /// An object's path, from the store's root.
 pub(crate) fn object_path(digest: Digest) -> PathBuf {
-    format!("cas/{:02x}/{digest}", digest.shard()).into()
+    format!("cas/{}", path_in_shard(digest)).into()
+}
+
+/// An object's path, from [`Objects::directory`].
+pub(crate) fn path_in_shard(digest: Digest) -> String {
+    format!("{:02x}/{digest}", digest.shard())
 }
 
 /// A copy that cannot be read gets quarantined, pinned or not. One error is too little to go on.
@@ -92,6 +97,27 @@ impl Objects {
     /// The regular file under `digest`, if there is one.
     pub fn stat(&self, digest: Digest) -> Result<Option<Meta>> {
         Ok(self.root.stat(object_path(digest))?.filter(Meta::is_file))
+    }
+
+    /// As [`Self::stat`] for each of `digests`, which share a shard, in a third of the system calls.
+    pub fn stat_in_shard(
+        &self,
+        digests: impl Iterator<Item = Digest>,
+    ) -> Result<Vec<Option<Meta>>> {
+        let mut digests = digests.peekable();
+        let shard = digests
+            .peek()
+            .map(|first| self.areas.dir(Area::Objects(first.shard())))
+            .transpose()?
+            .flatten();
+        let stat =
+            |digest: Digest| shard.as_ref().map_or(Ok(None), |dir| dir.stat(digest.to_string()));
+        digests.map(|digest| Ok(stat(digest)?.filter(Meta::is_file))).collect()
+    }
+
+    /// The directory of the shards.
+    pub fn directory(&self) -> Result<Dir> {
+        self.root.require_dir("cas")
     }
 
     pub fn open(&self, digest: Digest) -> Result<Option<StoredFile>> {

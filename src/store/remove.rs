@@ -1,18 +1,18 @@
 //! The way out of the store for a sound object, which respects every protection.
 
-use std::os::fd::AsRawFd;
+use std::fmt;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
-use std::{fmt, io};
 
 use derive_new::new;
 
 use super::areas::Area;
 use super::dir::Meta;
 use super::events::{Cause, EventKind};
+use super::lease::is_open_elsewhere;
 use super::locks::{Domain, LockKey, Process};
 use super::objects::MAPPABLE_SIZE;
-use super::{Areas, Events, Locks, Objects, Removals, Uploads};
+use super::{Areas, Events, KernelMount, Locks, Objects, Removals, Uploads};
 use crate::clock::Backoff;
 use crate::digest::Digest;
 use crate::error::Result;
@@ -27,6 +27,7 @@ pub(crate) enum Protector {
     Mapping,
     Pin(Name),
     Tree(Digest, Process),
+    Mount(KernelMount),
     /// A `put` of a directory that has not reached its root yet.
     Claim(Process),
 }
@@ -39,6 +40,9 @@ impl fmt::Display for Protector {
             Self::Mapping => write!(f, "a process has it mapped or open"),
             Self::Pin(name) => write!(f, "the pin \"{name}\" protects it"),
             Self::Tree(root, process) => write!(f, "it is in trees/{root}, which {process} holds"),
+            Self::Mount(KernelMount { root, path }) => {
+                write!(f, "it is in trees/{root}, which is mounted at {path:?}")
+            }
             Self::Claim(process) => write!(f, "it is in a tree that {process} is storing"),
         }
     }
@@ -131,21 +135,14 @@ impl Remover {
         Ok(Some(Removal::Removed))
     }
 
-    /// Whether a process has the object's file itself open or mapped. The kernel grants a write
-    /// lease only if none has.
+    /// Whether a process has the object's file itself open or mapped.
     pub fn is_mapped(&self, digest: Digest, meta: &Meta) -> Result<bool> {
-        const F_SETSIG: libc::c_int = 10;
         if meta.size < MAPPABLE_SIZE {
             return Ok(false);
         }
-        let Some(copy) = self.objects.open(digest)? else { return Ok(false) };
-        let fd = copy.file.as_raw_fd();
-        // SAFETY: these commands take integers. The lease ends when the file is closed below. An
-        // open in between raises the signal set here, which unlike SIGIO is ignored by default.
-        let refused = unsafe {
-            libc::fcntl(fd, F_SETSIG, libc::SIGURG) == 0
-                && libc::fcntl(fd, libc::F_SETLEASE, libc::F_WRLCK) == -1
-        };
-        Ok(refused && io::Error::last_os_error().raw_os_error() == Some(libc::EAGAIN))
+        Ok(self
+            .objects
+            .open(digest)?
+            .is_some_and(|copy| is_open_elsewhere(&copy.file).unwrap_or(false)))
     }
 }

@@ -52,8 +52,8 @@ pub(crate) struct Session {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct MountInfo {
     pub path: String,
-    /// The process that was started.
-    pub pid: u32,
+    /// The process that was started. A tree that the kernel serves has none.
+    pub pid: Option<u32>,
     /// The one that serves. The first release has no other.
     pub worker: Option<u32>,
     pub read_only: bool,
@@ -280,7 +280,7 @@ impl Session {
 
     pub fn mounts(&self) -> Result<Vec<MountInfo>> {
         let mut mounts = self.described(MOUNT, |mount: &MountInfo| mount.path.clone())?;
-        mounts.iter_mut().for_each(|mount| mount.worker = mount.worker.or(Some(mount.pid)));
+        mounts.iter_mut().for_each(|mount| mount.worker = mount.worker.or(mount.pid));
         Ok(mounts)
     }
 

@@ -1,0 +1,96 @@
+//! What is in a tree's image: two of the overlay's three layers.
+
+use std::fs::File;
+use std::io;
+
+use super::erofs::{self, Attributes, Child, Image};
+use crate::cache::{Kind, Outline, Owner, Properties, path_in_shard};
+use crate::digest::Digest;
+
+/// The tree itself. The name shows in the mount table, and tells this overlay from others.
+pub(crate) const TREE_LAYER: &str = "digestfs-tree";
+/// Lies below the store's objects, and has a symlink for each shard, which overlayfs refuses to follow. So a
+/// missing object is an error. As a miss, it would send a compiler on along its search path.
+pub(super) const GAP_LAYER: &str = "gaps";
+
+pub(super) fn write(file: &File, outline: &Outline, root: Digest, owner: Owner) -> io::Result<()> {
+    let mut writer = Writer { image: Image::new(file), outline, root, owner };
+    let top = writer.image.place_directory([TREE_LAYER, GAP_LAYER].into_iter())?;
+    let tree =
+        writer.add_folder(Outline::ROOT, top.inode, outline.directory(Outline::ROOT).properties)?;
+    let plain = writer.attributes(0o555, Properties::default());
+
+    let shards = Vec::from_iter((0..=u8::MAX).map(|shard| format!("{shard:02x}")));
+    let mut image = writer.image;
+    let gaps = image.place_directory(shards.iter().map(String::as_str))?;
+    let mut links = Vec::new();
+    for name in &shards {
+        links.push(Child {
+            name,
+            kind: erofs::Kind::Symlink,
+            inode: image.add_symlink(plain, name)?,
+        });
+    }
+    image.fill_directory(&gaps, plain, top.inode, links)?;
+    let layers = [(TREE_LAYER, tree), (GAP_LAYER, gaps.inode)];
+    let layers = layers.map(|(name, inode)| Child { name, kind: erofs::Kind::Directory, inode });
+    image.fill_directory(&top, plain, erofs::ROOT, layers.into())?;
+    image.finish()
+}
+
+struct Writer<'a> {
+    image: Image<'a>,
+    outline: &'a Outline,
+    root: Digest,
+    owner: Owner,
+}
+
+impl Writer<'_> {
+    fn attributes(&self, mode: u16, recorded: Properties) -> Attributes {
+        Attributes {
+            mode,
+            uid: self.owner.uid,
+            gid: self.owner.gid,
+            time: recorded.shown_time(self.root),
+        }
+    }
+
+    /// An outline is of bounded depth.
+    fn add_folder(&mut self, folder: usize, parent: u64, recorded: Properties) -> io::Result<u64> {
+        let (outline, owner) = (self.outline, self.owner);
+        let directory = outline.directory(folder);
+        let entries = Vec::from_iter(directory.entries());
+        let place = self.image.place_directory(entries.iter().map(|entry| &*entry.name))?;
+        let (mut children, mut subfolders) = (Vec::new(), outline.children(folder));
+        for entry in &entries {
+            let (kind, inode) = match &entry.kind {
+                &Kind::File { blob, executable } => {
+                    let redirect = format!("/{}", path_in_shard(blob.digest));
+                    let pointer = [("overlay.metacopy", ""), ("overlay.redirect", &redirect)];
+                    let attributes = self.attributes(
+                        owner.file_mode(entry.properties, executable),
+                        entry.properties,
+                    );
+                    let pointer = if blob.size == 0 { &[][..] } else { &pointer };
+                    (erofs::Kind::File, self.image.add_file(attributes, blob.size, pointer)?)
+                }
+                Kind::Symlink(target) => (
+                    erofs::Kind::Symlink,
+                    self.image.add_symlink(self.attributes(0o777, entry.properties), target)?,
+                ),
+                Kind::Directory(_) => {
+                    let below = subfolders.next().ok_or(io::ErrorKind::InvalidData)?;
+                    // As in a FUSE mount, which reads a directory's message only if its parent's has times.
+                    let own = directory.has_properties.then(|| outline.directory(below).properties);
+                    (
+                        erofs::Kind::Directory,
+                        self.add_folder(below, place.inode, own.unwrap_or_default())?,
+                    )
+                }
+            };
+            children.push(Child { name: &entry.name, kind, inode });
+        }
+        let attributes = self.attributes(owner.directory_mode(recorded), recorded);
+        self.image.fill_directory(&place, attributes, parent, children).map(|()| place.inode)
+    }
+}
