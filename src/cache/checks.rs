@@ -5,7 +5,7 @@ use std::sync::Arc;
 use derive_new::new;
 
 use super::recent::Recent;
-use crate::digest::Digest;
+use crate::digest::{Blob, Digest};
 use crate::error::{Line, Result};
 use crate::seam;
 use crate::store::{FileId, Health, MAPPABLE_SIZE, Meta, Objects, Settings, StoredFile};
@@ -50,6 +50,22 @@ impl Checks {
             self.checked.forget(digest);
         }
         is_right
+    }
+
+    /// All of a small local object, which is read only once even if it has to be hashed. `None` leaves an
+    /// absent or damaged one to [`Self::sound_file`].
+    pub fn small_and_sound(&self, blob: Blob) -> Result<Option<Vec<u8>>> {
+        let Some(file) = self.objects.open(blob.digest)?.filter(|file| file.blob() == blob) else {
+            return Ok(None);
+        };
+        let Ok(bytes) = file.read(0, usize::MAX) else { return Ok(None) };
+        if !self.is_trusted(blob.digest, &file.meta, Rigour::AsSet) {
+            if Digest::of(&bytes) != blob.digest {
+                return Ok(None);
+            }
+            self.trust(blob.digest, file.meta.checked_as());
+        }
+        Ok(Some(bytes))
     }
 
     /// The local copy, if it is sound. A damaged one is quarantined.

@@ -1,6 +1,7 @@
 //! Getting a tree ready for the kernel, which will read the store's files with no check of its own.
 
-use std::collections::HashSet;
+use std::collections::hash_map::Entry;
+use std::collections::{HashMap, HashSet};
 use std::fs::File;
 use std::os::fd::AsFd;
 use std::path::Path;
@@ -9,26 +10,26 @@ use std::sync::Arc;
 use derive_new::new;
 
 use super::checks::{Checks, Rigour};
-use super::{Directories, Hold, Trees, lost};
+use super::{Hold, Trees, lost, missing};
 use crate::digest::{Blob, Digest};
-use crate::error::{Result, err};
-use crate::id::Id;
-use crate::parallel;
+use crate::error::Result;
 use crate::progress::Progress;
-use crate::store::{Anchors, Dir, Mark, Marks, Objects};
-use crate::tree::Outline;
+use crate::store::{Anchors, Dir, Domain, Locks, Marks, Meta, Objects, Uses};
+use crate::tree::{self, Kind, Outline};
 use crate::wait::Wait;
+use crate::{clock, parallel};
 
 #[derive(new)]
 #[new(visibility = "pub(super)")]
 pub(crate) struct Exports {
     root: Arc<Dir>,
+    locks: Arc<Locks>,
     objects: Arc<Objects>,
+    uses: Arc<Uses>,
     anchors: Arc<Anchors>,
     marks: Arc<Marks>,
     checks: Arc<Checks>,
     trees: Arc<Trees>,
-    directories: Arc<Directories>,
 }
 
 /// A tree whose every member is here, checked and held.
@@ -48,76 +49,100 @@ impl Exports {
         mount_point: &Path,
         progress: &dyn Progress,
     ) -> Result<Export> {
-        let _hold = self.trees.obtain(wait, root, progress)?;
-        let load = |digest| self.directories.get(*wait, Some(root), digest);
-        let outline = Outline::of(load(root)?, |blob| load(blob.digest))?;
-        let mut files =
-            Vec::from_iter(outline.files().map(|file| file.blob).filter(|blob| blob.size > 0));
-        files.sort_unstable_by_key(|blob| blob.digest);
-        files.dedup();
-        let damaged = self.check(wait, &files, progress)?;
-        if let Some(first) = damaged.first() {
-            // They are in quarantine now, and a remote may have them.
-            self.trees.doubt(root);
-            let _again = self.trees.obtain(wait, root, progress).map_err(|error| {
-                match error.is_absence() {
-                    true => err!(
-                        Missing,
-                        "{} has lost its member {} to damage; put it again",
-                        Id::Tree(root),
-                        first.digest
-                    ),
-                    false => error,
-                }
-            })?;
-            self.check(wait, &damaged, progress)?
-                .first()
-                .map_or(Ok(()), |&blob| Err(lost(blob)))?;
-        }
+        let _hold = self.trees.protect(*wait, root)?;
+        // A removal that began before the hold still has its lock.
+        let is_calm = self.locks.locked_keys(Domain::Object)?.is_empty();
+        let at_hand = is_calm.then(|| self.check(wait, root, progress).ok()).flatten();
+        let outline = match at_hand {
+            Some(outline) => outline,
+            None => self.fetch_and_check(wait, root, progress)?,
+        };
         self.anchors.sweep()?;
         Ok(Export { root, outline, anchor: self.anchors.add(wait, root, mount_point)?, _hold })
     }
 
-    /// Hashes those of `files` whose copies have no mark. Gives those that have no sound copy.
-    fn check(&self, wait: Wait, files: &[Blob], progress: &dyn Progress) -> Result<Vec<Blob>> {
+    /// A check puts damaged copies in quarantine, so the second round fetches those.
+    fn fetch_and_check(
+        &self,
+        wait: Wait,
+        root: Digest,
+        progress: &dyn Progress,
+    ) -> Result<Outline> {
+        let round = || {
+            self.trees.doubt(root);
+            self.trees.obtain(wait, root, progress).map(|_held| self.check(wait, root, progress))
+        };
+        round()?.or_else(|_| round()?)
+    }
+
+    /// Fails unless every member is here and sound. That counts as a use.
+    fn check(&self, wait: Wait, root: Digest, progress: &dyn Progress) -> Result<Outline> {
+        let mut directories = HashMap::new();
+        let mut load = |digest, size: Option<u64>| {
+            if let Entry::Vacant(unread) = directories.entry(digest) {
+                let loaded = tree::load(wait, &self.objects, digest)?;
+                loaded.map(|(directory, size)| unread.insert((Arc::new(directory), size)));
+            }
+            let found = directories.get(&digest).filter(|it| size.is_none_or(|size| size == it.1));
+            found.map(|it| it.0.clone()).ok_or_else(|| missing(digest.into()))
+        };
+        let outline = Outline::of(load(root, None)?, |blob| load(blob.digest, Some(blob.size)))?;
+        let messages = directories.iter().map(|(&digest, &(_, size))| Blob { digest, size });
+        let files = directories.values().flat_map(|(directory, _)| directory.entries()).filter_map(
+            |entry| match entry.kind {
+                Kind::File { blob, .. } => Some(blob),
+                _ => None,
+            },
+        );
+        let mut members =
+            Vec::from_iter(messages.chain(files).filter(|&blob| blob != Blob::of(&[])));
+        members.sort_unstable_by_key(|blob| (blob.digest, blob.size));
+        members.dedup();
+        self.check_copies(wait, &members, progress).map(|()| outline)
+    }
+
+    /// Hashes those of `members` whose copies have no mark.
+    fn check_copies(&self, wait: Wait, members: &[Blob], progress: &dyn Progress) -> Result<()> {
         let mark_of = self.marks.marker()?;
-        let shards = files.chunk_by(|one, other| one.digest.shard() == other.digest.shard());
+        let mark = |blob: Blob, copy: Option<Meta>| {
+            let copy = copy.filter(|meta| meta.size == blob.size);
+            copy.map(|meta| mark_of(blob.digest, &meta)).ok_or_else(|| lost(blob))
+        };
+        let shards = members.chunk_by(|one, other| one.digest.shard() == other.digest.shard());
         let marks = parallel::map(parallel::cores(), shards, |shard| {
-            let copies = self.objects.stat_in_shard(shard.iter().map(|blob| blob.digest))?;
-            Ok(Vec::from_iter(
-                shard
-                    .iter()
-                    .zip(copies)
-                    .map(|(blob, copy)| copy.map(|meta| mark_of(blob.digest, &meta))),
-            ))
-        })?
-        .concat();
-        let mut unknown = HashSet::<Mark>::from_iter(marks.iter().flatten().copied());
+            let digests = Vec::from_iter(shard.iter().map(|blob| blob.digest));
+            self.uses.write_in_shard(&digests, clock::now());
+            let copies = self.objects.stat_in_shard(&digests)?;
+            shard
+                .iter()
+                .zip(copies)
+                .map(|(&blob, copy)| mark(blob, copy))
+                .collect::<Result<Vec<_>>>()
+        })?;
+        let mut unknown = HashSet::from_iter(marks.iter().flatten().copied());
         self.marks.strike_known(&mut unknown)?;
-        let is_known = |mark: &Option<Mark>| mark.is_some_and(|mark| !unknown.contains(&mark));
-        let unchecked =
-            Vec::from_iter(files.iter().zip(&marks).filter(|it| !is_known(it.1)).map(|it| *it.0));
-        if unchecked.is_empty() {
-            return Ok(unchecked);
+        if unknown.is_empty() {
+            return Ok(());
         }
 
-        progress.expect(unchecked.len() as u64);
-        let sound = parallel::map(parallel::cores(), &unchecked, |&blob| {
-            let copy = self.checks.sound_file(*wait, blob.digest, Rigour::Always)?;
-            progress.advance();
-            Ok(copy.filter(|copy| copy.blob() == blob).map(|copy| mark_of(blob.digest, &copy.meta)))
-        })?;
-        let (new, kept) =
-            (sound.iter().flatten().copied(), marks.into_iter().filter(is_known).flatten());
-        if let Err(error) = self.marks.record(&Vec::from_iter(new), &Vec::from_iter(kept)) {
+        progress.expect(unknown.len() as u64);
+        let marked = members.iter().zip(marks.iter().flatten());
+        let new = parallel::map(
+            parallel::cores(),
+            marked.filter(|it| unknown.contains(it.1)),
+            |(&blob, _)| {
+                let copy = self.checks.sound_file(*wait, blob.digest, Rigour::Always)?;
+                progress.advance();
+                Ok(mark(blob, copy.map(|copy| copy.meta)))
+            },
+        )?;
+        let new = new.into_iter().collect::<Result<Vec<_>>>()?;
+        let kept =
+            Vec::from_iter(marks.into_iter().flatten().filter(|mark| !unknown.contains(mark)));
+        if let Err(error) = self.marks.record(&new, &kept) {
             log::warn!("the next mount will hash these files again: {error}");
         }
-        Ok(unchecked
-            .into_iter()
-            .zip(sound)
-            .filter(|(_, mark)| mark.is_none())
-            .map(|it| it.0)
-            .collect())
+        Ok(())
     }
 
     /// The directory from which [`crate::store::path_in_shard`] leads to each object.

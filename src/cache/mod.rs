@@ -186,7 +186,7 @@ impl Cache {
         let operations = wire!(Operations: events, upgrade, upstream, catalog, resolver, name_editor, uploader, backfill, inspector, reasons, saves, tools);
         let Store { anchors, marks, .. } = &*store;
         let parts = Parts {
-            exports: wire!(Exports: root, objects, anchors, marks, checks, trees, directories),
+            exports: wire!(Exports: root, locks, objects, uses, anchors, marks, checks, trees),
             owner: root.owner(),
             number: root.number(),
             pid: session.pid(),

@@ -173,6 +173,13 @@ impl Readers {
         if offset >= blob.size {
             return Ok(Vec::new());
         }
+        if offset == 0
+            && blob.size <= len as u64
+            && blob.size < MAPPABLE_SIZE
+            && let Some(bytes) = self.checks.small_and_sound(blob)?
+        {
+            return Ok(bytes);
+        }
         let file = self.sound_file(budget.afresh(), blob.digest, Some(blob.size), Rigour::AsSet)?;
         file.filter(|file| file.blob() == blob).ok_or_else(|| lost(blob))?.read(offset, len)
     }

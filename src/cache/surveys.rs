@@ -221,11 +221,9 @@ impl Surveys {
         let now = clock::now();
         let is_old =
             |digest: &&Digest| fresh.binary_search_by_key(*digest, |it| it.digest).is_err();
-        survey
-            .sorted_members
-            .iter()
-            .filter(is_old)
-            .for_each(|&digest| self.uses.write(digest, now));
+        for shard in survey.sorted_members.chunk_by(|a, b| a.shard() == b.shard()) {
+            self.uses.write_in_shard(&Vec::from_iter(shard.iter().filter(is_old).copied()), now);
+        }
     }
 
     /// Drops what is known about a tree, one of whose members turned out not to be here.

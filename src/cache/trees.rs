@@ -146,7 +146,7 @@ impl Trees {
     }
 
     /// Protects whatever of the tree is here or comes here. It does not say that anything is.
-    fn protect(&self, budget: Budget, root: Digest) -> Result<Hold> {
+    pub(super) fn protect(&self, budget: Budget, root: Digest) -> Result<Hold> {
         let _lock = self.locks.hold(budget, LockKey::of(Domain::Tree, root))?;
         Ok(Hold { id: Id::Tree(root), _lock })
     }

@@ -48,6 +48,9 @@ impl Channel {
                 RecvFlags::CMSG_CLOEXEC,
             )
         })?;
+        if received.bytes == 0 {
+            return Err(io::ErrorKind::UnexpectedEof.into());
+        }
         let descriptors = control.drain().filter_map(|message| match message {
             RecvAncillaryMessage::ScmRights(descriptors) => Some(descriptors),
             _ => None,

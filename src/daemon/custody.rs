@@ -48,7 +48,7 @@ pub(super) struct Custody {
     listeners: Listeners,
     ledger: File,
     /// The first worker makes sure that it can serve before anything is mounted.
-    connection: Option<Connection>,
+    pub connection: Option<Connection>,
     pub entry: Option<TableEntry>,
     /// Since a worker last began to serve.
     loss: Loss,

@@ -79,8 +79,10 @@ type Next = ControlFlow<Result<()>>;
 impl Keeper {
     fn start(&mut self) -> Result<Receiver<Reload>> {
         (0..self.posts.len()).try_for_each(|post| self.fill(post))?;
-        let Custody { store, options, entry, .. } = &self.custody;
-        let reloads = entry.as_ref().map(|entry| reload::listen(entry, store.root.owner().0));
+        let Custody { store, options, entry, connection, .. } = &self.custody;
+        let mount = entry.as_ref().zip(connection.as_ref());
+        let reloads = mount
+            .map(|(entry, connection)| reload::listen(entry, connection, store.root.owner().0));
         let reloads = reloads.transpose().unwrap_or_else(|error| {
             log::warn!("`digestfs reload` will not work: {error}");
             None
@@ -166,7 +168,12 @@ impl Keeper {
             self.custody.vacate(matches!(report, Some(Report::Retired | Report::Ended)));
         }
         let cause = match report {
-            Some(Report::Retired) => return Continue(()),
+            Some(Report::Retired) => {
+                self.follow_log();
+                log::info!("the worker, process {}, has retired", worker.pid());
+                self.posts[post].restarts.pardon();
+                return Continue(());
+            }
             Some(Report::Ended) => return Break(Ok(())),
             Some(Report::StoreLost(cause)) => return self.lose_store(cause.into_error()),
             Some(Report::Failed(error)) => error.into_error().about("the worker has failed"),
@@ -199,6 +206,9 @@ impl Keeper {
     }
 
     fn reload(&mut self, mut reload: Reload) -> Next {
+        if reload.is_abandoned() {
+            return Continue(());
+        }
         let mut next = Continue(());
         let outcome = self.replace_workers(reload.credentials.take(), &mut next);
         let outcome = outcome.map_err(|error| {
@@ -228,11 +238,16 @@ impl Keeper {
         launcher.credentials = credentials.or(launcher.credentials);
         let successors =
             self.custody.roles().map(|role| self.custody.prepare(role, &mut launcher, true));
-        let successors = successors.collect::<Result<Vec<_>>>()?;
+        let successors = successors.collect::<Result<Vec<_>>>().map_err(|error| {
+            let cure = "the old one goes on; see the mount's log, and to go back to a release without `reload`, mount again";
+            error.about("the new program cannot take over").cure(cure)
+        })?;
         if let Some(worker) = &self.posts[0].worker {
             worker.tell(&Order::Retire, &[]);
             // If it retires after all, the same program takes over.
-            let report = worker.next_report(PATIENCE)?;
+            let report = worker
+                .next_report(PATIENCE)
+                .map_err(|error| error.about("the old program is still at work"))?;
             *next = self.part_with(0, report.map(|it| it.0));
         }
         if next.is_break() {

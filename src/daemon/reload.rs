@@ -3,6 +3,7 @@
 //! A keeper listens on an abstract socket, which needs no room on any disk. Anyone can take such a name,
 //! so it ends in a random part, and each end checks the other's uid.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::io;
 use std::path::Path;
@@ -10,6 +11,7 @@ use std::thread;
 use std::time::Duration;
 
 use crossbeam_channel::{Receiver, Sender, bounded};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::sockopt::{Timeout, set_socket_timeout, socket_peercred};
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use rustix::process::geteuid;
@@ -18,6 +20,7 @@ use super::channel::Channel;
 use super::launch::Credentials;
 use super::mount_table::{TableEntry, require_mount};
 use crate::error::{Context, Result, err};
+use crate::fuse::Connection;
 use crate::remote::is_credential;
 
 /// The keeper says this first, to admit or refuse the caller, and again at the end.
@@ -35,6 +38,12 @@ pub(super) struct Reload {
 }
 
 impl Reload {
+    /// Whether the caller has left while it waited for its turn.
+    pub fn is_abandoned(&self) -> bool {
+        poll(&mut [PollFd::new(&self.caller.0, PollFlags::empty())], Some(&Timespec::default()))
+            == Ok(1)
+    }
+
     pub fn answer(self, outcome: Result<()>) {
         let verdict: Verdict = outcome.map_err(|error| error.to_string());
         let _ = self.caller.send(&verdict, &[]);
@@ -55,16 +64,23 @@ fn socket(flags: SocketFlags) -> io::Result<Channel> {
 }
 
 /// Takes requests from root, from this process's user, and from `owner`.
-pub(super) fn listen(mount: &TableEntry, owner: u32) -> Result<Receiver<Reload>> {
+pub(super) fn listen(
+    mount: &TableEntry,
+    connection: &Connection,
+    owner: u32,
+) -> Result<Receiver<Reload>> {
     let listen = || {
         let name =
             format!("{}{:016x}", name_prefix(mount), getrandom::u64().map_err(io::Error::other)?);
         let (Channel(listener), (tell, reloads)) = (socket(SocketFlags::empty())?, bounded(0));
         net::bind(&listener, &SocketAddrUnix::new_abstract_name(name.as_bytes())?)?;
         net::listen(&listener, 1024)?;
+        let has_ended = connection.watcher()?;
         let accept = move || {
             loop {
                 match net::accept_with(&listener, SocketFlags::CLOEXEC) {
+                    // Its device number may be another mount's by now.
+                    Ok(_) if has_ended() => {}
                     Ok(caller) => drop(admit(Channel(caller), owner, &tell)),
                     Err(_) => thread::sleep(Duration::from_millis(100)),
                 }
@@ -94,35 +110,39 @@ pub(crate) fn reload(path: &Path, with_credentials: bool) -> Result<()> {
         log::warn!("the kernel serves {path:?}, so there is nothing to reload");
         return Ok(());
     }
-    let (keeper, pid) = find_keeper(&mount)?;
     let variables = std::env::vars_os()
         .filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)));
     let credentials =
         with_credentials.then(|| variables.filter(|(name, _)| is_credential(name)).collect());
-    let hear = |patience| {
-        set_socket_timeout(&keeper.0, Timeout::Recv, Some(patience))?;
-        keeper.receive::<Verdict>().map(|(verdict, _)| verdict)
-    };
-    let converse = || match hear(Duration::from_secs(30))? {
-        Ok(()) => {
-            keeper.send(&Request { credentials }, &[]).and_then(|()| hear(Duration::from_secs(300)))
-        }
-        refusal => Ok(refusal),
-    };
-    match converse() {
-        Ok(verdict) => verdict.map_err(|complaint| err!(Io, "{complaint}")),
-        Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => Err(err!(
-            Stuck,
-            "the daemon of {path:?}, process {pid}, does not answer; see whether it is stopped"
-        )),
-        Err(cause) => Err(err!(
-            Io,
-            "the daemon of {path:?}, process {pid}, has not reloaded: {cause}; see its log"
-        )),
+    let request = Request { credentials };
+    for (keeper, pid) in find_keepers(&mount)? {
+        let hear = |patience| {
+            set_socket_timeout(&keeper.0, Timeout::Recv, Some(patience))?;
+            keeper.receive::<Verdict>().map(|(verdict, _)| verdict)
+        };
+        let verdict = match hear(Duration::from_secs(30)) {
+            Ok(Ok(())) => keeper.send(&request, &[]).and_then(|()| hear(Duration::from_secs(300))),
+            // Its own mount has ended.
+            Err(cause) if cause.kind() != io::ErrorKind::WouldBlock => continue,
+            refusal => refusal,
+        };
+        let verdict = verdict.map_err(|cause| match cause.kind() {
+            io::ErrorKind::WouldBlock => {
+                err!(Stuck, "the keeper of {path:?}, process {pid}, does not answer; see whether it is stopped")
+            }
+            _ => err!(Io, "the keeper of {path:?}, process {pid}, has ended; mount it again"),
+        })?;
+        return verdict.map_err(|complaint| err!(Io, "{complaint}"));
     }
+    Err(err!(
+        Invalid,
+        "no keeper of {path:?} takes reloads here; run this in its network namespace, or if it has died or is \
+         of the first release, unmount it and mount it again"
+    ))
 }
 
-fn find_keeper(mount: &TableEntry) -> Result<(Channel, i32)> {
+/// The sockets that are named for the mount and belong to its user, each with its process.
+fn find_keepers(mount: &TableEntry) -> Result<Vec<(Channel, i32)>> {
     let sockets = fs::read("/proc/net/unix").cannot(|| "list the sockets in /proc")?;
     let (sockets, prefix) = (String::from_utf8_lossy(&sockets), name_prefix(mount));
     let names = sockets.lines().filter_map(|line| Some(line.split_once(" @")?.1));
@@ -135,12 +155,7 @@ fn find_keeper(mount: &TableEntry) -> Result<(Channel, i32)> {
         let is_trusted = peer.uid == geteuid() || Some(peer.uid.as_raw()) == mount.mounted_by;
         is_trusted.then_some((keeper, peer.pid.as_raw_pid()))
     };
-    names.filter(|name| name.starts_with(&prefix)).find_map(connect).ok_or_else(|| {
-        err!(
-            Invalid,
-            "no daemon of {:?} takes reloads: it has died, is of the first release, or is in another network \
-             namespace; unmount it, and mount it again",
-            mount.mount_point
-        )
-    })
+    // Each connection shows under its listener's name too.
+    let names = BTreeSet::from_iter(names.filter(|name| name.starts_with(&prefix)));
+    Ok(names.into_iter().filter_map(connect).collect())
 }

@@ -32,6 +32,11 @@ impl Restarts {
         Self { strikes: 0, due: Instant::now() }
     }
 
+    /// A worker has retired in good order.
+    pub fn pardon(&mut self) {
+        self.strikes = 0;
+    }
+
     /// Counts a worker's death, and gives the pause before the next starts. `None` is the end.
     pub fn count(&mut self, Life { served, requests, was_killed }: Life) -> Option<Duration> {
         let was_sound =

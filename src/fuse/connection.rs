@@ -9,6 +9,7 @@ use std::path::Path;
 use std::sync::{Arc, OnceLock};
 
 use fuser::{Config, Filesystem, InitFlags, KernelConfig, MountOption, Request, SessionACL};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::ioctl::{Opcode, Setter, ioctl, opcode};
 
@@ -89,6 +90,15 @@ impl Connection {
     /// What a worker needs: the lane, and the bookmarks.
     pub fn descriptors(&self) -> [BorrowedFd<'_>; 2] {
         [self.lane.as_fd(), self.bookmarks.0.as_fd()]
+    }
+
+    /// Tells from any thread whether the kernel has ended the connection.
+    pub fn watcher(&self) -> io::Result<impl Fn() -> bool + Send + use<>> {
+        let device = self.session.as_fd().try_clone_to_owned()?;
+        Ok(move || {
+            poll(&mut [PollFd::new(&device, PollFlags::empty())], Some(&Timespec::default()))
+                == Ok(1)
+        })
     }
 
     /// About how many requests workers have read so far.

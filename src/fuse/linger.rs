@@ -1,37 +1,81 @@
-//! Staying awake for a moment after a quick answer.
+//! Serving a run of quick requests on one thread that stays awake.
 //!
 //! A process that opens or reads many files sends its next request within microseconds. Waking a
-//! core that has gone idle meanwhile takes longer than the request itself, most of all in a virtual
-//! machine.
+//! thread for it takes longer than the request itself, most of all in a virtual machine. So after a quick
+//! answer one thread, the leader, polls for the next request. The others stand aside, since the kernel would
+//! wake one of them for each request. They return when the leader falls behind, or stops.
 
-use std::thread;
+use std::thread::{self, ThreadId};
 use std::time::{Duration, Instant};
 
-use parking_lot::Mutex;
+use parking_lot::{Condvar, Mutex, MutexGuard};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::Device;
 
 const MOMENT: Duration = Duration::from_micros(60);
+/// The longest that a request waits for a thread because the leader is at a slow one is twice this.
+const ABSENCE: Duration = Duration::from_millis(1);
+/// This many requests in a row that were already waiting show that there is more than one caller.
+const BACKLOG: u32 = 6;
+/// For how many of the leader's answers the others then stay.
+const CROWDED: u64 = 256;
 
 #[derive(Default)]
 pub(super) struct Linger {
-    /// One thread is enough.
-    lingering: Mutex<()>,
+    state: Mutex<State>,
+    needed: Condvar,
+}
+
+#[derive(Default)]
+struct State {
+    leader: Option<ThreadId>,
+    answers: u64,
+    backlog: u32,
+    crowded_until: u64,
 }
 
 impl Linger {
-    /// Returns when there is a request to read, or the moment is over.
+    /// Returns when this thread should read the next request.
     pub fn for_next_request(&self, device: &Device) {
-        let (Ok(device), Some(_alone)) = (device.connected(), self.lingering.try_lock()) else {
-            return;
+        let (Ok(device), own) = (device.connected(), thread::current().id()) else { return };
+        let is_quiet = || {
+            poll(&mut [PollFd::new(&device.lane, PollFlags::IN)], Some(&Timespec::default()))
+                == Ok(0)
         };
-        let (began, no_wait) = (Instant::now(), Timespec::default());
-        let is_quiet =
-            || poll(&mut [PollFd::new(&device.lane, PollFlags::IN)], Some(&no_wait)) == Ok(0);
-        while began.elapsed() < MOMENT && is_quiet() {
+        let mut state = self.state.lock();
+        if *state.leader.get_or_insert(own) != own {
+            return self.stand_aside(state);
+        }
+        state.answers += 1;
+        if !is_quiet() {
+            state.backlog += 1;
+            if state.backlog >= BACKLOG {
+                state.crowded_until = state.answers + CROWDED;
+                self.needed.notify_all();
+            }
+            return;
+        }
+        state.backlog = 0;
+        drop(state);
+        let began = Instant::now();
+        while began.elapsed() < MOMENT {
             // The time is only to come out of an idle core's, never out of a compiler's.
             thread::yield_now();
+            if !is_quiet() {
+                return;
+            }
+        }
+        self.state.lock().leader = None;
+    }
+
+    fn stand_aside(&self, mut state: MutexGuard<State>) {
+        while state.leader.is_some() && state.answers >= state.crowded_until {
+            let answers = state.answers;
+            self.needed.wait_for(&mut state, ABSENCE);
+            if state.answers == answers {
+                state.leader = None;
+            }
         }
     }
 }

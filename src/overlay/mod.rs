@@ -21,6 +21,7 @@ pub(crate) use mounting::{Settings, check_support};
 
 use crate::cache::{Export, Exports, Outline, Owner};
 use crate::error::{Context, Result, err};
+use crate::seam;
 
 /// A mount that is in no namespace yet. Dropping it ends it.
 pub(crate) struct Detached(OwnedFd);
@@ -37,6 +38,7 @@ impl Detached {
         let file = exports.private_file()?;
         image::write(&file, &export.outline, export.root, owner)
             .cannot(|| format!("write the tree's image in {:?}", exports.store_path()))?;
+        seam::reach("image-written");
         let layers = mounting::make(
             &file,
             &export.anchor,

@@ -52,7 +52,7 @@ pub(crate) use events::{Cause, Event, EventCursor, EventKind, EventReader, Event
 use freeing::Freeing;
 pub(crate) use limits::{BLOCK, Limits, Space};
 pub(crate) use locks::{Domain, Hold, HoldCursor, LOCK_PATIENCE, LockKey, Locks, Opener, Process};
-pub(crate) use marks::{Mark, Marks};
+pub(crate) use marks::Marks;
 pub(crate) use names::{Label, NameVersion, Names, PinReader, Record};
 pub(crate) use objects::{Health, MAPPABLE_SIZE, Objects, StoredFile, object_path, path_in_shard};
 use presence::Presence;

@@ -100,19 +100,13 @@ impl Objects {
     }
 
     /// As [`Self::stat`] for each of `digests`, which share a shard, in a third of the system calls.
-    pub fn stat_in_shard(
-        &self,
-        digests: impl Iterator<Item = Digest>,
-    ) -> Result<Vec<Option<Meta>>> {
-        let mut digests = digests.peekable();
+    pub fn stat_in_shard(&self, digests: &[Digest]) -> Result<Vec<Option<Meta>>> {
         let shard = digests
-            .peek()
-            .map(|first| self.areas.dir(Area::Objects(first.shard())))
-            .transpose()?
-            .flatten();
+            .first()
+            .map_or(Ok(None), |first| self.areas.dir(Area::Objects(first.shard())))?;
         let stat =
-            |digest: Digest| shard.as_ref().map_or(Ok(None), |dir| dir.stat(digest.to_string()));
-        digests.map(|digest| Ok(stat(digest)?.filter(Meta::is_file))).collect()
+            |digest: &Digest| shard.as_ref().map_or(Ok(None), |dir| dir.stat(digest.to_string()));
+        digests.iter().map(|digest| Ok(stat(digest)?.filter(Meta::is_file))).collect()
     }
 
     /// The directory of the shards.

@@ -68,7 +68,16 @@ impl Uses {
     }
 
     pub fn write(&self, digest: Digest, time: SystemTime) {
-        self.areas.set_used(Area::Objects(digest.shard()), digest.to_string().as_ref(), time);
+        self.write_in_shard(&[digest], time);
+    }
+
+    /// For `digests` that share a shard.
+    pub fn write_in_shard(&self, digests: &[Digest], time: SystemTime) {
+        if let Some(Ok(Some(shard))) =
+            digests.first().map(|it| self.areas.dir(Area::Objects(it.shard())))
+        {
+            digests.iter().for_each(|digest| _ = shard.set_used(digest.to_string(), time));
+        }
     }
 }
 

@@ -189,3 +189,18 @@ fn two_different_builds_take_over_from_each_other() {
     close(draft).unwrap();
     assert!(mount.serves(&blob) && fs::read(member).unwrap() == b"member");
 }
+
+/// The kernel gives a new mount the lowest device number that is free.
+#[test]
+fn a_keeper_whose_mount_has_ended_takes_no_reload_for_the_next() {
+    let sandbox = Sandbox::begin();
+    let lingering = [(); 4].map(|()| {
+        let mount = sandbox.mount(&[]);
+        mount.worker().signal(Signal::STOP);
+        sandbox.shell(&format!("fusermount3 -uz {:?}", mount.root)).ok();
+        mount
+    });
+    let mount = sandbox.mount(&[]);
+    crate::Handover::Reload.of(&mount);
+    assert!(lingering.iter().all(|mount| !mount.log().contains("cannot hand")));
+}

@@ -103,3 +103,34 @@ fn setuid_serves_as_that_user() {
     assert!(status.contains(&format!("Uid:\t{ALICE}\t{ALICE}\t{ALICE}")), "{status}");
     host.shell_as(ALICE, "ls mnt/by-digest; digestfs unmount mnt").ok();
 }
+
+#[test]
+#[ignore = "needs root and Linux 6.5"]
+fn fstab_has_the_kernel_serve_a_users_tree_under_their_overlay_and_their_collector_spares_it() {
+    let host = Host::begin();
+    let (store, mount_point) =
+        (host.store_of(ALICE).store, host.path(format!("home/{ALICE}/lower")));
+    let put = "mkdir tree lower upper work merged; echo old > tree/file; digestfs put tree";
+    let tree = host.shell_as(ALICE, put).ok().stdout.split(' ').next().unwrap().to_owned();
+    for prefix in ["", "unshare --user --map-root-user --mount"] {
+        let refused =
+            host.shell_as(ALICE, &format!("{prefix} digestfs mount --tree {tree} --kernel lower"));
+        refused.exits(2).says("needs root").says("works without --kernel");
+    }
+    let options = format!("tree={tree},kernel,owner={ALICE},noexec");
+    fs::write(
+        "/etc/fstab",
+        format!("{} {} fuse.digestfs {options} 0 0\n", store.display(), mount_point.display()),
+    )
+    .unwrap();
+    let overlay = "mount -t overlay -o lowerdir=lower,upperdir=upper,workdir=work overlay merged";
+    host.shell(&format!("{INSTALL_HELPER}; mount -a; mount -a; cd home/{ALICE}; findmnt -no OPTIONS lower | grep nosuid,nodev,noexec; {overlay}")).ok();
+    assert_eq!(mounts_at(&mount_point), 1);
+
+    host.shell(&format!("umount {mount_point:?}")).ok();
+    let job = "digestfs gc --max-size 1K > /dev/null; echo new >> merged/file; cat merged/file";
+    assert_eq!(host.shell_as(ALICE, job).ok().stdout, "old\nnew\n");
+    assert_eq!(host.shell(&format!("find {store:?} ! -uid {ALICE}")).ok().stdout, "");
+    host.shell(&format!("umount home/{ALICE}/merged")).ok();
+    host.shell_as(ALICE, &format!("digestfs gc --max-size 1K; digestfs has {tree}")).exits(1);
+}

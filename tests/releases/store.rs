@@ -184,3 +184,17 @@ fn no_tree_with_times_is_stored_or_protected_beside_a_released_daemon() {
         old.run(&["gc"]).exits(2).says("newer");
     });
 }
+
+#[test]
+#[ignore = "needs a released program, root and Linux 6.5"]
+fn the_kernel_serves_no_tree_that_a_released_collector_could_take() {
+    old_and_new(|old, new| {
+        new.write("tree/file", "member");
+        let (daemon, tree) = (old.mount(&[]), new.put_tree("tree"));
+        let mount = ["mount", "kernel", "--kernel", "--tree", &tree];
+        new.run(&mount).exits(2).says(&format!("process {}", daemon.daemon.pid()));
+        daemon.unmount();
+        new.run(&mount).ok();
+        old.run(&["gc", "--max-size", "1K"]).exits(2).says("format");
+    });
+}

@@ -63,6 +63,11 @@ impl Seams {
         self.set("no-tracing", "");
     }
 
+    /// Makes `mount --kernel` act as on a kernel that mounts images only from devices.
+    pub fn forbid_file_images(&self) {
+        self.set("no-file-images", "");
+    }
+
     /// Makes the program claim a version of the shared state that works beside no earlier one.
     pub fn pose_as_later_release(&self) {
         self.set("later-release", "");

@@ -12,6 +12,7 @@ mod commands;
 mod get;
 mod holding;
 mod hostile;
+mod kernel;
 mod namespace;
 mod oracle;
 mod preserved;

@@ -193,6 +193,6 @@ pub fn put_all(sandbox: &Sandbox, blobs: &[Blob]) {
     sandbox.spawn(sandbox.command(&["put"]).args(paths)).wait().ok();
 }
 
-pub fn text(path: PathBuf) -> String {
-    path.into_os_string().into_string().unwrap()
+pub fn text(path: impl AsRef<Path>) -> String {
+    path.as_ref().to_str().unwrap().into()
 }

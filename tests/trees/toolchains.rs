@@ -5,6 +5,10 @@ use std::time::Duration;
 use crate::races::under_gc;
 use crate::support::{Blob, Sandbox};
 
+/// Makes the directory `python`.
+pub const GATHER_PYTHON: &str = r#"mkdir -p python/bin python/lib; cp -L /usr/bin/python3 python/bin/
+    cp -a "$(/usr/bin/python3 -c 'import sysconfig; print(sysconfig.get_path("stdlib"))')" python/lib/"#;
+
 /// Runs `script` with `$TREE` at a mount of `directory`, and then at that tree in a mount of the
 /// cache, where only an open directory holds it.
 fn assert_prints_under_gc(sandbox: &Sandbox, directory: &str, script: &str, expected: &str) {
@@ -43,9 +47,7 @@ fn gcc_builds_a_program_from_mounted_headers() {
 #[ignore = "needs /usr/bin/python3"]
 fn python_runs_from_a_tree() {
     let sandbox = Sandbox::begin_with_deadline(Duration::from_secs(400));
-    let gather = r#"mkdir -p python/bin python/lib; cp -L /usr/bin/python3 python/bin/
-        cp -a "$(/usr/bin/python3 -c 'import sysconfig; print(sysconfig.get_path("stdlib"))')" python/lib/"#;
-    sandbox.shell(gather).ok();
+    sandbox.shell(GATHER_PYTHON).ok();
     let program = "import _json, decimal, json, os, sys
 for path in os.readlink('/proc/self/exe'), decimal.__file__, json.__file__, _json.__file__:
     assert path.startswith(os.environ['TREE']), path
