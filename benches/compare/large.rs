@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use crate::support::{Mount, Sandbox};
 use crate::timing::{can_run, report, rounds, timed};
-use crate::work::{GIB, large_file, quiesce, read_all};
+use crate::work::{GIB, PeerMount, large_file, quiesce, read_all};
 
 pub fn run(sandbox: &Sandbox) {
     if !can_run("Large objects", &["openssl"]) {
@@ -52,6 +52,17 @@ pub fn run(sandbox: &Sandbox) {
             &disk,
             target(1.05),
         );
+
+        const WORK: &str = "1 GiB already checked, first read, no passthrough";
+        if !arguments.is_empty() && can_run(WORK, &["bindfs"]) {
+            let mut bindfs = || {
+                let mut command = sandbox.program("bindfs");
+                command.args(["-f", "-o", "kernel_cache"]).arg(stored[0].parent().unwrap());
+                read_all(&[PeerMount::start(sandbox, &mut command).root.join(&hex)])
+            };
+            let [ours, theirs] = rounds(11, [&mut || read_all(&object(&checked())), &mut bindfs]);
+            report(WORK, &ours, "bindfs", &theirs, Some(1.0));
+        }
 
         let mount = checked();
         read_all(&object(&mount));

@@ -11,6 +11,7 @@ mod support;
 mod distance;
 mod far;
 mod growth;
+mod kernel;
 mod large;
 mod reload;
 mod remote;
@@ -27,8 +28,9 @@ use support::Sandbox;
 
 type Group = (&'static str, fn(&Sandbox));
 
-const GROUPS: [Group; 13] = [
+const GROUPS: [Group; 14] = [
     ("small", small::reads),
+    ("kernel", kernel::run),
     ("build", small::build),
     ("put", small::put),
     ("large", large::run),

@@ -88,7 +88,7 @@ fn on_one_core(work: impl FnOnce()) {
 }
 
 /// Gives buildbox-fuse the store's own files, under the names that it expects.
-fn buildbox_mounter(sandbox: &Sandbox, tree: &str) -> impl Fn() -> PeerMount {
+pub fn buildbox_mounter(sandbox: &Sandbox, tree: &str) -> impl Fn() -> PeerMount {
     let cas = sandbox.path("buildbox");
     for line in sandbox.run(&["ls"]).ok().stdout.lines() {
         let shard = cas.join("objects").join(&line[..2]);

@@ -125,7 +125,7 @@ fn fstab_has_the_kernel_serve_a_users_tree_under_their_overlay_and_their_collect
     .unwrap();
     let overlay = "mount -t overlay -o lowerdir=lower,upperdir=upper,workdir=work overlay merged";
     host.shell(&format!("{INSTALL_HELPER}; mount -a; mount -a; cd home/{ALICE}; findmnt -no OPTIONS lower | grep nosuid,nodev,noexec; {overlay}")).ok();
-    assert_eq!(mounts_at(&mount_point), 1);
+    assert_eq!(host.shell(&format!("findmnt -n {mount_point:?}")).ok().stdout.lines().count(), 1);
 
     host.shell(&format!("umount {mount_point:?}")).ok();
     let job = "digestfs gc --max-size 1K > /dev/null; echo new >> merged/file; cat merged/file";
