@@ -56,7 +56,7 @@ pub(crate) enum Line {
     Hold(u64),
     /// Whatever needs the content of this staged inode.
     Draft(u64),
-    /// `status`, `ls` and `events` through a mount.
+    /// A report, such as `status`, through a mount.
     Report,
     Push,
 }

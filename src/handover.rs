@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use crate::clock::Backoff;
+use crate::backoff::Backoff;
 
 static COMMITS: Gate = Gate::new();
 static EDITS: Gate = Gate::new();

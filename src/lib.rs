@@ -63,6 +63,7 @@ mod tree;
 mod store;
 
 mod address;
+mod backoff;
 mod clock;
 mod config;
 mod digest;
@@ -70,6 +71,7 @@ mod error;
 mod handover;
 mod id;
 mod namespace;
+mod os;
 mod parallel;
 mod progress;
 mod route;

@@ -20,7 +20,7 @@ const ROWS: [&[&str]; 9] = [
 ];
 
 /// The bottom row. These may import each other, but not in a cycle.
-const VALUES: [&str; 16] = [
+const VALUES: [&str; 18] = [
     "config",
     "address",
     "namespace",
@@ -30,6 +30,8 @@ const VALUES: [&str; 16] = [
     "error",
     "handover",
     "clock",
+    "os",
+    "backoff",
     "parallel",
     "progress",
     "route",

@@ -11,7 +11,7 @@ use crate::work::{GIB, large_file, quiesce, read_all, walk_and_read};
 
 const GATHER: &str = r#"mkdir -p real/bin real/lib; cp -L /usr/bin/python3 real/bin/
     cp -aL "$(/usr/bin/python3 -c 'import sysconfig; print(sysconfig.get_path("stdlib"))')" real/lib/ || true
-    find /usr/include -type f | sort | head -n $((5000 - $(find real -type f | wc -l))) | xargs cp -a --parents -t real
+    find /usr/include -type f | sort | head -n $((5000 - $(find real -type f | wc -l))) | cut -c2- | tar -c -C / -T - | tar -x -C real
     tar -cf real.tar real"#;
 
 struct KernelMount(PathBuf);

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use derive_new::new;
 
 use super::recent::Recent;
+use super::turns::Turns;
 use crate::digest::{Blob, Digest};
 use crate::error::{Line, Result};
 use crate::seam;
@@ -26,6 +27,8 @@ pub(super) struct Checks {
     /// to, so one that arrives after a removal cannot vouch for whatever lies there next.
     #[new(default)]
     checked: Recent<FileId, 65_536>,
+    #[new(default)]
+    in_progress: Turns,
 }
 
 impl Checks {
@@ -83,7 +86,7 @@ impl Checks {
         let mut _turn = None;
         if file.meta.size >= MAPPABLE_SIZE || !matches!(file.check(budget)?, Health::Sound) {
             let wait = budget.turn(Line::Check(digest.prefix()))?;
-            _turn = Some(self.checked.turn(digest));
+            _turn = Some(self.in_progress.turn(digest));
             if is_trusted() {
                 return Ok(Some(file));
             }

@@ -7,6 +7,7 @@ use derive_new::new;
 use super::fetch::Fetcher;
 use super::missing;
 use super::recent::Recent;
+use super::turns::Turns;
 use super::unpacking::Unpacker;
 use super::upstream::Upstream;
 use crate::digest::Digest;
@@ -30,6 +31,8 @@ pub(crate) struct Directories {
     /// Weighed in bytes. The largest directory that a tree may have fits.
     #[new(default)]
     decoded: Recent<Arc<Directory>, { 128 << 20 }, 0>,
+    #[new(default)]
+    in_progress: Turns,
 }
 
 impl Directories {
@@ -60,7 +63,7 @@ impl Directories {
 
     fn load(&self, wait: Wait, digest: Digest) -> Result<Arc<Directory>> {
         let _hold = self.locks.hold_object(*wait, digest)?;
-        let _turn = self.decoded.turn(digest);
+        let _turn = self.in_progress.turn(digest);
         if let Some(directory) = self.decoded.get(digest) {
             return Ok(directory);
         }

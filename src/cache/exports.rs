@@ -14,7 +14,7 @@ use super::{Hold, Trees, lost, missing};
 use crate::digest::{Blob, Digest};
 use crate::error::Result;
 use crate::progress::Progress;
-use crate::store::{Anchors, Dir, Domain, Locks, Marks, Meta, Objects, Uses};
+use crate::store::{Anchors, Dir, Domain, Limits, LockKey, Locks, Marks, Meta, Objects, Uses};
 use crate::tree::{self, Kind, Outline};
 use crate::wait::Wait;
 use crate::{clock, parallel};
@@ -24,6 +24,7 @@ use crate::{clock, parallel};
 pub(crate) struct Exports {
     root: Arc<Dir>,
     locks: Arc<Locks>,
+    limits: Arc<Limits>,
     objects: Arc<Objects>,
     uses: Arc<Uses>,
     anchors: Arc<Anchors>,
@@ -50,13 +51,9 @@ impl Exports {
         progress: &dyn Progress,
     ) -> Result<Export> {
         let _hold = self.trees.protect(*wait, root)?;
-        // A removal that began before the hold still has its lock.
-        let is_calm = self.locks.locked_keys(Domain::Object)?.is_empty();
-        let at_hand = is_calm.then(|| self.check(wait, root, progress).ok()).flatten();
-        let outline = match at_hand {
-            Some(outline) => outline,
-            None => self.fetch_and_check(wait, root, progress)?,
-        };
+        let outline = self
+            .check(wait, root, progress)
+            .or_else(|_| self.fetch_and_check(wait, root, progress))?;
         self.anchors.sweep()?;
         Ok(Export { root, outline, anchor: self.anchors.add(wait, root, mount_point)?, _hold })
     }
@@ -98,6 +95,13 @@ impl Exports {
             Vec::from_iter(messages.chain(files).filter(|&blob| blob != Blob::of(&[])));
         members.sort_unstable_by_key(|blob| (blob.digest, blob.size));
         members.dedup();
+        // A removal that has not seen the whole tree held still has its lock.
+        let locked = self.locks.locked_keys(Domain::Object)?;
+        for member in
+            members.iter().filter(|it| locked.contains(&LockKey::of(Domain::Object, it.digest)))
+        {
+            self.locks.hold_object(*wait, member.digest)?;
+        }
         self.check_copies(wait, &members, progress).map(|()| outline)
     }
 
@@ -155,9 +159,12 @@ impl Exports {
         self.objects.open(member.digest)?.ok_or_else(|| lost(member))?.read(0, len)
     }
 
-    /// A file on the store's disk that no other user can reach, not even the store's owner.
-    pub fn private_file(&self) -> Result<File> {
-        self.root.nameless_file()
+    /// A file on the store's disk that no other user can reach, not even the store's owner. With it comes
+    /// how large it may grow before the disk has less than half of `min-free`.
+    pub fn private_file(&self) -> Result<(File, u64)> {
+        let space = self.limits.space()?;
+        // A full cache keeps the disk just at that bound, and a small image must still fit.
+        Ok((self.root.nameless_file()?, space.free.saturating_sub(space.min_free / 2)))
     }
 
     pub fn store_path(&self) -> &Path {

@@ -20,14 +20,17 @@ mod packing;
 mod reader;
 mod reasons;
 mod recent;
+mod requests;
 mod resolve;
 mod room;
 mod saves;
+mod session;
 mod status;
 mod surveys;
 mod tools;
 mod transfers;
 mod trees;
+mod turns;
 mod unpacking;
 mod upkeep;
 mod upload;
@@ -52,16 +55,18 @@ pub(crate) use hold::InheritedHolds;
 pub(crate) use import::{Import, ImportRecord, Imports};
 use loading::Loader;
 pub(crate) use names::{Condition, NameEditor, NameWrite};
-pub(crate) use operations::{Operations, Request, Response, Session};
+pub(crate) use operations::Operations;
 use packing::Packer;
 use reader::lost;
 pub(crate) use reader::{Reader, ReaderRecord, Readers};
 use reasons::Reasons;
 pub(crate) use reasons::Why;
+pub(crate) use requests::{Request, Response};
 pub(crate) use resolve::Resolver;
 use room::Room;
 pub(crate) use saves::SaveRequest;
 use saves::{Expander, Manifests, SaveKeys, SaveList, Saves};
+pub(crate) use session::Session;
 use status::Inspector;
 pub(crate) use status::{Holder, Listed, Pin, Status};
 use surveys::Surveys;
@@ -186,7 +191,7 @@ impl Cache {
         let operations = wire!(Operations: events, upgrade, upstream, catalog, resolver, name_editor, uploader, backfill, inspector, reasons, saves, tools);
         let Store { anchors, marks, .. } = &*store;
         let parts = Parts {
-            exports: wire!(Exports: root, locks, objects, uses, anchors, marks, checks, trees),
+            exports: wire!(Exports: root, locks, limits, objects, uses, anchors, marks, checks, trees),
             owner: root.owner(),
             number: root.number(),
             pid: session.pid(),

@@ -59,8 +59,7 @@ impl Packer {
     /// Tells readers of the tree at `root` where its index is.
     pub fn announce(&self, wait: Wait, remote: &Remote, root: Digest, index: Blob) -> Result<()> {
         let key = Key::Hint(pack::key_of(root));
-        let entry = remote.get(wait, key, |body| body.read_all(MAX_REF)).ok().flatten();
-        if entry.and_then(|entry| action_result::decode_packs(&entry)) == Some(index) {
+        if announced_index(wait, remote, root).ok().flatten() == Some(index) {
             return Ok(());
         }
         remote.put(wait, key, Source::Bytes(&action_result::encode_packs(index)))
@@ -112,4 +111,10 @@ impl Packer {
         }
         Ok(blob)
     }
+}
+
+/// Where the remote says that the index of the tree at `root` is.
+pub(super) fn announced_index(wait: Wait, remote: &Remote, root: Digest) -> Result<Option<Blob>> {
+    let entry = remote.get(wait, Key::Hint(pack::key_of(root)), |body| body.read_all(MAX_REF))?;
+    Ok(entry.and_then(|entry| action_result::decode_packs(&entry)))
 }

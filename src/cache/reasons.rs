@@ -134,7 +134,7 @@ impl Reasons {
                 .into_iter()
                 .map(|it| self.disk(it))
                 .sum::<Result<_>>()?,
-            last_used: meta.map(|meta| clock::format(meta.used.min(clock::now()))),
+            last_used: meta.map(|meta| clock::format_past(meta.used)),
             packed,
             remote_error: remote.as_ref().err().map(ToString::to_string),
             remote: remote.unwrap_or_default(),

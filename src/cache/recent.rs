@@ -1,9 +1,7 @@
-//! Bounded memory of what was worked out for a digest, and working it out only once.
-
-use std::collections::HashSet;
+//! Bounded memory of what was worked out for a digest.
 
 use lru::LruCache;
-use parking_lot::{Condvar, Mutex};
+use parking_lot::Mutex;
 
 use crate::digest::Digest;
 
@@ -16,14 +14,11 @@ type Weighed<V> = LruCache<Digest, (V, usize)>;
 pub(super) struct Recent<V, const BUDGET: usize, const ALWAYS_KEPT: usize = 8> {
     /// With their total weight.
     values: Mutex<(Weighed<V>, usize)>,
-    in_progress: Mutex<HashSet<Digest>>,
-    finished: Condvar,
 }
 
 impl<V, const BUDGET: usize, const ALWAYS_KEPT: usize> Default for Recent<V, BUDGET, ALWAYS_KEPT> {
     fn default() -> Self {
-        let values = Mutex::new((LruCache::unbounded(), 0));
-        Self { values, in_progress: Mutex::default(), finished: Condvar::new() }
+        Self { values: Mutex::new((LruCache::unbounded(), 0)) }
     }
 }
 
@@ -45,28 +40,6 @@ impl<V: Clone, const BUDGET: usize, const ALWAYS_KEPT: usize> Recent<V, BUDGET, 
     pub fn forget(&self, digest: Digest) -> bool {
         let (values, total) = &mut *self.values.lock();
         values.pop(&digest).map(|(_, weight)| *total -= weight).is_some()
-    }
-
-    /// Waits until no other thread works on `digest`, and keeps them off until the result is dropped.
-    pub fn turn(&self, digest: Digest) -> Turn<'_> {
-        let mut in_progress = self.in_progress.lock();
-        while !in_progress.insert(digest) {
-            self.finished.wait(&mut in_progress);
-        }
-        Turn { digest, in_progress: &self.in_progress, finished: &self.finished }
-    }
-}
-
-pub(super) struct Turn<'a> {
-    digest: Digest,
-    in_progress: &'a Mutex<HashSet<Digest>>,
-    finished: &'a Condvar,
-}
-
-impl Drop for Turn<'_> {
-    fn drop(&mut self) {
-        self.in_progress.lock().remove(&self.digest);
-        self.finished.notify_all();
     }
 }
 

@@ -182,7 +182,7 @@ impl Inspector {
             listed.extend(meta.map(|meta| Listed {
                 digest,
                 size: meta.size,
-                last_used: clock::format(meta.used.min(clock::now())),
+                last_used: clock::format_past(meta.used),
             }));
         }
         Ok(listed)

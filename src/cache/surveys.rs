@@ -9,6 +9,7 @@ use parking_lot::Mutex;
 
 use super::checks::{Checks, Rigour};
 use super::recent::Recent;
+use super::turns::Turns;
 use crate::digest::{Blob, Digest};
 use crate::error::{Result, err};
 use crate::store::{Area, Areas, Domain, LockKey, Locks, Objects, RemovalCursor, Removals, Uses};
@@ -26,6 +27,8 @@ pub(super) struct Surveys {
     /// Weighed by members.
     #[new(default)]
     latest: Recent<Arc<Survey>, 500_000>,
+    #[new(default)]
+    in_progress: Turns,
     /// The change time of each shard and when that was read, since many surveys ask in a row.
     #[new(default)]
     shards: Mutex<BTreeMap<u8, (u64, Instant)>>,
@@ -200,7 +203,7 @@ impl Surveys {
         suffices: impl Fn(&Survey) -> bool,
     ) -> Result<Arc<Survey>> {
         // The turn only spares others the same work, so it is given up before any wait.
-        let mut turn = Some(self.latest.turn(root));
+        let mut turn = Some(self.in_progress.turn(root));
         let standing = || self.standing(root).filter(|survey| suffices(survey));
         if standing().is_none() {
             self.renew(wait, root)?;

@@ -8,7 +8,7 @@ use derive_new::new;
 
 use super::recent::Recent;
 use super::upstream::most_transfers;
-use crate::clock::Backoff;
+use crate::backoff::Backoff;
 use crate::digest::Digest;
 use crate::error::{ErrorKind, Result, err};
 use crate::remote::BRIEF;

@@ -14,13 +14,14 @@ use parking_lot::Mutex;
 
 use super::fetch::Fetcher;
 use super::import::{Import, Imports};
+use super::packing::announced_index;
 use super::recent::Recent;
 use super::surveys::Surveys;
 use super::transfers::{Direction, Transfers};
+use super::turns::Turns;
 use super::upstream::Upstream;
 use crate::digest::{Blob, Digest};
 use crate::error::{Context, ErrorKind, Result, err};
-use crate::namespace::action_result::{self, MAX_REF};
 use crate::progress::Progress;
 use crate::remote::{Body, Key, Remote};
 use crate::store::{Domain, Limits, LockKey, Locks, Objects, Origin, RemoteItem, RemoteState};
@@ -53,6 +54,8 @@ pub(super) struct Unpacker {
     /// By root, and weighed by members.
     #[new(default)]
     indexes: Recent<Arc<Index>, 1_000_000, 1>,
+    #[new(default)]
+    in_progress: Turns,
     #[new(value = "Turnstile::new(MOST_AT_ONCE)")]
     turns: Arc<Turnstile>,
 }
@@ -178,7 +181,7 @@ impl Unpacker {
     }
 
     fn index(&self, wait: Wait, root: Digest) -> Result<Arc<Index>> {
-        let _turn = self.indexes.turn(root);
+        let _turn = self.in_progress.turn(root);
         if let Some(index) = self.indexes.get(root).filter(|index| index.is_current()) {
             return Ok(index);
         }
@@ -192,9 +195,7 @@ impl Unpacker {
     }
 
     fn load_index(&self, wait: Wait, remote: &Remote, root: Digest) -> Result<Option<Vec<Pack>>> {
-        let entry =
-            remote.get(wait, Key::Hint(pack::key_of(root)), |body| body.read_all(MAX_REF))?;
-        let Some(index) = entry.and_then(|entry| action_result::decode_packs(&entry)) else {
+        let Some(index) = announced_index(wait, remote, root)? else {
             return Ok(None);
         };
         let limit = index.size.min(pack::MAX_INDEX);

@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use derive_new::new;
 use parking_lot::Mutex;
-use rustix::process::{Resource, getrlimit};
 
 use super::transfers::Direction;
 use crate::error::{Error, ErrorKind, Result};
+use crate::os::descriptor_limit;
 use crate::remote::Remote;
 use crate::store::{Area, Areas, Counter, Counters, Dir, RemoteItem, RemoteState, Settings};
 use crate::wait::{Asks, Budget, Wait};
@@ -16,7 +16,7 @@ const DEFAULT_TRANSFERS: usize = 128;
 
 /// A transfer takes up to five descriptors, and all together get half of those that the process may have.
 pub(super) fn most_transfers() -> usize {
-    let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+    let descriptors = descriptor_limit();
     (descriptors / 10).clamp(1, 1024) as usize
 }
 

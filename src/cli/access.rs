@@ -39,7 +39,7 @@ impl Access {
         )
     }
 
-    /// For `fetch` and `push`. Only the store's owner brings credentials of their own, so root too uses
+    /// For `fetch`, `push` and `why`. Only the store's owner brings credentials of their own, so root too uses
     /// those of a daemon that can do the work.
     pub fn for_transfer(globals: &Globals) -> anyhow::Result<Self> {
         if let Some(mount) = daemon::mount_at(&globals.location()?)?

@@ -3,6 +3,7 @@
 use std::ffi::OsString;
 use std::fs::{self, File};
 use std::io::{self, BufWriter, Read, Write};
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use rustix::fs::{FallocateFlags, fallocate};
@@ -124,8 +125,12 @@ impl Client {
         format!("copy it into {:?}", self.mount.mount_point.join("staging"))
     }
 
+    pub fn object_path(&self, digest: Digest) -> PathBuf {
+        self.mount.mount_point.join("by-digest").join(digest.to_string())
+    }
+
     fn open_object(&self, digest: Digest) -> Result<File> {
-        let path = self.mount.mount_point.join("by-digest").join(digest.to_string());
+        let path = self.object_path(digest);
         let mut opened = File::open(&path);
         if opened.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::NotFound) {
             // A lookup there takes an outage for a miss, and a command must not.

@@ -12,8 +12,8 @@ use serde_json::json;
 use super::access::Access;
 use super::args::Tool;
 use super::{Globals, YES, output};
+use crate::backoff::Backoff;
 use crate::cache::{Grant, Request, Response, ToolRequest};
-use crate::clock::Backoff;
 use crate::seam;
 use crate::store::IfAbsent;
 

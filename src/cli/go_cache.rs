@@ -56,9 +56,7 @@ impl Keys for Reached {
     fn path_of(&self, digest: Digest) -> PathBuf {
         match &self.access {
             Access::Direct(..) => self.access.store_path().join(object_path(digest)),
-            Access::Mounted(client) => {
-                client.mount.mount_point.join("by-digest").join(digest.to_string())
-            }
+            Access::Mounted(client) => client.object_path(digest),
         }
     }
 }

@@ -1,10 +1,7 @@
 //! Being called by mount(8).
 
-use std::ffi::{CString, OsString};
-use std::io;
+use std::ffi::OsString;
 use std::path::Path;
-
-use anyhow::{Context, Result, bail};
 
 /// Options that are meant for mount(8) or systemd, or that say what holds in any case.
 const IGNORED: &[&str] = &[
@@ -95,21 +92,4 @@ pub(super) fn translate_call(arguments: Vec<OsString>) -> Vec<OsString> {
     }
     command.extend(["--".into(), mount_point.clone()]);
     command
-}
-
-/// Obeys `setuid=USER`. Call this before starting any thread.
-pub(super) fn become_user(user: &str) -> Result<()> {
-    let name = CString::new(user)?;
-    // SAFETY: the name is a C string, and no other thread can overwrite the entry while it is read.
-    let entry = unsafe { libc::getpwnam(name.as_ptr()).as_ref().map(|it| (it.pw_uid, it.pw_gid)) };
-    let Some((uid, gid)) = entry else { bail!("setuid={user:?} names no user; correct it") };
-    // SAFETY: these take a C string and numbers.
-    let has_changed = unsafe {
-        libc::getuid() == uid
-            || libc::initgroups(name.as_ptr(), gid) == 0
-                && libc::setgid(gid) == 0
-                && libc::setuid(uid) == 0
-    };
-    (has_changed.then_some(()).ok_or_else(io::Error::last_os_error))
-        .with_context(|| format!("cannot become {user:?}, which takes root"))
 }

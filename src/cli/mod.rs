@@ -9,6 +9,7 @@ mod client;
 mod env;
 mod generate;
 mod go_cache;
+mod help;
 mod helper;
 mod hold;
 mod ids;
@@ -23,6 +24,7 @@ mod reasons;
 mod resolve;
 mod restore;
 mod save;
+mod search;
 mod status;
 mod subject;
 
@@ -56,6 +58,10 @@ pub fn main() -> ExitCode {
     let cli = match Cli::try_parse_from(&arguments) {
         Ok(cli) => cli,
         Err(error) => {
+            let error = match is_help(&error) {
+                true => help::grouped().try_get_matches_from(&arguments).err().unwrap_or(error),
+                false => error,
+            };
             match shorten(error.to_string()) {
                 // It quotes the argument, however long.
                 short if !is_help(&error) && short != error.to_string() => {

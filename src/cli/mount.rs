@@ -1,13 +1,14 @@
 //! `mount` and `serve`.
 
+use std::ffi::CString;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail};
-use nix::unistd::{Group, User};
+use nix::unistd::{Group, User, getuid, initgroups, setgid, setuid};
 
 use super::access::Access;
 use super::args::{Mount, Serve};
-use super::{Globals, YES, helper, output};
+use super::{Globals, YES, output};
 use crate::cache::Owner;
 use crate::daemon::{self, Addresses, MountOptions};
 use crate::{fs, overlay};
@@ -22,7 +23,7 @@ pub(super) fn mount(globals: &Globals, arguments: Mount) -> Result<u8> {
             arguments.mount_point
         );
     }
-    arguments.setuid.as_deref().map(helper::become_user).transpose()?;
+    arguments.setuid.as_deref().map(become_user).transpose()?;
     if arguments.kernel {
         overlay::check_support()?;
     } else if daemon::is_detached() {
@@ -90,4 +91,19 @@ fn parse_owner(typed: &str) -> Result<Owner> {
     let gid =
         gid.with_context(|| format!("--owner: there is no group {group:?}; give a name or a gid"))?;
     Ok(Owner { uid, gid, may_write: true })
+}
+
+/// Obeys `setuid=USER`.
+fn become_user(name: &str) -> Result<()> {
+    let Ok(Some(User { uid, gid, .. })) = User::from_name(name) else {
+        bail!("setuid={name:?} names no user; correct it")
+    };
+    if getuid() == uid {
+        return Ok(());
+    }
+    let changed =
+        initgroups(&CString::new(name)?, gid).and_then(|()| setgid(gid)).and_then(|()| setuid(uid));
+    changed
+        .map_err(std::io::Error::from)
+        .with_context(|| format!("cannot become {name:?}, which takes root"))
 }

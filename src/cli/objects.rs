@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::{self, IsTerminal, Write};
 use std::os::fd::AsFd;
 use std::path::PathBuf;
-use std::sync::atomic::{AtomicBool, AtomicU8, Ordering};
+use std::sync::atomic::{AtomicU8, Ordering};
 
 use anyhow::{Context, Result, bail};
 use serde_json::json;
@@ -77,18 +77,15 @@ pub(super) fn get(
 
 pub(super) fn has(globals: &Globals, ids: &[Locator], local: bool) -> Result<u8> {
     let access = Access::open(globals, IfAbsent::Fail)?;
-    let found: Vec<AtomicBool> = ids.iter().map(|_| AtomicBool::new(false)).collect();
     let resolver = access.resolver(local);
-    parallel::for_each(access.width(), ids.iter().zip(&found), |(id, found)| {
-        match resolver.id(id) {
-            Err(error) if error.kind() == ErrorKind::Missing => {}
-            id => found.store(access.has(id?, local)?, Ordering::Relaxed),
-        }
-        Ok(())
+    let missing = parallel::map(access.width(), ids, |id| {
+        let is_found = match resolver.id(id) {
+            Err(error) if error.kind() == ErrorKind::Missing => false,
+            id => access.has(id?, local)?,
+        };
+        Ok((!is_found).then(|| id.to_string()))
     })?;
-    let missing: Vec<String> = (ids.iter().zip(found))
-        .filter_map(|(id, found)| (!found.into_inner()).then(|| id.to_string()))
-        .collect();
+    let missing = Vec::from_iter(missing.into_iter().flatten());
     let print = || {
         if globals.json {
             return output::print_json(&json!({ "missing": missing }));

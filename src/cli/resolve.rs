@@ -1,10 +1,11 @@
 //! Following a [`Locator`] to its digest, with requests that every release of the daemon answers.
 
-use std::collections::VecDeque;
 use std::ffi::OsString;
+use std::num::NonZero;
 use std::path::Path;
 use std::sync::Arc;
 
+use lru::LruCache;
 use parking_lot::Mutex;
 
 use super::access::Access;
@@ -19,13 +20,13 @@ use crate::tree::{Directory, Kind};
 /// As many symlinks as Linux follows in one path.
 const MOST_LINKS: usize = 40;
 /// Neighbours in a list of paths share their directories.
-const DIRECTORIES_KEPT: usize = 8;
+const DIRECTORIES_KEPT: NonZero<usize> = NonZero::new(8).unwrap();
 
 pub(super) struct Resolver<'a> {
     access: &'a Access,
     /// Whether to ask no remote.
     local: bool,
-    recent: Mutex<VecDeque<(Digest, Arc<Directory>)>>,
+    recent: Mutex<LruCache<Digest, Arc<Directory>>>,
 }
 
 pub(super) struct Found {
@@ -36,7 +37,7 @@ pub(super) struct Found {
 
 impl Access {
     pub fn resolver(&self, local: bool) -> Resolver<'_> {
-        Resolver { access: self, local, recent: Mutex::default() }
+        Resolver { access: self, local, recent: LruCache::new(DIRECTORIES_KEPT).into() }
     }
 
     pub fn resolve(&self, locator: &Locator) -> Result<Id> {
@@ -116,7 +117,7 @@ impl Resolver<'_> {
     }
 
     fn directory(&self, digest: Digest) -> Result<Arc<Directory>> {
-        if let Some((_, known)) = self.recent.lock().iter().find(|(known, _)| *known == digest) {
+        if let Some(known) = self.recent.lock().get(&digest) {
             return Ok(known.clone());
         }
         if !self.access.has(digest.into(), self.local)? {
@@ -127,9 +128,7 @@ impl Resolver<'_> {
             self.access.request(Request::Hold(Id::Tree(digest)), &())?;
         }
         let directory = self.access.source().directory(digest)?;
-        let mut recent = self.recent.lock();
-        recent.truncate(DIRECTORIES_KEPT - 1);
-        recent.push_front((digest, directory.clone()));
+        self.recent.lock().put(digest, directory.clone());
         Ok(directory)
     }
 }

@@ -1,7 +1,6 @@
 //! `restore`.
 
 use std::cell::Cell;
-use std::collections::HashSet;
 use std::{fs, io};
 
 use anyhow::{Context, Result};
@@ -10,15 +9,14 @@ use serde::Serialize;
 use super::access::Access;
 use super::args::{Restoring, Subject};
 use super::output::{self, Bar};
+use super::search::Search;
 use super::subject::print_save;
 use super::{Globals, NO, YES};
 use crate::cache::{Response, SaveRequest};
-use crate::digest::Digest;
-use crate::error::{Error, ErrorKind, err};
 use crate::id::Id;
 use crate::namespace::SaveKey;
 use crate::store::IfAbsent;
-use crate::transfer::save::{Checked, read_manifest};
+use crate::transfer::save::Checked;
 use crate::tree::save::Manifest;
 
 /// What was taken, if anything.
@@ -100,70 +98,4 @@ pub(super) fn restore_from(
         key: Some(manifest.key),
         have_sources_changed: have_sources_changed.get(),
     }))
-}
-
-/// Goes through saves until one is of use. Once the remote has failed, it is not asked again.
-pub(super) struct Search<'a> {
-    access: &'a Access,
-    pub tried: HashSet<Digest>,
-    outage: Option<Error>,
-    too_large: Option<Error>,
-}
-
-impl<'a> Search<'a> {
-    pub fn new(access: &'a Access) -> Self {
-        Self { access, tried: HashSet::new(), outage: None, too_large: None }
-    }
-
-    pub fn whole(&mut self, key: &SaveKey, is_prefix: bool) -> crate::Result<Option<Manifest>> {
-        let access = self.access;
-        self.first(key, is_prefix, |save, _, local| {
-            match access.about_saves(SaveRequest::IsWhole(save), local)? {
-                Response::Found(true) => Ok(()),
-                _ => Err(err!(Mismatch, "it has lost a part")),
-            }
-        })
-    }
-
-    /// The first save that `take` does not find damaged. That is told whether to ask no remote.
-    fn first(
-        &mut self,
-        key: &SaveKey,
-        is_prefix: bool,
-        take: impl Fn(Digest, &Manifest, bool) -> crate::Result<()>,
-    ) -> crate::Result<Option<Manifest>> {
-        let find = SaveRequest::Find { key: key.clone(), is_prefix };
-        let (found, outage) = match self.access.about_saves(find, self.outage.is_some())? {
-            Response::Saves { found, outage } => (found, outage),
-            other => return Err(other.unexpected()),
-        };
-        self.outage =
-            self.outage.take().or(outage.map(|cause| Error::new(ErrorKind::Unavailable, cause)));
-        for save in found.into_iter().filter(|&save| self.tried.insert(save)) {
-            let local = self.outage.is_some();
-            let attempt = || {
-                if !matches!(
-                    self.access.about_saves(SaveRequest::Use(save), local)?,
-                    Response::Found(true)
-                ) {
-                    return Ok(None);
-                }
-                let manifest = read_manifest(self.access.source(), save)?;
-                let about = |error: Error| {
-                    error.about(format_args!("the save {:?}", manifest.key.as_str()))
-                };
-                take(save, &manifest, local).map_err(about).map(|()| Some(manifest))
-            };
-            match attempt() {
-                Ok(None) => {}
-                Err(error) if error.kind() == ErrorKind::Unavailable => self.outage = Some(error),
-                Err(error) if error.kind() == ErrorKind::Full => self.too_large = Some(error),
-                Err(error) if matches!(error.kind(), ErrorKind::Mismatch | ErrorKind::Missing) => {
-                    log::warn!("skipping {error}");
-                }
-                taken => return taken,
-            }
-        }
-        Ok(None)
-    }
 }

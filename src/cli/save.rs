@@ -6,7 +6,7 @@ use serde::Serialize;
 use super::access::Access;
 use super::args::{Saving, Subject};
 use super::output::{self, Bar};
-use super::restore::Search;
+use super::search::Search;
 use super::subject::print_save;
 use super::{Globals, YES};
 use crate::cache::{Request, Response, SaveRequest};

@@ -4,11 +4,11 @@ use std::io::{self, Write};
 use std::time::Duration;
 
 use anyhow::Result;
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::access::Access;
 use super::{Globals, YES, output};
 use crate::cache::{Holder, Pin, Request, Response, Status};
+use crate::os::has_hung_up;
 use crate::store::{Event, EventKind, SpaceCounts};
 use crate::units::size;
 
@@ -149,10 +149,7 @@ pub(super) fn events(globals: &Globals, follow: bool) -> Result<u8> {
         }
         out.flush()?;
         // The pause ends early if the reader of a pipe has gone.
-        let pause = Timespec { tv_sec: 0, tv_nsec: 50_000_000 };
-        if !follow
-            || poll(&mut [PollFd::new(&io::stdout(), PollFlags::empty())], Some(&pause)) == Ok(1)
-        {
+        if !follow || has_hung_up(io::stdout(), Duration::from_millis(50)) {
             return Ok(YES);
         }
     }

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use crossbeam_channel::Sender;
 
-use super::detach;
+use super::log_file;
 use crate::cache::{Cache, Upkeep};
 use crate::error::{Context, Error, Result};
 use crate::fs::Fs;
@@ -54,7 +54,7 @@ pub(super) fn follow_log(cache: &Cache, lost: &Sender<Error>) -> Result<()> {
         500,
         cache,
         lost.clone(),
-        Box::new(|_, _, cache| detach::reopen_log(&cache.store)),
+        Box::new(|_, _, cache| log_file::reopen_log(&cache.store)),
     )
 }
 

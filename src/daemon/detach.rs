@@ -4,10 +4,10 @@ use std::fs::File;
 use std::io::{self, Read, Write};
 use std::os::fd::AsFd;
 use std::os::unix::process::CommandExt;
-use std::path::PathBuf;
 use std::process::{Command, Stdio};
 
 use super::launch::program_path;
+use super::log_file::log_to;
 use crate::error::{Context, Result, err};
 use crate::store::Store;
 
@@ -75,25 +75,4 @@ pub(super) fn report_ready(store: &Store) -> Result<()> {
     // The parent may have been killed, which is no reason to stop serving.
     let _ = File::from(parent).write_all(READY.as_bytes());
     Ok(())
-}
-
-/// Sends all output to the store's log, and gives its path. If it cannot be opened, the output is lost.
-pub(super) fn log_to(store: &Store) -> Result<Option<PathBuf>> {
-    let (log, path) = match store.session.open_log() {
-        Ok((log, path)) => (log, Some(path)),
-        Err(error) => {
-            log::warn!("the daemon will log nothing: {error}");
-            (File::create("/dev/null").cannot(|| "open /dev/null")?, None)
-        }
-    };
-    redirect_output(&log).cannot(|| "redirect the log").map(|()| path)
-}
-
-/// Follows the log when it has been moved aside.
-pub(super) fn reopen_log(store: &Store) {
-    let _ = store.session.open_log().map(|(log, _)| redirect_output(&log));
-}
-
-fn redirect_output(to: &File) -> rustix::io::Result<()> {
-    rustix::stdio::dup2_stderr(to).and(rustix::stdio::dup2_stdout(to))
 }

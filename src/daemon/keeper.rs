@@ -10,12 +10,12 @@ use crossbeam_channel::{Receiver, at, never, select_biased};
 
 use super::custody::{Custody, MountOptions, PATIENCE, Role};
 use super::launch::{Credentials, Launcher, Program, Worker, own_program, program_path};
+use super::process::{CLEARING_UP, raise_descriptor_limit};
 use super::protocol::{Order, Report};
 use super::reload::{self, Reload};
 use super::restarts::{Life, MOST_STRIKES, Restarts};
-use super::server::{CLEARING_UP, raise_descriptor_limit};
 use super::worker::GRACE;
-use super::{detach, mount_point, notify, signals};
+use super::{detach, log_file, mount_point, notify, signals};
 use crate::error::{Context, Error, Result, err};
 use crate::seam;
 use crate::store::{Counter, IfAbsent, Store};
@@ -262,7 +262,7 @@ impl Keeper {
 
     fn follow_log(&self) {
         if detach::is_detached() {
-            detach::reopen_log(&self.custody.store);
+            log_file::reopen_log(&self.custody.store);
         }
     }
 

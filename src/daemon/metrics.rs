@@ -17,7 +17,7 @@ use crate::cache::Cache;
 use crate::error::Result;
 use crate::fs::Fs;
 use crate::fuse::Observer;
-use crate::http::{Listener, Reply, Serving, reply};
+use crate::http::{Listener, Reply, Serving, line, reply};
 use crate::store::{Area, Cause, Counter, Domain, SpaceCounts};
 
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
@@ -95,10 +95,6 @@ impl Metrics {
     }
 }
 
-fn line(status: StatusCode, text: impl fmt::Display) -> Reply {
-    reply(status, "text/plain; charset=utf-8", format!("{text}\n"))
-}
-
 fn metrics(registry: &Registry) -> Reply {
     let mut body = String::new();
     match text::encode(&mut body, registry) {
@@ -155,6 +151,7 @@ impl Collector for Readings {
         let holds = |domain| {
             store.locks.holders(domain).map(|holders| holders.len() as u64).map_err(|_| fmt::Error)
         };
+        let kernel_mounts = store.anchors.mounts().map_err(|_| fmt::Error)?.len() as u64;
         let remote_up =
             self.cache.upstream.is_set().then(|| self.cache.upstream.trouble().is_none().into());
         let gauges = [
@@ -166,7 +163,7 @@ impl Collector for Readings {
             (
                 "holds",
                 "Holds on objects and trees",
-                Some(holds(Domain::Object)? + holds(Domain::Tree)?),
+                Some(holds(Domain::Object)? + holds(Domain::Tree)? + kernel_mounts),
             ),
             ("pins", "Pins and leases", Some(store.areas.entries(Area::PINS))),
             ("upload_queue_depth", "Uploads that wait", Some(store.areas.entries(Area::Uploads))),

@@ -14,7 +14,7 @@ use rustix::io::Errno;
 use rustix::mount::UnmountFlags;
 
 use super::mount_table::{TableEntry, mount_at, mount_at_resolved, require_mount, resolve};
-use crate::clock::Backoff;
+use crate::backoff::Backoff;
 use crate::error::{Context, Error, Result, err};
 use crate::store::LOCK_PATIENCE;
 

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 
 use crate::error::{Context, Result, err};
 use crate::fuse::FILESYSTEM_TYPE;
+use crate::os::real_path;
 use crate::overlay::TREE_LAYER;
 
 #[derive(Clone)]
@@ -88,16 +89,9 @@ fn is_kernel_tree(kind: &OsStr, options: &OsStr) -> bool {
     kind == "overlay" && options.to_string_lossy().contains(&format!("/{TREE_LAYER}::"))
 }
 
-/// `path` without symlinks, as far as it exists and answers.
+/// As [`real_path`], and it fails for a path that leads nowhere.
 pub(super) fn resolve(path: &Path) -> Result<PathBuf> {
-    // Collecting drops a trailing slash, which would make a dead mount's root be looked at.
-    let path: PathBuf =
-        std::path::absolute(path).cannot(|| format!("resolve {path:?}"))?.components().collect();
-    let resolved = path.ancestors().find_map(|ancestor| {
-        let rest = path.strip_prefix(ancestor).ok()?;
-        Some(ancestor.canonicalize().ok()?.components().chain(rest.components()).collect())
-    });
-    Ok(resolved.unwrap_or(path))
+    Ok(real_path(&std::path::absolute(path).cannot(|| format!("resolve {path:?}"))?))
 }
 
 /// The table writes a space, a tab, a newline or a backslash as a backslash and three octal digits.

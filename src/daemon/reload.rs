@@ -11,7 +11,6 @@ use std::thread;
 use std::time::Duration;
 
 use crossbeam_channel::{Receiver, Sender, bounded};
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::sockopt::{Timeout, set_socket_timeout, socket_peercred};
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use rustix::process::geteuid;
@@ -21,6 +20,7 @@ use super::launch::Credentials;
 use super::mount_table::{TableEntry, require_mount};
 use crate::error::{Context, Result, err};
 use crate::fuse::Connection;
+use crate::os::has_hung_up;
 use crate::remote::is_credential;
 
 /// The keeper says this first, to admit or refuse the caller, and again at the end.
@@ -40,8 +40,7 @@ pub(super) struct Reload {
 impl Reload {
     /// Whether the caller has left while it waited for its turn.
     pub fn is_abandoned(&self) -> bool {
-        poll(&mut [PollFd::new(&self.caller.0, PollFlags::empty())], Some(&Timespec::default()))
-            == Ok(1)
+        has_hung_up(&self.caller.0, Duration::ZERO)
     }
 
     pub fn answer(self, outcome: Result<()>) {

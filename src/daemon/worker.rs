@@ -15,9 +15,9 @@ use super::channel::Channel;
 use super::launch::own_program;
 use super::listeners::serve_tools;
 use super::metrics::Metrics;
+use super::process::{CLEARING_UP, leave, within};
 use super::protocol::{Brief, Job, Order, Report, VERSION};
-use super::server::{CLEARING_UP, leave, within};
-use super::{background, detach, signals};
+use super::{background, log_file, signals};
 use crate::cache::Cache;
 use crate::error::{Context, Error, Result, err};
 use crate::fs::{self, Fs, Ledger, Takeover};
@@ -142,7 +142,7 @@ fn announce(
     mount_point: &Path,
     options: fs::Options,
 ) -> Result<MountInfo> {
-    let log = brief.is_detached.then(|| detach::log_to(store)).transpose()?.flatten();
+    let log = brief.is_detached.then(|| log_file::log_to(store)).transpose()?.flatten();
     let info = MountInfo {
         path: mount_point.to_string_lossy().into_owned(),
         pid: Some(store.session.pid()),
@@ -177,7 +177,7 @@ fn serve_http(
     let serving =
         serve_tools(listener, &cache, options, getppid().map_or(0, |pid| pid.as_raw_pid() as u32))?;
     if brief.is_detached {
-        detach::log_to(&cache.store)?;
+        log_file::log_to(&cache.store)?;
         background::follow_log(&cache, &tell_lost)?;
     }
     keeper.report(&Report::Serving);

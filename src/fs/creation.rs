@@ -8,7 +8,8 @@ use std::time::Duration;
 
 use super::layout::Meaning;
 use super::{Op, ScratchNames};
-use crate::clock::{self, Backoff};
+use crate::backoff::Backoff;
+use crate::clock;
 use crate::seam;
 use crate::wait::Wait;
 

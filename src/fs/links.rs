@@ -50,16 +50,14 @@ impl Links {
                 size = blob.size;
                 Node::object(blob, View::Content(key.namespace, key.hash()))
             }
-            Id::Object(_) => Node::symlink(
-                format!("../by-digest/{digest}"),
-                record.owner,
-                Time::drawn_from(digest).into(),
-            ),
-            Id::Tree(_) => Node::symlink(
-                format!("../trees/{digest}"),
-                record.owner,
-                Time::drawn_from(digest).into(),
-            ),
+            target => {
+                let directory = if let Id::Tree(_) = target { "trees" } else { "by-digest" };
+                Node::symlink(
+                    format!("../{directory}/{digest}"),
+                    record.owner,
+                    Time::drawn_from(digest).into(),
+                )
+            }
         };
         let (namespace, &Record { target, owner, .. }) = (key.namespace, record);
         let subject = Subject::Name { namespace, hash: key.hash(), target, owner, size };

@@ -207,7 +207,7 @@ impl Fs {
         }
     }
 
-    /// Drops what has run out of time. Call it about once a second.
+    /// Drops what has run out of time. Call it about twice a second.
     pub fn tidy(&self, wait: Wait) {
         self.last_answers.expire();
         seam::reach("notes-expired");

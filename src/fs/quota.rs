@@ -5,10 +5,10 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use rustix::io::Errno;
-use rustix::process::{Resource, getrlimit};
 
 use super::Answer;
 use crate::error::err;
+use crate::os::descriptor_limit;
 
 const MOST_SCRATCH_FILES: usize = 10_000;
 const MOST_OPEN_STAGED_FILES: usize = 1024;
@@ -26,7 +26,7 @@ pub(super) struct Quotas {
 
 impl Quotas {
     pub fn new() -> Self {
-        let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX) / 4;
+        let descriptors = descriptor_limit() / 4;
         Self {
             scratch_files: Quota::new(MOST_SCRATCH_FILES),
             open_staged_files: Quota::new(MOST_OPEN_STAGED_FILES),
@@ -49,7 +49,7 @@ impl Quotas {
         self.listings.take(uid)
     }
 
-    /// The right to run `status`, `ls` or `events` through the mount.
+    /// The right to run a report, such as `status`, through the mount.
     pub fn report(&self, uid: u32) -> crate::Result<Share> {
         self.reports.take(uid).ok_or_else(|| {
             err!(Full, "uid {uid} has {MOST_REPORTS} reports open on this mount; end some")

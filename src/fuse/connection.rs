@@ -7,15 +7,16 @@ use std::mem::ManuallyDrop;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::path::Path;
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use fuser::{Config, Filesystem, InitFlags, KernelConfig, MountOption, Request, SessionACL};
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::ioctl::{Opcode, Setter, ioctl, opcode};
 
 use super::bookmarks::Bookmarks;
 use super::messages;
 use crate::fs::{Loss, Options};
+use crate::os::has_hung_up;
 
 /// As the mount table shows it.
 pub(crate) const FILESYSTEM_TYPE: &str = "fuse.digestfs";
@@ -95,10 +96,7 @@ impl Connection {
     /// Tells from any thread whether the kernel has ended the connection.
     pub fn watcher(&self) -> io::Result<impl Fn() -> bool + Send + use<>> {
         let device = self.session.as_fd().try_clone_to_owned()?;
-        Ok(move || {
-            poll(&mut [PollFd::new(&device, PollFlags::empty())], Some(&Timespec::default()))
-                == Ok(1)
-        })
+        Ok(move || has_hung_up(&device, Duration::ZERO))
     }
 
     /// About how many requests workers have read so far.

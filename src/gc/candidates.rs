@@ -4,7 +4,7 @@ use std::collections::{BinaryHeap, HashSet};
 use std::ffi::OsString;
 use std::time::SystemTime;
 
-use super::cover::{is_here, quarantined_digest};
+use super::cover::quarantined_digest;
 use super::protection::Protections;
 use super::view::Keeper;
 use crate::digest::Digest;
@@ -182,7 +182,7 @@ impl<'a> Scan<'a> {
             Victim::Quarantined(name) => {
                 // A damaged message is all that tells what its directory holds.
                 let is_needed = match quarantined_digest(name) {
-                    Some(digest) if !is_here(self.store, digest)? => {
+                    Some(digest) if !self.store.objects.has(digest)? => {
                         self.protections.current(self.wait, self.store)?.needs_directory(digest)
                     }
                     _ => false,
@@ -235,7 +235,7 @@ pub(super) fn standing(store: &Store, key: &NameKey) -> Result<Standing> {
         let is_lost = store
             .names
             .read(key)?
-            .map_or(Ok(false), |it| is_here(store, it.target.digest()).map(|it| !it))?;
+            .map_or(Ok(false), |it| store.objects.has(it.target.digest()).map(|it| !it))?;
         // What another host has sent may lead to something that only the remote has.
         let is_dead = is_lost
             && !Upload::of(key).map_or(Ok(false), |upload| store.uploads.is_queued(upload))?;
@@ -245,9 +245,7 @@ pub(super) fn standing(store: &Store, key: &NameKey) -> Result<Standing> {
     let Some(record) = store.names.read(key)? else { return Ok(Standing::Needed) };
     let target = record.target.digest();
     let protects = key.namespace.protects;
-    if !record.is_expired()
-        && (protects || target == Digest::EMPTY || store.objects.stat(target)?.is_some())
-    {
+    if !record.is_expired() && (protects || store.objects.has(target)?) {
         return Ok(Standing::Needed);
     }
     // With a remote, the target may be there; and an expired ref keeps its value from coming back.

@@ -8,7 +8,7 @@ use super::candidates::{Candidate, Class, Scan, Victim};
 use super::evict::{Outcome, evict};
 use super::protection::Protections;
 use super::queue::{Next, Queue};
-use crate::clock::Backoff;
+use crate::backoff::Backoff;
 use crate::digest::Digest;
 use crate::error::Result;
 use crate::store::{Area, Cause, Domain, LockKey, Protector, Removal, Space, Store};

@@ -10,6 +10,7 @@ use crate::clock;
 use crate::digest::Digest;
 use crate::error::{ErrorKind, Result};
 use crate::id::Id;
+use crate::store::object_path;
 use crate::store::{Area, FileId, Record, Store};
 use crate::tree;
 use crate::wait::Wait;
@@ -74,7 +75,7 @@ impl Pin {
         let record = serde_json::from_slice::<Record>(bytes).ok();
         let (target, expires) = record.map_or((None, None), |r| (Some(r.target), r.expires));
         let mut pin = Self { target, expires, covers: target.into_iter().collect() };
-        if !pin.is_expired() && !target.map_or(Ok(false), |id| is_here(store, id.digest()))? {
+        if !pin.is_expired() && !target.map_or(Ok(false), |id| store.objects.has(id.digest()))? {
             let meant = salvage(store, bytes)?.into_iter();
             let others = meant.filter(|&digest| Some(digest) != target.map(|id| id.digest()));
             pin.covers.extend(others.map(Id::Tree));
@@ -83,12 +84,8 @@ impl Pin {
     }
 
     pub fn is_expired(&self) -> bool {
-        self.expires.is_some_and(|expires| expires <= clock::now())
+        clock::has_passed(self.expires)
     }
-}
-
-pub(super) fn is_here(store: &Store, digest: Digest) -> Result<bool> {
-    Ok(digest == Digest::EMPTY || store.objects.stat(digest)?.is_some())
 }
 
 /// The object that a file in `quarantine/` was a copy of.
@@ -103,7 +100,7 @@ fn salvage_message(store: &Store, digest: Digest) -> Result<Vec<Digest>> {
         Some(bytes) => salvage(store, &bytes),
         None => Ok(Vec::new()),
     };
-    let mut named = named_in(Area::Objects(digest.shard()).path().join(digest.to_string()))?;
+    let mut named = named_in(object_path(digest))?;
     for name in store.areas.names(Area::Quarantine)? {
         let name = name?;
         if quarantined_digest(&name) == Some(digest) {
@@ -124,7 +121,7 @@ fn salvage(store: &Store, bytes: &[u8]) -> Result<Vec<Digest>> {
         let mut faults = text.iter().filter(|byte| !matches!(byte, b'0'..=b'9' | b'a'..=b'f'));
         let spelt = parse(text);
         found.extend(spelt);
-        if spelt.map_or(Ok(false), |digest| is_here(store, digest))? {
+        if spelt.map_or(Ok(false), |digest| store.objects.has(digest))? {
             at += HEX;
             continue;
         }
@@ -151,7 +148,7 @@ fn near(store: &Store, text: &[u8]) -> Result<Vec<Digest>> {
             let mut guess = text.to_vec();
             guess[place] = digit;
             if let Some(digest) = parse(&guess)
-                && is_here(store, digest)?
+                && store.objects.has(digest)?
             {
                 near.push(digest);
             }

@@ -68,7 +68,7 @@ impl Protections {
         self.view.lock().relist_holds();
     }
 
-    /// As [`Store::remove`], with a look at what claims, held trees and pins protect.
+    /// As the store's remover does, with a look at what claims, held trees and pins protect.
     pub fn remove(
         &self,
         wait: Wait,

@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::time::{Duration, Instant};
 
-use super::cover::{Cover, Pin, is_here};
+use super::cover::{Cover, Pin};
 use crate::digest::Digest;
 use crate::error::Result;
 use crate::id::{Id, Name};
@@ -23,7 +23,7 @@ pub(super) struct View {
     held: HashMap<u64, Vec<Digest>>,
     /// Held keys that stand for no local object, each with its shard's edits at the last look.
     rootless: HashMap<u64, (LockKey, Option<u64>)>,
-    /// What [`Store::edits`] said of the pins when they were read.
+    /// What [`crate::store::Areas::edits`] said of the pins when they were read.
     pins_version: Option<u64>,
     pins: HashMap<Name, Pin>,
     pins_of: HashMap<Id, BTreeSet<Name>>,
@@ -96,7 +96,7 @@ impl View {
             if let Some(process) = store.locks.holder(key)? {
                 return Ok(Look::Protected(Protector::Tree(root, process)));
             }
-            if let Some(mount) = store.anchors.mount_of(root)? {
+            if let Some(mount) = store.anchors.mounts_with(key)?.pop() {
                 return Ok(Look::Protected(Protector::Mount(mount)));
             }
             // It may have been handed on to a pin, so look again.
@@ -141,7 +141,7 @@ impl View {
         for (name, pin) in self.pins.iter().filter(|(_, pin)| !pin.is_expired()) {
             let problem = match pin.target {
                 None => "its record is damaged; pin it again".to_owned(),
-                Some(id) if !is_here(store, id.digest())? => {
+                Some(id) if !store.objects.has(id.digest())? => {
                     format!("its target {id} is missing; put it and pin it again")
                 }
                 Some(id @ Id::Tree(root)) if self.gaps.contains_key(&root) => {
@@ -236,7 +236,9 @@ impl View {
             if edits.is_some() && edits == seen {
                 continue;
             }
-            let roots = store.objects.with_key(key)?;
+            // A mount goes on without its root's message, which may be in quarantine.
+            let mut roots = store.objects.with_key(key)?;
+            roots.extend(store.anchors.mounts_with(key)?.iter().map(|mount| mount.root));
             if roots.is_empty() {
                 self.rootless.insert(key.number(), (key, edits));
             } else {

@@ -17,7 +17,6 @@ use hyper::body::Incoming;
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
-use rustix::process::{Resource, getrlimit};
 use tokio::io::AsyncWriteExt;
 use tokio::net::TcpStream;
 use tokio::sync::{Semaphore, watch};
@@ -26,6 +25,7 @@ use tokio::time::{sleep, timeout};
 use super::Reply;
 use super::patience::{IDLE, Impatient};
 use crate::error::{Context, Result, err};
+use crate::os::descriptor_limit;
 use crate::parallel;
 
 pub(super) const MOST_CONNECTIONS: usize = 1024;
@@ -91,7 +91,7 @@ impl Listener {
         answer: impl Fn(Request<Incoming>) -> F + Send + Sync + 'static,
     ) -> Result<Serving> {
         // Each may have a file open too, and the rest of the process needs its share.
-        let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+        let descriptors = descriptor_limit();
         let most_connections = (most_connections as u64).min(descriptors / 4) as usize;
         let ((is_retiring, retirement), (tell_drained, drained)) =
             (watch::channel(false), bounded(1));

@@ -20,7 +20,7 @@ use hyper::body::Incoming;
 
 pub(crate) use listener::{Listener, Serving};
 use reply::Refusal;
-pub(crate) use reply::{Reply, reply};
+pub(crate) use reply::{Reply, line, reply};
 use target::Target;
 
 use crate::cache::{Parts, Role};

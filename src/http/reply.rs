@@ -48,7 +48,7 @@ impl Refusal {
     }
 
     pub fn into_reply(self) -> Reply {
-        let mut reply = reply(self.status, "text/plain; charset=utf-8", self.cause + "\n");
+        let mut reply = line(self.status, self.cause);
         if self.status == StatusCode::UNAUTHORIZED {
             // Gradle and others send their password only when they are asked for it.
             reply
@@ -76,4 +76,9 @@ impl From<Error> for Refusal {
         }
         Self::new(status, error)
     }
+}
+
+/// A reply of one line of text.
+pub(crate) fn line(status: StatusCode, text: impl std::fmt::Display) -> Reply {
+    reply(status, "text/plain; charset=utf-8", format!("{text}\n"))
 }

@@ -104,7 +104,9 @@ pub(crate) fn resembles_ref(result: &[u8]) -> bool {
 /// Refs and actions share their keys on a remote, so only the value tells them apart.
 pub(crate) fn check_is_no_ref(result: &[u8], kind: ErrorKind) -> Result<()> {
     if resembles_ref(result) {
-        let why = format!("an output with one of the names {OWN_PATHS:?} marks a ref; rename it");
+        let why = format!(
+            "an output named one of {OWN_PATHS:?}, or below {KEY_PATH:?}, marks a ref; rename it"
+        );
         return Err(Error::new(kind, why));
     }
     Ok(())

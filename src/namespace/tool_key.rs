@@ -33,7 +33,7 @@ impl TryFrom<String> for Space {
         if !is_plain || !(1..=Self::LONGEST).contains(&name.len()) || name.starts_with('.') {
             return Err(err!(
                 Invalid,
-                "{name:?} cannot be a space; use up to 32 letters, digits, dots, _ and -"
+                "{name:?} cannot be a space; use up to 32 letters, digits, dots, _ and -, with no dot first"
             ));
         }
         Ok(Self(name))

@@ -62,12 +62,13 @@ pub(super) struct Image<'a> {
     buffer: Vec<u8>,
     written: u64,
     inodes: u64,
+    room: u64,
 }
 
 impl<'a> Image<'a> {
     /// The first directory that is placed is the root.
-    pub fn new(file: &'a File) -> Self {
-        Self { file, buffer: vec![0; FIRST_INODE], written: 0, inodes: 0 }
+    pub fn new(file: &'a File, room: u64) -> Self {
+        Self { file, buffer: vec![0; FIRST_INODE], written: 0, inodes: 0, room }
     }
 
     /// An inode whose `size` bytes are all a hole, with these attributes in the namespace `trusted`.
@@ -217,6 +218,12 @@ impl<'a> Image<'a> {
     }
 
     fn flush(&mut self) -> io::Result<()> {
+        if self.end() > self.room {
+            return Err(io::Error::new(
+                io::ErrorKind::StorageFull,
+                "the disk has too little room; free some",
+            ));
+        }
         self.file.write_all_at(&self.buffer, self.written)?;
         self.written = self.end();
         self.buffer.clear();

@@ -1,6 +1,5 @@
 //! What is in a tree's image: two of the overlay's three layers.
 
-use std::fs::File;
 use std::io;
 
 use super::erofs::{self, Attributes, Child, Image};
@@ -13,8 +12,8 @@ pub(crate) const TREE_LAYER: &str = "digestfs-tree";
 /// missing object is an error. As a miss, it would send a compiler on along its search path.
 pub(super) const GAP_LAYER: &str = "gaps";
 
-pub(super) fn write(file: &File, outline: &Outline, root: Digest, owner: Owner) -> io::Result<()> {
-    let mut writer = Writer { image: Image::new(file), outline, root, owner };
+pub(super) fn write(image: Image, outline: &Outline, root: Digest, owner: Owner) -> io::Result<()> {
+    let mut writer = Writer { image, outline, root, owner };
     let top = writer.image.place_directory([TREE_LAYER, GAP_LAYER].into_iter())?;
     let tree =
         writer.add_folder(Outline::ROOT, top.inode, outline.directory(Outline::ROOT).properties)?;

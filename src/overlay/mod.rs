@@ -19,6 +19,8 @@ use rustix::mount::{MoveMountFlags, move_mount};
 pub(crate) use image::TREE_LAYER;
 pub(crate) use mounting::{Settings, check_support};
 
+use erofs::Image;
+
 use crate::cache::{Export, Exports, Outline, Owner};
 use crate::error::{Context, Result, err};
 use crate::seam;
@@ -35,8 +37,8 @@ impl Detached {
         mount_point: &Path,
         settings: &Settings,
     ) -> Result<Self> {
-        let file = exports.private_file()?;
-        image::write(&file, &export.outline, export.root, owner)
+        let (file, room) = exports.private_file()?;
+        image::write(Image::new(&file, room), &export.outline, export.root, owner)
             .cannot(|| format!("write the tree's image in {:?}", exports.store_path()))?;
         seam::reach("image-written");
         let layers = mounting::make(

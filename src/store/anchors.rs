@@ -8,18 +8,20 @@ use std::fs::File;
 use std::io::{Read, Write};
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
 use derive_new::new;
-use rustix::fs::OFlags;
+use rustix::fs::{FlockOperation, OFlags, flock};
 
 use super::lease::is_open_elsewhere;
 use super::{Dir, Domain, LockKey, Locks, MountInfo, Upgrade};
+use crate::backoff::Backoff;
 use crate::digest::Digest;
 use crate::error::{Context, Result};
 use crate::id::Id;
 use crate::wait::Wait;
 
-const MOUNTS: &str = "mounts";
+pub(crate) const MOUNTS: &str = "mounts";
 
 #[derive(Clone, Debug)]
 pub(crate) struct KernelMount {
@@ -70,18 +72,19 @@ impl Anchors {
         self.live(|_| true)
     }
 
-    pub fn mount_of(&self, root: Digest) -> Result<Option<KernelMount>> {
-        Ok(self.live(|it| it == root)?.pop())
+    /// Those whose trees a hold with this key would cover.
+    pub fn mounts_with(&self, key: LockKey) -> Result<Vec<KernelMount>> {
+        self.live(|root| LockKey::of(Domain::Tree, root) == key)
     }
 
     /// Removes the anchors of mounts that have ended.
     pub fn sweep(&self) -> Result<()> {
-        let Some(dir) = self.root.dir(MOUNTS)? else { return Ok(()) };
+        let Some(dir) = self.directory()? else { return Ok(()) };
         for (name, root) in anchors_in(&dir)? {
-            // A new one has a name just before it is open.
-            if self.locks.holder(LockKey::of(Domain::Tree, root))?.is_none()
-                && mount_at(&dir, &name, root)?.is_none()
-            {
+            // Its maker has a hold for as long as it is unwritten.
+            let is_abandoned = is_written(&dir, &name)?
+                || self.locks.holder(LockKey::of(Domain::Tree, root))?.is_none();
+            if is_abandoned && mount_at(&dir, &name, root)?.is_none() {
                 dir.remove(name)?;
             }
         }
@@ -89,9 +92,17 @@ impl Anchors {
     }
 
     fn live(&self, is_wanted: impl Fn(Digest) -> bool) -> Result<Vec<KernelMount>> {
-        let Some(dir) = self.root.dir(MOUNTS)? else { return Ok(Vec::new()) };
+        let Some(dir) = self.directory()? else { return Ok(Vec::new()) };
         let wanted = anchors_in(&dir)?.into_iter().filter(|&(_, root)| is_wanted(root));
         wanted.filter_map(|(name, root)| mount_at(&dir, &name, root).transpose()).collect()
+    }
+
+    /// Two that look at one anchor would take each other for its mount, so they take turns if they can.
+    fn directory(&self) -> Result<Option<Dir>> {
+        let mut backoff = Backoff::new(Duration::from_millis(20));
+        Ok(self.root.dir(MOUNTS)?.inspect(|dir| {
+            while flock(dir, FlockOperation::NonBlockingLockExclusive).is_err() && backoff.wait() {}
+        }))
     }
 }
 
@@ -101,10 +112,15 @@ fn anchors_in(dir: &Dir) -> Result<Vec<(OsString, Digest)>> {
     Ok(names.into_iter().filter_map(|name| root_in(&name).map(|root| (name, root))).collect())
 }
 
+/// Before that, it may not be open yet, and may still be root's.
+fn is_written(dir: &Dir, name: &OsString) -> Result<bool> {
+    Ok(dir.stat(name)?.is_some_and(|meta| meta.size > 0))
+}
+
 /// In doubt, it is mounted.
 fn mount_at(dir: &Dir, name: &OsString, root: Digest) -> Result<Option<KernelMount>> {
-    let anchor = dir.open(name)?.filter(|(file, _)| is_open_elsewhere(file).unwrap_or(true));
-    Ok(anchor.map(|(file, _)| {
+    let anchor = if is_written(dir, name)? { dir.open(name)? } else { None };
+    Ok(anchor.filter(|(file, _)| is_open_elsewhere(file).unwrap_or(true)).map(|(file, _)| {
         let mut path = String::new();
         let _ = file.take(libc::PATH_MAX as u64).read_to_string(&mut path);
         KernelMount { root, path }

@@ -14,7 +14,8 @@ use rustix::fs::{
 use rustix::io::Errno;
 
 use super::file_handle::handle_hash;
-use crate::clock::{self, Backoff};
+use crate::backoff::Backoff;
+use crate::clock;
 use crate::digest::Digest;
 use crate::error::{Context, Error, Result, err};
 use crate::seam;

@@ -7,7 +7,7 @@ use std::path::Path;
 
 use crate::digest::Digest;
 
-const LONGEST: usize = 128;
+const LONGEST: usize = libc::MAX_HANDLE_SZ as usize;
 
 /// The kernel's `struct file_handle`, with room for any handle.
 #[repr(C)]
@@ -25,11 +25,10 @@ pub(super) fn handle_hash(dir: BorrowedFd<'_>, name: &Path) -> Option<u64> {
     let mut mount: libc::c_int = 0;
     // SAFETY: all three pointers outlive the call, which writes at most `len` bytes of handle.
     let outcome = unsafe {
-        libc::syscall(
-            libc::SYS_name_to_handle_at,
+        libc::name_to_handle_at(
             dir.as_raw_fd(),
             name.as_ptr(),
-            &raw mut handle,
+            (&raw mut handle).cast(),
             &raw mut mount,
             libc::AT_EMPTY_PATH,
         )

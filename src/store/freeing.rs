@@ -24,9 +24,11 @@ pub(super) enum Lag {
 
 impl Lag {
     pub fn at(path: &Path) -> Self {
+        const XFS: u32 = libc::XFS_SUPER_MAGIC as u32;
+        const BTRFS: u32 = libc::BTRFS_SUPER_MAGIC as u32;
         match rustix::fs::statfs(path).map(|disk| disk.f_type as u32) {
-            Ok(0x5846_5342) => Self::Soon,
-            Ok(0x9123_683e) => Self::AtCommit,
+            Ok(XFS) => Self::Soon,
+            Ok(BTRFS) => Self::AtCommit,
             _ => Self::AtOnce,
         }
     }

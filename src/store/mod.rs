@@ -1,4 +1,4 @@
-//! The store: one directory that many processes share. It knows nothing of trees or remotes.
+//! The store: one directory that many processes share. It reads no tree and asks no remote.
 //!
 //! Each part owns its state, and can reach only the parts that [`Store::open`] gives it. `publish` is
 //! the only way in, and `remove` and `quarantine` are the only ways out.
@@ -41,7 +41,7 @@ mod uses;
 use std::path::Path;
 use std::sync::Arc;
 
-pub(crate) use anchors::{Anchors, KernelMount};
+pub(crate) use anchors::{Anchors, KernelMount, MOUNTS};
 pub(crate) use areas::{Area, Areas};
 use backlog::Backlog;
 pub(crate) use batch::{Batch, BatchRecord};

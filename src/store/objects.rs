@@ -99,6 +99,11 @@ impl Objects {
         Ok(self.root.stat(object_path(digest))?.filter(Meta::is_file))
     }
 
+    /// Whether a file lies under `digest`, or needs not.
+    pub fn has(&self, digest: Digest) -> Result<bool> {
+        Ok(digest == Digest::EMPTY || self.stat(digest)?.is_some())
+    }
+
     /// As [`Self::stat`] for each of `digests`, which share a shard, in a third of the system calls.
     pub fn stat_in_shard(&self, digests: &[Digest]) -> Result<Vec<Option<Meta>>> {
         let shard = digests

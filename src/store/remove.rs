@@ -13,7 +13,7 @@ use super::lease::is_open_elsewhere;
 use super::locks::{Domain, LockKey, Process};
 use super::objects::MAPPABLE_SIZE;
 use super::{Areas, Events, KernelMount, Locks, Objects, Removals, Uploads};
-use crate::clock::Backoff;
+use crate::backoff::Backoff;
 use crate::digest::Digest;
 use crate::error::Result;
 use crate::id::Name;

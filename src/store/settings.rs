@@ -90,8 +90,7 @@ impl Settings {
     }
 
     fn write(&self, text: &str) -> Result<()> {
-        let (staging, draft) = (self.session.staging_dir()?, self.session.new_file_name());
-        staging.write_to(&draft, text.as_bytes(), &self.root, FILE)?;
+        self.session.write_file(text.as_bytes(), &self.root, FILE)?;
         self.root.sync()
     }
 }

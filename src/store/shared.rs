@@ -148,7 +148,7 @@ pub(super) struct State {
     pub slots: [Slot; SLOTS],
     /// The latest removals, as a ring.
     pub removals: [Word; 4096],
-    /// The rest are tables indexed by a hash of the digest or name.
+    /// These four are tables indexed by a hash of the digest or name.
     pub name_versions: [Word; 1024],
     pub absences: [Word; 1024],
     pub heartbeats: [Word; 256],

@@ -61,8 +61,7 @@ impl Tokens {
         }
         if old != Some(secrets) {
             let text = secrets.map(|secret| format!("{secret}\n")).concat();
-            let (staging, draft) = (self.session.staging_dir()?, self.session.new_file_name());
-            staging.write_to(&draft, text.as_bytes(), &self.root, FILE)?;
+            self.session.write_file(text.as_bytes(), &self.root, FILE)?;
             self.shared.token_changes.add(1);
             self.root.sync()?;
         }

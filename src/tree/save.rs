@@ -122,7 +122,7 @@ impl Manifest {
     }
 
     pub fn is_expired(&self) -> bool {
-        self.expires.is_some_and(|expires| expires <= clock::now())
+        clock::has_passed(self.expires)
     }
 
     /// In the order in which a restore needs them. One may come more than once.

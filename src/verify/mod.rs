@@ -15,6 +15,7 @@ use crate::error::Result;
 use crate::id::Id;
 use crate::parallel;
 use crate::progress::Progress;
+use crate::store::object_path;
 use crate::store::{Area, Health, Store};
 use crate::wait::Wait;
 
@@ -89,7 +90,7 @@ fn check_object(
         Ok(Health::Damaged(actual)) => (Fault::Damaged { actual, size: meta.size }, Some(actual)),
         Err(error) => (Fault::Unreadable(error), None),
     };
-    let path = Area::Objects(digest.shard()).path().join(digest.to_string());
+    let path = object_path(digest);
     findings.add(&path, &fault, || store.quarantine.add(wait, digest, &meta, actual));
     Ok(Some(meta.size))
 }

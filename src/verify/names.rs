@@ -2,7 +2,6 @@
 
 use super::Mode;
 use super::finding::{Fault, Findings};
-use crate::digest::Digest;
 use crate::error::{ErrorKind, Result, err};
 use crate::gc::Pin;
 use crate::id::Id;
@@ -89,7 +88,7 @@ fn gap_in(wait: Wait, store: &Store, id: Id) -> Result<Option<String>> {
         }
     };
     for digest in digests {
-        if digest != Digest::EMPTY && store.objects.stat(digest)?.is_none() {
+        if !store.objects.has(digest)? {
             return Ok(Some(format!("{digest} is missing")));
         }
     }

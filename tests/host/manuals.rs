@@ -1,20 +1,28 @@
 //! Man pages, completions and scripts.
 
+use std::collections::BTreeSet;
 use std::fs;
 
 use crate::project_file;
 use crate::support::Sandbox;
 
 #[test]
-fn every_command_has_a_man_page_and_completions() {
+fn every_command_has_a_group_in_the_help_a_man_page_and_completions() {
     let test = Sandbox::begin();
     test.run(&["generate", "out"]).ok();
     let read = |name: &str| fs::read_to_string(test.path("out").join(name)).unwrap();
     let help = test.run(&["--help"]).ok().stdout;
-    let table = help.split_once("Commands:\n").unwrap().1.split_once("\n\n").unwrap().0;
-    let commands = table.lines().filter_map(|line| line[2..].split(' ').next());
-    let commands = Vec::from_iter(commands.filter(|name| !["", "help"].contains(name)));
-    assert!(commands.contains(&"push"), "{commands:?}");
+    let tables =
+        help.split_once("Objects by digest:\n").unwrap().1.split_once("Options:").unwrap().0;
+    let commands = tables.lines().filter_map(|line| line.strip_prefix("  ")?.split(' ').next());
+    let commands = BTreeSet::from_iter(commands.filter(|name| !name.is_empty()));
+    let pages = fs::read_dir(test.path("out/man")).unwrap().map(|page| page.unwrap().file_name());
+    for page in
+        pages.filter_map(|page| Some(page.to_str()?.strip_prefix("digestfs-")?.replace(".1", "")))
+    {
+        let group = page.split('-').next().unwrap();
+        assert!(commands.contains(&*page) || commands.contains(group), "--help lacks {page}");
+    }
     for command in commands {
         assert!(read(&format!("man/digestfs-{command}.1")).contains(".SH SYNOPSIS"));
         for shell in ["digestfs.bash", "_digestfs", "digestfs.fish"] {

@@ -252,6 +252,32 @@ fn a_member_that_is_removed_by_hand_is_an_error_and_no_miss() {
 
 #[test]
 #[ignore = "needs root and Linux 6.5"]
+fn its_files_stay_when_its_root_goes_into_quarantine() {
+    let sandbox = Sandbox::begin();
+    let (tree, id) = (Tree::grid(3, 3), Tree::grid(3, 3).put(&sandbox));
+    let root = mount(&sandbox, &id, &[]);
+    sandbox.damage(&id["trees/".len()..]);
+    sandbox.run(&["verify", "--repair"]).exits(1);
+    sandbox.run(&["gc", "--max-size", "100K"]).ok();
+    sandbox.run(&["rm", &Blob::of("1 1").hex]).exits(1).says("mounted at");
+    tree.assert_at(root);
+}
+
+#[test]
+#[ignore = "needs root and Linux 6.5"]
+fn mounting_again_and_again_leaves_one_anchor() {
+    let sandbox = Sandbox::begin();
+    let id = Tree::sample().put(&sandbox);
+    for _ in 0..3 {
+        sandbox.run(&["unmount", &text(mount(&sandbox, &id, &[]))]).ok();
+    }
+    assert_eq!(fs::read_dir(sandbox.store.join("mounts")).unwrap().count(), 1);
+    sandbox.configure("min-free", "1000T");
+    sandbox.run(&["mount", "mnt", "--kernel", "--tree", &id]).exits(2).says("too little room");
+}
+
+#[test]
+#[ignore = "needs root and Linux 6.5"]
 fn a_mount_that_is_killed_halfway_leaves_nothing() {
     let test = Sandbox::begin();
     let (sandbox, seams) = test.steered();

@@ -6,7 +6,7 @@ use derive_new::new;
 
 use super::{Manifests, Save, tree_hint};
 use crate::cache::import::{Import, Imports};
-use crate::cache::recent::Recent;
+use crate::cache::turns::Turns;
 use crate::cache::writer::Writers;
 use crate::digest::{Blob, Digest};
 use crate::error::{ErrorKind, Result};
@@ -31,7 +31,7 @@ pub(in crate::cache) struct Expander {
     imports: Arc<Imports>,
     manifests: Arc<Manifests>,
     #[new(default)]
-    in_progress: Recent<(), 0>,
+    in_progress: Turns,
     #[new(value = "Turnstile::new(MOST_AT_ONCE)")]
     turns: Arc<Turnstile>,
 }

@@ -125,7 +125,7 @@ impl SaveList {
                     stored_bytes: manifest.stored_size(),
                     saved: clock::format(label.written),
                     age_seconds: clock::since(label.written).as_secs(),
-                    last_used: clock::format(used.min(clock::now())),
+                    last_used: clock::format_past(used),
                     expires: manifest.expires.map(clock::format),
                     shared,
                 });

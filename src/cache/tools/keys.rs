@@ -134,7 +134,7 @@ impl ToolKeys {
                     stored_bytes: size,
                     saved: clock::format(label.written),
                     age_seconds: clock::since(label.written).as_secs(),
-                    last_used: clock::format(used.min(clock::now())),
+                    last_used: clock::format_past(used),
                     expires: None,
                     shared: true,
                 });

@@ -28,7 +28,7 @@ pub(crate) use waiting::LOCK_PATIENCE;
 
 use super::dir::Dir;
 use super::shared::{Mapping, SLOTS, open_runtime_file};
-use crate::clock::Backoff;
+use crate::backoff::Backoff;
 use crate::digest::Digest;
 use crate::error::{Context, Line, Result};
 use crate::wait::{Budget, Wait};

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use super::slot_key;
 use super::{LockKey, Locks, Process};
-use crate::clock::Backoff;
+use crate::backoff::Backoff;
 use crate::error::{Result, err};
 use crate::wait::Wait;
 

@@ -73,7 +73,7 @@ impl Record {
     }
 
     pub fn is_expired(&self) -> bool {
-        self.expires.is_some_and(|expires| expires <= clock::now())
+        clock::has_passed(self.expires)
     }
 }
 

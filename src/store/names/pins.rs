@@ -28,7 +28,7 @@ pub(crate) struct PinReader {
 }
 
 impl PinReader {
-    /// The pins that may have changed since the last call, and [`Store::edits`] of this instant.
+    /// The pins that may have changed since the last call, and [`crate::store::Areas::edits`] of this instant.
     pub fn changes(&mut self, wait: Wait, names: &Names) -> Result<(u64, PinChanges)> {
         let _frozen = names.areas.edit(wait, Area::PINS)?;
         let edits = names.areas.edits(Area::PINS);

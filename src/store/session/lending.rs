@@ -11,7 +11,8 @@ use std::sync::atomic::Ordering;
 
 use serde::{Deserialize, Serialize};
 
-use super::{MOUNT, Session, own_version};
+use super::descriptions::MOUNT;
+use super::{Session, own_version};
 use crate::error::{Result, err};
 use crate::store::dir::Dir;
 use crate::store::locks::Locks;

@@ -4,32 +4,27 @@
 //! `staging/` with the slot and a token. A file there is a leftover once the slot is unlocked or has
 //! another token.
 
+mod descriptions;
 mod lending;
 mod mending;
 mod peers;
 
 use std::ffi::{OsStr, OsString};
-use std::fs::File;
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use parking_lot::Mutex;
-use rustix::fs::OFlags;
-use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
 
+pub(crate) use self::descriptions::{MountInfo, ServerInfo};
 use self::lending::Inheritance;
 pub(crate) use self::lending::{Loan, Seat};
 use self::peers::own_version;
 use super::dir::Dir;
-use super::locks::{Domain, Hold, Lock, Locks, Process, slot_key, unannounced_holds};
+use super::locks::{Hold, Lock, Locks, slot_key, unannounced_holds};
 use super::shared::{Mapping, SLOTS, Slot};
-use super::{Presence, RUN, STAGING};
-use crate::error::{Context, Result, err};
+use super::{Presence, STAGING};
+use crate::error::{Result, err};
 
-const LOG: &str = "log";
-const MOUNT: &str = "mount";
 /// Stands in for the token of a live process after `run/state` was overwritten.
 const UNKNOWN_TOKEN: u64 = 1 << 32;
 
@@ -46,31 +41,6 @@ pub(crate) struct Session {
     slot_lock: Option<Lock>,
     inheritance: Mutex<Option<Inheritance>>,
     _unannounced: Option<Hold>,
-}
-
-/// What a mount tells `status` about itself.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct MountInfo {
-    pub path: String,
-    /// The process that was started. A tree that the kernel serves has none.
-    pub pid: Option<u32>,
-    /// The one that serves. The first release has no other.
-    pub worker: Option<u32>,
-    pub read_only: bool,
-    pub tree: Option<crate::Id>,
-    /// Where it logs, if not to its standard error.
-    pub log: Option<String>,
-    /// Why it takes the remote to be down, if it does.
-    pub remote_outage: Option<String>,
-}
-
-/// What an HTTP server tells `status` and `env` about itself.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct ServerInfo {
-    pub address: std::net::SocketAddr,
-    pub pid: u32,
-    pub read_only: bool,
-    pub no_auth: bool,
 }
 
 impl Session {
@@ -264,60 +234,9 @@ impl Session {
         }
     }
 
-    pub fn describe_mount(&self, info: &MountInfo) -> Result<()> {
-        self.describe(MOUNT, info)
-    }
-
-    pub fn describe_server(&self, info: &ServerInfo) -> Result<()> {
-        self.describe("server", info)
-    }
-
-    fn describe(&self, kind: &str, info: &impl Serialize) -> Result<()> {
-        let text = serde_json::to_vec(info).cannot(|| format!("describe the {kind}"))?;
-        let (staging, name) = (self.staging_dir()?, self.file_name(self.locks.slot, kind));
-        staging.write_to(&self.new_file_name(), &text, &staging, &name)
-    }
-
-    pub fn mounts(&self) -> Result<Vec<MountInfo>> {
-        let mut mounts = self.described(MOUNT, |mount: &MountInfo| mount.path.clone())?;
-        mounts.iter_mut().for_each(|mount| mount.worker = mount.worker.or(mount.pid));
-        Ok(mounts)
-    }
-
-    /// Those that take writes come first.
-    pub fn servers(&self) -> Result<Vec<ServerInfo>> {
-        let mut servers =
-            self.described("server", |server: &ServerInfo| (server.read_only, server.address))?;
-        // After a reload, the old worker may still be finishing its connections.
-        servers.dedup_by_key(|server| (server.address, server.pid));
-        Ok(servers)
-    }
-
-    fn described<T: DeserializeOwned, K: Ord>(
-        &self,
-        kind: &str,
-        order: fn(&T) -> K,
-    ) -> Result<Vec<T>> {
-        let mut found = Vec::new();
-        for (_, Process { slot, .. }) in self.locks.holders(Domain::Session)? {
-            let path = format!("{STAGING}/{}", self.file_name(slot, kind));
-            let text = self.root.read(path, 1 << 16)?.unwrap_or_default();
-            found.extend(serde_json::from_slice(&text));
-        }
-        found.sort_by_key(order);
-        Ok(found)
-    }
-
-    /// The log that daemons in the background share, and its path. A long one is moved aside first.
-    pub fn open_log(&self) -> Result<(File, PathBuf)> {
-        const LONG: u64 = 128 << 10;
-        let run = &self.locks.run;
-        if run.stat(LOG)?.is_some_and(|log| log.size > LONG) {
-            // Another daemon may be doing the same.
-            let _ = run.rename(LOG.as_ref(), run, "log.old".as_ref());
-        }
-        let file = run.open_writable(LOG, OFlags::CREATE | OFlags::APPEND)?;
-        Ok((file, self.root.path().join(RUN).join(LOG)))
+    /// Replaces a small file atomically, by way of `staging/`.
+    pub(super) fn write_file(&self, bytes: &[u8], to: &Dir, name: &str) -> Result<()> {
+        self.staging_dir()?.write_to(&self.new_file_name(), bytes, to, name)
     }
 }
 

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::Session;
-use crate::clock::Backoff;
+use crate::backoff::Backoff;
 use crate::error::{Result, err};
 use crate::seam;
 use crate::store::locks::{Domain, Process, slot_key};

@@ -8,6 +8,7 @@ use std::path::{Component, Path, PathBuf};
 use globset::{Glob, GlobSet, GlobSetBuilder};
 
 use crate::error::{Context, Result, err};
+use crate::os::real_path;
 use crate::tree::save::SavedPath;
 
 /// By this, a path is paired with one of another job.
@@ -28,24 +29,16 @@ pub(crate) fn identity_of(path: &Path) -> PathBuf {
         .unwrap_or_else(|| plain(path))
 }
 
-/// An absolute path without symlinks, as far as it exists.
-pub(super) fn real(path: &Path) -> PathBuf {
-    let path = &std::path::absolute(path).unwrap_or_else(|_| path.into());
-    let resolve =
-        |known: &Path| Some(known.canonicalize().ok()?.join(path.strip_prefix(known).ok()?));
-    path.ancestors().find_map(resolve).unwrap_or_else(|| path.into())
-}
-
 /// For each path, whether the way to it leads through another that `counts`. Such a one is dealt with as a part of
 /// the other: by its own name, a restore would follow whatever symlinks the save has put on the way.
 pub(super) fn nested(paths: &[PathBuf], counts: impl Fn(usize) -> bool) -> Result<Vec<bool>> {
     let absolute = |path| std::path::absolute(path).cannot(|| format!("find {path:?}"));
     let absolute = paths.iter().map(absolute).collect::<Result<Vec<_>>>()?;
-    let ends = Vec::from_iter(absolute.iter().map(|path| real(path)));
+    let ends = Vec::from_iter(absolute.iter().map(|path| real_path(path)));
     let is_nested = |(index, path): (usize, &PathBuf)| {
         // Above a `..`, the way has left those directories again.
         let way = path.ancestors().skip(1).take_while(|step| step.file_name().is_some());
-        let way = Vec::from_iter(way.map(real));
+        let way = Vec::from_iter(way.map(real_path));
         ends.iter().enumerate().filter(|&(other, _)| other != index && counts(other)).any(
             |(other, end)| match *end == ends[index] {
                 true => other < index,

@@ -10,11 +10,12 @@ use std::thread;
 
 use rustix::fs::CWD;
 
-use super::paths::{nested, pair, real};
+use super::paths::{nested, pair};
 use super::sources::Comparison;
 use super::{Selection, read_object};
 use crate::digest::Blob;
 use crate::error::{Context, ErrorKind, Result, err};
+use crate::os::real_path;
 use crate::progress::Progress;
 use crate::transfer::destination::{is_empty_directory, parent_of};
 use crate::transfer::site::{OpenDirectory, Site, unlock};
@@ -144,8 +145,8 @@ impl<'a> Checked<'a> {
 
     /// Fails if restoring `top` at `path` would write in `cache`, or replace the way to it.
     fn check_spares(&self, top: usize, path: &Path, cache: &Path) -> Result<()> {
-        let (outline, mut folder, real_cache) = (&self.outline, top, real(cache));
-        let Ok(way) = real_cache.strip_prefix(real(path)) else { return Ok(()) };
+        let (outline, mut folder, real_cache) = (&self.outline, top, real_path(cache));
+        let Ok(way) = real_cache.strip_prefix(real_path(path)) else { return Ok(()) };
         for name in way {
             match outline.children(folder).find(|&child| outline.name(child) == name) {
                 Some(child) => folder = child,

@@ -1,0 +1,97 @@
+//! What daemons tell others of themselves: in a note for `status`, and in their log.
+
+use std::fs::File;
+use std::path::PathBuf;
+
+use rustix::fs::OFlags;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use super::Session;
+use crate::error::{Context, Result};
+use crate::store::{Domain, Process, RUN, STAGING};
+
+const LOG: &str = "log";
+pub(super) const MOUNT: &str = "mount";
+
+/// What a mount tells `status` about itself.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct MountInfo {
+    pub path: String,
+    /// The process that was started. A tree that the kernel serves has none.
+    pub pid: Option<u32>,
+    /// The one that serves. The first release has no other.
+    pub worker: Option<u32>,
+    pub read_only: bool,
+    pub tree: Option<crate::Id>,
+    /// Where it logs, if not to its standard error.
+    pub log: Option<String>,
+    /// Why it takes the remote to be down, if it does.
+    pub remote_outage: Option<String>,
+}
+
+/// What an HTTP server tells `status` and `env` about itself.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct ServerInfo {
+    pub address: std::net::SocketAddr,
+    pub pid: u32,
+    pub read_only: bool,
+    pub no_auth: bool,
+}
+
+impl Session {
+    pub fn describe_mount(&self, info: &MountInfo) -> Result<()> {
+        self.describe(MOUNT, info)
+    }
+
+    pub fn describe_server(&self, info: &ServerInfo) -> Result<()> {
+        self.describe("server", info)
+    }
+
+    fn describe(&self, kind: &str, info: &impl Serialize) -> Result<()> {
+        let text = serde_json::to_vec(info).cannot(|| format!("describe the {kind}"))?;
+        self.write_file(&text, &self.staging_dir()?, &self.file_name(self.locks.slot, kind))
+    }
+
+    pub fn mounts(&self) -> Result<Vec<MountInfo>> {
+        let mut mounts = self.described(MOUNT, |mount: &MountInfo| mount.path.clone())?;
+        mounts.iter_mut().for_each(|mount| mount.worker = mount.worker.or(mount.pid));
+        Ok(mounts)
+    }
+
+    /// Those that take writes come first.
+    pub fn servers(&self) -> Result<Vec<ServerInfo>> {
+        let mut servers =
+            self.described("server", |server: &ServerInfo| (server.read_only, server.address))?;
+        // After a reload, the old worker may still be finishing its connections.
+        servers.dedup_by_key(|server| (server.address, server.pid));
+        Ok(servers)
+    }
+
+    fn described<T: DeserializeOwned, K: Ord>(
+        &self,
+        kind: &str,
+        order: fn(&T) -> K,
+    ) -> Result<Vec<T>> {
+        let mut found = Vec::new();
+        for (_, Process { slot, .. }) in self.locks.holders(Domain::Session)? {
+            let path = format!("{STAGING}/{}", self.file_name(slot, kind));
+            let text = self.root.read(path, 1 << 16)?.unwrap_or_default();
+            found.extend(serde_json::from_slice(&text));
+        }
+        found.sort_by_key(order);
+        Ok(found)
+    }
+
+    /// The log that daemons in the background share, and its path. A long one is moved aside first.
+    pub fn open_log(&self) -> Result<(File, PathBuf)> {
+        const LONG: u64 = 128 << 10;
+        let run = &self.locks.run;
+        if run.stat(LOG)?.is_some_and(|log| log.size > LONG) {
+            // Another daemon may be doing the same.
+            let _ = run.rename(LOG.as_ref(), run, "log.old".as_ref());
+        }
+        let file = run.open_writable(LOG, OFlags::CREATE | OFlags::APPEND)?;
+        Ok((file, self.root.path().join(RUN).join(LOG)))
+    }
+}
