@@ -32,9 +32,9 @@ impl Digest {
     /// Reads the one spelling that file names use: 64 lower-case hex digits.
     pub(crate) fn from_hex(text: impl AsRef<[u8]>) -> Option<Self> {
         let text = text.as_ref();
-        let mut bytes = [0; 32];
-        hex::decode_to_slice(text, &mut bytes).ok()?;
-        (!text.iter().any(u8::is_ascii_uppercase)).then_some(Self(bytes))
+        let bytes = const_hex::decode_to_array(text).ok()?;
+        // The decoder also takes capitals, and `0x` in front.
+        (const_hex::Buffer::<32>::new().format(&bytes).as_bytes() == text).then_some(Self(bytes))
     }
 
     /// The digest that the file `name` stands for, if it belongs in `shard`.
@@ -63,9 +63,7 @@ impl From<[u8; 32]> for Digest {
 
 impl fmt::Display for Digest {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mut text = [0; 64];
-        hex::encode_to_slice(self.0, &mut text).map_err(|_| fmt::Error)?;
-        f.write_str(str::from_utf8(&text).map_err(|_| fmt::Error)?)
+        f.write_str(const_hex::Buffer::<32>::new().format(&self.0))
     }
 }
 

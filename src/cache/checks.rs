@@ -66,7 +66,7 @@ impl Checks {
             if Digest::of(&bytes) != blob.digest {
                 return Ok(None);
             }
-            self.trust(blob.digest, file.meta.checked_as());
+            self.trust_hashed(&file);
         }
         Ok(Some(bytes))
     }
@@ -94,8 +94,12 @@ impl Checks {
                 return Ok(None);
             }
         }
-        seam::reach("copy-checked");
-        self.trust(digest, file.meta.checked_as());
+        self.trust_hashed(&file);
         Ok(Some(file))
+    }
+
+    fn trust_hashed(&self, file: &StoredFile) {
+        seam::reach("copy-checked");
+        self.trust(file.digest, file.meta.checked_as());
     }
 }

@@ -17,6 +17,7 @@ mod loading;
 mod names;
 mod operations;
 mod packing;
+mod read_ahead;
 mod reader;
 mod reasons;
 mod recent;
@@ -57,6 +58,7 @@ use loading::Loader;
 pub(crate) use names::{Condition, NameEditor, NameWrite};
 pub(crate) use operations::Operations;
 use packing::Packer;
+pub(crate) use read_ahead::ReadAhead;
 use reader::lost;
 pub(crate) use reader::{Reader, ReaderRecord, Readers};
 use reasons::Reasons;
@@ -113,6 +115,7 @@ pub(crate) struct Parts {
     /// The process that others know this one by.
     pub pid: u32,
     pub readers: Arc<Readers>,
+    pub read_ahead: Arc<ReadAhead>,
     pub writers: Arc<Writers>,
     pub catalog: Arc<Catalog>,
     pub inherited_holds: Arc<InheritedHolds>,
@@ -162,8 +165,8 @@ impl Cache {
         let imports = wire!(Imports: limits, staging, publisher, claims, room, writers);
         let surveys = wire!(Surveys: locks, areas, removals, objects, uses, checks);
         let unpacker = wire!(Unpacker: locks, limits, objects, remote_state, upstream, transfers, fetcher, surveys, imports);
-        let readers =
-            wire!(Readers: locks, objects, uses, counters, upstream, checks, fetcher, unpacker);
+        let read_ahead = wire!(ReadAhead: checks);
+        let readers = wire!(Readers: locks, objects, uses, counters, upstream, checks, fetcher, unpacker, read_ahead);
         let manifests = wire!(Manifests: locks, remote_state, upstream, checks, fetcher);
         let save_list = wire!(SaveList: names, objects, upstream);
         let save_keys =
@@ -196,6 +199,7 @@ impl Cache {
             number: root.number(),
             pid: session.pid(),
             readers,
+            read_ahead,
             writers,
             catalog,
             inherited_holds: wire!(InheritedHolds: locks),

@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::Hold;
 use super::checks::{Checks, Rigour};
 use super::fetch::Fetcher;
+use super::read_ahead::ReadAhead;
 use super::unpacking::Unpacker;
 use super::upstream::Upstream;
 use super::writer::Published;
@@ -31,6 +32,7 @@ pub(crate) struct Readers {
     checks: Arc<Checks>,
     fetcher: Arc<Fetcher>,
     unpacker: Arc<Unpacker>,
+    read_ahead: Arc<ReadAhead>,
 }
 
 /// An object that is held. It gives no byte that has not been checked.
@@ -142,6 +144,14 @@ impl Readers {
         offset: u64,
         len: usize,
     ) -> Result<Vec<u8>> {
+        if offset == 0
+            && blob.size < MAPPABLE_SIZE
+            && let Some(mut bytes) = self.read_ahead.arrive_at(blob)
+        {
+            bytes.truncate(len);
+            self.count_hit(blob);
+            return Ok(bytes);
+        }
         // Only a request that has found the member absent gets this budget.
         if budget.remote().is_ok() && self.objects.stat(blob.digest)?.is_none() {
             self.fetch_with_neighbours(budget, tree, blob)?;

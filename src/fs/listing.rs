@@ -11,7 +11,7 @@ use super::handles::{Caching, Cursor, Handle, OpenDirectory, Opened};
 use super::layout::MountDir;
 use super::node::{Node, TreeDir};
 use super::{Answer, Entries, Found, Handles, Inodes, Op, Options, Quotas, ScratchNames, TreeDirs};
-use crate::cache::{Catalog, Kind, Resolver};
+use crate::cache::{Catalog, Kind, ReadAhead, Resolver};
 use crate::digest::Digest;
 use crate::wait::Wait;
 
@@ -62,6 +62,7 @@ pub(crate) struct Listings {
     entries: Arc<Entries>,
     scratch_names: Arc<ScratchNames>,
     tree_dirs: Arc<TreeDirs>,
+    read_ahead: Arc<ReadAhead>,
 }
 
 impl Listings {
@@ -204,6 +205,9 @@ impl Listings {
         }
         let entries = directory.entries_from(skipped as usize);
         let listed = entries.zip(DOTS + skipped + 1..).take(most).map(|(entry, offset)| {
+            if let (Kind::File { blob, .. }, Some(_)) = (&entry.kind, self.options.tree) {
+                self.read_ahead.note_listed(*blob);
+            }
             let found = self.tree_dirs.member(op, (ino, dir, &directory), &entry)?;
             Ok(Listed { name: (*entry.name).into(), offset, found })
         });

@@ -64,7 +64,7 @@ use trees::TreeDirs;
 use verdict::Verdicts;
 use writing::Drafts;
 
-use crate::cache::{Caller, Hold, Owner, Parts, Properties};
+use crate::cache::{Caller, Hold, Owner, Parts, Properties, ReadAhead};
 use crate::digest::Digest;
 use crate::error::{Error, Need};
 use crate::id::Id;
@@ -134,6 +134,7 @@ pub(crate) struct Fs {
     pub metadata: Arc<Metadata>,
     pub files: Arc<Files>,
     pub control: Arc<Control>,
+    pub read_ahead: Arc<ReadAhead>,
     owner: u32,
     last_answers: Arc<LastAnswers>,
     scratch_names: Arc<ScratchNames>,
@@ -150,7 +151,7 @@ impl Fs {
         options: Options,
         takeover: Takeover,
     ) -> crate::Result<(Self, Unfinished)> {
-        let Parts { owner, readers, writers, catalog, trees, directories, .. } = cache;
+        let Parts { owner, readers, writers, catalog, trees, directories, read_ahead, .. } = cache;
         let Parts { resolver, name_editor, imports, operations, inherited_holds, pid, .. } = cache;
         let Takeover { ledger, first_number, loss, kernel } = takeover;
         let (ledger, records) = Ledger::open(ledger, first_number)?;
@@ -179,7 +180,8 @@ impl Fs {
         suspects_below.inspect(|&below| suspects.suspect(below));
         let unfinished = succession.resume(wait, estate, loss);
         let fs = Self {
-            listings: wire!(Listings: options, catalog, resolver, inodes, handles, quotas, entries, scratch_names, tree_dirs),
+            listings: wire!(Listings: options, catalog, resolver, inodes, handles, quotas, entries, scratch_names, tree_dirs, read_ahead),
+            read_ahead: read_ahead.clone(),
             metadata: wire!(Metadata: catalog, inodes, objects, drafts),
             files,
             control,

@@ -63,7 +63,7 @@ impl<'a, R: BufRead> Requests<'a, R> {
             err!(Invalid, "this is no request of Go's: {cause}; `digestfs env go` shows how Go is to start go-cache")
         })?;
         let decode = |text: &Option<String>| BASE64_STANDARD.decode(text.as_deref()?).ok();
-        let key = ToolKey::new("go", &hex::encode(decode(&wire.action).unwrap_or_default()));
+        let key = ToolKey::new("go", &const_hex::encode(decode(&wire.action).unwrap_or_default()));
         let command = match &*wire.command {
             "get" => key.map(Command::Get),
             "put" => {

@@ -57,7 +57,7 @@ impl Upgrade {
             undo()?;
             format::set_version(&self.root, format::FIRST).and(Err(error))
         })?;
-        log::warn!("the store has format 2 from now on, which the first release cannot open");
+        log::info!("the store has format 2 from now on, which the first release cannot open");
         Ok(())
     }
 }

@@ -1,7 +1,8 @@
 //! `mount --tree`.
 
 use std::fs;
-use std::path::Path;
+use std::io::Read;
+use std::path::{Path, PathBuf};
 use std::thread;
 
 use rustix::mount::{MountFlags, mount_remount};
@@ -91,6 +92,50 @@ fn damage_is_never_served_and_the_right_bytes_mend_it() {
         sandbox.put(blob);
     }
     tree.assert_at(&mount.root);
+}
+
+/// Six files, and their paths in the order of the listing.
+fn listed_files(sandbox: &Sandbox) -> (Mount, Vec<(PathBuf, Blob)>) {
+    let blobs = Vec::from_iter((0..6).map(|seed| Blob::seeded(seed, 40 * KIB)));
+    let tree = Tree::of(blobs.iter().map(|blob| (&blob.hex, file(&*blob.bytes))));
+    let mount = sandbox.mount(&["--tree", &tree.put(sandbox)]);
+    let paths = fs::read_dir(&mount.root).unwrap().map(|entry| entry.unwrap().path());
+    let blob_at = |path: &PathBuf| blobs.iter().find(|it| path.ends_with(&it.hex)).unwrap().clone();
+    (mount, paths.map(|path| (path.clone(), blob_at(&path))).collect())
+}
+
+#[test]
+fn a_reader_that_follows_the_listing_has_its_next_file_read_ahead() {
+    let sandbox = Sandbox::begin();
+    let (steered, seams) = sandbox.steered();
+    let (_mount, files) = listed_files(&steered);
+    let is_opened = |n: usize| seams.disk_log().iter().any(|line| line.contains(&files[n].1.hex));
+    seams.watch_disk();
+    for (path, blob) in [&files[3], &files[0], &files[1]] {
+        assert_eq!(fs::read(path).unwrap(), blob.bytes);
+    }
+    eventually("the third file is read ahead", || is_opened(2));
+    assert!(!is_opened(4), "one read is no run");
+
+    // The kernel asks for less than the whole file.
+    let (mut third, mut start) = (fs::File::open(&files[2].0).unwrap(), [0; 10]);
+    third.read_exact(&mut start).unwrap();
+    assert_eq!(start, files[2].1.bytes[..10]);
+    assert_eq!(fs::read(&files[2].0).unwrap(), files[2].1.bytes);
+}
+
+#[test]
+fn damage_is_not_served_from_a_file_that_was_read_ahead() {
+    let sandbox = Sandbox::begin();
+    let (_mount, files) = listed_files(&sandbox);
+    sandbox.damage(&files[3].1.hex);
+    for (index, (path, blob)) in files.iter().enumerate() {
+        match index {
+            3 => assert_eq!(errno(fs::read(path)), libc::EIO),
+            _ => assert_eq!(fs::read(path).unwrap(), blob.bytes),
+        }
+    }
+    assert!(!sandbox.stores(&files[3].1));
 }
 
 #[test]
