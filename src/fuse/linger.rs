@@ -16,7 +16,7 @@ use super::Device;
 const MOMENT: Duration = Duration::from_micros(60);
 /// The longest that a request waits for a thread because the leader is at a slow one is twice this.
 const ABSENCE: Duration = Duration::from_millis(1);
-/// This many requests in a row that were already waiting show that there is more than one caller.
+/// When it has found this many requests waiting in a row, the leader has more work than it can do.
 const BACKLOG: u32 = 6;
 /// For how many of the leader's answers the others then stay.
 const CROWDED: u64 = 256;
@@ -32,12 +32,14 @@ struct State {
     leader: Option<ThreadId>,
     answers: u64,
     backlog: u32,
+    last_caller: u32,
     crowded_until: u64,
 }
 
 impl Linger {
-    /// Returns when this thread should read the next request.
-    pub fn for_next_request(&self, device: &Device) {
+    /// Returns when this thread should read the next request. The last came from the thread `caller`,
+    /// or from the kernel itself if that is 0, and `took` this long.
+    pub fn for_next_request(&self, device: &Device, caller: u32, took: Duration) {
         let (Ok(device), own) = (device.connected(), thread::current().id()) else { return };
         let is_quiet = || {
             poll(&mut [PollFd::new(&device.lane, PollFlags::IN)], Some(&Timespec::default()))
@@ -48,8 +50,10 @@ impl Linger {
             return self.stand_aside(state);
         }
         state.answers += 1;
+        let is_another = caller != 0 && std::mem::replace(&mut state.last_caller, caller) != caller;
         if !is_quiet() {
-            state.backlog += 1;
+            // One caller alone is often that quick, and more threads would only slow it down.
+            state.backlog += u32::from(is_another || took > MOMENT);
             if state.backlog >= BACKLOG {
                 state.crowded_until = state.answers + CROWDED;
                 self.needed.notify_all();
