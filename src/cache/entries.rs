@@ -93,11 +93,7 @@ impl Entries {
             };
             let (wait, owner) = (budget.disk()?, self.names.read(key)?.and_then(|old| old.owner));
             let record = Record { target, owner, ..entry.clone() };
-            let mut prepared =
-                self.room.with(budget, 0, || self.names.prepare(wait, &record, None))?;
-            if self.room.with(budget, 0, || {
-                self.names.swap(wait, key, version, Some(&mut prepared), || true)
-            })? {
+            if self.room.swap_name(wait, key, version, &record, None)? {
                 self.names.sync(wait, key)?;
                 self.discard(wait, hash, &entry, None)?;
                 // If it came back after power loss, it would undo what has been done to the ref since.

@@ -157,7 +157,7 @@ impl Cache {
         let collector = wire!(Collector: store);
         let upstream = wire!(Upstream: root, settings, areas, counters, remote_state);
         let transfers = wire!(Transfers: locks, remote_state);
-        let room = wire!(Room: collector);
+        let room = wire!(Room: collector, names);
         let checks = wire!(Checks: settings, objects);
         let writers = wire!(Writers: limits, staging, publisher, events, room, checks);
         let fetcher =

@@ -7,13 +7,15 @@ use derive_new::new;
 
 use crate::error::{ErrorKind, Result};
 use crate::gc::Collector;
-use crate::store::{BLOCK, LOCK_PATIENCE};
+use crate::namespace::NameKey;
+use crate::store::{BLOCK, LOCK_PATIENCE, NameVersion, Names, Record};
 use crate::units::size;
-use crate::wait::Budget;
+use crate::wait::{Budget, Wait};
 
 #[derive(new)]
 pub(super) struct Room {
     collector: Arc<Collector>,
+    names: Arc<Names>,
 }
 
 impl Room {
@@ -55,5 +57,18 @@ impl Room {
                 )));
             }
         }
+    }
+
+    /// Gives a name `record`, unless it has changed since `version`. `user` waits for its upload.
+    pub fn swap_name(
+        &self,
+        wait: Wait,
+        name: &NameKey,
+        version: NameVersion,
+        record: &Record,
+        user: Option<u32>,
+    ) -> Result<bool> {
+        let mut prepared = self.with(*wait, 0, || self.names.prepare(wait, record, user))?;
+        self.with(*wait, 0, || self.names.swap(wait, name, version, Some(&mut prepared), || true))
     }
 }

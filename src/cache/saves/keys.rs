@@ -13,7 +13,7 @@ use crate::error::{Result, err};
 use crate::namespace::{NameKey, Namespace, SaveKey};
 use crate::remote::Key;
 use crate::route::Route;
-use crate::store::{Label, Limits, NameVersion, Names, Objects, Record, RemoteItem, Upgrade};
+use crate::store::{Label, Limits, Names, Objects, Record, RemoteItem, Upgrade};
 use crate::wait::{Asks, Wait};
 use crate::{clock, seam};
 
@@ -63,7 +63,7 @@ impl SaveKeys {
                 return Err(err!(Conflict, "the key has a save already"));
             }
             seam::reach("name-checked");
-            if self.swap(wait, &name, version, &record, caller.user())? {
+            if self.room.swap_name(wait, &name, version, &record, caller.user())? {
                 break;
             }
         }
@@ -83,7 +83,7 @@ impl SaveKeys {
             // It comes once for its key, and once for each prefix.
             let (version, old) = self.names.read_versioned(&name)?;
             if old.is_some_and(|old| old.target == record.target)
-                || self.swap(wait, &name, version, &record, None)?
+                || self.room.swap_name(wait, &name, version, &record, None)?
             {
                 return self.names.sync(wait, &name);
             }
@@ -143,7 +143,7 @@ impl SaveKeys {
         self.note_tree(wait, &save, None)?;
         let record = Record { synced: Some(clock::now()), ..record_from_afar(&save, Route::NONE) };
         seam::reach("name-loaded");
-        while !self.swap(wait, name, version, &record, None)? {
+        while !self.room.swap_name(wait, name, version, &record, None)? {
             // A version can move for another name's sake. If this one was changed or removed, that stands.
             let (later, current) = self.names.read_versioned(name)?;
             if current != old || !self.upstream.is_worth_asking(RemoteItem::Name(name.hash())) {
@@ -169,24 +169,11 @@ impl SaveKeys {
             let is_alive =
                 |old: &Record| matches!(self.objects.stat(old.target.digest()), Ok(Some(_)));
             if old.is_some_and(|old| old == record || untrusted.is_some() && is_alive(&old))
-                || self.swap(wait, &name, version, &record, None)?
+                || self.room.swap_name(wait, &name, version, &record, None)?
             {
                 return Ok(());
             }
         }
-    }
-
-    fn swap(
-        &self,
-        wait: Wait,
-        name: &NameKey,
-        version: NameVersion,
-        record: &Record,
-        user: Option<u32>,
-    ) -> Result<bool> {
-        let mut prepared = self.room.with(*wait, 0, || self.names.prepare(wait, record, user))?;
-        self.room
-            .with(*wait, 0, || self.names.swap(wait, name, version, Some(&mut prepared), || true))
     }
 
     /// A save that can never fit is refused before it has evicted anything.
