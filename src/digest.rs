@@ -42,6 +42,11 @@ impl Digest {
         Self::from_hex(name.as_encoded_bytes()).filter(|digest| digest.shard() == shard)
     }
 
+    /// The digest in a name of the form `<hex>.<random>`.
+    pub(crate) fn from_stem(name: &OsStr) -> Option<Self> {
+        Self::from_hex(name.to_str()?.split_once('.')?.0)
+    }
+
     /// The first byte, which picks the directory that the object lies in.
     pub(crate) fn shard(&self) -> u8 {
         self.0[0]

@@ -13,11 +13,12 @@ use super::checks::{Checks, Rigour};
 use super::{Hold, Trees, lost, missing};
 use crate::digest::{Blob, Digest};
 use crate::error::Result;
+use crate::id::Id;
 use crate::progress::Progress;
 use crate::store::{Anchors, Dir, Domain, Limits, LockKey, Locks, Marks, Meta, Objects, Uses};
 use crate::tree::{self, Kind, Outline};
 use crate::wait::Wait;
-use crate::{clock, parallel};
+use crate::{clock, parallel, seam};
 
 #[derive(new)]
 #[new(visibility = "pub(super)")]
@@ -55,7 +56,13 @@ impl Exports {
             .check(wait, root, progress)
             .or_else(|_| self.fetch_and_check(wait, root, progress))?;
         self.anchors.sweep()?;
-        Ok(Export { root, outline, anchor: self.anchors.add(wait, root, mount_point)?, _hold })
+        seam::reach("tree-checked");
+        let anchor = self.anchors.add(wait, root, mount_point)?;
+        // A collector that has found neither the root nor an anchor for the hold would not look again.
+        if !self.objects.has(root)? {
+            return Err(missing(Id::Tree(root)));
+        }
+        Ok(Export { root, outline, anchor, _hold })
     }
 
     /// A check puts damaged copies in quarantine, so the second round fetches those.

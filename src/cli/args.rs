@@ -103,7 +103,7 @@ pub(super) enum Command {
         renew: bool,
     },
 
-    /// Be Go's build cache, as its GOCACHEPROG; needs no server
+    /// Run as Go's GOCACHEPROG helper; needs no server
     GoCache {
         /// Only read
         #[arg(long)]
@@ -149,7 +149,7 @@ pub(super) enum Command {
         restoring: Restoring,
     },
 
-    /// Restore, and unless that was exact, run a command and save what it made
+    /// Restore by key; on a miss or a fallback, run a command and save its output
     ///
     /// KEY gets a hash appended that covers --key-from, the platform, the paths' names and the command.
     /// Exits as the command does. Trouble with the cache is only a warning.
@@ -302,7 +302,7 @@ pub(super) struct Mount {
     /// Show the tree's entries as this user's and writable by them, for an overlay: NAME, UID or UID:GID
     #[arg(long, value_name = "USER", requires = "tree")]
     pub owner: Option<String>,
-    /// Check the whole tree now, and let the kernel serve it to all users, with no daemon; needs root and Linux 6.5
+    /// Let the kernel serve the tree to all users, with no daemon, once all its files have been hashed since boot; needs root and Linux 6.5
     #[arg(long, requires = "tree", conflicts_with = "metrics_listen")]
     pub kernel: bool,
     /// Let every user write keys that all users and hosts believe
@@ -426,10 +426,10 @@ pub(super) struct Saving {
 
 #[derive(Args)]
 pub(super) struct Restoring {
-    /// Try this key next, or if it ends in / or -, the newest that begins so; may be repeated
+    /// Try this key next, or if it ends in / or -, the newest save with that prefix; may be repeated
     #[arg(long, value_name = "KEY")]
     pub fallback: Vec<SaveKey>,
-    /// Restore nothing, but answer as if; `cached` then still skips its command on a hit
+    /// Report what would be restored, and write nothing; `cached` then still skips its command on a hit
     #[arg(long)]
     pub check: bool,
 }

@@ -100,7 +100,7 @@ fn print_status(status: &Status) -> io::Result<()> {
         )?;
     }
     if let crashes @ 1.. = status.worker_crashes {
-        row("crashes", format!("{crashes} of mounts' workers; their logs say how"))?;
+        row("crashes", format!("{crashes}; the mounts' logs say how their workers died"))?;
     }
     for server in &status.servers {
         let kind = if server.read_only { ", read-only" } else { "" };

@@ -120,12 +120,15 @@ impl Dispatcher {
         work: impl Fn(&Fs, &Op) -> Answer<T> + Send + 'static,
         answer: impl FnOnce(&Fs, R, T) + Send + 'static,
     ) {
-        let (caller, began) = (call.op.thread, Instant::now());
+        let caller = (!call.name.starts_with("release")).then_some(call.op.thread);
+        let began = Instant::now();
         if !self.replay.is_over() {
             let (this, message) = (self.clone(), message());
             self.replay.hold(move || _ = this.start(call, || message, reply, work, answer));
         } else if self.start(call, message, reply, work, answer) {
-            self.linger.for_next_request(&self.device, caller, began.elapsed());
+            let took = began.elapsed();
+            self.fs.read_ahead.prepare_next();
+            self.linger.for_next_request(&self.device, caller, took);
         }
     }
 

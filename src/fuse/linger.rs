@@ -38,8 +38,8 @@ struct State {
 
 impl Linger {
     /// Returns when this thread should read the next request. The last came from the thread `caller`,
-    /// or from the kernel itself if that is 0, and `took` this long.
-    pub fn for_next_request(&self, device: &Device, caller: u32, took: Duration) {
+    /// if anyone waited for it, and `took` this long.
+    pub fn for_next_request(&self, device: &Device, caller: Option<u32>, took: Duration) {
         let (Ok(device), own) = (device.connected(), thread::current().id()) else { return };
         let is_quiet = || {
             poll(&mut [PollFd::new(&device.lane, PollFlags::IN)], Some(&Timespec::default()))
@@ -50,7 +50,9 @@ impl Linger {
             return self.stand_aside(state);
         }
         state.answers += 1;
-        let is_another = caller != 0 && std::mem::replace(&mut state.last_caller, caller) != caller;
+        // All threads outside our pid namespace come as 0.
+        let is_another =
+            caller.is_some_and(|it| std::mem::replace(&mut state.last_caller, it) != it || it == 0);
         if !is_quiet() {
             // One caller alone is often that quick, and more threads would only slow it down.
             state.backlog += u32::from(is_another || took > MOMENT);

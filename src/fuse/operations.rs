@@ -299,9 +299,8 @@ impl Filesystem for Adapter {
             false => fs.files.read(op, handle.0, offset, len as usize),
         };
         let sent = (Opcode::Read, ino, |it: Fields| it.read(handle, offset, len));
-        self.serve_repeatable(("read", request), sent, reply, work, |fs, reply, bytes| {
-            reply.data(&bytes);
-            fs.read_ahead.prepare_next();
+        self.serve_repeatable(("read", request), sent, reply, work, |_, reply, bytes| {
+            reply.data(&bytes)
         });
     }
 

@@ -4,7 +4,6 @@ use std::collections::{BinaryHeap, HashSet};
 use std::ffi::OsString;
 use std::time::SystemTime;
 
-use super::cover::quarantined_digest;
 use super::protection::Protections;
 use super::view::Keeper;
 use crate::digest::Digest;
@@ -181,7 +180,7 @@ impl<'a> Scan<'a> {
         let waiting = match victim {
             Victim::Quarantined(name) => {
                 // A damaged message is all that tells what its directory holds.
-                let is_needed = match quarantined_digest(name) {
+                let is_needed = match Digest::from_stem(name) {
                     Some(digest) if !self.store.objects.has(digest)? => {
                         self.protections.current(self.wait, self.store)?.needs_directory(digest)
                     }

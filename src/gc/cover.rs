@@ -88,11 +88,6 @@ impl Pin {
     }
 }
 
-/// The object that a file in `quarantine/` was a copy of.
-pub(super) fn quarantined_digest(name: &std::ffi::OsStr) -> Option<Digest> {
-    Digest::from_hex(name.to_str()?.split_once('.')?.0)
-}
-
 /// What the damaged copies of a directory's message name: the one in place, and then those in
 /// quarantine, since that is the way they move.
 fn salvage_message(store: &Store, digest: Digest) -> Result<Vec<Digest>> {
@@ -103,7 +98,7 @@ fn salvage_message(store: &Store, digest: Digest) -> Result<Vec<Digest>> {
     let mut named = named_in(object_path(digest))?;
     for name in store.areas.names(Area::Quarantine)? {
         let name = name?;
-        if quarantined_digest(&name) == Some(digest) {
+        if Digest::from_stem(&name) == Some(digest) {
             named.extend(named_in(Area::Quarantine.path().join(name))?);
         }
     }

@@ -28,10 +28,12 @@ pub(crate) struct KernelMount {
     pub root: Digest,
     /// Where it was made. It may have been moved or bound since.
     pub path: String,
+    /// The anchor's change time.
+    pub made: u64,
 }
 
 impl From<KernelMount> for MountInfo {
-    fn from(KernelMount { root, path }: KernelMount) -> Self {
+    fn from(KernelMount { root, path, .. }: KernelMount) -> Self {
         let tree = Some(Id::Tree(root));
         Self {
             path,
@@ -107,9 +109,11 @@ impl Anchors {
 }
 
 fn anchors_in(dir: &Dir) -> Result<Vec<(OsString, Digest)>> {
-    let root_in = |name: &OsString| Digest::from_hex(name.to_str()?.split_once('.')?.0);
     let names = dir.names()?.collect::<Result<Vec<_>>>()?;
-    Ok(names.into_iter().filter_map(|name| root_in(&name).map(|root| (name, root))).collect())
+    Ok(names
+        .into_iter()
+        .filter_map(|name| Digest::from_stem(&name).map(|root| (name, root)))
+        .collect())
 }
 
 /// Before that, it may not be open yet, and may still be root's.
@@ -120,9 +124,9 @@ fn is_written(dir: &Dir, name: &OsString) -> Result<bool> {
 /// In doubt, it is mounted.
 fn mount_at(dir: &Dir, name: &OsString, root: Digest) -> Result<Option<KernelMount>> {
     let anchor = if is_written(dir, name)? { dir.open(name)? } else { None };
-    Ok(anchor.filter(|(file, _)| is_open_elsewhere(file).unwrap_or(true)).map(|(file, _)| {
+    Ok(anchor.filter(|(file, _)| is_open_elsewhere(file).unwrap_or(true)).map(|(file, meta)| {
         let mut path = String::new();
         let _ = file.take(libc::PATH_MAX as u64).read_to_string(&mut path);
-        KernelMount { root, path }
+        KernelMount { root, path, made: meta.changed }
     }))
 }

@@ -45,6 +45,11 @@ impl Marks {
         Ok(())
     }
 
+    pub fn forget_all(&self) -> Result<()> {
+        let run = &self.locks.run;
+        run.stat(FILE)?.map_or(Ok(()), |_| run.remove(FILE))
+    }
+
     /// Records `new`. If that takes starting anew, `kept` stay on record.
     pub fn record(&self, new: &[Mark], kept: &[Mark]) -> Result<()> {
         let run = &self.locks.run;

@@ -1,5 +1,6 @@
 //! Setting damaged files aside, which respects no protection.
 
+use std::collections::HashSet;
 use std::ffi::{OsStr, OsString};
 use std::sync::Arc;
 
@@ -68,6 +69,18 @@ impl Quarantine {
         let new_name = OsString::from(format!("{stem}.{:08x}", fastrand::u32(..)));
         let mut quarantine = self.areas.edit(wait, Area::Quarantine)?;
         quarantine.insert(&new_name, |to| dir.rename(name, to, &new_name).map(|()| *meta))
+    }
+
+    /// The objects of which a copy came here after the change time `changed`, and is still here.
+    pub fn added_after(&self, changed: u64) -> Result<HashSet<Digest>> {
+        let mut digests = HashSet::new();
+        if let Some(dir) = self.areas.dir(Area::Quarantine)? {
+            dir.scan(|name, meta| {
+                digests.extend(Digest::from_stem(&name).filter(|_| meta.changed > changed));
+                Ok(())
+            })?;
+        }
+        Ok(digests)
     }
 
     /// Deletes a file in `quarantine/`, and says what it was.

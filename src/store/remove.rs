@@ -40,7 +40,7 @@ impl fmt::Display for Protector {
             Self::Mapping => write!(f, "a process has it mapped or open"),
             Self::Pin(name) => write!(f, "the pin \"{name}\" protects it"),
             Self::Tree(root, process) => write!(f, "it is in trees/{root}, which {process} holds"),
-            Self::Mount(KernelMount { root, path }) => {
+            Self::Mount(KernelMount { root, path, .. }) => {
                 write!(f, "it is in trees/{root}, which is mounted at {path:?}")
             }
             Self::Claim(process) => write!(f, "it is in a tree that {process} is storing"),

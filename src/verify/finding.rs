@@ -48,6 +48,8 @@ pub(super) enum Fault {
     BadRecord,
     BadPin,
     BrokenPin { target: Id, cause: String },
+    BrokenMount { tree: Id, cause: String },
+    StaleMount { tree: Id, damaged: Digest },
 }
 
 impl Fault {
@@ -85,6 +87,18 @@ impl Fault {
                 format!("it pins {target}, but {cause}"),
                 "put it again or unpin it; with a remote, `digestfs verify --repair` fetches it",
             ),
+            Self::BrokenMount { tree, cause } => (
+                "broken-mount",
+                format!("the kernel serves {tree} here, but {cause}"),
+                "put it again; with a remote, `digestfs verify --repair` fetches it",
+            ),
+            Self::StaleMount { tree, damaged } => (
+                "stale-mount",
+                format!(
+                    "the kernel serves {tree} here, and may still read the damaged copy of {damaged}"
+                ),
+                "unmount it, put or fetch the tree again, and mount it again",
+            ),
         }
     }
 }
@@ -100,7 +114,7 @@ impl<'a> Findings<'a> {
         Self { store, repair, found: Mutex::default() }
     }
 
-    /// Notes `fault` at `path` in the store, and if this run repairs, calls `repair`.
+    /// Notes `fault` at `path`, which is absolute or in the store, and if this run repairs, calls `repair`.
     pub fn add(&self, path: &Path, fault: &Fault, repair: impl FnOnce() -> Result<()>) {
         let (code, mut problem, cure) = fault.describe();
         let outcome = self.repair.then(repair);

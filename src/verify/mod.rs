@@ -2,6 +2,7 @@
 //! nothing unless asked to repair.
 
 mod finding;
+mod mounts;
 mod names;
 mod structure;
 
@@ -21,8 +22,17 @@ use crate::wait::Wait;
 
 pub(crate) enum Mode<'a> {
     Check,
-    /// With a way to get what a pin has lost.
+    /// With a way to get what a pin or a mount has lost.
     Repair(&'a (dyn Fn(Id) -> Result<()> + Sync)),
+}
+
+impl Mode<'_> {
+    fn restore(&self, id: Id) -> Result<()> {
+        match self {
+            Self::Repair(restore) => restore(id),
+            Self::Check => Ok(()),
+        }
+    }
 }
 
 pub(crate) fn verify(
@@ -51,6 +61,7 @@ pub(crate) fn verify(
     })?;
 
     names::check(wait, store, mode, &findings)?;
+    mounts::check(wait, store, mode, &findings)?;
     if let Mode::Repair(_) = mode {
         store.session.sweep_leftovers(false)?;
         Area::all().try_for_each(|area| store.areas.recount(wait, area))?;
@@ -90,6 +101,10 @@ fn check_object(
         Ok(Health::Damaged(actual)) => (Fault::Damaged { actual, size: meta.size }, Some(actual)),
         Err(error) => (Fault::Unreadable(error), None),
     };
+    // Also without a repair, no later mount may rely on an earlier hash of this copy.
+    if let Err(error) = store.marks.forget_all() {
+        log::warn!("a --kernel mount may still take {digest} for sound: {error}");
+    }
     let path = object_path(digest);
     findings.add(&path, &fault, || store.quarantine.add(wait, digest, &meta, actual));
     Ok(Some(meta.size))

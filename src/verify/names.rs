@@ -46,10 +46,7 @@ pub(super) fn check(
                         && is_unchanged()
                     {
                         let fault = Fault::BrokenPin { target: pin.target, cause };
-                        findings.add(&path, &fault, || match mode {
-                            Mode::Repair(restore) => restore(pin.target),
-                            Mode::Check => Ok(()),
-                        });
+                        findings.add(&path, &fault, || mode.restore(pin.target));
                     }
                 }
                 // A ref whose target has gone is absent, which is no damage.
@@ -67,7 +64,7 @@ fn still_protects(store: &Store, key: &NameKey) -> Result<bool> {
 }
 
 /// What keeps `id` from being whole, if anything does.
-fn gap_in(wait: Wait, store: &Store, id: Id) -> Result<Option<String>> {
+pub(super) fn gap_in(wait: Wait, store: &Store, id: Id) -> Result<Option<String>> {
     let digests = match id {
         Id::Object(digest) => vec![digest],
         Id::Tree(root) => {

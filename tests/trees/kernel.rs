@@ -257,10 +257,57 @@ fn its_files_stay_when_its_root_goes_into_quarantine() {
     let (tree, id) = (Tree::grid(3, 3), Tree::grid(3, 3).put(&sandbox));
     let root = mount(&sandbox, &id, &[]);
     sandbox.damage(&id["trees/".len()..]);
-    sandbox.run(&["verify", "--repair"]).exits(1);
+    sandbox.run(&["verify", "--repair"]).exits(4);
     sandbox.run(&["gc", "--max-size", "100K"]).ok();
     sandbox.run(&["rm", &Blob::of("1 1").hex]).exits(1).says("mounted at");
     tree.assert_at(root);
+}
+
+#[test]
+#[ignore = "needs root and Linux 6.5"]
+fn verify_names_a_mount_until_it_can_no_longer_read_a_damaged_copy() {
+    let (sandbox, tree) = (Sandbox::begin(), Tree::grid(2, 2));
+    let (id, member) = (tree.put(&sandbox), Blob::of("1 1"));
+    let finds = |code: &str| sandbox.run(&["verify"]).exits(4).stdout.contains(code);
+    let root = mount(&sandbox, &id, &[]);
+    fs::remove_file(sandbox.object_file(&member.hex)).unwrap();
+    assert!(finds("broken-mount"));
+    tree.put(&sandbox);
+    sandbox.run(&["verify"]).ok();
+
+    tree.assert_at(&root);
+    sandbox.damage(&member.hex);
+    assert!(sandbox.run(&["verify", "--repair"]).exits(4).stdout.contains(&text(&root)));
+    tree.put(&sandbox);
+    assert!(finds("stale-mount"));
+    sandbox.run(&["unmount", &text(root)]).ok();
+    tree.assert_at(mount(&sandbox, &id, &[]));
+    sandbox.run(&["verify"]).ok();
+}
+
+#[test]
+#[ignore = "needs root and Linux 6.5"]
+fn no_new_mount_serves_a_copy_that_verify_has_found_damaged() {
+    let sandbox = Sandbox::begin();
+    let id = Tree::grid(2, 2).put(&sandbox);
+    sandbox.run(&["unmount", &text(mount(&sandbox, &id, &[]))]).ok();
+    sandbox.damage(&Blob::of("1 1").hex);
+    sandbox.run(&["verify"]).exits(4);
+    sandbox.run(&["mount", "mnt", "--kernel", "--tree", &id]).exits(1);
+}
+
+#[test]
+#[ignore = "needs root and Linux 6.5"]
+fn a_tree_that_loses_its_root_just_before_its_anchor_is_not_mounted() {
+    let test = Sandbox::begin();
+    let (sandbox, seams) = test.steered();
+    let (id, pause) = (Tree::sample().put(&sandbox), seams.pause("tree-checked"));
+    let mut mounting = sandbox.start(&["mount", "mnt", "--kernel", "--tree", &id]);
+    pause.wait_until_reached();
+    sandbox.damage(&id["trees/".len()..]);
+    sandbox.run(&["verify", "--repair"]).exits(1);
+    pause.resume();
+    mounting.wait().exits(1).says(&id);
 }
 
 #[test]

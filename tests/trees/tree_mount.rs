@@ -109,13 +109,15 @@ fn a_reader_that_follows_the_listing_has_its_next_file_read_ahead() {
     let sandbox = Sandbox::begin();
     let (steered, seams) = sandbox.steered();
     let (_mount, files) = listed_files(&steered);
-    let is_opened = |n: usize| seams.disk_log().iter().any(|line| line.contains(&files[n].1.hex));
+    let was_read = |n: usize| {
+        seams.disk_log().iter().any(|it| it.starts_with("read") && it.contains(&files[n].1.hex))
+    };
     seams.watch_disk();
     for (path, blob) in [&files[3], &files[0], &files[1]] {
         assert_eq!(fs::read(path).unwrap(), blob.bytes);
     }
-    eventually("the third file is read ahead", || is_opened(2));
-    assert!(!is_opened(4), "one read is no run");
+    eventually("the third file is read ahead", || was_read(2));
+    assert!(!was_read(4), "one read is no run");
 
     // The kernel asks for less than the whole file.
     let (mut third, mut start) = (fs::File::open(&files[2].0).unwrap(), [0; 10]);
