@@ -141,7 +141,7 @@ impl Globals {
         std::fs::read_dir(&mount.store).map_err(|cause| {
             anyhow!(
                 "cannot open {:?}, the store behind {location:?}: {cause}; config, gc, rm, serve and verify \
-                 need the store itself, so run this on its host as root or the store's owner",
+                 need the store itself, so run this on its host as the store's owner or root",
                 mount.store
             )
         })?;

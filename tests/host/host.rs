@@ -104,6 +104,9 @@ impl std::ops::Deref for Host {
 /// The namespace and its mounts end with its last process, which the sandbox kills.
 impl Drop for Host {
     fn drop(&mut self) {
+        // The kernel moves no thread that shares its root with another, such as a server's that is still ending.
+        // SAFETY: the table of descriptors stays shared.
+        unsafe { unshare_unsafe(UnshareFlags::FS) }.unwrap();
         let kind = Some(LinkNameSpaceType::Mount);
         move_into_link_name_space(self.real_namespace.as_fd(), kind).unwrap();
     }
