@@ -10,8 +10,7 @@ use crate::clock;
 use crate::digest::Digest;
 use crate::error::{ErrorKind, Result};
 use crate::id::Id;
-use crate::store::object_path;
-use crate::store::{Area, FileId, Record, Store};
+use crate::store::{Area, FileId, Record, Store, object_path};
 use crate::tree;
 use crate::wait::Wait;
 

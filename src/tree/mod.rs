@@ -13,7 +13,7 @@ pub(crate) use message::{Directory, Entry, Kind, MAX_MESSAGE, may_start_message}
 pub(crate) use outline::{Member, Outline};
 pub(crate) use properties::{Properties, Time};
 pub(crate) use showing::Owner;
-pub(crate) use walk::{load, load_with, walk};
+pub(crate) use walk::{Members, load, load_with, walk};
 
 /// How many directories may lie below a tree's root, one inside the other.
 pub(crate) const MAX_DEPTH: usize = 256;

@@ -16,8 +16,7 @@ use crate::error::Result;
 use crate::id::Id;
 use crate::parallel;
 use crate::progress::Progress;
-use crate::store::object_path;
-use crate::store::{Area, Health, Store};
+use crate::store::{Area, Health, Store, object_path};
 use crate::wait::Wait;
 
 pub(crate) enum Mode<'a> {

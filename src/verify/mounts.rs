@@ -4,11 +4,11 @@ use std::path::Path;
 
 use super::Mode;
 use super::finding::{Fault, Findings};
-use super::names::gap_in;
+use super::names::{gap_in, members_of};
+use crate::digest::Digest;
 use crate::error::{Result, err};
 use crate::id::Id;
 use crate::store::{KernelMount, Store};
-use crate::tree;
 use crate::wait::Wait;
 
 pub(super) fn check(
@@ -19,16 +19,24 @@ pub(super) fn check(
 ) -> Result<()> {
     for KernelMount { root, path, made } in store.anchors.mounts()? {
         let (path, tree) = (Path::new(&path), Id::Tree(root));
-        let set_aside = store.quarantine.added_after(made)?;
-        let load = |digest| tree::load_with(*wait, &store.objects, digest, |_| Ok(()));
-        let files = tree::walk(root, load).map(|members| members.files).unwrap_or_default();
-        // The kernel keeps a file that it has opened, whatever has taken its name since.
-        if let Some(file) = files.iter().find(|file| set_aside.contains(&file.digest)) {
-            let fault = Fault::StaleMount { tree, damaged: file.digest };
+        if let Some(damaged) = file_set_aside(wait, store, root, made)? {
+            let fault = Fault::StaleMount { tree, damaged };
             findings.add(path, &fault, || Err(err!(Busy, "it is still mounted")));
         } else if let Some(cause) = gap_in(wait, store, tree)? {
             findings.add(path, &Fault::BrokenMount { tree, cause }, || mode.restore(tree));
         }
     }
     Ok(())
+}
+
+/// A file of the tree that went into quarantine after the change time `made`. The kernel keeps a file that it has
+/// opened, whatever has taken its name since.
+fn file_set_aside(wait: Wait, store: &Store, root: Digest, made: u64) -> Result<Option<Digest>> {
+    let set_aside = store.quarantine.added_after(made)?;
+    if set_aside.is_empty() {
+        return Ok(None);
+    }
+    // `gap_in` reports a tree that cannot be walked.
+    let files = members_of(wait, store, root).map(|members| members.files).unwrap_or_default();
+    Ok(files.iter().map(|file| file.digest).find(|digest| set_aside.contains(digest)))
 }

@@ -2,6 +2,7 @@
 
 use super::Mode;
 use super::finding::{Fault, Findings};
+use crate::digest::Digest;
 use crate::error::{ErrorKind, Result, err};
 use crate::gc::Pin;
 use crate::id::Id;
@@ -63,26 +64,27 @@ fn still_protects(store: &Store, key: &NameKey) -> Result<bool> {
     Ok(key.namespace.protects && !Pin::from_record(store, &bytes)?.covers.is_empty())
 }
 
+/// As far as the tree can be read. It sets no damaged message aside.
+pub(super) fn members_of(wait: Wait, store: &Store, root: Digest) -> Result<tree::Members> {
+    tree::walk(root, |digest| tree::load_with(*wait, &store.objects, digest, |_| Ok(())))
+}
+
 /// What keeps `id` from being whole, if anything does.
 pub(super) fn gap_in(wait: Wait, store: &Store, id: Id) -> Result<Option<String>> {
     let digests = match id {
         Id::Object(digest) => vec![digest],
-        Id::Tree(root) => {
-            match tree::walk(root, |digest| {
-                tree::load_with(*wait, &store.objects, digest, |_| Ok(()))
-            }) {
-                Ok(members) => match members.unread.first() {
-                    Some(gap) if store.objects.stat(*gap)?.is_some() => {
-                        return Ok(Some(format!("its directory {gap} is damaged")));
-                    }
-                    _ => members.sorted_digests(),
-                },
-                Err(error) if error.kind() == ErrorKind::NotATree => {
-                    return Ok(Some(error.to_string()));
+        Id::Tree(root) => match members_of(wait, store, root) {
+            Ok(members) => match members.unread.first() {
+                Some(gap) if store.objects.stat(*gap)?.is_some() => {
+                    return Ok(Some(format!("its directory {gap} is damaged")));
                 }
-                Err(error) => return Err(error),
+                _ => members.sorted_digests(),
+            },
+            Err(error) if error.kind() == ErrorKind::NotATree => {
+                return Ok(Some(error.to_string()));
             }
-        }
+            Err(error) => return Err(error),
+        },
     };
     for digest in digests {
         if !store.objects.has(digest)? {
