@@ -2,6 +2,8 @@
 
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
+use rustix::time::{ClockId, clock_gettime};
+
 use crate::seam;
 
 pub(crate) fn now() -> SystemTime {
@@ -20,6 +22,18 @@ pub(crate) fn since_epoch(time: SystemTime) -> Duration {
 /// Whether there is such a time, and it is over.
 pub(crate) fn has_passed(time: Option<SystemTime>) -> bool {
     time.is_some_and(|time| time <= now())
+}
+
+/// Returns once a file that is written gets a later time than `time`, unless that is far off. The kernel
+/// dates files by a clock that moves only with its ticks.
+pub(crate) fn await_file_time(time: SystemTime) {
+    let ahead = || {
+        let coarse = clock_gettime(ClockId::RealtimeCoarse).try_into().unwrap_or_default();
+        since_epoch(time).checked_sub(coarse).filter(|ahead| ahead.as_secs() < 5)
+    };
+    while let Some(ahead) = ahead() {
+        std::thread::sleep((ahead / 2).max(Duration::from_micros(200)));
+    }
 }
 
 pub(crate) fn millis() -> u64 {

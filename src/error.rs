@@ -95,6 +95,10 @@ impl Error {
         self.errno
     }
 
+    pub(crate) fn with_errno(self, errno: i32) -> Self {
+        Self { errno: Some(errno), ..self }
+    }
+
     /// Makes this an error that no retry is tried for, even if the disk was full.
     pub(crate) fn into_final(self) -> Self {
         Self { kind: ErrorKind::Io, ..self }

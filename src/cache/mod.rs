@@ -66,8 +66,8 @@ pub(crate) use reasons::Why;
 pub(crate) use requests::{Request, Response};
 pub(crate) use resolve::Resolver;
 use room::Room;
-pub(crate) use saves::SaveRequest;
-use saves::{Expander, Manifests, SaveKeys, SaveList, Saves};
+pub(crate) use saves::{Disk, SaveRequest};
+use saves::{Expander, Jobs, Manifests, SaveKeys, SaveList, Saves};
 pub(crate) use session::Session;
 use status::Inspector;
 pub(crate) use status::{Holder, Listed, Pin, Status};
@@ -184,7 +184,8 @@ impl Cache {
         let backfill =
             wire!(Backfill: settings, objects, names, uploads, publisher, room, save_list);
         let uploader = wire!(Uploader: objects, names, uploads, events, remote_state, upstream, transfers, room, checks, packer, manifests, save_list);
-        let saves = wire!(Saves: manifests, save_list, save_keys, uploader, spaces);
+        let jobs = wire!(Jobs: store, collector, room);
+        let saves = wire!(Saves: manifests, save_list, save_keys, uploader, spaces, jobs);
         let tool_keys = wire!(ToolKeys: names, spaces, entries, loader, catalog, readers);
         let tools = wire!(Tools: session, tokens, spaces, catalog, tool_keys);
         let own_names = wire!(OwnNames: names);

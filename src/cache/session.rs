@@ -6,7 +6,7 @@ use parking_lot::Mutex;
 
 use super::Hold;
 use crate::id::Id;
-use crate::store::{EventCursor, EventReader, Opener};
+use crate::store::{EventCursor, EventReader, Lock, Opener};
 
 #[derive(Default)]
 pub(crate) struct Session {
@@ -16,6 +16,8 @@ pub(crate) struct Session {
     /// Those that [`Self::take_new_holds`] has not given yet.
     new_holds: Mutex<Vec<Id>>,
     pub(super) events: Mutex<Option<EventReader>>,
+    /// On the key that the command is making.
+    pub(super) claim: Mutex<Option<Lock>>,
 }
 
 impl Session {

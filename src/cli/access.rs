@@ -8,7 +8,8 @@ use super::client::Client;
 use super::{Globals, WAIT};
 use crate::cache::{Cache, Caller, Request, Response, SaveRequest, Session};
 use crate::daemon;
-use crate::error::{Result, err};
+use crate::digest::Digest;
+use crate::error::{Error, Result, err};
 use crate::id::Id;
 use crate::namespace::Namespace;
 use crate::parallel;
@@ -29,6 +30,16 @@ impl Access {
             Some(mount) => Self::Mounted(Client::connect(mount)?),
             None => Self::to(Cache::at(&location, if_absent)?),
         })
+    }
+
+    /// `None` if there is no store yet, or if another process is just making it.
+    pub fn if_present(globals: &Globals) -> anyhow::Result<Option<Self>> {
+        match Self::open(globals, IfAbsent::Fail) {
+            Err(error) if error.downcast_ref().and_then(Error::errno) == Some(libc::ENOENT) => {
+                Ok(None)
+            }
+            opened => opened.map(Some),
+        }
     }
 
     /// For a report. Whoever can open the store behind a mount does, so that it needs no daemon.
@@ -90,6 +101,16 @@ impl Access {
     /// With `local`, it asks no remote.
     pub fn about_saves(&self, request: SaveRequest, local: bool) -> Result<Response> {
         self.request(Request::Save { request, local }, &())
+    }
+
+    /// Whether the answer to `request` is yes.
+    pub fn confirms(&self, request: SaveRequest, local: bool) -> Result<bool> {
+        Ok(matches!(self.about_saves(request, local)?, Response::Found(true)))
+    }
+
+    pub fn check_whole(&self, save: Digest, local: bool) -> Result<()> {
+        let is_whole = self.confirms(SaveRequest::IsWhole(save), local)?;
+        is_whole.then_some(()).ok_or_else(|| err!(Mismatch, "it has lost a part"))
     }
 
     pub fn request(&self, request: Request, progress: &dyn Progress) -> Result<Response> {

@@ -140,30 +140,25 @@ pub(super) enum Command {
 
     /// Restore what was saved under a key, or else under the first fallback that has a whole save
     ///
-    /// Prints "trees/<hex>  KEY" for what it took. Exits with 0 only for KEY itself, with 1 for a
+    /// An output directory, which has only what git ignores, becomes exactly the save. Any other path is
+    /// merged into. Prints "trees/<hex>  KEY" for what it took. Exits with 0 only for KEY itself, with 1 for a
     /// fallback or nothing, and with 2 if it took nothing and could not ask the remote.
     Restore {
         #[command(flatten)]
         subject: Subject,
         #[command(flatten)]
         restoring: Restoring,
+        /// Exit with 0 also for a fallback, and for nothing
+        #[arg(long)]
+        allow_miss: bool,
     },
 
     /// Restore by key; on a miss or a fallback, run a command and save its output
     ///
-    /// KEY gets a hash appended that covers --key-from, the platform, the paths' names and the command.
+    /// KEY gets a hash appended. It covers --key-from, --key-env and --sources, or with none of those, the
+    /// checkout's sources. It also covers the paths, the command, its program and the system.
     /// Exits as the command does. Trouble with the cache is only a warning.
-    Cached {
-        #[command(flatten)]
-        subject: Subject,
-        #[command(flatten)]
-        restoring: Restoring,
-        #[command(flatten)]
-        saving: Saving,
-        /// The command and its arguments
-        #[arg(last = true, required = true)]
-        command: Vec<OsString>,
-    },
+    Cached(Cached),
 
     /// List and remove the keys of saves and of build tools
     #[command(subcommand)]
@@ -397,12 +392,15 @@ pub(super) struct Subject {
     /// Up to 512 bytes of text, like npm/main/1234
     #[arg(value_parser = SaveKey::typed)]
     pub key: SaveKey,
-    /// Files or directories. They pair up with the saved ones by their last component
+    /// Files or directories. Quote a pattern, like '**/node_modules', so that digestfs expands it
     #[arg(required = true, value_name = "PATH")]
     pub paths: Vec<PathBuf>,
-    /// Append to KEY a hash of this file, and of the host's system and architecture; may be repeated
+    /// Append to KEY a hash of this file, directory or quoted pattern, and of the platform; may be repeated
     #[arg(long, value_name = "FILE")]
     pub key_from: Vec<PathBuf>,
+    /// Append to KEY a hash of this environment variable; may be repeated
+    #[arg(long, value_name = "NAME", value_parser = variable_name)]
+    pub key_env: Vec<String>,
     /// Record the sources here, and on a restore date them so that exactly the changed ones rebuild
     #[arg(long, value_name = "DIR")]
     pub sources: Vec<PathBuf>,
@@ -432,6 +430,38 @@ pub(super) struct Restoring {
     /// Report what would be restored, and write nothing; `cached` then still skips its command on a hit
     #[arg(long)]
     pub check: bool,
+    /// Make every path exactly the save, and delete what the save lacks, whatever git says of it
+    #[arg(long, conflicts_with = "merge")]
+    pub exact: bool,
+    /// Delete nothing: add to every path, and replace files that git does not track
+    #[arg(long)]
+    pub merge: bool,
+}
+
+#[derive(Args)]
+pub(super) struct Cached {
+    #[command(flatten)]
+    pub subject: Subject,
+    #[command(flatten)]
+    pub restoring: Restoring,
+    #[command(flatten)]
+    pub saving: Saving,
+    /// Restore nothing: run the command, and save over what the key has
+    #[arg(long)]
+    pub refresh: bool,
+    /// Never save
+    #[arg(long)]
+    pub read_only: bool,
+    /// The command and its arguments
+    #[arg(last = true, required = true)]
+    pub command: Vec<OsString>,
+}
+
+/// With `$NAME` or `NAME=VALUE`, the key would quietly cover a variable that is never set.
+fn variable_name(text: &str) -> Result<String, &'static str> {
+    let is_name =
+        !text.is_empty() && text.chars().all(|c| c.is_alphanumeric() || "_.-".contains(c));
+    is_name.then(|| text.into()).ok_or("give one variable's name alone, like NODE_ENV")
 }
 
 #[derive(Subcommand)]

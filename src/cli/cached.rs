@@ -1,66 +1,190 @@
 //! `cached`.
 
+use std::collections::{BTreeSet, HashSet};
 use std::ffi::OsString;
-use std::io;
+use std::time::{Duration, Instant, SystemTime};
+use std::{io, thread};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use serde_json::json;
 
-use super::args::{Restoring, Saving, Subject};
-use super::restore::{Restored, restore_from};
+use super::access::Access;
+use super::args::Cached;
+use super::child::{self, Ended};
+use super::job::{Job, Key};
+use super::restore::Taken;
 use super::save::save_as;
-use super::{Globals, YES, child, complain, output};
+use super::search::Search;
+use super::{Globals, YES, complain, output};
+use crate::cache::SaveRequest;
 use crate::error::{Error, ErrorKind};
-use crate::transfer::save::Exclusions;
+use crate::namespace::SaveKey;
+use crate::store::IfAbsent;
+use crate::transfer::save::{Exclusions, Restore, read_manifest};
+use crate::tree::save::{Input, Manifest};
+use crate::{clock, seam};
+
+/// For another job that is making the same key.
+const MAX_WAIT: Duration = Duration::from_secs(600);
+/// How many of the inputs that differ a miss names.
+const MAX_NAMED: usize = 10;
 
 /// Standard output is the command's, so what the cache did goes to standard error.
-pub(super) fn cached(
-    globals: &Globals,
-    subject: &Subject,
-    restoring: &Restoring,
-    saving: &Saving,
-    command: &[OsString],
-) -> Result<u8> {
+pub(super) fn cached(globals: &Globals, arguments: &Cached) -> Result<u8> {
+    let Cached { subject, restoring, saving, command, read_only, .. } = arguments;
+    let exclusions = Exclusions::new(&saving.exclude)?;
+    let access = match read_only {
+        true => Access::if_present(globals),
+        false => Access::open(globals, IfAbsent::Create).map(Some),
+    };
+    let access = access.inspect_err(|error| log::warn!("{error:#}")).ok().flatten();
+    let job = Job::new(globals, subject, access.as_ref())?;
     // Before the command, which may change the files that the key is made from.
-    let (key, exclusions) = (subject.full_key(Some(command))?, Exclusions::new(&saving.exclude)?);
-    let restored = restore_from(globals, &key, subject, restoring).unwrap_or_else(|error| {
-        log::warn!("{error:#}");
-        Restored::default()
+    let key = job.key(Some((command, &exclusions)))?;
+    let (restore, mut claim) = (restoring.of(&job, false), None);
+    restore.clean_up()?;
+    // The access ends here, and with it the holds on what was restored.
+    let taken = access.filter(|_| !arguments.refresh).map_or(Ok(Taken::default()), |access| {
+        let mut search = Search::new(&access);
+        let taken = look_up(globals, arguments, (&restore, &key), &mut search, &mut claim);
+        restoring
+            .conclude(&job, search, taken)
+            .with_context(|| format!("cannot restore {:?}", key.plain.as_str()))
     });
-    if let (Some(id), Some(key), false) = (restored.id, &restored.key, globals.json) {
+    let taken = match taken {
+        Err(error) if restore.is_partial.get() => return Err(error),
+        taken => taken.inspect_err(|error| log::warn!("{error:#}")).unwrap_or_default(),
+    };
+    if let (Some(id), Some(key), false) = (taken.id, &taken.key, globals.json) {
         let verb = if restoring.check { "found" } else { "restored" };
         output::note(format_args!("digestfs: {verb} {id}  {key}"));
     }
-    if restored.exact && restored.have_sources_changed {
-        log::warn!(
-            "the sources have changed, but the key has not, so nothing is run; add --key-from"
-        );
+
+    let is_hit = taken.exact && taken.restored.is_equal;
+    let mut ended = Ended { code: YES, was_signalled: false };
+    if !is_hit {
+        restore
+            .empty(&exclusions, &taken.restored, !taken.exact)
+            .context("cannot empty the paths for the command")?;
+        ended = run(command);
     }
-    let code = if restored.exact { YES } else { child::run(command).unwrap_or_else(not_started) };
-    let saved = (!restored.exact && code == YES)
-        .then(|| save_as(globals, &key, subject, saving, &exclusions));
-    let saved = saved.transpose().unwrap_or_else(|error| {
+    // A command that was told to stop may well exit with 0. And the key's own save, made where no other
+    // work lay in its paths, is better than this one would be.
+    let is_worth_saving = ended.code == YES && !ended.was_signalled && !taken.exact && !read_only;
+    let save =
+        || save_as(&Access::open(globals, IfAbsent::Create)?, &job, &key, saving, &exclusions);
+    let saved = is_worth_saving.then(save).transpose().unwrap_or_else(|error| {
         if error.downcast_ref().map(Error::kind) != Some(ErrorKind::Conflict) {
             log::warn!("{error:#}");
         }
         None
     });
+    drop(claim);
     if globals.json {
-        let report =
-            json!({ "key": key, "restored": restored, "ran": !restored.exact, "saved": saved });
+        let used = saved.as_ref().map(|it| &it.key).or(taken.key.as_ref().filter(|_| taken.exact));
+        let report = json!({ "key": used.unwrap_or(&key.plain), "restored": taken, "ran": !is_hit, "saved": saved });
         output::print_json(&report)
             .unwrap_or_else(|error| log::warn!("cannot print the report: {error}"));
     } else if let Some(saved) = saved {
         output::note(format_args!("digestfs: saved {}  {}", saved.id, saved.key));
     }
-    Ok(code)
+    Ok(ended.code)
 }
 
-/// The exit code that a shell gives.
-fn not_started(error: anyhow::Error) -> u8 {
-    complain(&error);
-    match error.downcast_ref().map(io::Error::kind) {
-        Some(io::ErrorKind::NotFound) => 127,
-        _ => 126,
+/// Restores the key, which may take a wait for the job that is making it. On a miss, `claim` makes other
+/// jobs wait for this one, and a fallback is restored.
+fn look_up(
+    globals: &Globals,
+    Cached { subject, restoring, read_only, .. }: &Cached,
+    (restore, key): (&Restore<'_>, &Key),
+    search: &mut Search<'_>,
+    claim: &mut Option<Access>,
+) -> crate::Result<Taken> {
+    let (keys, deadline) = ([&key.plain, &key.bound], clock::now() + MAX_WAIT);
+    let newest = loop {
+        let taken = restoring.take(restore, search, &keys, &[])?;
+        if taken.exact {
+            return Ok(taken);
+        }
+        let newest = newest_save(search, &subject.key);
+        // A save that will be bound to one path is of no use to a job at another.
+        let wanted = keys[usize::from(newest.as_ref().is_some_and(|it| !it.bound.is_empty()))];
+        let (claimed, has_waited) = claim_key(globals, wanted, deadline);
+        let is_new = |key: &&SaveKey| {
+            search
+                .find(key, false, true)
+                .is_ok_and(|saves| saves.iter().any(|it| !search.tried.contains(it)))
+        };
+        if clock::now() >= deadline || !has_waited && !keys.iter().any(is_new) {
+            *claim = claimed.filter(|_| !read_only);
+            break newest;
+        }
+    };
+    output::note(format_args!(
+        "digestfs: there is no save for {}{}",
+        key.plain,
+        explain(key, newest)
+    ));
+    restoring.take(restore, search, &[], &restoring.fallback)
+}
+
+/// Gives what keeps the claim, and whether another job had it first.
+fn claim_key(globals: &Globals, key: &SaveKey, deadline: SystemTime) -> (Option<Access>, bool) {
+    let Ok(access) = Access::open(globals, IfAbsent::Fail) else { return (None, false) };
+    let (began, mut has_waited) = (Instant::now(), false);
+    while access.confirms(SaveRequest::Claim(key.clone()), true).is_ok_and(|is_free| !is_free)
+        && clock::now() < deadline
+    {
+        if !std::mem::replace(&mut has_waited, true) {
+            output::note(format_args!("digestfs: waiting for the job that is making {key}"));
+            seam::reach("key-awaited");
+        }
+        thread::sleep(
+            (began.elapsed() / 8).clamp(Duration::from_millis(5), Duration::from_millis(250)),
+        );
     }
+    (Some(access), has_waited)
+}
+
+/// The last that `cached` has saved under `typed` and any hash.
+fn newest_save(search: &Search<'_>, typed: &SaveKey) -> Option<Manifest> {
+    let saves = search.find(typed, true, search.outage.is_some() || !typed.is_prefix()).ok()?;
+    let mut manifests =
+        saves.into_iter().filter_map(|save| read_manifest(search.access.source(), save).ok());
+    manifests.find(|manifest| !manifest.inputs.is_empty() && manifest.key.is_hashed(typed))
+}
+
+fn explain(key: &Key, newest: Option<Manifest>) -> String {
+    let Some(newest) = newest else { return String::new() };
+    let set = |inputs: &[Input]| {
+        HashSet::<_>::from_iter(inputs.iter().map(|it| (it.name.clone(), it.hash)))
+    };
+    let (now, then) = (set(&key.inputs), set(&newest.inputs));
+    let names = BTreeSet::from_iter(
+        now.symmetric_difference(&then).map(|(name, _)| name.escape_debug().to_string()),
+    );
+    let more = if names.len() > MAX_NAMED {
+        format!(", and {} more", names.len() - MAX_NAMED)
+    } else {
+        String::new()
+    };
+    match newest.bound.first() {
+        _ if !names.is_empty() => {
+            let named = Vec::from_iter(names.into_iter().take(MAX_NAMED)).join(", ");
+            format!("; since the newest save, these differ: {named}{more}")
+        }
+        Some(path) if newest.key != key.bound => {
+            format!("; the newest save works only at {path:?}")
+        }
+        _ => String::new(),
+    }
+}
+
+/// One that cannot start has the exit code that a shell gives.
+fn run(command: &[OsString]) -> Ended {
+    child::run(command).unwrap_or_else(|error| {
+        complain(&error);
+        let is_absent = error.downcast_ref().map(io::Error::kind) == Some(io::ErrorKind::NotFound);
+        Ended { code: if is_absent { 127 } else { 126 }, was_signalled: false }
+    })
 }

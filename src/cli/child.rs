@@ -15,8 +15,15 @@ use signal_hook::iterator::Signals;
 
 use crate::daemon::is_ignored;
 
-/// Gives the exit code that a shell would. While it runs, a signal goes to it, and this process stays.
-pub(super) fn run(command: &[OsString]) -> Result<u8> {
+pub(super) struct Ended {
+    /// As a shell gives it.
+    pub code: u8,
+    /// Whether the command was told to stop.
+    pub was_signalled: bool,
+}
+
+/// While it runs, a signal goes to it, and this process stays.
+pub(super) fn run(command: &[OsString]) -> Result<Ended> {
     let (program, arguments) = command.split_first().context("give a command after --")?;
     let passed_on = [SIGTERM, SIGHUP, SIGINT, SIGQUIT].into_iter().filter(|&it| !is_ignored(it));
     let has_ended = Arc::new(AtomicBool::new(false));
@@ -28,11 +35,13 @@ pub(super) fn run(command: &[OsString]) -> Result<u8> {
         .args(arguments)
         .spawn()
         .with_context(|| format!("cannot run {program:?}"))?;
+    let mut was_signalled = false;
     let status = loop {
         if let Some(status) = child.try_wait()? {
             break status;
         }
         for number in signals.wait() {
+            was_signalled |= number != SIGCHLD;
             // A terminal sends these two to the command itself.
             let has_it_too = matches!(number, SIGINT | SIGQUIT) && io::stdin().is_terminal();
             if let Some(signal) =
@@ -43,5 +52,8 @@ pub(super) fn run(command: &[OsString]) -> Result<u8> {
         }
     };
     has_ended.store(true, Ordering::SeqCst);
-    Ok(status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8)
+    // A signal to the whole group may have ended the command before this process has looked.
+    was_signalled |= signals.pending().any(|number| number != SIGCHLD);
+    let code = status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8;
+    Ok(Ended { code, was_signalled })
 }

@@ -13,6 +13,7 @@ mod help;
 mod helper;
 mod hold;
 mod ids;
+mod job;
 mod keys;
 mod locator;
 mod mount;
@@ -26,14 +27,13 @@ mod restore;
 mod save;
 mod search;
 mod status;
-mod subject;
 
 use std::io;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Result, anyhow};
-use clap::{CommandFactory, Parser};
+use clap::{CommandFactory, FromArgMatches};
 
 use args::{Cli, Command};
 
@@ -55,8 +55,9 @@ const FSCK_USAGE: u8 = 16;
 /// Runs the command line of this process.
 pub fn main() -> ExitCode {
     let arguments = helper::translate_call(std::env::args_os().collect());
-    let cli = match Cli::try_parse_from(&arguments) {
-        Ok(cli) => cli,
+    let parsed = Cli::command().try_get_matches_from(&arguments);
+    let (cli, matches) = match parsed.and_then(|it| Ok((Cli::from_arg_matches(&it)?, it))) {
+        Ok(parsed) => parsed,
         Err(error) => {
             let error = match is_help(&error) {
                 true => help::grouped().try_get_matches_from(&arguments).err().unwrap_or(error),
@@ -85,7 +86,8 @@ pub fn main() -> ExitCode {
         Command::Mount(_) | Command::Serve(_) | Command::Worker { .. }
     ));
     let is_verify = matches!(cli.command, Command::Verify { .. });
-    let code = run(cli).unwrap_or_else(|error| match complain(&error) {
+    let ran = job::check_paths_stand_together(&matches).and_then(|()| run(cli));
+    let code = ran.unwrap_or_else(|error| match complain(&error) {
         NO | ERROR if is_verify => FSCK_FAILED,
         code => code,
     });
@@ -170,10 +172,10 @@ fn run(Cli { store, json, command }: Cli) -> Result<u8> {
         Command::Put(arguments) => put::put(globals, &arguments),
         Command::Get { id, destination, tar } => objects::get(globals, &id, destination, tar),
         Command::Save { subject, saving } => save::save(globals, &subject, &saving),
-        Command::Restore { subject, restoring } => restore::restore(globals, &subject, &restoring),
-        Command::Cached { subject, restoring, saving, command } => {
-            cached::cached(globals, &subject, &restoring, &saving, &command)
+        Command::Restore { subject, restoring, allow_miss } => {
+            restore::restore(globals, &subject, &restoring, allow_miss)
         }
+        Command::Cached(arguments) => cached::cached(globals, &arguments),
         Command::Key(command) => keys::key(globals, command),
         Command::Pins => reasons::pins(globals),
         Command::Why { id } => reasons::why(globals, &id),

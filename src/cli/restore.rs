@@ -1,39 +1,59 @@
 //! `restore`.
 
 use std::cell::Cell;
-use std::{fs, io};
+use std::path::Path;
 
 use anyhow::{Context, Result};
 use serde::Serialize;
 
 use super::access::Access;
 use super::args::{Restoring, Subject};
+use super::job::{Job, print_save};
 use super::output::{self, Bar};
 use super::search::Search;
-use super::subject::print_save;
 use super::{Globals, NO, YES};
-use crate::cache::{Response, SaveRequest};
+use crate::cache::{Disk, SaveRequest};
+use crate::digest::Blob;
 use crate::id::Id;
 use crate::namespace::SaveKey;
-use crate::store::IfAbsent;
-use crate::transfer::save::Checked;
+use crate::transfer::Source;
+use crate::transfer::save::{Parts, Policy, Restore, Restored};
 use crate::tree::save::Manifest;
 
 /// What was taken, if anything.
 #[derive(Default, Serialize)]
-pub(super) struct Restored {
+pub(super) struct Taken {
     pub id: Option<Id>,
     pub key: Option<SaveKey>,
     pub exact: bool,
     #[serde(skip)]
-    pub have_sources_changed: bool,
+    pub restored: Restored,
+    #[serde(skip)]
+    stored_size: Option<u64>,
 }
 
-pub(super) fn restore(globals: &Globals, subject: &Subject, restoring: &Restoring) -> Result<u8> {
-    let key = subject.full_key(None)?;
-    let restored = restore_from(globals, &key, subject, restoring)?;
-    match (restored.id, &restored.key) {
-        _ if globals.json => output::print_json(&restored)?,
+pub(super) fn restore(
+    globals: &Globals,
+    subject: &Subject,
+    restoring: &Restoring,
+    allow_miss: bool,
+) -> Result<u8> {
+    // On a new runner there is no store yet, which is a miss like any other.
+    let access = Access::if_present(globals)?;
+    let job = Job::new(globals, subject, access.as_ref())?;
+    let (key, restore) = (job.key(None)?.plain, restoring.of(&job, !subject.sources.is_empty()));
+    let take = || {
+        if !restoring.check {
+            restore.clean_up()?;
+        }
+        let Some(access) = &access else { return Ok(Taken::default()) };
+        let mut search = Search::new(access);
+        let taken = restoring.take(&restore, &mut search, &[&key], &restoring.fallback);
+        restoring.conclude(&job, search, taken)
+    };
+    let taken = take().with_context(|| format!("cannot restore {:?}", key.as_str()))?;
+    match (taken.id, &taken.key) {
+        _ if globals.json => output::print_json(&taken)?,
         (Some(id), Some(key)) => print_save(id, key)?,
         _ => output::note(format_args!(
             "digestfs: there is no save for {:?}{}",
@@ -41,61 +61,100 @@ pub(super) fn restore(globals: &Globals, subject: &Subject, restoring: &Restorin
             if restoring.fallback.is_empty() { "" } else { " or its fallbacks" }
         )),
     }
-    Ok(if restored.exact { YES } else { NO })
+    Ok(if taken.exact || allow_miss { YES } else { NO })
 }
 
-pub(super) fn restore_from(
-    globals: &Globals,
-    key: &SaveKey,
-    subject: &Subject,
-    restoring: &Restoring,
-) -> Result<Restored> {
-    // On a new runner there is no store yet, which is a miss like any other.
-    match fs::read_dir(globals.location()?)
-        .map(|mut entries| entries.all(|it| it.is_ok_and(|it| it.file_name() == "lost+found")))
-    {
-        Ok(true) => return Ok(Restored::default()),
-        Err(cause) if cause.kind() == io::ErrorKind::NotFound => return Ok(Restored::default()),
-        _ => {}
+impl Restoring {
+    pub fn of<'a>(&self, job: &'a Job<'_>, relocates: bool) -> Restore<'a> {
+        let policy = match (self.exact, self.merge) {
+            (true, _) => Policy::All,
+            (_, true) => Policy::None,
+            _ => Policy::Outputs,
+        };
+        Restore {
+            selection: &job.selection,
+            index: &job.index,
+            policy,
+            relocates,
+            is_partial: false.into(),
+        }
     }
-    let access = Access::open(globals, IfAbsent::Fail)?;
-    let (mut search, selection) = (Search::new(&access), subject.selection(globals, &access)?);
-    let have_sources_changed = Cell::new(false);
-    let take = |search: &mut Search<'_>, key, is_prefix| match restoring.check {
-        true => search.whole(key, is_prefix),
-        false => search.first(key, is_prefix, |_, manifest, local| {
-            let hold = |part| {
-                Ok(matches!(
-                    access.about_saves(SaveRequest::HoldPart(part), local)?,
-                    Response::Found(true)
-                ))
-            };
-            let checked = Checked::new(access.source(), manifest, &hold, &Bar::new("checking"))?;
-            checked
-                .restore(&selection, &Bar::new("restoring"))
-                .map(|it| have_sources_changed.set(it))
-        }),
-    };
-    let mut keys = std::iter::once((key, false))
-        .chain(restoring.fallback.iter().map(|it| (it, it.is_prefix())));
-    let taken =
-        keys.find_map(|(key, is_prefix)| take(&mut search, key, is_prefix).transpose()).transpose();
-    if let (Ok(taken), false) = (&taken, restoring.check) {
-        let _ =
-            access.about_saves(SaveRequest::Count(taken.as_ref().map(Manifest::stored_size)), true);
+
+    /// Restores the first save that is of use: under one of `keys`, or else under one of `fallbacks`.
+    pub fn take(
+        &self,
+        restore: &Restore<'_>,
+        search: &mut Search<'_>,
+        keys: &[&SaveKey],
+        fallbacks: &[SaveKey],
+    ) -> crate::Result<Taken> {
+        let (access, restored) =
+            (search.access, Cell::new(Restored { is_equal: true, ..Restored::default() }));
+        let take = |save, manifest: &Manifest, local| match self.check {
+            true => restore.check(manifest).and_then(|()| access.check_whole(save, local)),
+            false => restore
+                .run(manifest, &Reach { access, local }, &Bar::new("restoring"))
+                .map(|it| restored.set(it)),
+        };
+        let all = keys
+            .iter()
+            .map(|&key| (key, false))
+            .chain(fallbacks.iter().map(|it| (it, it.is_prefix())));
+        for (key, is_prefix) in all {
+            if let Some(manifest) = search.first(key, is_prefix, take)? {
+                return Ok(Taken {
+                    id: Some(Id::Tree(manifest.tree.root.digest)),
+                    exact: keys.contains(&&manifest.key),
+                    stored_size: Some(manifest.stored_size()),
+                    key: Some(manifest.key),
+                    restored: restored.take(),
+                });
+            }
+        }
+        Ok(Taken::default())
     }
-    access.settle();
-    let mut troubles = search.too_large.into_iter().chain(search.outage);
-    let taken = taken.and_then(|taken| match taken {
-        None => troubles.next().map_or(Ok(None), Err),
-        taken => Ok(taken),
-    });
-    troubles.for_each(|trouble| log::warn!("not every save could be tried: {trouble}"));
-    let taken = taken.with_context(|| format!("cannot restore {:?}", key.as_str()))?;
-    Ok(taken.map_or_else(Restored::default, |manifest| Restored {
-        id: Some(Id::Tree(manifest.tree.root.digest)),
-        exact: manifest.key == *key,
-        key: Some(manifest.key),
-        have_sources_changed: have_sources_changed.get(),
-    }))
+
+    /// Counts the hit or the miss. Having taken nothing is an error if not every save could be tried.
+    pub fn conclude(
+        &self,
+        job: &Job<'_>,
+        search: Search<'_>,
+        taken: crate::Result<Taken>,
+    ) -> crate::Result<Taken> {
+        let access = search.access;
+        if let (Ok(taken), false) = (&taken, self.check) {
+            let _ = access.about_saves(SaveRequest::Count(taken.stored_size), true);
+            taken.id.inspect(|_| job.store_index(access));
+        }
+        access.settle();
+        let mut troubles = search.too_large.into_iter().chain(search.outage);
+        let taken = taken.and_then(|taken| match taken.id {
+            None => troubles.next().map_or(Ok(taken), Err),
+            Some(_) => Ok(taken),
+        });
+        troubles.for_each(|trouble| log::warn!("not every save could be tried: {trouble}"));
+        taken
+    }
+}
+
+/// The cache, with or without its remote.
+struct Reach<'a> {
+    access: &'a Access,
+    local: bool,
+}
+
+impl Parts for Reach<'_> {
+    fn source(&self) -> &dyn Source {
+        self.access.source()
+    }
+
+    fn hold(&self, part: Blob) -> crate::Result<bool> {
+        self.access.confirms(SaveRequest::HoldPart(part), self.local)
+    }
+
+    fn free_disk(&self, path: &Path, bytes: u64) -> bool {
+        let request = |disk| SaveRequest::FreeDisk { disk: Disk::from(disk), bytes };
+        rustix::fs::statvfs(path)
+            .is_ok_and(|disk| self.access.confirms(request(disk), true).unwrap_or(false))
+    }
 }

@@ -5,16 +5,16 @@ use serde::Serialize;
 
 use super::access::Access;
 use super::args::{Saving, Subject};
+use super::job::{Job, Key, print_save};
 use super::output::{self, Bar};
 use super::search::Search;
-use super::subject::print_save;
 use super::{Globals, YES};
 use crate::cache::{Request, Response, SaveRequest};
 use crate::error::{ErrorKind, err};
 use crate::id::Id;
 use crate::namespace::SaveKey;
 use crate::store::IfAbsent;
-use crate::transfer::save::{Captured, Exclusions, capture, read_manifest};
+use crate::transfer::save::{Capture, Captured, Exclusions, read_manifest};
 use crate::tree::save::{Manifest, unpacked_size};
 
 #[derive(Serialize)]
@@ -29,43 +29,52 @@ pub(super) struct Saved {
 }
 
 pub(super) fn save(globals: &Globals, subject: &Subject, saving: &Saving) -> Result<u8> {
-    let (key, exclusions) = (subject.full_key(None)?, Exclusions::new(&saving.exclude)?);
-    let saved = save_as(globals, &key, subject, saving, &exclusions)?;
+    let (exclusions, access) =
+        (Exclusions::new(&saving.exclude)?, Access::open(globals, IfAbsent::Create)?);
+    let job = Job::new(globals, subject, Some(&access))?;
+    let saved = save_as(&access, &job, &job.key(None)?, saving, &exclusions)?;
     if globals.json { output::print_json(&saved) } else { print_save(saved.id, &saved.key) }?;
     Ok(YES)
 }
 
 pub(super) fn save_as(
-    globals: &Globals,
-    key: &SaveKey,
-    subject: &Subject,
+    access: &Access,
+    job: &Job<'_>,
+    Key { plain, bound, inputs }: &Key,
     saving: &Saving,
     exclusions: &Exclusions,
 ) -> Result<Saved> {
-    let access = Access::open(globals, IfAbsent::Create)?;
     let store = || {
-        let mut search = Search::new(&access);
-        if saving.if_absent && search.whole(key, false)?.is_some() {
-            return Err(err!(Conflict, "the key has a save already").into());
+        let mut search = Search::new(access);
+        for key in [plain, bound].into_iter().filter(|_| saving.if_absent) {
+            if search.first(key, false, |save, _, local| access.check_whole(save, local))?.is_some()
+            {
+                return Err(err!(Conflict, "the key has a save already").into());
+            }
         }
         access.request(Request::Upgrade, &())?;
-        let (import, selection) = (access.import(true)?, subject.selection(globals, &access)?);
-        let (cache, earlier) = ((&*import, access.source()), similar_saves(&access, key)?);
-        let Captured { digest, manifest } = capture(
-            cache,
-            (key, saving.ttl),
-            &selection,
+        let import = access.import(true)?;
+        let capture = Capture {
+            sink: &*import,
+            source: access.source(),
+            check_room: &|bytes| access.about_saves(SaveRequest::CheckRoom(bytes), true).map(drop),
+            selection: &job.selection,
             exclusions,
-            &earlier,
-            &Bar::new("saving"),
-        )?;
+            index: &job.index,
+            earlier: &similar_saves(access, plain)?,
+            progress: &Bar::new("saving"),
+        };
+        let Captured { digest, manifest } =
+            capture.run([plain, bound], saving.ttl, inputs.clone())?;
+        let key = &manifest.key;
         // This save's packs may have made those whole again, here but not on the remote.
         let only_over = saving.if_absent.then(|| search.tried.into_iter().collect());
         let name = SaveRequest::Name { save: digest, only_over };
-        let shared = matches!(access.about_saves(name, false)?, Response::Found(true));
+        let shared = access.confirms(name, false)?;
+        job.store_index(access);
         // The import still keeps every part from eviction.
         if shared && !saving.no_wait {
-            upload(&access, key)?;
+            upload(access, key)?;
         }
         anyhow::Ok(Saved {
             id: Id::Tree(manifest.tree.root.digest),
@@ -75,7 +84,7 @@ pub(super) fn save_as(
             shared,
         })
     };
-    let saved = store().with_context(|| format!("cannot save {:?}", key.as_str()));
+    let saved = store().with_context(|| format!("cannot save {:?}", plain.as_str()));
     access.settle();
     saved
 }

@@ -5,14 +5,14 @@ use std::collections::HashSet;
 use super::access::Access;
 use crate::cache::{Response, SaveRequest};
 use crate::digest::Digest;
-use crate::error::{Error, ErrorKind, err};
+use crate::error::{Error, ErrorKind};
 use crate::namespace::SaveKey;
 use crate::transfer::save::read_manifest;
 use crate::tree::save::Manifest;
 
 /// Goes through saves until one is of use. Once the remote has failed, it is not asked again.
 pub(super) struct Search<'a> {
-    access: &'a Access,
+    pub access: &'a Access,
     pub tried: HashSet<Digest>,
     pub outage: Option<Error>,
     pub too_large: Option<Error>,
@@ -23,14 +23,21 @@ impl<'a> Search<'a> {
         Self { access, tried: HashSet::new(), outage: None, too_large: None }
     }
 
-    pub fn whole(&mut self, key: &SaveKey, is_prefix: bool) -> crate::Result<Option<Manifest>> {
-        let access = self.access;
-        self.first(key, is_prefix, |save, _, local| {
-            match access.about_saves(SaveRequest::IsWhole(save), local)? {
-                Response::Found(true) => Ok(()),
-                _ => Err(err!(Mismatch, "it has lost a part")),
-            }
-        })
+    /// The saves that a key or a prefix stands for, the best first.
+    pub fn find(&self, key: &SaveKey, is_prefix: bool, local: bool) -> crate::Result<Vec<Digest>> {
+        self.ask(key, is_prefix, local).map(|(found, _)| found)
+    }
+
+    fn ask(
+        &self,
+        key: &SaveKey,
+        is_prefix: bool,
+        local: bool,
+    ) -> crate::Result<(Vec<Digest>, Option<String>)> {
+        match self.access.about_saves(SaveRequest::Find { key: key.clone(), is_prefix }, local)? {
+            Response::Saves { found, outage } => Ok((found, outage)),
+            other => Err(other.unexpected()),
+        }
     }
 
     /// The first save that `take` does not find damaged. That is told whether to ask no remote.
@@ -40,20 +47,13 @@ impl<'a> Search<'a> {
         is_prefix: bool,
         take: impl Fn(Digest, &Manifest, bool) -> crate::Result<()>,
     ) -> crate::Result<Option<Manifest>> {
-        let find = SaveRequest::Find { key: key.clone(), is_prefix };
-        let (found, outage) = match self.access.about_saves(find, self.outage.is_some())? {
-            Response::Saves { found, outage } => (found, outage),
-            other => return Err(other.unexpected()),
-        };
+        let (found, outage) = self.ask(key, is_prefix, self.outage.is_some())?;
         self.outage =
             self.outage.take().or(outage.map(|cause| Error::new(ErrorKind::Unavailable, cause)));
         for save in found.into_iter().filter(|&save| self.tried.insert(save)) {
             let local = self.outage.is_some();
             let attempt = || {
-                if !matches!(
-                    self.access.about_saves(SaveRequest::Use(save), local)?,
-                    Response::Found(true)
-                ) {
+                if !self.access.confirms(SaveRequest::Use(save), local)? {
                     return Ok(None);
                 }
                 let manifest = read_manifest(self.access.source(), save)?;

@@ -126,7 +126,7 @@ impl Collector {
     }
 
     /// Looks at as many areas as it takes to find enough that can be evicted.
-    fn could_make_room(&self, wait: Wait, wanted: u64) -> Result<bool> {
+    pub fn could_make_room(&self, wait: Wait, wanted: u64) -> Result<bool> {
         let store = &*self.store;
         store.freeing.show(wait)?;
         let mut owed = store.limits.space()?.shortfall(wanted);

@@ -42,6 +42,11 @@ impl SaveKey {
         Self(format!("{self}{:.HASH_DIGITS$}", hash.to_string()))
     }
 
+    /// Whether it is `typed` with a hash appended.
+    pub fn is_hashed(&self, typed: &Self) -> bool {
+        self.0.strip_prefix(&typed.0).is_some_and(|hash| hash.len() == HASH_DIGITS)
+    }
+
     pub fn as_str(&self) -> &str {
         &self.0
     }

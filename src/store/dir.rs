@@ -378,7 +378,7 @@ impl Dir {
         sys::fstatvfs(&self.fd).is_ok_and(|it| it.f_flag.contains(sys::StatVfsMountFlags::RDONLY))
     }
 
-    pub(super) fn filesystem(&self) -> Result<sys::StatVfs> {
+    pub fn filesystem(&self) -> Result<sys::StatVfs> {
         attempt("measure the filesystem of", || self.path.clone(), || sys::fstatvfs(&self.fd))
     }
 }

@@ -27,6 +27,7 @@ pub(super) fn open_root(path: &Path, if_absent: IfAbsent) -> Result<Dir> {
             Invalid,
             "there is no store at {path:?}; check --store, or make one with `mount`, `serve` or `put`"
         )
+        .with_errno(libc::ENOENT)
     };
     let root = match Dir::open_root(path) {
         Err(cause) if cause.kind() == io::ErrorKind::NotFound => match if_absent {

@@ -51,7 +51,9 @@ pub(crate) use dir::{Dir, FileId, Meta};
 pub(crate) use events::{Cause, Event, EventCursor, EventKind, EventReader, Events};
 use freeing::Freeing;
 pub(crate) use limits::{BLOCK, Limits, Space};
-pub(crate) use locks::{Domain, Hold, HoldCursor, LOCK_PATIENCE, LockKey, Locks, Opener, Process};
+pub(crate) use locks::{
+    Domain, Hold, HoldCursor, LOCK_PATIENCE, Lock, LockKey, Locks, Opener, Process,
+};
 pub(crate) use marks::Marks;
 pub(crate) use names::{Label, NameVersion, Names, PinReader, Record};
 pub(crate) use objects::{Health, MAPPABLE_SIZE, Objects, StoredFile, object_path, path_in_shard};

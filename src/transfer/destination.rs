@@ -50,11 +50,14 @@ fn duplicate(number: i32) -> io::Result<File> {
 
 /// A new filesystem counts as empty.
 pub(super) fn is_empty_directory(path: &Path) -> bool {
-    fs::read_dir(path).is_ok_and(|mut entries| {
-        entries.all(|entry| {
-            entry.is_ok_and(|entry| entry.file_name() == "lost+found") && is_mount_point(path)
-        })
-    })
+    is_empty_directory_but_for(path, "")
+}
+
+pub(super) fn is_empty_directory_but_for(path: &Path, ignored: &str) -> bool {
+    let is_nothing =
+        |name: OsString| name == ignored || name == "lost+found" && is_mount_point(path);
+    fs::read_dir(path)
+        .is_ok_and(|mut entries| entries.all(|it| it.is_ok_and(|it| is_nothing(it.file_name()))))
 }
 
 /// Whether a rename onto the directory `path` would fail, or take it from under its users.

@@ -1,15 +1,15 @@
 //! Storing files and directories.
 
 use std::collections::HashSet;
-use std::fs::{File, Metadata};
+use std::fs::File;
 use std::io::{Read, Seek};
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use parking_lot::Mutex;
 
 use super::Sink;
+use super::disk::{Stat, open_file};
 use super::scan::Scan;
 use super::sketch::{Sketch, Unread};
 use crate::digest::{Blob, Digest, Hasher};
@@ -41,7 +41,7 @@ pub(crate) fn import_path(
 
 /// Stores the rest of `file`, which may be a pipe.
 pub(crate) fn import_file(sink: &dyn Sink, file: &File, expected: Option<Digest>) -> Result<Blob> {
-    let before = file.metadata().cannot(|| "stat it")?;
+    let before = Stat::of_open(file)?;
     // Hashing first reads a large file twice, and pays if that saves an eviction.
     import(sink, file, &before, expected, |size| !sink.has_room(size))
 }
@@ -49,13 +49,13 @@ pub(crate) fn import_file(sink: &dyn Sink, file: &File, expected: Option<Digest>
 fn import(
     sink: &dyn Sink,
     mut file: &File,
-    before: &Metadata,
+    before: &Stat,
     expected: Option<Digest>,
     hash_first: impl FnOnce(u64) -> bool,
 ) -> Result<Blob> {
     // Files in /proc claim to be empty, and standard input may have been read from already.
-    let size = before.len();
-    if !before.is_file() || size == 0 || file.stream_position().cannot(|| "read it")? != 0 {
+    let size = before.version.size;
+    if !before.kind().is_file() || size == 0 || file.stream_position().cannot(|| "read it")? != 0 {
         return sink.add(&mut file, None, Origin::File, expected);
     }
     let blob = if size <= SMALL {
@@ -101,10 +101,9 @@ pub(super) fn import_bytes(
 }
 
 /// The digest is of the bytes that were read in any case, but they may be a mix of two versions.
-fn check_unchanged(file: &File, before: &Metadata) -> Result<()> {
-    let after = file.metadata().cannot(|| "stat it")?;
-    let version = |meta: &Metadata| (meta.len(), meta.mtime(), meta.mtime_nsec());
-    if version(&after) != version(before) {
+fn check_unchanged(file: &File, before: &Stat) -> Result<()> {
+    let version = |stat: &Stat| (stat.version.size, stat.version.modified);
+    if version(&Stat::of_open(file)?) != version(before) {
         return Err(err!(Io, "it changed while it was read; try again once its writer is done"));
     }
     Ok(())
@@ -118,12 +117,13 @@ fn import_directory(
     expected: Option<Digest>,
     progress: &dyn Progress,
 ) -> Result<Digest> {
-    let meta = root.metadata().cannot(|| format!("stat {root:?}"))?;
-    let sketch = Scan::of_all(preserve).directory(root, &meta, 0)?;
+    let real = root.canonicalize().cannot(|| format!("find {root:?}"))?;
+    let stat = Stat::of_open(File::open(&real).cannot(|| format!("list {root:?}"))?)?;
+    let sketch = Scan::strict(preserve).directory((&real, &stat), 0, &|_| false)?;
     let files = Vec::from_iter(sketch.unread().into_iter().map(|(_, file)| file));
     // About what they take in a store, if no two are the same.
-    let disk =
-        files.iter().fold(0, |sum, file| file.size.next_multiple_of(BLOCK).saturating_add(sum));
+    let blocks = files.iter().map(|file| file.stat.version.size.next_multiple_of(BLOCK));
+    let disk = blocks.fold(0, u64::saturating_add);
     progress.expect(files.len() as u64);
     let import_all = |files: Vec<&Unread>| {
         parallel::for_each(2 * parallel::cores(), files, |file| {
@@ -170,9 +170,9 @@ fn make_room_for_new<'a>(
     let (seen, needed) = (Mutex::new(HashSet::new()), AtomicU64::new(0));
     let are_distinct = parallel::map(2 * parallel::cores(), &files, |file| {
         // The import meets any error again, and names the file.
-        let Ok((file, meta)) = open_member(&file.path) else { return Ok(true) };
+        let Ok((file, stat)) = open_file(&file.path) else { return Ok(true) };
         let mut hasher = Hasher::default();
-        if hasher.catch_up(&file, meta.len()).is_err() {
+        if hasher.catch_up(&file, stat.version.size).is_err() {
             return Ok(true);
         }
         let Blob { digest, size } = hasher.blob();
@@ -187,20 +187,9 @@ fn make_room_for_new<'a>(
     Ok(files.into_iter().partition(|_| are_distinct.next() == Some(true)))
 }
 
-pub(super) fn open_member(path: &Path) -> Result<(File, Metadata)> {
-    // It was a regular file when listed. These flags and the check are for if it is one no longer.
-    let flags = libc::O_NOFOLLOW | libc::O_NONBLOCK;
-    let file = File::options().read(true).custom_flags(flags).open(path).cannot(|| "open it")?;
-    let meta = file.metadata().cannot(|| "stat it")?;
-    if !meta.is_file() {
-        return Err(err!(Io, "it was replaced while the directory was read; try again"));
-    }
-    Ok((file, meta))
-}
-
 fn import_member(sink: &dyn Sink, member: &Unread, preserve: bool) -> Result<()> {
-    let (file, meta) = open_member(&member.path)?;
+    let (file, stat) = open_file(&member.path)?;
     seam::reach("member-opened");
-    member.record(import(sink, &file, &meta, None, |_| true)?, &meta, preserve);
+    member.record(import(sink, &file, &stat, None, |_| true)?, &stat, preserve);
     Ok(())
 }

@@ -2,6 +2,7 @@
 //! through a mount.
 
 mod destination;
+mod disk;
 mod export;
 mod import;
 #[cfg(feature = "cli")]

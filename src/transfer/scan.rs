@@ -1,90 +1,103 @@
 //! Reading the shape of a directory, before any of its files.
 
 use std::ffi::OsString;
-use std::fs::{self, DirEntry, Metadata};
-use std::io;
-use std::os::unix::fs::FileTypeExt;
 use std::path::Path;
+use std::sync::atomic::{AtomicU64, Ordering};
 
+use parking_lot::Mutex;
+use rustix::fs::FileType;
+
+use super::disk::{self, Stat};
 use super::sketch::{Node, Sketch, Unread};
-use crate::error::{Context, Result, err};
+use crate::error::{Result, err};
+use crate::parallel::{self, Crew};
 use crate::tree::{Kind, MAX_DEPTH, MAX_ENTRIES, Properties};
 
-pub(super) type LeavesOut<'a> = &'a dyn Fn(&Path, &Metadata) -> bool;
+pub(super) type LeavesOut<'a> = &'a (dyn Fn(&Path) -> bool + Sync);
 
-pub(super) struct Scan<'a> {
+pub(super) struct Scan {
     /// Whether to record times and modes.
     preserve: bool,
-    /// With this, what vanishes or is of no kind that a tree can hold is skipped too. Without, that is
-    /// an error.
-    leaves_out: Option<LeavesOut<'a>>,
-    entries: u64,
+    /// Whether to skip what vanishes or is of no kind that a tree can hold. Otherwise that is an error.
+    is_lenient: bool,
+    entries: AtomicU64,
+    crew: Crew,
 }
 
-impl<'a> Scan<'a> {
-    pub fn of_all(preserve: bool) -> Self {
-        Self { preserve, leaves_out: None, entries: 0 }
+impl Scan {
+    pub fn strict(preserve: bool) -> Self {
+        Self { preserve, is_lenient: false, entries: 0.into(), crew: Crew::of(parallel::cores()) }
     }
 
-    pub fn leaving_out(leaves_out: LeavesOut<'a>) -> Self {
-        Self { preserve: true, leaves_out: Some(leaves_out), entries: 0 }
+    pub fn lenient() -> Self {
+        Self { is_lenient: true, ..Self::strict(true) }
     }
 
-    fn properties(&self, meta: &Metadata) -> Properties {
-        if self.preserve { Properties::of(meta) } else { Properties::default() }
+    fn properties(&self, stat: &Stat) -> Properties {
+        if self.preserve { stat.properties() } else { Properties::default() }
     }
 
-    /// The directory at `path`, which will lie `depth` levels below its tree's root.
-    pub fn directory(&mut self, path: &Path, meta: &Metadata, depth: usize) -> Result<Sketch> {
+    /// The directory at the real `path`, which will lie `depth` levels below its tree's root.
+    pub fn directory(
+        &self,
+        (path, stat): (&Path, &Stat),
+        depth: usize,
+        leaves_out: LeavesOut<'_>,
+    ) -> Result<Sketch> {
         if depth > MAX_DEPTH {
             return Err(err!(Invalid, "{path:?} lies deeper than a tree's limit of 256 levels"));
         }
-        let listed = fs::read_dir(path).and_then(Iterator::collect::<io::Result<Vec<_>>>);
-        let mut sketch = Sketch { properties: self.properties(meta), ..Sketch::default() };
-        for entry in listed.cannot(|| format!("list {path:?}"))? {
-            self.entries += 1;
-            if self.entries > MAX_ENTRIES {
-                return Err(err!(
-                    Invalid,
-                    "{path:?} takes the tree past its limit of 10 million entries"
-                ));
+        let listed = disk::list(path)?;
+        let count = listed.len() as u64;
+        if self.entries.fetch_add(count, Ordering::Relaxed) + count > MAX_ENTRIES {
+            return Err(err!(
+                Invalid,
+                "{path:?} takes the tree past its limit of 10 million entries"
+            ));
+        }
+        let sketch = Mutex::new(Sketch { properties: self.properties(stat), ..Sketch::default() });
+        let add = |found: disk::Found| {
+            let path = path.join(&found.name);
+            if leaves_out(&path) {
+                return Ok(());
             }
-            match self.entry(&entry, depth + 1) {
-                Err(error) if self.leaves_out.is_some() && is_gone(&error) => {
-                    warn_gone(&entry.path())
+            let name = text(found.name, "name", &path)?;
+            let node = match found.target {
+                Some(target) => {
+                    let kind = Kind::Symlink(text(target, "target", &path)?);
+                    Some(Node::Known(kind, self.properties(&found.stat)))
                 }
-                found => sketch.entries.extend(found?),
-            }
-        }
-        Ok(sketch)
+                None => self.node((&path, &found.stat), depth + 1, leaves_out)?,
+            };
+            sketch.lock().entries.extend(node.map(|node| (name, node)));
+            Ok(())
+        };
+        let (directories, others): (Vec<_>, Vec<_>) =
+            listed.into_iter().partition(|found| found.stat.is_dir());
+        others.into_iter().try_for_each(add)?;
+        self.crew.for_each(directories, add)?;
+        Ok(sketch.into_inner())
     }
 
-    fn entry(&mut self, entry: &DirEntry, depth: usize) -> Result<Option<(Box<str>, Node)>> {
-        let path = entry.path();
-        let meta = entry.metadata().cannot(|| format!("stat {path:?}"))?;
-        if self.leaves_out.is_some_and(|leaves_out| leaves_out(&path, &meta)) {
-            return Ok(None);
-        }
-        let name = text(entry.file_name(), "name", &path)?;
-        Ok(self.node(&path, &meta, depth)?.map(|node| (name, node)))
-    }
-
-    pub fn node(&mut self, path: &Path, meta: &Metadata, depth: usize) -> Result<Option<Node>> {
-        let what = match meta.file_type() {
-            kind if kind.is_file() => return Ok(Some(Node::Unread(Unread::new(path, meta.len())))),
-            kind if kind.is_dir() => {
-                return Ok(Some(Node::Directory(self.directory(path, meta, depth)?)));
+    /// Anything but a symlink.
+    pub fn node(
+        &self,
+        (path, stat): (&Path, &Stat),
+        depth: usize,
+        leaves_out: LeavesOut<'_>,
+    ) -> Result<Option<Node>> {
+        let what = match stat.kind() {
+            FileType::RegularFile => return Ok(Some(Node::Unread(Unread::new(path, *stat)))),
+            FileType::Directory => {
+                let sketch = self.directory((path, stat), depth, leaves_out).map(Node::Directory);
+                return if self.is_lenient { skip_if_gone(path, sketch) } else { sketch.map(Some) };
             }
-            kind if kind.is_symlink() => {
-                let target = fs::read_link(path).cannot(|| format!("read {path:?}"))?;
-                let kind = Kind::Symlink(text(target.into(), "target", path)?);
-                return Ok(Some(Node::Known(kind, self.properties(meta))));
-            }
-            kind if kind.is_fifo() => "a FIFO",
-            kind if kind.is_socket() => "a socket",
+            FileType::Fifo => "a FIFO",
+            FileType::Socket => "a socket",
+            FileType::Symlink => "a loop of symlinks",
             _ => "a device",
         };
-        if self.leaves_out.is_none() {
+        if !self.is_lenient {
             return Err(err!(
                 Invalid,
                 "{path:?} is {what}, and a tree holds only files, directories and symlinks; remove it"
@@ -95,13 +108,12 @@ impl<'a> Scan<'a> {
     }
 }
 
-/// Whether the path no longer leads to what was listed there.
-pub(super) fn is_gone(error: &crate::Error) -> bool {
-    matches!(error.errno(), Some(libc::ENOENT | libc::ENOTDIR | libc::ELOOP))
-}
-
-pub(super) fn warn_gone(path: &Path) {
-    log::warn!("skipping {path:?}, which has vanished");
+pub(super) fn skip_if_gone<T>(path: &Path, outcome: Result<T>) -> Result<Option<T>> {
+    let found = disk::unless_gone(outcome)?;
+    if found.is_none() {
+        log::warn!("skipping {path:?}, which has vanished");
+    }
+    Ok(found)
 }
 
 fn text(raw: OsString, what: &str, path: &Path) -> Result<Box<str>> {

@@ -1,13 +1,11 @@
-//! Laying a tree out below a directory. Whatever is in the way is replaced, and no symlink is followed.
+//! Laying a tree out in an empty directory. No symlink is followed.
 
 use std::ffi::OsStr;
-use std::fs::{self, File};
+use std::fs::File;
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{
-    self as sys, AtFlags, FileType, Mode, OFlags, ResolveFlags, Timespec, Timestamps,
-};
+use rustix::fs::{self as sys, AtFlags, Mode, OFlags, ResolveFlags, Timespec, Timestamps};
 use rustix::io::Errno;
 
 use crate::error::{Context, Result};
@@ -32,10 +30,6 @@ impl<'a> Site<'a> {
     /// `path` is a directory, or a symlink to one.
     pub fn open(outline: &'a Outline, top: usize, path: &Path) -> Result<Self> {
         Ok(Self { outline, top, root: OpenDirectory::at(path)? })
-    }
-
-    pub fn has(&self, folder: usize) -> bool {
-        self.outline.span(self.top).contains(&folder)
     }
 
     pub fn enter(&self, folder: usize) -> Result<OpenDirectory> {
@@ -97,45 +91,22 @@ impl<'a> Site<'a> {
 }
 
 impl OpenDirectory {
-    pub fn at(path: &Path) -> Result<Self> {
+    fn at(path: &Path) -> Result<Self> {
         let fd = sys::open(path, OPEN_DIRECTORY | OFlags::PATH, Mode::empty());
         Ok(Self { fd: fd.cannot(|| format!("open {path:?}"))?, path: path.into() })
     }
 
-    /// Runs `make`, and once more after removing what stood in its way.
-    fn replacing<T>(&self, name: &OsStr, make: impl Fn() -> Result<T, Errno>) -> Result<T> {
-        let path = || self.path.join(name);
-        let made = match make() {
-            Err(Errno::EXIST) => {
-                match sys::unlinkat(&self.fd, name, AtFlags::empty()) {
-                    Err(Errno::ISDIR) => fs::remove_dir_all(path()),
-                    unlinked => unlinked.map_err(Into::into),
-                }
-                .cannot(|| format!("replace {:?}", path()))?;
-                make()
-            }
-            made => made,
-        };
-        made.cannot(|| format!("create {:?}", path()))
+    fn create<T>(&self, name: &OsStr, made: Result<T, Errno>) -> Result<T> {
+        made.cannot(|| format!("create {:?}", self.path.join(name)))
     }
 
     fn make_directory(&self, name: &str, properties: Properties) -> Result<()> {
         let mode = Mode::from_raw_mode(properties.mode().unwrap_or(0o777)) | Mode::RWXU;
-        self.replacing(name.as_ref(), || match sys::mkdirat(&self.fd, name, mode) {
-            Err(Errno::EXIST) => {
-                let found = sys::statat(&self.fd, name, AtFlags::SYMLINK_NOFOLLOW)?.st_mode;
-                if !FileType::from_raw_mode(found).is_dir() {
-                    return Err(Errno::EXIST);
-                }
-                unlock(&self.fd, name.as_ref(), found);
-                Ok(())
-            }
-            made => made,
-        })
+        self.create(name.as_ref(), sys::mkdirat(&self.fd, name, mode))
     }
 
     fn make_symlink(&self, name: &str, target: &str, properties: Properties) -> Result<()> {
-        self.replacing(name.as_ref(), || sys::symlinkat(target, &self.fd, name))?;
+        self.create(name.as_ref(), sys::symlinkat(target, &self.fd, name))?;
         let date = |time| set_time(&self.fd, name.as_ref(), time);
         properties
             .modified
@@ -143,8 +114,7 @@ impl OpenDirectory {
             .cannot(|| format!("date {:?}", self.path.join(name)))
     }
 
-    /// Makes `name` a new file, which `fill` writes. After a failure nothing is there, since a build
-    /// would take half a file for a fresh one.
+    /// Makes `name` a new file, which `fill` writes.
     pub fn make_file(
         &self,
         name: &OsStr,
@@ -154,26 +124,17 @@ impl OpenDirectory {
         let mode =
             member.properties.mode().unwrap_or(if member.executable { 0o777 } else { 0o666 });
         let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
-        let create = || sys::openat(&self.fd, name, flags, Mode::from_raw_mode(mode));
-        let file = File::from(self.replacing(name, create)?);
+        let made = sys::openat(&self.fd, name, flags, Mode::from_raw_mode(mode));
+        let file = File::from(self.create(name, made)?);
         let finish =
             |()| set_properties(&file, member.properties).cannot(|| "set its time and mode");
-        fill(&file).and_then(finish).map_err(|error| {
-            let _ = sys::unlinkat(&self.fd, name, AtFlags::empty());
-            error.about(format_args!("{:?}", self.path.join(name)))
-        })
+        fill(&file)
+            .and_then(finish)
+            .map_err(|error| error.about(format_args!("{:?}", self.path.join(name))))
     }
 }
 
-/// Lets its owner write in a directory that has `mode`. If it is another's, the write says so.
-pub(super) fn unlock(parent: impl AsFd, name: &Path, mode: u32) {
-    let mode = Mode::from_raw_mode(mode);
-    if !mode.contains(Mode::RWXU) {
-        let _ = sys::chmodat(parent, name, mode | Mode::RWXU, AtFlags::empty());
-    }
-}
-
-fn only_modified(time: Time) -> Timestamps {
+pub(super) fn only_modified(time: Time) -> Timestamps {
     Timestamps {
         last_access: Timespec { tv_sec: 0, tv_nsec: sys::UTIME_OMIT },
         last_modification: Timespec { tv_sec: time.seconds, tv_nsec: time.nanos.into() },

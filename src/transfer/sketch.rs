@@ -1,11 +1,10 @@
 //! A tree while it is being made: its shape is known before its files are, and its messages come last.
 
 use std::collections::BTreeMap;
-use std::fs::Metadata;
-use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::sync::OnceLock;
 
+use super::disk::Stat;
 use crate::digest::{Blob, Digest};
 use crate::error::Result;
 use crate::tree::{Directory, Entry, Kind, Properties};
@@ -20,26 +19,26 @@ pub(super) enum Node {
     Directory(Sketch),
     /// A symlink, or a file that has been read.
     Known(Kind, Properties),
-    Unread(Unread),
+    Unread(Box<Unread>),
 }
 
 /// A file on disk. It is left out of the tree unless it is recorded.
 pub(super) struct Unread {
     pub path: Box<Path>,
     /// As it was when its directory was listed.
-    pub size: u64,
-    found: OnceLock<(Kind, Properties)>,
+    pub stat: Stat,
+    pub found: OnceLock<(Kind, Properties)>,
 }
 
 impl Unread {
-    pub fn new(path: &Path, size: u64) -> Self {
-        Self { path: path.into(), size, found: OnceLock::new() }
+    pub fn new(path: &Path, stat: Stat) -> Box<Self> {
+        Box::new(Self { path: path.into(), stat, found: OnceLock::new() })
     }
 
-    /// `meta` is from when the file had the bytes of `blob`.
-    pub fn record(&self, blob: Blob, meta: &Metadata, preserve: bool) {
-        let properties = if preserve { Properties::of(meta) } else { Properties::default() };
-        self.found.get_or_init(|| (file_kind(blob, meta.mode()), properties));
+    /// `stat` is from when the file had the bytes of `blob`.
+    pub fn record(&self, blob: Blob, stat: &Stat, preserve: bool) {
+        let properties = if preserve { stat.properties() } else { Properties::default() };
+        self.found.get_or_init(|| (file_kind(blob, stat.mode), properties));
     }
 }
 
@@ -68,6 +67,17 @@ impl Sketch {
         for (name, node) in &self.entries {
             if let Node::Directory(directory) = node {
                 directory.collect(Some(place.map_or(0, |place| hash(place, name))), files);
+            }
+        }
+    }
+
+    /// Tells `found` of each symlink's target.
+    pub fn symlinks(&self, found: &mut impl FnMut(&str)) {
+        for node in self.entries.values() {
+            match node {
+                Node::Directory(below) => below.symlinks(found),
+                Node::Known(Kind::Symlink(target), _) => found(target),
+                _ => {}
             }
         }
     }

@@ -209,8 +209,15 @@ impl Directory {
     }
 
     pub fn find(&self, name: &[u8]) -> Option<Entry> {
-        let name_of = |start: &u32| name_at(&self.message, *start);
-        self.entries_from(self.starts.binary_search_by_key(&Some(name), name_of).ok()?).next()
+        self.entries_from(self.position(name)?).next()
+    }
+
+    pub fn has(&self, name: &[u8]) -> bool {
+        self.position(name).is_some()
+    }
+
+    fn position(&self, name: &[u8]) -> Option<usize> {
+        self.starts.binary_search_by_key(&Some(name), |start| name_at(&self.message, *start)).ok()
     }
 }
 

@@ -1,8 +1,6 @@
 //! What a tree may record of an entry beside its content: a time and permission bits.
 
-use std::fs::Metadata;
 use std::ops::RangeInclusive;
-use std::os::unix::fs::MetadataExt;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use prost::Message;
@@ -32,10 +30,6 @@ impl Time {
     pub fn new(seconds: i64, nanos: u32) -> Self {
         let seconds = seconds.clamp(*SECONDS.start(), *SECONDS.end());
         Self { seconds, nanos: nanos.min(999_999_999) }
-    }
-
-    pub fn of(meta: &Metadata) -> Self {
-        Self::new(meta.mtime(), meta.mtime_nsec() as u32)
     }
 
     pub fn after_epoch(time: Duration) -> Self {
@@ -83,12 +77,6 @@ impl Properties {
 
     pub fn new(modified: Time, mode: u32) -> Self {
         Self { modified: Some(modified), unix_mode: Some(mode & KEPT_BITS) }
-    }
-
-    pub fn of(meta: &Metadata) -> Self {
-        // Linux gives a symlink's mode no meaning.
-        let mode = (!meta.is_symlink()).then_some(meta.mode() & KEPT_BITS);
-        Self { modified: Some(Time::of(meta)), unix_mode: mode }
     }
 
     pub fn without_mode(self) -> Self {

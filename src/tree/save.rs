@@ -34,6 +34,27 @@ pub(crate) struct Manifest {
     pub files: Vec<Pack>,
     /// A tree that has a directory for each `--sources`, named by its number. Its files are not kept.
     pub sources: Option<Messages>,
+    /// Where each of those directories lay.
+    #[serde(default)]
+    pub source_places: Vec<String>,
+    /// The patterns of `--exclude`. A restore deletes nothing that they match.
+    #[serde(default)]
+    pub exclude: Vec<String>,
+    /// For each file that is a hard link to an earlier one: its number in the outline, and that one's.
+    #[serde(default)]
+    pub links: Vec<(usize, usize)>,
+    /// The absolute paths of the checkout or the home directory that its files contain.
+    #[serde(default)]
+    pub bound: Vec<String>,
+    /// What `cached` made its key from.
+    #[serde(default)]
+    pub inputs: Vec<Input>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Input {
+    pub name: String,
+    pub hash: Digest,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -48,6 +69,13 @@ pub(crate) struct SavedPath {
     pub name: String,
     /// What it is called in the tree's root, unless it was missing.
     pub entry: Option<String>,
+    /// Where it lay: `./out`, `~/.npm` or `/opt/sdk`. Format 2 has none.
+    pub place: Option<String>,
+    /// What the exclusions were matched against, if there are any.
+    pub typed: Option<String>,
+    /// Whether it has no entry because it lay within another path.
+    #[serde(default)]
+    pub is_nested: bool,
 }
 
 /// The messages of one tree.
@@ -58,7 +86,7 @@ pub(crate) struct Messages {
 }
 
 /// One zstd frame.
-#[derive(Clone, Copy, Serialize, Deserialize)]
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Pack {
     pub digest: Digest,
     pub size: u64,
@@ -78,6 +106,10 @@ pub(crate) type ReadPack<'a> = &'a (dyn Fn(Blob) -> Result<Vec<u8>> + Sync);
 
 pub(crate) fn damaged(cause: impl std::fmt::Display) -> Error {
     err!(Mismatch, "it is damaged: {cause}")
+}
+
+pub(crate) fn wrong_bytes(member: Blob) -> Error {
+    damaged(format_args!("its packs have wrong bytes for {}", member.digest))
 }
 
 pub(crate) fn lost(part: Blob) -> Error {
@@ -235,7 +267,7 @@ impl<'a> Unpacked<'a> {
         })?;
         match hasher.blob() == member {
             true => Ok(()),
-            false => Err(damaged(format_args!("its packs have wrong bytes for {}", member.digest))),
+            false => Err(wrong_bytes(member)),
         }
     }
 

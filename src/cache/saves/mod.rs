@@ -2,6 +2,7 @@
 //! files is `transfer/save/`.
 
 mod expanding;
+mod jobs;
 mod keys;
 mod listing;
 mod manifests;
@@ -12,6 +13,8 @@ use derive_new::new;
 use serde::{Deserialize, Serialize};
 
 pub(super) use expanding::Expander;
+pub(crate) use jobs::Disk;
+pub(super) use jobs::Jobs;
 pub(super) use keys::SaveKeys;
 pub(crate) use listing::ListedKey;
 pub(super) use listing::SaveList;
@@ -54,11 +57,33 @@ pub(crate) enum SaveRequest {
         prefix: String,
     },
     Remove(SaveKey),
+    /// The object that has the caller's index of some paths, if there is one.
+    Index(Digest),
+    SetIndex {
+        slot: Digest,
+        index: Digest,
+    },
+    /// Whether the session is now the one of the caller's that makes this key.
+    Claim(SaveKey),
+    /// Fails unless so many more bytes can be made to fit. Evicts nothing.
+    CheckRoom(u64),
+    /// Evicts for a restore, until the disk has so many bytes free.
+    FreeDisk {
+        disk: Disk,
+        bytes: u64,
+    },
 }
 
 impl SaveRequest {
     pub fn is_write(&self) -> bool {
-        matches!(self, Self::Name { .. } | Self::Send(_) | Self::Remove(_))
+        matches!(
+            self,
+            Self::Name { .. }
+                | Self::Send(_)
+                | Self::Remove(_)
+                | Self::SetIndex { .. }
+                | Self::FreeDisk { .. }
+        )
     }
 }
 
@@ -69,6 +94,7 @@ pub(super) struct Saves {
     keys: Arc<SaveKeys>,
     uploader: Arc<Uploader>,
     spaces: Arc<Spaces>,
+    jobs: Arc<Jobs>,
 }
 
 impl Saves {
@@ -79,7 +105,7 @@ impl Saves {
         caller: Caller,
         request: &SaveRequest,
     ) -> Result<Response> {
-        let Self { manifests, list, keys, uploader, spaces } = self;
+        let Self { manifests, list, keys, uploader, spaces, jobs } = self;
         Ok(match request {
             SaveRequest::Find { key, is_prefix } => {
                 let asked =
@@ -127,6 +153,19 @@ impl Saves {
             }
             SaveRequest::List { prefix } => Response::Keys(list.describe(wait, caller, prefix)?),
             SaveRequest::Remove(key) => keys.remove(wait, caller, key).map(|()| Response::Done)?,
+            &SaveRequest::Index(slot) => {
+                jobs.index(caller, slot)?.map_or(Response::Done, Response::Stored)
+            }
+            &SaveRequest::SetIndex { slot, index } => {
+                jobs.set_index(wait, caller, slot, index).map(|()| Response::Done)?
+            }
+            SaveRequest::Claim(key) => Response::Found(jobs.claim(session, caller, key)?),
+            &SaveRequest::CheckRoom(bytes) => {
+                jobs.check_room(wait, bytes).map(|()| Response::Done)?
+            }
+            &SaveRequest::FreeDisk { disk, bytes } => {
+                Response::Found(jobs.free_disk(wait, disk, bytes)?)
+            }
         })
     }
 }

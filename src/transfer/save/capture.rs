@@ -1,29 +1,40 @@
-//! Reading a job's paths into packs. Each file is read once, unless it changes meanwhile.
+//! Reading a job's paths into packs. Each file is read once at most, unless it changes meanwhile or the
+//! cache is nearly too small.
 
-use std::fs::{File, Metadata};
-use std::io::{self, Read};
-use std::path::{Path, PathBuf};
+use std::collections::HashMap;
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
+use std::sync::atomic::{AtomicU8, Ordering};
 use std::time::Duration;
 
+use fastcdc::v2020::FastCDC;
+
+use super::git::Listing;
+use super::index::Content;
 use super::packer::{ALONE, Packer, divide};
-use super::paths::{Exclusions, Inodes, last_component, nested};
-use super::steady::read_steady;
-use super::{Selection, sources};
-use crate::digest::{Blob, Digest, Hasher};
+use super::paths::{Target, nested};
+use super::sources::Sources;
+use super::{Exclusions, Index, Selection, stage};
+use crate::digest::{Blob, Digest};
 use crate::error::{Context, Result, err};
 use crate::namespace::SaveKey;
 use crate::progress::Progress;
+use crate::store::BLOCK;
+use crate::transfer::disk::Stat;
 use crate::transfer::scan::Scan;
-use crate::transfer::sketch::{Sketch, Unread};
+use crate::transfer::sketch::{Node, Sketch, Unread};
 use crate::transfer::{Sink, Source};
 use crate::tree::Properties;
-use crate::tree::save::{MAX_UNPACKED, Manifest, Pack, SavedPath, Version};
-use crate::{clock, parallel};
+use crate::tree::save::{Input, MAX_UNPACKED, Manifest, Pack, SavedPath, Version};
+use crate::{clock, parallel, seam};
 
 /// Each has up to two packs in memory.
-const MOST_THREADS: usize = 8;
+const MAX_THREADS: usize = 8;
 /// What a file weighs beyond its bytes.
 const FILE_WEIGHT: u64 = 512;
+/// The bit of [`Content::mentions`] that stands for the home directory.
+const HOME: u8 = 1 << 2;
 
 /// A save that is stored, and has no key yet.
 pub(crate) struct Captured {
@@ -31,147 +42,281 @@ pub(crate) struct Captured {
     pub manifest: Manifest,
 }
 
-/// `earlier` are saves whose packs this one may share, the likeliest first.
-pub(crate) fn capture(
-    (sink, source): (&dyn Sink, &dyn Source),
-    (key, ttl): (&SaveKey, Option<Duration>),
-    selection: &Selection,
-    exclusions: &Exclusions,
-    earlier: &[Manifest],
-    progress: &dyn Progress,
-) -> Result<Captured> {
-    let (sketch, paths) = scan(selection, exclusions)?;
-    let packer = Packer::new(sink, source, earlier);
-    let files = sketch.unread();
-    progress.expect(files.len() as u64);
-    let groups = divide(&files, |(place, file)| (*place, file.size.saturating_add(FILE_WEIGHT)));
-    // More than the cores, since each also waits for the disk.
-    let packs = parallel::map(MOST_THREADS.min(2 * parallel::cores()), groups, |group| {
-        let mut filling = Filling { packer: &packer, packs: Vec::new(), bytes: Vec::new() };
-        for (_, file) in group {
-            filling.add(file)?;
-            progress.advance();
-        }
-        filling.flush().map(|()| filling.packs)
-    })?;
-    // After the files, so that no output is from a later source than the one that is recorded.
-    let sources =
-        sources::record(selection)?.map(|sketch| packer.pack_messages(sketch)).transpose()?;
-    let (tree, saved) = (packer.pack_messages(sketch)?, clock::now());
-    let (key, expires, files) = (key.clone(), ttl.map(|ttl| saved + ttl), packs.concat());
-    let manifest =
-        Manifest { format: Version::First, key, saved, expires, paths, tree, files, sources };
-    Ok(Captured { digest: packer.store(&manifest.encode()?)?.digest, manifest })
+pub(crate) struct Capture<'a> {
+    pub sink: &'a dyn Sink,
+    pub source: &'a dyn Source,
+    /// Fails unless so many more bytes can be made to fit. It evicts nothing.
+    pub check_room: &'a (dyn Fn(u64) -> Result<()> + Sync),
+    pub selection: &'a Selection,
+    pub exclusions: &'a Exclusions,
+    pub index: &'a Index,
+    /// Saves whose packs this one may share, the likeliest first.
+    pub earlier: &'a [Manifest],
+    pub progress: &'a dyn Progress,
 }
 
-/// The root of the tree has an entry for each path that exists, called as the path is if that is free.
-fn scan(selection: &Selection, exclusions: &Exclusions) -> Result<(Sketch, Vec<SavedPath>)> {
-    let cache = Inodes::of(&selection.cache);
-    let leaves_out = |path: &Path, meta: &Metadata| cache.has(meta) || exclusions.has(path);
-    let mut scan = Scan::leaving_out(&leaves_out);
-    let (mut root, mut saved) =
-        (Sketch { properties: Properties::OF_SAVE, ..Sketch::default() }, Vec::new());
-    for (path, is_nested) in selection.paths.iter().zip(nested(&selection.paths, |_| true)?) {
-        let node = match locate(path)? {
-            Some((path, meta)) if !is_nested => scan.node(&path, &meta, 1)?,
-            _ => None,
+/// Some files that go into the same packs, each with a hash of its place.
+type Group<'a> = &'a [(u64, &'a Unread)];
+
+impl Capture<'_> {
+    /// The save gets the second of `keys` if it is bound to this checkout's path.
+    pub fn run(
+        &self,
+        keys: [&SaveKey; 2],
+        ttl: Option<Duration>,
+        inputs: Vec<Input>,
+    ) -> Result<Captured> {
+        let Self { selection, index, .. } = *self;
+        let targets = selection.targets(self.exclusions);
+        let (sketch, paths) = self.scan(&targets)?;
+        seam::reach("paths-scanned");
+        let unread = sketch.unread();
+        let (packer, mentions) =
+            (Packer::new(self.sink, self.source, self.earlier), AtomicU8::new(0));
+        let files = self.pack_files(&packer, &unread, &mentions)?;
+        let (links, mut mentions) = (hard_links(&unread), mentions.into_inner());
+        sketch.symlinks(&mut |target| mentions |= index.mentions(target.as_bytes()));
+
+        // After the files, so that no output is from a later source than the one that is recorded.
+        let listing = if selection.sources.is_empty() {
+            Listing::default()
+        } else {
+            Listing::of(&selection.workspace)
         };
-        let name = last_component(path);
-        let entry = node.map(|node| {
-            let entry = free_name(&root, &name);
-            root.entries.insert(entry.as_str().into(), node);
-            entry
-        });
-        saved.push(SavedPath { name, entry });
-    }
-    if root.entries.is_empty() {
-        return Err(err!(
-            Invalid,
-            "there is nothing to save; check the paths and the working directory"
-        ));
-    }
-    Ok((root, saved))
-}
-
-/// What a path of the command line leads to. There, unlike below it, a symlink is followed.
-fn locate(path: &Path) -> Result<Option<(PathBuf, Metadata)>> {
-    let meta = match path.metadata() {
-        Err(cause)
-            if matches!(cause.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory) =>
-        {
-            log::warn!("skipping {path:?}, which is missing");
-            return Ok(None);
+        let sources = Sources::new(selection, &listing, index, targets.iter());
+        let (named, mut record) = (sources.named()?, Sketch::default());
+        for (number, top) in named.iter().enumerate() {
+            record.entries.insert(number.to_string().into(), Node::Directory(sources.record(top)?));
         }
-        meta => meta.cannot(|| format!("stat {path:?}"))?,
-    };
-    let found = if meta.is_file() { path.canonicalize() } else { Ok(path.components().collect()) };
-    Ok(Some((found.cannot(|| format!("find {path:?}"))?, meta)))
-}
+        let sources = (!named.is_empty()).then(|| packer.pack_messages(record)).transpose()?;
 
-fn free_name(root: &Sketch, name: &str) -> String {
-    let stem = if name == "." { "_" } else { &name[..name.floor_char_boundary(240)] };
-    let mut names =
-        std::iter::once(stem.to_owned()).chain((2..).map(|number| format!("{stem}.{number}")));
-    names.find(|name| !root.entries.contains_key(&**name)).unwrap_or_default()
-}
+        // Whatever lies in a home directory may name that, as a virtualenv does. Elsewhere it says little.
+        let is_in_home = |path: &SavedPath| {
+            path.entry.is_some() && path.place.as_ref().is_some_and(|it| it.starts_with('~'))
+        };
+        let bound =
+            index.mentioned(mentions & if paths.iter().any(is_in_home) { !0 } else { !HOME });
+        let (tree, saved) = (packer.pack_messages(sketch)?, clock::now());
+        let manifest = Manifest {
+            format: Version::First,
+            key: keys[usize::from(!bound.is_empty())].clone(),
+            saved,
+            expires: ttl.map(|ttl| saved + ttl),
+            paths,
+            tree,
+            files,
+            sources,
+            source_places: named.iter().map(|top| selection.workspace.place(top)).collect(),
+            exclude: self.exclusions.patterns.clone(),
+            links,
+            bound,
+            inputs,
+        };
+        Ok(Captured { digest: packer.store(&manifest.encode()?)?.digest, manifest })
+    }
 
-/// The packs of one group of files.
-struct Filling<'a> {
-    packer: &'a Packer<'a>,
-    packs: Vec<Pack>,
-    /// Whole files that are in no pack yet.
-    bytes: Vec<u8>,
-}
-
-impl Filling<'_> {
-    fn add(&mut self, member: &Unread) -> Result<()> {
-        if self.bytes.len() + ALONE as usize > MAX_UNPACKED {
-            self.flush()?;
-        }
-        let start = self.bytes.len();
-        let read = read_steady(&member.path, |file, size| {
-            self.bytes.truncate(start);
-            if size >= ALONE {
-                return self.pack_alone(file, size);
+    /// The root of the tree has an entry for each path that exists, called as the path is if that is free.
+    fn scan(&self, targets: &[Target]) -> Result<(Sketch, Vec<SavedPath>)> {
+        let (scan, mut saved, mut taken) = (Scan::lenient(), Vec::new(), HashMap::new());
+        let mut root = Sketch { properties: Properties::OF_SAVE, ..Sketch::default() };
+        for (target, is_nested) in targets.iter().zip(nested(targets.iter())) {
+            let Target { typed, real, .. } = target;
+            target.check_way()?;
+            if stage::is_unfinished(real) {
+                return Err(err!(
+                    Invalid,
+                    "a restore of {typed:?} is unfinished; restore it again, and build"
+                ));
             }
-            self.bytes.reserve(size as usize);
-            file.take(size).read_to_end(&mut self.bytes).cannot(|| "read it")?;
-            Ok((Blob::of(&self.bytes[start..]), Vec::new()))
+            let stat = Stat::of(real)?.filter(|_| !is_nested);
+            let lost_and_found =
+                stat.filter(|it| it.is_mount_point).map(|_| real.join("lost+found"));
+            let leaves_out = |path: &Path| {
+                path.file_name().is_some_and(stage::is_stage)
+                    || self.selection.is_cache(path)
+                    || lost_and_found.as_deref() == Some(path)
+                    || self.exclusions.has((typed, real), path)
+            };
+            let node =
+                stat.map(|stat| scan.node((real, &stat), 1, &leaves_out)).transpose()?.flatten();
+            if stat.is_none() && !is_nested {
+                log::warn!("skipping {typed:?}, which is missing");
+            }
+            let name = target.last_component();
+            let entry = node.map(|node| {
+                let entry = free_name(&root, &name, &mut taken);
+                root.entries.insert(entry.as_str().into(), node);
+                entry
+            });
+            let place = Some(self.selection.workspace.place(&target.path));
+            let typed = (!self.exclusions.patterns.is_empty())
+                .then(|| typed.to_string_lossy().into_owned());
+            saved.push(SavedPath { name, entry, place, typed, is_nested });
+        }
+        if root.entries.is_empty() {
+            return Err(err!(
+                Invalid,
+                "there is nothing to save; check the paths and the working directory"
+            ));
+        }
+        Ok((root, saved))
+    }
+
+    fn pack_files(
+        &self,
+        packer: &Packer<'_>,
+        files: Group<'_>,
+        mentions: &AtomicU8,
+    ) -> Result<Vec<Pack>> {
+        self.progress.expect(files.len() as u64);
+        let weight = |file: &Unread| file.stat.version.size.saturating_add(FILE_WEIGHT);
+        let groups = divide(files, |(place, file)| (*place, weight(file)));
+        // More than the cores, since each also waits for the disk.
+        let threads = MAX_THREADS.min(2 * parallel::cores());
+        let mut packs =
+            parallel::map(threads, &groups, |group| self.reuse(packer, group, mentions))?;
+        let rest =
+            Vec::from_iter(groups.iter().zip(&mut packs).filter(|(_, packs)| packs.is_none()));
+        let sizes = rest.iter().flat_map(|(group, _)| group.iter().map(|(_, file)| weight(file)));
+        let at_most = sizes.fold(4 * BLOCK * (rest.len() as u64 + 2), u64::saturating_add);
+        // Whether it fits is known only once it is compressed, and finding that out must not empty the cache.
+        if (self.check_room)(at_most).is_err() {
+            let trial = packer.trial(self.check_room);
+            parallel::for_each(threads, &rest, |(group, _)| {
+                self.pack_group(&trial, group, |_, _, _| ()).map(drop)
+            })?;
+            trial.end_trial()?;
+        }
+        parallel::for_each(threads, rest, |(group, packs)| {
+            let mut blobs = Vec::new();
+            let made = self.pack_group(packer, group, |file, content, stat| {
+                self.record(file, content, &stat, mentions);
+                blobs.push(content.blob);
+            })?;
+            self.index.record_packs(blobs.into_iter(), packs.insert(made));
+            Ok(())
         })?;
-        let Some(((blob, own_packs), meta)) = read else {
-            self.bytes.truncate(start);
-            return Ok(());
+        Ok(packs.into_iter().flatten().flatten().collect())
+    }
+
+    fn record(&self, file: &Unread, content: Content, stat: &Stat, mentions: &AtomicU8) {
+        file.record(content.blob, stat, true);
+        mentions.fetch_or(content.mentions, Ordering::Relaxed);
+        self.progress.advance();
+    }
+
+    /// The packs that a group has already, if none of its files has changed since they were made or unpacked.
+    fn reuse(
+        &self,
+        packer: &Packer<'_>,
+        group: Group<'_>,
+        mentions: &AtomicU8,
+    ) -> Result<Option<Vec<Pack>>> {
+        let known: Option<Vec<Content>> =
+            group.iter().map(|(_, file)| self.index.known(&file.stat)).collect();
+        let packs =
+            known.as_ref().and_then(|known| self.index.packs(known.iter().map(|it| it.blob)));
+        let Some((known, packs)) = known.zip(packs) else { return Ok(None) };
+        for pack in &packs {
+            if !packer.keep(pack.digest)? {
+                return Ok(None);
+            }
+        }
+        group
+            .iter()
+            .zip(known)
+            .for_each(|((_, file), it)| self.record(file, it, &file.stat, mentions));
+        Ok(Some(packs))
+    }
+
+    /// Tells `found` of each file that has not vanished.
+    fn pack_group(
+        &self,
+        packer: &Packer<'_>,
+        group: Group<'_>,
+        mut found: impl FnMut(&Unread, Content, Stat),
+    ) -> Result<Vec<Pack>> {
+        // Whole files that are in no pack yet.
+        let (mut bytes, mut packs) = (Vec::new(), Vec::new());
+        let flush = |bytes: &mut Vec<u8>| {
+            let pack = (!bytes.is_empty()).then(|| packer.pack(bytes)).transpose();
+            bytes.clear();
+            pack
         };
-        if !own_packs.is_empty() {
-            self.flush()?;
-            self.packs.extend(own_packs);
+        for (_, member) in group {
+            if bytes.len() + ALONE as usize > MAX_UNPACKED {
+                packs.extend(flush(&mut bytes)?);
+            }
+            let (start, mut own_packs) = (bytes.len(), Vec::new());
+            let read = self.index.read(&member.path, |file, size| {
+                bytes.truncate(start);
+                own_packs.clear();
+                if size >= ALONE {
+                    return self.pack_alone(packer, file.take(size), &mut own_packs);
+                }
+                bytes.reserve(size as usize);
+                file.take(size).read_to_end(&mut bytes).cannot(|| "read it")?;
+                Ok(Content {
+                    blob: Blob::of(&bytes[start..]),
+                    mentions: self.index.mentions(&bytes[start..]),
+                })
+            })?;
+            let Some((content, stat)) = read else {
+                bytes.truncate(start);
+                continue;
+            };
+            if !own_packs.is_empty() {
+                packs.extend(flush(&mut bytes)?.into_iter().chain(own_packs));
+            }
+            found(member, content, stat);
         }
-        member.record(blob, &meta, true);
-        Ok(())
+        packs.extend(flush(&mut bytes)?);
+        Ok(packs)
     }
 
-    fn pack_alone(&self, file: &File, size: u64) -> Result<(Blob, Vec<Pack>)> {
-        let (mut hasher, mut packs, mut rest) = (Hasher::default(), Vec::new(), file.take(size));
-        let mut piece = Vec::with_capacity(size.min(MAX_UNPACKED as u64) as usize);
-        while rest
-            .by_ref()
-            .take(MAX_UNPACKED as u64)
-            .read_to_end(&mut piece)
-            .cannot(|| "read it")?
-            > 0
-        {
-            hasher.update(&piece);
-            packs.push(self.packer.pack(&piece)?);
-            piece.clear();
+    /// Cuts a large file where its content says, so that an insertion changes only the pack that it falls in.
+    fn pack_alone(
+        &self,
+        packer: &Packer<'_>,
+        mut rest: std::io::Take<&File>,
+        packs: &mut Vec<Pack>,
+    ) -> Result<Content> {
+        let mut examiner = self.index.examiner();
+        let mut buffer = Vec::with_capacity(rest.limit().min(MAX_UNPACKED as u64) as usize);
+        loop {
+            let room = MAX_UNPACKED - buffer.len();
+            rest.by_ref().take(room as u64).read_to_end(&mut buffer).cannot(|| "read it")?;
+            let Some(chunk) = FastCDC::new(&buffer, 1 << 20, ALONE as usize, MAX_UNPACKED).next()
+            else {
+                return Ok(examiner.finish());
+            };
+            examiner.update(&buffer[..chunk.length]);
+            packs.push(packer.pack(&buffer[..chunk.length])?);
+            buffer.drain(..chunk.length);
         }
-        Ok((hasher.blob(), packs))
     }
+}
 
-    fn flush(&mut self) -> Result<()> {
-        if !self.bytes.is_empty() {
-            self.packs.push(self.packer.pack(&self.bytes)?);
-            self.bytes.clear();
+/// `taken` counts the names that were tried for each stem.
+fn free_name(root: &Sketch, name: &str, taken: &mut HashMap<String, usize>) -> String {
+    let stem = if name == "." { "_" } else { &name[..name.floor_char_boundary(240)] };
+    let count = taken.entry(stem.into()).or_default();
+    loop {
+        *count += 1;
+        let name = if *count == 1 { stem.into() } else { format!("{stem}.{count}") };
+        if !root.entries.contains_key(&*name) {
+            return name;
         }
-        Ok(())
     }
+}
+
+/// The number of each saved file that is a further name of an earlier one, with that one's number.
+fn hard_links(files: Group<'_>) -> Vec<(usize, usize)> {
+    let saved = files.iter().filter_map(|(_, file)| Some((file.stat, file.found.get()?)));
+    let mut firsts = HashMap::new();
+    let linked = saved.enumerate().filter(|(_, (stat, _))| stat.links > 1);
+    let pairs = linked.map(|(number, (stat, found))| {
+        (number, *firsts.entry((stat.inode(), found)).or_insert(number))
+    });
+    pairs.filter(|(number, first)| number != first).collect()
 }

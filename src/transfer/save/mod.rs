@@ -1,18 +1,30 @@
 //! Saving a job's directories as packs, and restoring them. All of it runs in the job's own process.
 
 mod capture;
+mod commit;
+mod extract;
+mod git;
+mod index;
+mod inputs;
 mod packer;
 mod paths;
+mod pattern;
+mod plan;
 mod restore;
 mod sources;
-mod steady;
+mod stage;
+mod times;
+mod workspace;
 
 use std::io::Read;
 use std::path::PathBuf;
 
-pub(crate) use capture::{Captured, capture};
-pub(crate) use paths::{Exclusions, identity_of};
-pub(crate) use restore::Checked;
+pub(crate) use capture::{Capture, Captured};
+pub(crate) use index::Index;
+pub(crate) use inputs::Inputs;
+pub(crate) use pattern::{Exclusions, Pattern};
+pub(crate) use restore::{Parts, Policy, Restore, Restored};
+pub(crate) use workspace::Workspace;
 
 use super::Source;
 use crate::digest::Digest;
@@ -21,14 +33,15 @@ use crate::tree::save::{MAX_MANIFEST, Manifest, damaged};
 
 /// What a job saves or restores.
 pub(crate) struct Selection {
-    pub paths: Vec<PathBuf>,
+    pub workspace: Workspace,
+    pub paths: Vec<Pattern>,
     pub sources: Vec<PathBuf>,
-    /// The store and its mount, which a job may keep in its own directory.
+    /// The real paths of the store and its mount, which a job may keep in its own directory.
     pub cache: Vec<PathBuf>,
 }
 
 /// The first `limit` bytes of an object.
-fn read_object(source: &dyn Source, digest: Digest, limit: u64) -> Result<Vec<u8>> {
+pub(crate) fn read_object(source: &dyn Source, digest: Digest, limit: u64) -> Result<Vec<u8>> {
     let (object, mut bytes) = (source.open(digest)?, Vec::new());
     if let Some(file) = object.file() {
         bytes.reserve(file.metadata().map_or(0, |meta| meta.len().min(limit)) as usize);

@@ -1,16 +1,17 @@
 //! Cutting a save into packs so that most stay the same from one save to the next, and storing those.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use parking_lot::Mutex;
 use zstd::zstd_safe::CParameter;
 
 use super::read_object;
 use crate::digest::{Blob, Digest};
 use crate::error::{Context, Result};
 use crate::parallel;
-use crate::store::Origin;
+use crate::store::{BLOCK, Origin};
 use crate::transfer::import::import_bytes;
 use crate::transfer::sketch::Sketch;
 use crate::transfer::{Sink, Source};
@@ -52,23 +53,64 @@ pub(super) struct Packer<'a> {
     source: &'a dyn Source,
     /// The packs of earlier saves, by their sample and size.
     earlier: HashMap<(u32, u32), Pack>,
+    trial: Option<Trial<'a>>,
+}
+
+/// Counts new packs in place of storing them.
+struct Trial<'a> {
+    check_room: &'a (dyn Fn(u64) -> Result<()> + Sync),
+    /// The packs so far, and the disk that they would take.
+    counted: Mutex<(HashSet<Digest>, u64)>,
+}
+
+impl Trial<'_> {
+    fn count(&self, blob: Blob) -> Result<()> {
+        let (seen, size) = &mut *self.counted.lock();
+        let before = *size;
+        // Each may need a block for its directory too.
+        *size +=
+            if seen.insert(blob.digest) { blob.size.next_multiple_of(BLOCK) + BLOCK } else { 0 };
+        // Asking at each doubling refuses soon what is far too large.
+        if size.leading_zeros() < before.leading_zeros() {
+            (self.check_room)(*size)
+        } else {
+            Ok(())
+        }
+    }
 }
 
 impl<'a> Packer<'a> {
     /// Of `earlier`, the first is the likeliest to have the same packs.
     pub fn new(sink: &'a dyn Sink, source: &'a dyn Source, earlier: &[Manifest]) -> Self {
         let packs = earlier.iter().rev().flat_map(Manifest::packs);
-        Self { sink, source, earlier: packs.map(|&it| ((it.sample, it.unpacked), it)).collect() }
+        let earlier = packs.map(|&it| ((it.sample, it.unpacked), it)).collect();
+        Self { sink, source, earlier, trial: None }
+    }
+
+    /// A packer that stores nothing, and fails once `check_room` does for what it would have stored.
+    pub fn trial(&self, check_room: &'a (dyn Fn(u64) -> Result<()> + Sync)) -> Self {
+        let trial = Some(Trial { check_room, counted: Mutex::default() });
+        Self { earlier: self.earlier.clone(), trial, ..*self }
+    }
+
+    pub fn end_trial(self) -> Result<()> {
+        self.trial.map_or(Ok(()), |trial| (trial.check_room)(trial.counted.into_inner().1))
+    }
+
+    /// Makes a stored pack part of this save, if the store has a sound copy.
+    pub fn keep(&self, pack: Digest) -> Result<bool> {
+        let is_kept = self.sink.reuse(pack, Origin::Name)?;
+        self.sink.commit().map(|()| is_kept)
     }
 
     /// Stores `bytes`, of which there are some but no more than a pack may have.
     pub fn pack(&self, bytes: &[u8]) -> Result<Pack> {
         let (sample, unpacked) = (sample(bytes), bytes.len() as u32);
         if let Some(pack) = self.earlier.get(&(sample, unpacked))
-            && self.sink.reuse(pack.digest, Origin::Name)?
+            && self.keep(pack.digest)?
             && self.holds(pack, bytes)
         {
-            return self.sink.commit().map(|()| *pack);
+            return Ok(*pack);
         }
         let compress = || {
             let mut zstd = zstd::bulk::Compressor::new(LEVEL)?;
@@ -82,6 +124,14 @@ impl<'a> Packer<'a> {
     /// Each is committed by itself. A batch would sync the whole filesystem, and so wait for all that the
     /// build has just written.
     pub fn store(&self, bytes: &[u8]) -> Result<Blob> {
+        if let Some(trial) = &self.trial {
+            let blob = Blob::of(bytes);
+            return if self.keep(blob.digest)? {
+                Ok(blob)
+            } else {
+                trial.count(blob).map(|()| blob)
+            };
+        }
         let blob = import_bytes(self.sink, bytes, Origin::Name, None)?;
         self.sink.commit().map(|()| blob)
     }

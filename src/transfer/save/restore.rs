@@ -1,228 +1,438 @@
-//! Restoring a save straight from its packs. They are unpacked twice: to check every file, and to write it.
+//! A restore from start to end: lock the paths, plan, extract, date the sources, and commit.
 
-use std::collections::HashMap;
-use std::fs::{self, File};
-use std::io::Write;
-use std::os::unix::fs::MetadataExt;
-use std::path::Path;
-use std::sync::OnceLock;
+use std::cell::Cell;
+use std::collections::{HashMap, HashSet};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, OnceLock};
 use std::thread;
+use std::time::SystemTime;
 
-use rustix::fs::CWD;
-
-use super::paths::{nested, pair};
-use super::sources::Comparison;
-use super::{Selection, read_object};
+use super::extract::Staged;
+use super::git::Listing;
+use super::paths::{Pair, Target, nested};
+use super::plan::{Destination, Goal, Outcome, Plan, Planner};
+use super::sources::{self, Source as SourceFile, Sources};
+use super::stage::{self, STAGE, Stages};
+use super::times::Dating;
+use super::{Exclusions, Index, Selection, read_object};
 use crate::digest::Blob;
-use crate::error::{Context, ErrorKind, Result, err};
-use crate::os::real_path;
+use crate::error::{ErrorKind, Result, err};
 use crate::progress::Progress;
-use crate::transfer::destination::{is_empty_directory, parent_of};
-use crate::transfer::site::{OpenDirectory, Site, unlock};
-use crate::transfer::{Source, sparse};
-use crate::tree::save::{Manifest, Stretch, Unpacked, damaged, lost};
-use crate::tree::{Kind, Member, Outline, Time};
+use crate::transfer::Source;
+use crate::transfer::destination::{is_empty_directory, is_empty_directory_but_for, must_stay};
+use crate::transfer::disk::Stat;
+use crate::tree::save::{Manifest, ReadPack, damaged, lost};
+use crate::tree::{Kind, Outline};
 use crate::{parallel, seam};
 
-const MOST_DOWNLOADS: usize = 32;
-/// Each has a pack in memory.
-const MOST_THREADS: usize = 8;
+const MAX_DOWNLOADS: usize = 32;
 const PATH_MAX: usize = 4095;
 
-fn threads() -> usize {
-    parallel::cores().min(MOST_THREADS)
+/// Which paths become exactly the save.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Policy {
+    Outputs,
+    All,
+    None,
 }
 
-/// A save that is here, held, and right in every byte.
-pub(crate) struct Checked<'a> {
-    source: &'a dyn Source,
-    manifest: &'a Manifest,
-    outline: Outline,
-    sources: Option<Outline>,
+/// What a restore needs of the cache.
+pub(crate) trait Parts: Sync {
+    fn source(&self) -> &dyn Source;
+
+    /// Brings a part here and holds it, or says that it is lost.
+    fn hold(&self, part: Blob) -> Result<bool>;
+
+    /// Evicts until the filesystem of `path` has `bytes` free, if the store lies there too. False if that
+    /// has freed nothing.
+    fn free_disk(&self, path: &Path, bytes: u64) -> bool;
 }
 
-/// Where the entries of the tree's root go.
 #[derive(Default)]
-struct Destinations<'a> {
-    directories: Vec<(usize, &'a Path)>,
-    files: HashMap<&'a str, &'a Path>,
+pub(crate) struct Restored {
+    /// Whether each path now equals the save, exclusions aside.
+    pub is_equal: bool,
+    /// The real path of each destination, and whether it is an output directory.
+    pub paths: HashMap<PathBuf, bool>,
 }
 
-impl<'a> Checked<'a> {
-    /// `hold` brings a part here and holds it, or says that it is lost. A save that is damaged or has
-    /// lost a part is an error of the kind `Mismatch`.
-    pub fn new(
-        source: &'a dyn Source,
-        manifest: &'a Manifest,
-        hold: &(dyn Fn(Blob) -> Result<bool> + Sync),
+pub(crate) struct Restore<'a> {
+    pub selection: &'a Selection,
+    pub index: &'a Index,
+    pub policy: Policy,
+    /// Whether to take a save that is bound to another checkout, and count all sources as changed.
+    pub relocates: bool,
+    /// Set while a path that is merged into has a part of a save.
+    pub is_partial: Cell<bool>,
+}
+
+/// A target, what it is to become, and how the save's job typed it.
+type Wanted<'a> = (Target, Goal<'a>, PathBuf);
+
+impl Restore<'_> {
+    /// Fails with `Missing` unless the save is of use for these paths, in this checkout.
+    pub fn check(&self, manifest: &Manifest) -> Result<()> {
+        match self.bound_elsewhere(manifest) {
+            Some(path) if !self.relocates => {
+                Err(err!(Missing, "its files contain the path {path:?}, so it works only there"))
+            }
+            _ => self.selection.pair(manifest).map(drop),
+        }
+    }
+
+    fn bound_elsewhere<'m>(&self, manifest: &'m Manifest) -> Option<&'m String> {
+        manifest.bound.iter().find(|path| !self.selection.workspace.is_at(path))
+    }
+
+    /// A save that is damaged or has lost a part is an error of the kind `Mismatch`, and changes nothing.
+    pub fn run(
+        &self,
+        manifest: &Manifest,
+        cache: &dyn Parts,
         progress: &dyn Progress,
-    ) -> Result<Self> {
+    ) -> Result<Restored> {
+        self.check(manifest)?;
         let parts = manifest.parts();
         let outcomes: HashMap<Blob, OnceLock<Result<bool>>> =
             parts.iter().map(|&it| (it, OnceLock::new())).collect();
-        let hold = |part: Blob| outcomes[&part].get_or_init(|| hold(part)).clone();
-        let read = |part: Blob| match hold(part)? {
-            true => read_object(source, part.digest, part.size),
-            false => Err(lost(part)),
+        let is_held = |part: Blob| outcomes[&part].get_or_init(|| cache.hold(part)).clone();
+        let hold = |part: Blob| is_held(part)?.then_some(()).ok_or_else(|| lost(part));
+        let read = |part: Blob| {
+            hold(part).and_then(|()| read_object(cache.source(), part.digest, part.size))
         };
-        progress.expect(parts.len() as u64);
+        let hold_all = || parts.iter().try_for_each(|&part| hold(part));
         thread::scope(|scope| {
             // It goes on past a lost part, so that the next save knows of all that it must send again.
-            let download = || {
-                parallel::for_each(MOST_DOWNLOADS, &parts, |&part| {
-                    hold(part).map(|_| progress.advance())
-                })
-            };
+            let download =
+                || parallel::for_each(MAX_DOWNLOADS, &parts, |&part| is_held(part).map(drop));
             // Without that thread, each part comes when its turn does.
             let _ = thread::Builder::new().spawn_scoped(scope, download);
             let outline = manifest.tree.outline(&read)?;
-            let sources =
-                manifest.sources.as_ref().map(|sources| sources.outline(&read)).transpose()?;
             check_shape(&outline)?;
-            parallel::for_each(threads(), manifest.stretches(&outline)?, |stretch| {
-                let mut unpacked = Unpacked::new(stretch.packs, &read);
-                stretch
-                    .files
-                    .iter()
-                    .try_for_each(|file| unpacked.take_checked(file.blob, |_| Ok(())))
-            })?;
-            Ok(Self { source, manifest, outline, sources })
+            let mut slack = 1 << 20;
+            loop {
+                let mut needs = HashMap::new();
+                match self.attempt(manifest, &outline, (&read, &hold_all), &mut needs, progress) {
+                    Err(error) if error.kind() == ErrorKind::Full => {
+                        hold_all()?;
+                        let free = |(path, size): &(PathBuf, u64)| {
+                            cache.free_disk(path, size.saturating_add(slack))
+                        };
+                        if slack > 1 << 30 || needs.values().filter(|need| free(need)).count() == 0
+                        {
+                            return Err(error.into_final().cure("make room, and run it again"));
+                        }
+                        slack *= 8;
+                    }
+                    restored => return restored,
+                }
+            }
         })
     }
 
-    /// Says whether any source differs from those of the save.
-    pub fn restore(&self, selection: &Selection, progress: &dyn Progress) -> Result<bool> {
-        let destinations = self.destinations(selection)?;
-        let sources = Comparison::of(selection, self.sources.as_ref())?;
-        seam::reach("save-checked");
-        sources.date_changed(self.newest_time())?;
-        // From here on it is too late for a miss, and for trying another save.
-        self.write(&destinations, progress).map_err(|error| match error.kind() {
-            ErrorKind::Full => error
-                .into_final()
-                .cure("the restore is not complete, so make room and run it again"),
-            _ => error.into_final().cure("the restore is not complete"),
-        })?;
-        sources.date_unchanged().map(|()| sources.has_changes())
-    }
-
-    fn destinations<'b>(&'b self, selection: &'b Selection) -> Result<Destinations<'b>> {
-        let (outline, paths, mut found) =
-            (&self.outline, &selection.paths, Destinations::default());
-        let entries = pair(paths, &self.manifest.paths);
-        if entries.iter().all(Option::is_none) {
-            let names = Vec::from_iter(self.manifest.paths.iter().map(|path| &path.name));
-            return Err(err!(Missing, "it has none of these paths, but {names:?}"));
-        }
-        let entries = entries.iter().copied().zip(nested(paths, |index| entries[index].is_some())?);
-        for (path, (entry, _)) in paths.iter().zip(entries).filter(|(_, (_, is_nested))| !is_nested)
-        {
-            let Some(name) = entry else {
-                log::warn!("leaving {path:?} alone, since the save does not have it");
-                continue;
-            };
-            match outline.children(Outline::ROOT).find(|&top| outline.name(top) == name) {
-                Some(top) => {
-                    selection
-                        .cache
-                        .iter()
-                        .try_for_each(|cache| self.check_spares(top, path, cache))?;
-                    found.directories.push((top, path));
-                }
-                None if path.file_name().is_none()
-                    || path.is_dir() && !is_empty_directory(path) =>
-                {
-                    return Err(err!(
-                        Invalid,
-                        "it has a file for {path:?}, which is a directory; remove it, or give another path"
-                    ));
-                }
-                None => drop(found.files.insert(name, path)),
-            }
-        }
-        Ok(found)
-    }
-
-    /// Fails if restoring `top` at `path` would write in `cache`, or replace the way to it.
-    fn check_spares(&self, top: usize, path: &Path, cache: &Path) -> Result<()> {
-        let (outline, mut folder, real_cache) = (&self.outline, top, real_path(cache));
-        let Ok(way) = real_cache.strip_prefix(real_path(path)) else { return Ok(()) };
-        for name in way {
-            match outline.children(folder).find(|&child| outline.name(child) == name) {
-                Some(child) => folder = child,
-                None if outline.directory(folder).find(name.as_encoded_bytes()).is_some() => break,
-                None => return Ok(()),
-            }
-        }
-        Err(err!(
-            Invalid,
-            "it would overwrite the cache at {cache:?}; move that, or save with --exclude"
-        ))
-    }
-
-    fn newest_time(&self) -> Option<Time> {
-        let directories =
-            self.outline.span(Outline::ROOT).map(|folder| self.outline.directory(folder));
-        let properties = directories
-            .flat_map(|it| it.entries().map(|entry| entry.properties).chain([it.properties]));
-        properties.filter_map(|properties| properties.modified).max()
-    }
-
-    fn write(&self, destinations: &Destinations<'_>, progress: &dyn Progress) -> Result<()> {
-        let open = |&(top, path): &(usize, &Path)| {
-            make_top(path)?;
-            Site::open(&self.outline, top, path)
-        };
-        let sites = destinations.directories.iter().map(open).collect::<Result<Vec<_>>>()?;
-        sites.iter().try_for_each(Site::make_directories)?;
-        progress.expect(
-            self.outline
-                .span(Outline::ROOT)
-                .map(|it| self.outline.files_in(it).count() as u64)
-                .sum(),
-        );
-        parallel::for_each(threads(), self.manifest.stretches(&self.outline)?, |stretch| {
-            self.write_stretch(&stretch, &sites, destinations, progress)
-        })?;
-        sites.iter().try_for_each(Site::make_symlinks)?;
-        sites.iter().try_for_each(Site::finish)
-    }
-
-    fn write_stretch(
+    /// `needs` gets, for each device, a directory there and the bytes that the restore will write.
+    fn attempt(
         &self,
-        stretch: &Stretch<'_>,
-        sites: &[Site<'_>],
-        destinations: &Destinations<'_>,
+        manifest: &Manifest,
+        outline: &Outline,
+        (read, hold_all): (ReadPack<'_>, &dyn Fn() -> Result<()>),
+        needs: &mut HashMap<u64, (PathBuf, u64)>,
         progress: &dyn Progress,
-    ) -> Result<()> {
-        let read = |part: Blob| read_object(self.source, part.digest, part.size);
-        let mut unpacked = Unpacked::new(stretch.packs, &read);
-        for files in stretch.files.chunk_by(|one, other| one.folder == other.folder) {
-            let site = sites.iter().find(|site| site.has(files[0].folder));
-            let directory = site.map(|site| site.enter(files[0].folder)).transpose()?;
-            for member in files {
-                let own_path = destinations
-                    .files
-                    .get(&*member.name)
-                    .filter(|_| member.folder == Outline::ROOT);
-                let fill = |file: &File| fill(file, member, &mut unpacked);
-                match (&directory, own_path) {
-                    (Some(directory), _) => {
-                        directory.make_file((*member.name).as_ref(), member, fill)?
-                    }
-                    (None, Some(path)) => {
-                        let (parent, name) =
-                            (parent_of(path), path.file_name().unwrap_or_default());
-                        fs::create_dir_all(parent).cannot(|| format!("create {parent:?}"))?;
-                        OpenDirectory::at(parent)?.make_file(name, member, fill)?;
-                    }
-                    (None, None) => unpacked.take(member.blob.size, |_| Ok(()))?,
-                }
-                seam::reach("member-copied");
-                progress.advance();
+    ) -> Result<Restored> {
+        let pairs = self.selection.pair(manifest)?;
+        let (wanted, unsaved) = wanted(&pairs, outline)?;
+        for (target, ..) in &wanted {
+            let existing = |step: &Path| Some((step.to_owned(), Stat::of(step).ok()??));
+            let nearest = target.real.ancestors().find_map(existing);
+            needs.extend(nearest.map(|(path, stat)| (stat.version.device, (path, 0))));
+        }
+        let (exclusions, mut stages) = (Exclusions::new(&manifest.exclude)?, Stages::default());
+        let (mut destinations, listing) = self.lock(wanted, &mut stages)?;
+        // Whoever names sources has built something from them, wherever that lies.
+        if destinations.iter().all(|it| it.is_tools_own)
+            && (manifest.sources.is_some() || !self.selection.sources.is_empty())
+        {
+            destinations.iter_mut().for_each(|it| it.is_tools_own = false);
+        }
+        let (selection, index) = (self.selection, self.index);
+        let planner =
+            Planner { selection, listing: &listing, index, exclusions: &exclusions, outline };
+        let mut plan = planner.plan(destinations, &manifest.links)?;
+
+        let sources =
+            Sources::new(selection, &listing, index, pairs.iter().map(|pair| &pair.target));
+        let own = Vec::from_iter(stages.all.iter().map(|stage| stage.path.clone()));
+        let has_leftovers = unsaved.iter().any(|it| it.real.exists())
+            || plan.destinations.iter().any(|it| it.outcome.has_leftovers && !it.is_tools_own);
+        let has_other_outputs = || {
+            let own = HashSet::from_iter(own.iter().map(PathBuf::as_path));
+            selection.workspace.is_checkout
+                && sources.has_other_outputs(&selection.workspace.root, &own)
+        };
+        let named = sources.named()?;
+        let dating = if plan.changes_outputs()
+            && (selection.workspace.is_checkout || !named.is_empty())
+        {
+            let found = self.compare_sources(&sources, &named, &plan, manifest, read)?;
+            let restored =
+                plan.outputs().filter_map(|it| Some((it.properties.modified?, it.is_dir())));
+            Dating::new(found, restored, has_leftovers || has_other_outputs(), SystemTime::now())
+        } else if !named.is_empty() && manifest.sources.is_some() {
+            // The outputs are the save's already, but a source that is known to differ must still be newer.
+            let mut found = self.compare_sources(&sources, &named, &plan, manifest, read)?;
+            found.retain(|source| source.unchanged.is_none());
+            let kept = plan.outputs().filter(|it| !it.is_dir());
+            let kept = kept.filter_map(|it| Some((it.found?.version.modified, false)));
+            Dating::new(found, kept, false, SystemTime::now())
+        } else {
+            Dating::default()
+        };
+        plan.date(&dating);
+        let restored = report(&plan, &unsaved);
+
+        let staged = Staged::new(plan, stages, index)?;
+        needs.values_mut().for_each(|(_, size)| *size = staged.size());
+        staged.extract(manifest, outline, read, progress)?;
+        hold_all()?;
+        seam::reach("save-checked");
+        dating.date_forward()?;
+        for Destination { target, outcome, .. } in &staged.plan.destinations {
+            if outcome.differs {
+                log::warn!(
+                    "{:?} may hold other work, so nothing is deleted there, and it differs from the save",
+                    target.typed
+                );
             }
         }
-        Ok(())
+        unsaved.iter().for_each(|it| {
+            log::warn!("leaving {:?} alone, since the save does not have it", it.typed)
+        });
+        // From here on it is too late for a miss, and for trying another save.
+        let committed = staged.commit(|| self.is_partial.set(true));
+        committed.map_err(|error| error.into_final().cure("the restore is not complete"))?;
+        self.is_partial.set(false);
+        seam::reach("outputs-committed");
+        // Another restore into this checkout may have begun meanwhile.
+        if dating.dates_back() && !has_other_outputs() {
+            dating.date_back();
+        }
+        Ok(restored)
+    }
+
+    /// Takes each path's stage, and then tells the output directories from the other paths.
+    fn lock<'a>(
+        &self,
+        mut wanted: Vec<Wanted<'a>>,
+        stages: &mut Stages,
+    ) -> Result<(Vec<Destination<'a>>, Listing)> {
+        let Selection { workspace, cache, .. } = self.selection;
+        // In one order for all, so that two restores cannot wait for each other.
+        wanted.sort_by(|one, other| one.0.real.cmp(&other.0.real));
+        let mut own = Vec::new();
+        for (target @ Target { real, .. }, ..) in &wanted {
+            target.check_way()?;
+            let is_fixed = || {
+                must_stay(real)
+                    || cache.iter().chain([&workspace.cwd]).any(|it| it.starts_with(real))
+            };
+            let path =
+                if real.is_dir() && is_fixed() { real.join(STAGE) } else { stage::beside(real) };
+            // An earlier run may have had its stage at the other place.
+            let mut was_unfinished = false;
+            for other in stage::existing(real).filter(|other| *other != path) {
+                let mut left = Stages::default();
+                let number = left.add(other)?;
+                was_unfinished |= left.all[number].is_unfinished;
+                left.all[number].set_unfinished(false)?;
+            }
+            let number = stages.add(path)?;
+            let stage = &mut stages.all[number];
+            stage.set_unfinished(stage.is_unfinished || was_unfinished)?;
+            own.push(number);
+        }
+        let listing = Listing::of(workspace);
+        let destination = |((target, goal, typed), stage): (Wanted<'a>, usize)| {
+            let (real, is_unfinished) = (&target.real, stages.all[stage].is_unfinished);
+            let (stat, is_empty) = (Stat::of(real)?, is_empty_directory_but_for(real, STAGE));
+            let is_precious = workspace.holds_home(real)
+                || workspace.is_checkout && workspace.root.starts_with(real);
+            if self.policy == Policy::All && is_precious && !is_empty {
+                return Err(err!(
+                    Invalid,
+                    "--exact would delete the checkout or the home directory in {:?}; name what lies below it",
+                    target.typed
+                ));
+            }
+            let is_forced = self.policy == Policy::All || is_unfinished && !is_precious;
+            let is_ignored = || stat.is_some_and(|it| it.is_dir()) && listing.ignores_all_in(real);
+            let is_output = is_forced
+                || self.policy == Policy::Outputs && (stat.is_none() || is_empty || is_ignored());
+            let is_tools_own = workspace.is_tools_own(&target.path);
+            let outcome = Outcome { changes: is_unfinished, ..Outcome::default() };
+            Ok(Destination {
+                target,
+                goal,
+                typed,
+                stat,
+                stage,
+                is_output,
+                is_forced,
+                is_tools_own,
+                outcome,
+            })
+        };
+        Ok((wanted.into_iter().zip(own).map(destination).collect::<Result<_>>()?, listing))
+    }
+
+    /// The sources that the restore dates: those that are `named`, or else all of the checkout's.
+    fn compare_sources(
+        &self,
+        sources: &Sources<'_>,
+        named: &[PathBuf],
+        plan: &Plan<'_>,
+        manifest: &Manifest,
+        read: ReadPack<'_>,
+    ) -> Result<Vec<SourceFile>> {
+        let workspace = &self.selection.workspace;
+        let mut all = if named.is_empty() { sources.at(&workspace.root)? } else { Vec::new() };
+        let is_usable = !named.is_empty() && self.bound_elsewhere(manifest).is_none();
+        let record = manifest
+            .sources
+            .as_ref()
+            .filter(|_| is_usable)
+            .map(|it| it.outline(read))
+            .transpose()?;
+        for (number, top) in named.iter().enumerate() {
+            let places = &manifest.source_places;
+            let number = match places.is_empty() || places.len() == 1 && named.len() == 1 {
+                true => Some(number),
+                false => {
+                    places.iter().position(|place| workspace.path_of(place).as_ref() == Some(top))
+                }
+            };
+            let folder = |(outline, number): (&Outline, usize)| {
+                outline.children(Outline::ROOT).find(|&top| outline.name(top) == number.to_string())
+            };
+            let mut found = sources.at(top)?;
+            match record.as_ref().zip(record.as_ref().zip(number).and_then(folder)) {
+                Some((outline, folder)) => sources.compare(&mut found, outline, folder)?,
+                None if is_usable => log::warn!(
+                    "the save has no record of {top:?}, so all there counts as changed; save with --sources"
+                ),
+                None => log::warn!(
+                    "the save was made at another path, so all of {top:?} counts as changed"
+                ),
+            }
+            all.append(&mut found);
+        }
+        sources::follow_changed_symlinks(&mut all);
+        let outputs = plan.destinations.iter().filter(|it| it.is_output);
+        let outputs: HashSet<&Path> = outputs.map(|it| &*it.target.real).collect();
+        all.retain(|source| !source.path.ancestors().any(|step| outputs.contains(step)));
+        Ok(all)
+    }
+
+    /// Clears what a restore that was killed has left, and empties a directory that it left unfinished.
+    pub fn clean_up(&self) -> Result<()> {
+        let mut targets = self.selection.targets(&Exclusions::default());
+        targets.retain(|target| stage::existing(&target.real).next().is_some());
+        Restore { policy: Policy::None, is_partial: false.into(), ..*self }
+            .empty_targets(targets, &HashMap::new())
+    }
+
+    /// Empties each output directory. What an earlier restore has found a path to be, that is.
+    pub fn empty(
+        &self,
+        exclusions: &Exclusions,
+        restored: &Restored,
+        is_fallback: bool,
+    ) -> Result<()> {
+        let mut targets = self.selection.targets(exclusions);
+        let mut are_nested = nested(targets.iter()).into_iter();
+        targets.retain(|_| are_nested.next() == Some(false));
+        targets.retain(|Target { real, .. }| {
+            real.is_dir()
+                && !is_empty_directory(real)
+                && !(is_fallback && restored.paths.contains_key(real))
+        });
+        self.empty_targets(targets, &restored.paths)
+    }
+
+    fn empty_targets(&self, targets: Vec<Target>, outputs: &HashMap<PathBuf, bool>) -> Result<()> {
+        let mut seen = HashSet::new();
+        let targets = targets.into_iter().filter(|target| seen.insert(target.real.clone()));
+        let wanted = Vec::from_iter(targets.map(|target| (target, Goal::Empty, PathBuf::new())));
+        if wanted.is_empty() {
+            return Ok(());
+        }
+        let (selection, index, mut stages) = (self.selection, self.index, Stages::default());
+        let (mut destinations, listing) = self.lock(wanted, &mut stages)?;
+        for destination in
+            destinations.iter_mut().filter(|it| outputs.get(&it.target.real) == Some(&true))
+        {
+            (destination.is_output, destination.is_forced) = (true, true);
+        }
+        let (exclusions, outline) =
+            (&Exclusions::default(), &Outline::of(Arc::default(), |_| Ok(Arc::default()))?);
+        let plan = Planner { selection, listing: &listing, index, exclusions, outline }
+            .plan(destinations, &[])?;
+        Staged::new(plan, stages, index)?.commit(|| ())
+    }
+}
+
+/// What each target is to become, and the targets of which the save knows nothing.
+fn wanted<'a>(
+    pairs: &'a [Pair<'a>],
+    outline: &Outline,
+) -> Result<(Vec<Wanted<'a>>, Vec<&'a Target>)> {
+    let goal = |Pair { target, saved }: &Pair<'a>| match saved {
+        Some(saved) if saved.is_nested => None,
+        Some(saved) => Some(saved.entry.as_deref().map_or(Goal::Absent, Goal::Saved)),
+        None => target.is_match.then_some(Goal::Absent),
+    };
+    // What the save has comes first: a path that it lacks must not hide one that it has.
+    let (saved, others): (Vec<_>, Vec<_>) =
+        pairs.iter().partition(|pair| matches!(goal(pair), Some(Goal::Saved(_))));
+    let are_nested = nested(saved.iter().map(|pair| &pair.target));
+    let saved = Vec::from_iter(saved.into_iter().zip(are_nested).filter(|it| !it.1).map(|it| it.0));
+    let holders: HashSet<&Path> =
+        saved.iter().flat_map(|pair| pair.target.real.ancestors().skip(1)).collect();
+    let others = others.into_iter().filter(|pair| !holders.contains(&*pair.target.real));
+    let all = Vec::from_iter(saved.iter().copied().chain(others));
+    let (mut wanted, mut unsaved, mut entries) = (Vec::new(), Vec::new(), HashSet::new());
+    for (number, (pair, is_nested)) in
+        all.iter().zip(nested(all.iter().map(|it| &it.target))).enumerate()
+    {
+        let Pair { target, saved: path } = pair;
+        match goal(pair) {
+            _ if is_nested && number >= saved.len() => {}
+            Some(Goal::Saved(name))
+                if !entries.insert(name)
+                    || !outline.directory(Outline::ROOT).has(name.as_bytes()) =>
+            {
+                return Err(damaged(format_args!(
+                    "it has no entry of its own for {:?}",
+                    target.typed
+                )));
+            }
+            Some(Goal::Absent) if target.real.symlink_metadata().is_err() => {}
+            Some(goal) => {
+                let typed = path
+                    .and_then(|it| it.typed.as_ref())
+                    .map_or(target.typed.clone(), PathBuf::from);
+                wanted.push((target.clone(), goal, typed));
+            }
+            None => unsaved.push(target),
+        }
+    }
+    Ok((wanted, unsaved))
+}
+
+fn report(plan: &Plan<'_>, unsaved: &[&Target]) -> Restored {
+    let destinations = plan.destinations.iter();
+    Restored {
+        is_equal: unsaved.is_empty() && destinations.clone().all(|it| !it.outcome.differs),
+        paths: destinations.map(|it| (it.target.real.clone(), it.is_output)).collect(),
     }
 }
 
@@ -242,27 +452,4 @@ fn check_shape(outline: &Outline) -> Result<()> {
         true => Err(damaged("it has a path of over 4,095 bytes")),
         false => Ok(()),
     }
-}
-
-/// Makes `path` a directory that can be written in, or leaves it a symlink to one.
-fn make_top(path: &Path) -> Result<()> {
-    if let Some(meta) = path.metadata().ok().filter(fs::Metadata::is_dir) {
-        unlock(CWD, path, meta.mode());
-        return Ok(());
-    }
-    // Without a trailing slash, which would hide a file.
-    let path = path.components().as_path();
-    if path.symlink_metadata().is_ok() {
-        fs::remove_file(path).cannot(|| format!("replace {path:?}"))?;
-    }
-    fs::create_dir_all(path).cannot(|| format!("create {path:?}"))
-}
-
-fn fill(mut file: &File, member: &Member, unpacked: &mut Unpacked<'_>) -> Result<()> {
-    let (size, writing) = (member.blob.size, || "write it");
-    if size < sparse::SMALL {
-        return unpacked.take(size, |bytes| file.write_all(bytes).cannot(writing));
-    }
-    unpacked.take(size, |bytes| sparse::write_around_zeros(bytes, file).cannot(writing))?;
-    file.set_len(size).cannot(writing)
 }

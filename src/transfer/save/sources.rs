@@ -1,253 +1,283 @@
-//! The sources that a save was built from, and dating a checkout so that make and cargo rebuild exactly
-//! what differs from them.
+//! The sources that a save was built from: finding them, recording them, and telling which have changed.
 
-use std::collections::HashSet;
-use std::fs::{self, Metadata};
-use std::os::unix::fs::MetadataExt;
+use std::collections::{HashMap, HashSet};
+use std::ffi::OsString;
+use std::fs;
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
-use std::time::{Duration, SystemTime};
 
-use rustix::fs::{Access, CWD, access};
-use rustix::io::Errno;
+use rustix::fs::FileType;
 
-use super::Selection;
-use super::paths::Inodes;
-use super::steady::read_steady;
-use crate::digest::{Blob, Hasher};
+use super::git::Listing;
+use super::paths::Target;
+use super::{Index, Selection, stage};
+use crate::digest::{Digest, Hasher};
 use crate::error::{Context, Result, err};
-use crate::transfer::scan::Scan;
-use crate::transfer::site::set_time;
-use crate::transfer::sketch::{Node, Sketch};
-use crate::tree::{Kind, Outline, Properties, Time};
-use crate::{clock, parallel, units};
+use crate::parallel;
+use crate::transfer::disk::{self, Stat};
+use crate::transfer::sketch::{Node, Sketch, file_kind};
+use crate::tree::{Kind, MAX_DEPTH, Outline, Time};
 
-/// What is no source, although it lies among them.
-struct Others(Inodes);
+/// A file, symlink or directory. In a list of them, a directory comes before what is in it.
+pub(super) struct Source {
+    pub path: PathBuf,
+    pub stat: Stat,
+    target: Option<OsString>,
+    parent: Option<usize>,
+    /// Whether git tracks it, if git has listed it.
+    pub is_tracked: Option<bool>,
+    /// Whether the save has a source of this name.
+    pub is_recorded: bool,
+    /// Its time in the save, if it is unchanged since.
+    pub unchanged: Option<Time>,
+}
 
-impl Others {
-    fn of(selection: &Selection) -> Self {
-        Self(Inodes::of(selection.paths.iter().chain(&selection.cache)))
+/// Which entries of a directory are sources.
+#[derive(Clone, Copy, PartialEq)]
+enum Filter {
+    All,
+    Listed,
+    /// Within a saved path. A restore leaves those as they are, so they too have to be dated.
+    Tracked,
+}
+
+pub(super) struct Sources<'a> {
+    selection: &'a Selection,
+    listing: &'a Listing,
+    index: &'a Index,
+    paths: HashSet<&'a Path>,
+}
+
+impl<'a> Sources<'a> {
+    pub fn new(
+        selection: &'a Selection,
+        listing: &'a Listing,
+        index: &'a Index,
+        targets: impl Iterator<Item = &'a Target>,
+    ) -> Self {
+        let paths = targets.flat_map(|target| [&*target.path, &target.real]).collect();
+        Self { selection, listing, index, paths }
     }
 
-    fn has(&self, path: &Path, meta: &Metadata) -> bool {
-        let is_special = !meta.is_file() && !meta.is_dir() && !meta.is_symlink();
-        // Such as the volume of a container, from which this user has built nothing.
-        let is_closed = meta.is_dir() && access(path, Access::READ_OK | Access::EXEC_OK).is_err();
-        is_special || is_closed || path.ends_with(".git") || self.0.has(meta)
+    /// The real paths of the directories that `--sources` names.
+    pub fn named(&self) -> Result<Vec<PathBuf>> {
+        let find = |typed: &PathBuf| {
+            let path = typed.canonicalize().cannot(|| format!("find the sources {typed:?}"))?;
+            let is_other = |step| self.paths.contains(step) || self.selection.is_cache(step);
+            if !path.is_dir() || path.ancestors().any(is_other) {
+                return Err(err!(
+                    Invalid,
+                    "--sources needs a directory outside the saved paths, and {typed:?} is none"
+                ));
+            }
+            Ok(path)
+        };
+        self.selection.sources.iter().map(find).collect()
     }
 
-    /// The directory that `--sources` names.
-    fn top(&self, typed: &Path) -> Result<(PathBuf, Metadata)> {
-        let found = typed.canonicalize().and_then(|path| Ok((path.metadata()?, path)));
-        let (meta, path) = found.cannot(|| format!("find the sources {typed:?}"))?;
-        if !meta.is_dir()
-            || path.ancestors().any(|up| up.metadata().is_ok_and(|up| self.0.has(&up)))
-        {
+    /// `top`, and the sources below it. A directory of which git lists nothing is all sources, since
+    /// somebody has named it.
+    pub fn at(&self, top: &Path) -> Result<Vec<Source>> {
+        let mut sources = Vec::new();
+        if let Some(stat) = Stat::of(top)? {
+            let filter = match self.paths.contains(top) {
+                true => Filter::Tracked,
+                false if self.listing.has_any(top) => Filter::Listed,
+                false => Filter::All,
+            };
+            let filter =
+                if top.starts_with(&self.selection.workspace.root) { filter } else { Filter::All };
+            sources.push(self.source(top.into(), stat, None, None));
+            self.walk(&mut sources, filter, 0)?;
+        }
+        Ok(sources)
+    }
+
+    fn source(
+        &self,
+        path: PathBuf,
+        stat: Stat,
+        target: Option<OsString>,
+        parent: Option<usize>,
+    ) -> Source {
+        let is_tracked = self.listing.get(&path);
+        Source { path, stat, target, parent, is_tracked, is_recorded: false, unchanged: None }
+    }
+
+    /// Adds what is in the last of `sources`.
+    fn walk(&self, sources: &mut Vec<Source>, filter: Filter, depth: usize) -> Result<()> {
+        let parent = sources.len() - 1;
+        let directory = sources[parent].path.clone();
+        if depth >= MAX_DEPTH {
             return Err(err!(
                 Invalid,
-                "--sources needs a directory outside the saved paths, and {typed:?} is none"
+                "{directory:?} lies deeper than a tree's limit of 256 levels"
             ));
         }
-        Ok((path, meta))
-    }
-}
-
-/// A source that cannot be read counts as changed.
-fn hash(path: &Path) -> Option<(Blob, Metadata)> {
-    let hashed = read_steady(path, |file, size| {
-        let mut hasher = Hasher::default();
-        hasher.catch_up(file, size).cannot(|| "read it").map(|()| hasher.blob())
-    });
-    hashed
-        .inspect_err(|_| log::warn!("the source {path:?} cannot be read, so it counts as changed"))
-        .ok()?
-}
-
-/// The digests and times of the sources, as a tree whose files are stored nowhere.
-pub(super) fn record(selection: &Selection) -> Result<Option<Sketch>> {
-    let others = Others::of(selection);
-    // A name that a tree cannot have goes unrecorded, and so counts as changed.
-    let leaves_out = |path: &Path, meta: &Metadata| {
-        others.has(path, meta)
-            || path.file_name().is_some_and(|name| name.to_str().is_none())
-            || meta.is_symlink()
-                && fs::read_link(path).is_ok_and(|target| target.to_str().is_none())
-    };
-    let mut root = Sketch::default();
-    for (number, typed) in selection.sources.iter().enumerate() {
-        let (path, meta) = others.top(typed)?;
-        let sketch = Scan::leaving_out(&leaves_out).directory(&path, &meta, 1)?;
-        root.entries.insert(number.to_string().into(), Node::Directory(sketch));
-    }
-    parallel::for_each(parallel::cores(), root.unread(), |(_, file)| {
-        hash(&file.path).inspect(|(blob, meta)| file.record(*blob, meta, true));
-        Ok(())
-    })?;
-    Ok(Some(root).filter(|root| !root.entries.is_empty()))
-}
-
-/// The sources of this checkout, against those that were recorded.
-pub(super) struct Comparison(Vec<Source>);
-
-struct Source {
-    path: PathBuf,
-    meta: Metadata,
-    /// Its time in the save, if it is unchanged.
-    recorded: Option<Time>,
-    /// What a file must hash to for that to hold.
-    due: Option<Blob>,
-}
-
-impl Comparison {
-    pub fn of(selection: &Selection, recorded: Option<&Outline>) -> Result<Self> {
-        let mut walk = Walk { others: Others::of(selection), outline: recorded, found: Vec::new() };
-        for (number, typed) in selection.sources.iter().enumerate() {
-            let name = number.to_string();
-            let folder = recorded
-                .and_then(|it| it.children(Outline::ROOT).find(|&top| it.name(top) == name));
-            if folder.is_none() {
-                log::warn!(
-                    "the save has no record of {typed:?}, so all there counts as changed; save with --sources"
-                );
-            }
-            let (path, meta) = walk.others.top(typed)?;
-            walk.directory(path, meta, folder)?;
-        }
-        parallel::for_each(parallel::cores(), &mut walk.found, |source| {
-            if let Some(due) = source.due
-                && hash(&source.path).is_none_or(|(blob, _)| blob != due)
-            {
-                source.recorded = None;
-            }
-            Ok(())
-        })?;
-        let mut comparison = Self(walk.found);
-        comparison.follow_changed_symlinks();
-        Ok(comparison)
-    }
-
-    /// Make and cargo go by the time of what a symlink leads to, so that has to show its change.
-    fn follow_changed_symlinks(&mut self) {
-        let changed = self.0.iter().filter(|it| it.meta.is_symlink() && it.recorded.is_none());
-        let targets: HashSet<PathBuf> =
-            changed.filter_map(|link| link.path.canonicalize().ok()).collect();
-        for source in self.0.iter_mut().filter(|_| !targets.is_empty()) {
-            source.recorded.take_if(|_| source.path.ancestors().any(|path| targets.contains(path)));
-        }
-    }
-
-    /// Dates what has changed after `restored`, and after all that has not. This comes before the restore,
-    /// so that no failure leaves an old output that passes for new.
-    pub fn date_changed(&self, restored: Option<Time>) -> Result<()> {
-        let newest = self.0.iter().filter_map(|source| source.recorded).chain(restored).max();
-        let after = newest.map(|time| SystemTime::from(time) + Duration::from_millis(1));
-        let time = SystemTime::now().max(after.unwrap_or(SystemTime::UNIX_EPOCH));
-        if self.has_changes() {
-            await_clock(time);
-        }
-        let time = Time::after_epoch(clock::since_epoch(time));
-        self.0
-            .iter()
-            .filter(|source| source.recorded.is_none())
-            .try_for_each(|source| source.date(time))
-    }
-
-    pub fn has_changes(&self) -> bool {
-        self.0.iter().any(|source| source.recorded.is_none() && !source.meta.is_dir())
-    }
-
-    pub fn date_unchanged(&self) -> Result<()> {
-        for source in &self.0 {
-            let version = |meta: &Metadata| (meta.ino(), meta.len(), Time::of(meta));
-            // An edit since the comparison keeps its time. The restore itself may have edited a directory.
-            let is_as_compared =
-                |now| source.meta.is_dir() || version(&now) == version(&source.meta);
-            if let Some(time) = source.recorded
-                && source.path.symlink_metadata().is_ok_and(is_as_compared)
-            {
-                source.date(time)?;
-            }
-        }
-        Ok(())
-    }
-}
-
-/// What is rebuilt before `time` looks older than what was restored, and so its dependents stay stale.
-fn await_clock(time: SystemTime) {
-    const LONGEST_WAIT: Duration = Duration::from_secs(5);
-    match time.duration_since(SystemTime::now()) {
-        Ok(skew) if skew > LONGEST_WAIT => log::warn!(
-            "the save has times {} ahead of this clock, so a build may skip steps; set the hosts' clocks right",
-            units::age(skew.as_secs())
-        ),
-        Ok(skew) => std::thread::sleep(skew),
-        Err(_) => {}
-    }
-}
-
-impl Source {
-    fn date(&self, time: Time) -> Result<()> {
-        match set_time(CWD, &self.path, time) {
-            Err(Errno::NOENT) => Ok(()),
-            // A job's working directory is often made for it by another user.
-            Err(Errno::PERM) if self.meta.is_dir() => Ok(()),
-            set => set
-                .cannot(|| format!("date the source {:?}", self.path))
-                .map_err(|error| error.cure("restore as the user who owns the checkout")),
-        }
-    }
-}
-
-struct Walk<'a> {
-    others: Others,
-    outline: Option<&'a Outline>,
-    found: Vec<Source>,
-}
-
-impl Walk<'_> {
-    /// A directory is unchanged if it has the same names. Cargo looks at its time to notice a removal.
-    fn directory(&mut self, path: PathBuf, meta: Metadata, folder: Option<usize>) -> Result<()> {
-        let outline = self.outline.zip(folder);
-        let recorded = outline.map(|(outline, folder)| outline.directory(folder));
-        let below = Vec::from_iter(
-            outline
-                .into_iter()
-                .flat_map(|(it, folder)| it.children(folder).map(|child| (it.name(child), child))),
-        );
-        let listed = fs::read_dir(&path).and_then(Iterator::collect::<std::io::Result<Vec<_>>>);
-        let (mut names, mut known) = (0, 0);
-        for entry in listed.cannot(|| format!("list {path:?}"))? {
-            let (path, name) = (entry.path(), entry.file_name());
-            let meta = entry.metadata().cannot(|| format!("stat {path:?}"))?;
-            if self.others.has(&path, &meta) {
-                continue;
-            }
-            let old = recorded.and_then(|directory| directory.find(name.as_encoded_bytes()));
-            (names, known) = (names + 1, known + usize::from(old.is_some()));
-            if meta.is_dir() {
-                let place =
-                    below.binary_search_by_key(&name.as_encoded_bytes(), |it| it.0.as_bytes());
-                self.directory(path, meta, place.ok().map(|place| below[place].1))?;
-                continue;
-            }
-            let (properties, due) = match old.map(|old| (old.kind, old.properties)) {
-                Some((Kind::File { blob, .. }, properties))
-                    if meta.is_file() && meta.len() == blob.size =>
-                {
-                    (properties, Some(blob))
-                }
-                Some((Kind::Symlink(target), properties))
-                    if fs::read_link(&path).is_ok_and(|now| now.as_os_str() == &*target) =>
-                {
-                    (properties, None)
-                }
-                _ => (Properties::default(), None),
+        let is_checkout = directory == self.selection.workspace.root && !self.listing.is_empty();
+        let filter = if is_checkout && filter == Filter::All { Filter::Listed } else { filter };
+        let listed = match disk::list(&directory) {
+            // Such as the volume of a container, from which this user has built nothing.
+            Err(error) if error.errno() == Some(libc::EACCES) => return Ok(()),
+            listed => disk::unless_gone(listed)?.unwrap_or_default(),
+        };
+        for disk::Found { name, stat, target } in listed {
+            let path = directory.join(&name);
+            let filter = if self.paths.contains(&*path) { Filter::Tracked } else { filter };
+            let is_source = match filter {
+                Filter::All => true,
+                Filter::Listed => self.listing.has_any(&path),
+                Filter::Tracked => self.listing.has_tracked(&path),
             };
-            self.found.push(Source { path, meta, recorded: properties.modified, due });
+            let is_plain = matches!(
+                stat.kind(),
+                FileType::RegularFile | FileType::Directory | FileType::Symlink
+            );
+            if !is_source
+                || !is_plain
+                || name == ".git"
+                || stage::is_stage(&name)
+                || self.selection.is_cache(&path)
+            {
+                continue;
+            }
+            let (source, count) = (self.source(path, stat, target, Some(parent)), sources.len());
+            let is_opaque = filter == Filter::Listed && source.is_tracked.is_some();
+            sources.push(source);
+            if stat.is_dir() {
+                self.walk(sources, if is_opaque { Filter::All } else { filter }, depth + 1)?;
+                // Git knows no empty directory, so a clone would lack this one.
+                if sources.len() == count + 1 && filter != Filter::All {
+                    sources.pop();
+                }
+            }
         }
-        let same = recorded.filter(|directory| directory.len() == names && known == names);
-        let recorded = same.and_then(|directory| directory.properties.modified);
-        self.found.push(Source { path, meta, recorded, due: None });
         Ok(())
+    }
+
+    /// Whether the checkout has a file below `directory` that is neither a source nor in one of the paths.
+    /// The stage of another restore counts, and those that are `own` do not.
+    pub fn has_other_outputs(&self, directory: &Path, own: &HashSet<&Path>) -> bool {
+        let is_output = |entry: fs::DirEntry| {
+            let path = entry.path();
+            let is_known = entry.file_name() == ".git"
+                || self.paths.contains(&*path)
+                || own.contains(&*path)
+                || self.selection.is_cache(&path)
+                || self.listing.get(&path).is_some();
+            let is_dir = entry.file_type().is_ok_and(|kind| kind.is_dir());
+            !is_known && (!is_dir || self.has_other_outputs(&path, own))
+        };
+        fs::read_dir(directory).map_or(true, |entries| entries.flatten().any(is_output))
+    }
+
+    /// The entry that `source` has in a tree, unless it cannot be read or recorded.
+    fn kind(&self, source: &mut Source) -> Option<Kind> {
+        if let Some(target) = &source.target {
+            return Some(Kind::Symlink(target.to_str()?.into()));
+        }
+        let content = self.index.content(&source.path, &source.stat).inspect_err(|_| {
+            log::warn!("the source {:?} cannot be read, so it counts as changed", source.path);
+        });
+        let (content, stat) = content.ok()??;
+        source.stat = stat;
+        Some(file_kind(content.blob, stat.mode))
+    }
+
+    fn kinds(&self, sources: &mut [Source]) -> Result<Vec<Option<Kind>>> {
+        let kind =
+            |source: &mut Source| if source.stat.is_dir() { None } else { self.kind(source) };
+        let chunks = parallel::map(parallel::cores(), sources.chunks_mut(32), |chunk| {
+            Ok(Vec::from_iter(chunk.iter_mut().map(kind)))
+        });
+        Ok(chunks?.concat())
+    }
+
+    /// A hash of the names and contents of the sources at `top`.
+    pub fn digest(&self, top: &Path) -> Result<Digest> {
+        let (mut sources, mut hasher) = (self.at(top)?, Hasher::default());
+        let kinds = self.kinds(&mut sources)?;
+        for (source, kind) in sources.iter().zip(kinds).filter(|(it, _)| !it.stat.is_dir()) {
+            let content = match (kind, &source.target) {
+                (_, Some(target)) => [b"-> ", target.as_bytes()].concat(),
+                (Some(Kind::File { blob, executable }), _) => {
+                    format!("{} {executable}", blob.digest).into()
+                }
+                _ => format!("unread {:?}", source.stat.version.changed).into(),
+            };
+            let name = source.path.strip_prefix(top).unwrap_or(&source.path).as_os_str();
+            [name.as_bytes(), b"\0", &content, b"\0"].iter().for_each(|it| hasher.update(it));
+        }
+        Ok(hasher.blob().digest)
+    }
+
+    /// The digests and times of the sources at `top`, as a tree whose files are stored nowhere.
+    pub fn record(&self, top: &Path) -> Result<Sketch> {
+        let mut sources = self.at(top)?;
+        let kinds = self.kinds(&mut sources)?;
+        let mut directories = HashMap::<usize, Sketch>::new();
+        for (number, (source, kind)) in sources.iter().zip(kinds).enumerate().rev() {
+            let properties = source.stat.properties();
+            let own = Sketch { properties, ..directories.remove(&number).unwrap_or_default() };
+            let Some(parent) = source.parent else { return Ok(own) };
+            let node = match kind {
+                Some(kind) => Node::Known(kind, properties),
+                None if source.stat.is_dir() => Node::Directory(own),
+                None => continue,
+            };
+            // A name that a tree cannot have goes unrecorded, and so counts as changed.
+            if let Some(name) = source.path.file_name().and_then(|name| name.to_str()) {
+                directories.entry(parent).or_default().entries.insert(name.into(), node);
+            }
+        }
+        Ok(Sketch::default())
+    }
+
+    /// Notes which of the `sources` of one directory are as `outline` has them at `top`.
+    pub fn compare(&self, sources: &mut [Source], outline: &Outline, top: usize) -> Result<()> {
+        let named = |folder| {
+            outline.children(folder).map(move |it| ((folder, outline.name(it).as_bytes()), it))
+        };
+        let children: HashMap<_, _> = outline.span(top).flat_map(named).collect();
+        // For each directory: its folder in the save, how many entries it has, and how many of those the save has.
+        let mut directories = HashMap::from([(0, (top, 0, 0))]);
+        let kinds = self.kinds(sources)?;
+        for (number, (source, kind)) in sources.iter_mut().zip(kinds).enumerate() {
+            let Some((folder, count, known)) =
+                source.parent.and_then(|it| directories.get_mut(&it))
+            else {
+                continue;
+            };
+            let name = source.path.file_name().unwrap_or_default().as_bytes();
+            let old = outline.directory(*folder).find(name);
+            source.is_recorded = old.is_some();
+            (*count, *known) = (*count + 1, *known + usize::from(source.is_recorded));
+            source.unchanged = old
+                .filter(|old| Some(&old.kind) == kind.as_ref())
+                .and_then(|old| old.properties.modified);
+            if let Some(&child) = children.get(&(*folder, name)).filter(|_| source.stat.is_dir()) {
+                directories.insert(number, (child, 0, 0));
+            }
+        }
+        // A directory is unchanged if it has the same names. Cargo looks at its time to notice a removal.
+        for (number, (folder, count, known)) in directories {
+            let old = outline.directory(folder);
+            if let Some(source) =
+                sources.get_mut(number).filter(|_| [count, known] == [old.len(); 2])
+            {
+                source.unchanged = old.properties.modified;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Make and cargo go by the time of what a symlink leads to, so that has to show the symlink's change.
+pub(super) fn follow_changed_symlinks(sources: &mut [Source]) {
+    let changed = sources.iter().filter(|it| it.target.is_some() && it.unchanged.is_none());
+    let targets: HashSet<PathBuf> =
+        changed.filter_map(|link| link.path.canonicalize().ok()).collect();
+    for source in sources.iter_mut().filter(|_| !targets.is_empty()) {
+        source.unchanged.take_if(|_| source.path.ancestors().any(|path| targets.contains(path)));
     }
 }

@@ -1,0 +1,128 @@
+//! What `save`, `restore` and `cached` share: the paths, their index, and the key with its hash.
+
+use std::ffi::OsString;
+use std::io::{self, Write};
+use std::path::Path;
+
+use anyhow::{Result, bail};
+use clap::ArgMatches;
+
+use super::access::Access;
+use super::args::Subject;
+use super::{Globals, output};
+use crate::cache::{Origin, Response, SaveRequest};
+use crate::daemon;
+use crate::id::Id;
+use crate::namespace::SaveKey;
+use crate::os::real_path;
+use crate::transfer::save::{
+    Exclusions, Index, Inputs, Pattern, Selection, Workspace, read_object,
+};
+use crate::tree::save::Input;
+
+/// Some three million files.
+const MAX_INDEX: u64 = 256 << 20;
+
+pub(super) struct Job<'a> {
+    pub subject: &'a Subject,
+    pub selection: Selection,
+    pub index: Index,
+}
+
+pub(super) struct Key {
+    pub plain: SaveKey,
+    /// For a save that is bound to this checkout's path. Only `cached` keeps one for each path.
+    pub bound: SaveKey,
+    pub inputs: Vec<Input>,
+}
+
+impl<'a> Job<'a> {
+    pub fn new(globals: &Globals, subject: &'a Subject, access: Option<&Access>) -> Result<Self> {
+        let location = globals.location()?;
+        let behind = daemon::mount_at(&location).ok().flatten().map(|mount| mount.store);
+        let selection = Selection {
+            workspace: Workspace::find()?,
+            paths: subject.paths.iter().map(|path| Pattern::new(path)).collect(),
+            sources: subject.sources.clone(),
+            cache: behind.iter().chain([&location]).map(|path| real_path(path)).collect(),
+        };
+        let index = Index::new(&selection, |slot| {
+            let Ok(Response::Stored(index)) = access?.about_saves(SaveRequest::Index(slot), true)
+            else {
+                return None;
+            };
+            read_object(access?.source(), index.digest, MAX_INDEX).ok()
+        });
+        Ok(Self { subject, selection, index })
+    }
+
+    /// With the command and the exclusions of `cached`, it always has a hash.
+    pub fn key(&self, cached: Option<(&[OsString], &Exclusions)>) -> Result<Key> {
+        let Subject { key, key_from, key_env, .. } = self.subject;
+        let has_named_inputs = !key_from.is_empty() || !key_env.is_empty();
+        if !has_named_inputs && cached.is_none() {
+            return Ok(Key { plain: key.clone(), bound: key.clone(), inputs: Vec::new() });
+        }
+        let mut inputs = Inputs::new(&self.selection, &self.index);
+        key_from.iter().try_for_each(|typed| inputs.add_key_from(typed))?;
+        key_env.iter().for_each(|name| inputs.add_variable(name));
+        if let Some((command, exclusions)) = cached {
+            inputs.add_command(command, exclusions, has_named_inputs)?;
+        }
+        let [plain, bound] = inputs.digests().map(|hash| key.with_hash(hash));
+        Ok(match cached {
+            Some(_) => Key { plain, bound, inputs: inputs.listed },
+            None => Key { bound: plain.clone(), plain, inputs: Vec::new() },
+        })
+    }
+
+    /// The index only saves time, so a cache that is full or read-only goes without.
+    pub fn store_index(&self, access: &Access) {
+        let store = |bytes: Vec<u8>| {
+            let sink = access.import(false)?;
+            let index =
+                sink.add(&mut &bytes[..], Some(bytes.len() as u64), Origin::Name, None)?.digest;
+            sink.commit()?;
+            access.about_saves(SaveRequest::SetIndex { slot: self.index.slot, index }, true)
+        };
+        if let Some(Err(error)) = self.index.encode().map(store) {
+            log::debug!("cannot store the index: {error}");
+        }
+    }
+}
+
+/// Refuses what a shell makes of a pattern that was not quoted: its second match would be taken for a path,
+/// and a restore would overwrite it.
+pub(super) fn check_paths_stand_together(matches: &ArgMatches) -> Result<()> {
+    let Some(("save" | "restore" | "cached", matches)) = matches.subcommand() else {
+        return Ok(());
+    };
+    let indices = |id| {
+        matches.try_contains_id(id).ok().and_then(|_| matches.indices_of(id)).into_iter().flatten()
+    };
+    let words =
+        ["key", "paths"].map(|id| indices(id).zip(matches.get_raw(id).into_iter().flatten()));
+    let words = Vec::from_iter(words.into_iter().flatten());
+    for option in ["key_from", "key_env", "exclude", "sources"] {
+        for value in indices(option) {
+            let Ok(position) = words.binary_search_by_key(&(value + 1), |word| word.0) else {
+                continue;
+            };
+            let (word, option) = (words[position].1, option.replace('_', "-"));
+            // Options may come first. A file there that is followed by the real paths is still a stray.
+            if position > 1 || words.len() > 2 && Path::new(word).is_file() {
+                bail!(
+                    "{word:?} follows the value of --{option}, apart from the other paths; quote the pattern, \
+                     or give --{option} once for each value"
+                );
+            }
+        }
+    }
+    Ok(())
+}
+
+/// A key has no control characters, so it needs no escaping to stay on its line.
+pub(super) fn print_save(id: Id, key: &SaveKey) -> io::Result<()> {
+    let mut out = output::stdout();
+    writeln!(out, "{id}  {key}").and_then(|()| out.flush())
+}
