@@ -184,7 +184,7 @@ impl Cache {
         let backfill =
             wire!(Backfill: settings, objects, names, uploads, publisher, room, save_list);
         let uploader = wire!(Uploader: objects, names, uploads, events, remote_state, upstream, transfers, room, checks, packer, manifests, save_list);
-        let jobs = wire!(Jobs: store, collector, room);
+        let jobs = wire!(Jobs: store, collector);
         let saves = wire!(Saves: manifests, save_list, save_keys, uploader, spaces, jobs);
         let tool_keys = wire!(ToolKeys: names, spaces, entries, loader, catalog, readers);
         let tools = wire!(Tools: session, tokens, spaces, catalog, tool_keys);

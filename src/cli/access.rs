@@ -9,7 +9,7 @@ use super::{Globals, WAIT};
 use crate::cache::{Cache, Caller, Request, Response, SaveRequest, Session};
 use crate::daemon;
 use crate::digest::Digest;
-use crate::error::{Error, Result, err};
+use crate::error::{Context, Error, Result, err};
 use crate::id::Id;
 use crate::namespace::Namespace;
 use crate::parallel;
@@ -71,6 +71,18 @@ impl Access {
         match self {
             Self::Direct(cache, _) => cache.store.root.path(),
             Self::Mounted(client) => &client.mount.store,
+        }
+    }
+
+    /// The most that the cache could hold.
+    pub fn capacity(&self) -> Result<u64> {
+        match self {
+            Self::Direct(cache, _) => Ok(cache.store.limits.space()?.capacity()),
+            Self::Mounted(client) => {
+                let space = rustix::fs::statvfs(&client.mount.mount_point)
+                    .cannot(|| "measure the mount")?;
+                Ok(space.f_blocks.saturating_mul(space.f_frsize))
+            }
         }
     }
 

@@ -10,18 +10,13 @@ use clap::ArgMatches;
 use super::access::Access;
 use super::args::Subject;
 use super::{Globals, output};
-use crate::cache::{Origin, Response, SaveRequest};
 use crate::daemon;
 use crate::id::Id;
 use crate::namespace::SaveKey;
 use crate::os::real_path;
-use crate::transfer::save::{
-    Exclusions, Index, Inputs, Pattern, Selection, Workspace, read_object,
-};
+use crate::store::indexes;
+use crate::transfer::save::{Exclusions, Index, Inputs, Pattern, Selection, Workspace};
 use crate::tree::save::Input;
-
-/// Some three million files.
-const MAX_INDEX: u64 = 256 << 20;
 
 pub(super) struct Job<'a> {
     pub subject: &'a Subject,
@@ -46,13 +41,8 @@ impl<'a> Job<'a> {
             sources: subject.sources.clone(),
             cache: behind.iter().chain([&location]).map(|path| real_path(path)).collect(),
         };
-        let index = Index::new(&selection, |slot| {
-            let Ok(Response::Stored(index)) = access?.about_saves(SaveRequest::Index(slot), true)
-            else {
-                return None;
-            };
-            read_object(access?.source(), index.digest, MAX_INDEX).ok()
-        });
+        let index =
+            Index::new(&selection, |slot| indexes::read(access?.store_path(), slot).ok()?);
         Ok(Self { subject, selection, index })
     }
 
@@ -76,16 +66,12 @@ impl<'a> Job<'a> {
         })
     }
 
-    /// The index only saves time, so a cache that is full or read-only goes without.
+    /// The index only saves time, so whoever cannot write in the store goes without.
     pub fn store_index(&self, access: &Access) {
-        let store = |bytes: Vec<u8>| {
-            let sink = access.import(false)?;
-            let index =
-                sink.add(&mut &bytes[..], Some(bytes.len() as u64), Origin::Name, None)?.digest;
-            sink.commit()?;
-            access.about_saves(SaveRequest::SetIndex { slot: self.index.slot, index }, true)
+        let write = |bytes: Vec<u8>| {
+            indexes::write(access.store_path(), self.index.slot, &bytes, access.capacity()?)
         };
-        if let Some(Err(error)) = self.index.encode().map(store) {
+        if let Some(Err(error)) = self.index.encode().map(write) {
             log::debug!("cannot store the index: {error}");
         }
     }

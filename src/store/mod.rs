@@ -14,6 +14,7 @@ mod events;
 mod file_handle;
 mod format;
 mod freeing;
+pub(crate) mod indexes;
 mod lease;
 mod limits;
 mod locks;

@@ -3,6 +3,7 @@
 
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
+use std::hash::{Hash, Hasher};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::Path;
@@ -17,13 +18,19 @@ use crate::error::{Context, Error, Result};
 use crate::tree::{Properties, Time};
 
 /// A file keeps its version for as long as nobody writes to it. No program can set `changed`.
-#[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct Version {
     pub device: u64,
     pub inode: u64,
     pub size: u64,
     pub modified: Time,
     pub changed: Time,
+}
+
+impl Hash for Version {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.inode.hash(state);
+    }
 }
 
 #[derive(Clone, Copy)]

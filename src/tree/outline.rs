@@ -93,11 +93,11 @@ impl Outline {
     }
 
     /// In the order of their directories, and then of their names.
-    pub fn files(&self) -> impl Iterator<Item = Member> {
+    pub fn files(&self) -> impl Iterator<Item = Member> + Clone {
         self.span(Self::ROOT).flat_map(|folder| self.files_in(folder))
     }
 
-    pub fn files_in(&self, folder: usize) -> impl Iterator<Item = Member> {
+    fn files_in(&self, folder: usize) -> impl Iterator<Item = Member> + Clone {
         self.directory(folder).entries().filter_map(move |entry| {
             let Kind::File { blob, executable } = entry.kind else { return None };
             Some(Member {

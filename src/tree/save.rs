@@ -8,7 +8,7 @@ use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Directory, Member, Outline};
+use super::{Directory, Outline};
 use crate::clock;
 use crate::digest::{Blob, Digest, Hasher};
 use crate::error::{Context, Error, Result, err};
@@ -173,22 +173,23 @@ impl Manifest {
         self.parts().iter().map(|part| part.size).sum()
     }
 
-    /// Divides the files of `outline` among the packs, so that threads can unpack them side by side.
-    pub fn stretches<'a>(
-        &'a self,
-        outline: &'a Outline,
-    ) -> Result<impl Iterator<Item = Stretch<'a>> + Send> {
-        let size = outline.files().try_fold(0, |sum, file| file.blob.size.checked_add(sum));
+    /// Divides the save's files, in the order of its outline, among the packs, so that threads can unpack
+    /// them side by side.
+    pub fn stretches<T>(
+        &self,
+        mut members: impl Iterator<Item = (Blob, T)> + Clone + Send,
+    ) -> Result<impl Iterator<Item = Stretch<'_, T>> + Send> {
+        let size = members.clone().try_fold(0, |sum, (blob, _)| blob.size.checked_add(sum));
         if size != Some(unpacked_size(&self.files)) {
             return Err(damaged("its packs and its files differ in size"));
         }
-        let (mut members, mut rest) = (outline.files(), &self.files[..]);
+        let mut rest = &self.files[..];
         Ok(std::iter::from_fn(move || {
             let (mut files, mut taken, mut wanted, mut covered) = (Vec::new(), 0, 0, 0);
             while (wanted == 0 || wanted < covered)
                 && let Some(file) = members.next()
             {
-                wanted += file.blob.size;
+                wanted += file.0.size;
                 files.push(file);
                 while covered < wanted {
                     covered += u64::from(rest.get(taken)?.unpacked);
@@ -202,8 +203,8 @@ impl Manifest {
 }
 
 /// Files that begin where a pack does, and end where one does.
-pub(crate) struct Stretch<'a> {
-    pub files: Vec<Member>,
+pub(crate) struct Stretch<'a, T> {
+    pub files: Vec<(Blob, T)>,
     pub packs: &'a [Pack],
 }
 

@@ -89,13 +89,13 @@ impl Expander {
         let import = self.imports.begin(wait, None, true)?;
         parallel::for_each(
             parallel::cores().min(MOST_THREADS),
-            manifest.stretches(&outline)?,
+            manifest.stretches(outline.files().map(|file| (file.blob, ())))?,
             |stretch| {
                 let mut unpacked = Unpacked::new(stretch.packs, &read);
                 stretch
                     .files
                     .iter()
-                    .try_for_each(|file| self.add(wait, &import, file.blob, &mut unpacked))
+                    .try_for_each(|&(blob, ())| self.add(wait, &import, blob, &mut unpacked))
             },
         )?;
         // The root comes last.

@@ -150,11 +150,7 @@ impl SaveList {
 
     /// The manifests and parts of all saves. They go to a remote with their key, or not at all.
     pub fn objects(&self) -> Result<HashSet<Digest>> {
-        // The jobs' indexes are among these, and stay here.
         let mut objects = HashSet::new();
-        for name in self.names.keys(Area::Names(Namespace::SAVED_TREES, 0))? {
-            objects.extend(self.names.read(&name)?.map(|record| record.target.digest()));
-        }
         for namespace in [Namespace::SAVES, Namespace::OWN_SAVES] {
             for Known { save, .. } in self.search(namespace, |_, _| true)? {
                 let parts =

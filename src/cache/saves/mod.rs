@@ -57,12 +57,6 @@ pub(crate) enum SaveRequest {
         prefix: String,
     },
     Remove(SaveKey),
-    /// The object that has the caller's index of some paths, if there is one.
-    Index(Digest),
-    SetIndex {
-        slot: Digest,
-        index: Digest,
-    },
     /// Whether the session is now the one of the caller's that makes this key.
     Claim(SaveKey),
     /// Fails unless so many more bytes can be made to fit. Evicts nothing.
@@ -76,14 +70,7 @@ pub(crate) enum SaveRequest {
 
 impl SaveRequest {
     pub fn is_write(&self) -> bool {
-        matches!(
-            self,
-            Self::Name { .. }
-                | Self::Send(_)
-                | Self::Remove(_)
-                | Self::SetIndex { .. }
-                | Self::FreeDisk { .. }
-        )
+        matches!(self, Self::Name { .. } | Self::Send(_) | Self::Remove(_) | Self::FreeDisk { .. })
     }
 }
 
@@ -153,12 +140,6 @@ impl Saves {
             }
             SaveRequest::List { prefix } => Response::Keys(list.describe(wait, caller, prefix)?),
             SaveRequest::Remove(key) => keys.remove(wait, caller, key).map(|()| Response::Done)?,
-            &SaveRequest::Index(slot) => {
-                jobs.index(caller, slot)?.map_or(Response::Done, Response::Stored)
-            }
-            &SaveRequest::SetIndex { slot, index } => {
-                jobs.set_index(wait, caller, slot, index).map(|()| Response::Done)?
-            }
             SaveRequest::Claim(key) => Response::Found(jobs.claim(session, caller, key)?),
             &SaveRequest::CheckRoom(bytes) => {
                 jobs.check_room(wait, bytes).map(|()| Response::Done)?

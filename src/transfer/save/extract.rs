@@ -16,13 +16,14 @@ use super::Index;
 use super::index::Content;
 use super::plan::{Node, Plan};
 use super::stage::{self, STAGE, Stage, Stages, in_parent};
+use crate::digest::Blob;
 use crate::error::{Context, Result};
 use crate::progress::Progress;
 use crate::transfer::disk::{self, Stat};
 use crate::transfer::site::{only_modified, set_time};
 use crate::transfer::sparse;
+use crate::tree::Kind;
 use crate::tree::save::{Manifest, ReadPack, Stretch, Unpacked, wrong_bytes};
-use crate::tree::{Kind, Member, Outline};
 use crate::{parallel, seam};
 
 /// Each has a pack in memory.
@@ -94,7 +95,6 @@ impl<'a> Staged<'a> {
     pub fn extract(
         &self,
         manifest: &Manifest,
-        outline: &Outline,
         read: ReadPack<'_>,
         progress: &dyn Progress,
     ) -> Result<()> {
@@ -108,12 +108,9 @@ impl<'a> Staged<'a> {
         progress.expect(
             self.new_nodes().filter(|(_, it)| matches!(it.kind, Kind::File { .. })).count() as u64,
         );
-        let mut rest = &self.plan.files[..];
-        let stretches = manifest
-            .stretches(outline)?
-            .map(|stretch| (rest.split_off(..stretch.files.len()).unwrap_or_default(), stretch));
-        parallel::for_each(parallel::cores().min(MAX_THREADS), stretches, |(nodes, stretch)| {
-            self.write_stretch(&stretch, nodes, read, progress)
+        let stretches = manifest.stretches(self.plan.files.iter().copied())?;
+        parallel::for_each(parallel::cores().min(MAX_THREADS), stretches, |stretch| {
+            self.write_stretch(&stretch, read, progress)
         })?;
         // After the files, so that none is lost to a symlink where names that differ in case collide.
         let links = self
@@ -199,31 +196,30 @@ impl<'a> Staged<'a> {
 
     fn write_stretch(
         &self,
-        stretch: &Stretch<'_>,
-        nodes: &[Option<usize>],
+        stretch: &Stretch<'_, Option<usize>>,
         read: ReadPack<'_>,
         progress: &dyn Progress,
     ) -> Result<()> {
-        let blobs = stretch.files.iter().map(|member| member.blob);
+        let blobs = stretch.files.iter().map(|&(blob, _)| blob);
         let is_due =
             |&number: &usize| self.plan.is_new(number) && self.plan.nodes[number].link.is_none();
-        if !nodes.iter().flatten().any(is_due) {
+        if !stretch.files.iter().flat_map(|(_, number)| number).any(is_due) {
             // The index keeps only what is asked for, and the next save will ask for this.
             self.index.packs(blobs);
             return Ok(());
         }
         let (mut unpacked, mut open) =
             (Unpacked::new(stretch.packs, read), None::<(Option<usize>, OwnedFd)>);
-        for (member, number) in stretch.files.iter().zip(nodes) {
+        for &(blob, number) in &stretch.files {
             let Some(number) = number.filter(is_due) else {
-                unpacked.take_checked(member.blob, |_| Ok(()))?;
+                unpacked.take_checked(blob, |_| Ok(()))?;
                 continue;
             };
             let (node, is_renamed) = (&self.plan.nodes[number], self.plan.is_renamed(number));
             let creating = || format!("create {:?}", node.path);
             let file = match &open {
                 Some((parent, fd)) if *parent == node.parent && !is_renamed => {
-                    self.create(node, fd, (*member.name).as_ref())
+                    self.create(node, fd, node.path.file_name().unwrap_or_default())
                 }
                 _ => in_parent(&self.path_of(number), |fd, name| {
                     open = Some((node.parent, rustix::io::fcntl_dupfd_cloexec(fd, 0)?));
@@ -231,7 +227,7 @@ impl<'a> Staged<'a> {
                 }),
             };
             let file = file.cannot(creating)?;
-            let content = self.fill((&file, &node.path), member, &mut unpacked)?;
+            let content = self.fill((&file, &node.path), blob, &mut unpacked)?;
             let stat = seal(node, &file).cannot(creating)?;
             match is_renamed || self.plan.linked.contains_key(&number) {
                 true => self.unsettled.lock().push((number, stat, content)),
@@ -248,11 +244,11 @@ impl<'a> Staged<'a> {
     fn fill(
         &self,
         (mut file, path): (&File, &Path),
-        member: &Member,
+        blob: Blob,
         unpacked: &mut Unpacked<'_>,
     ) -> Result<Content> {
         let (size, mut examiner, writing) =
-            (member.blob.size, self.index.examiner(), || format!("write {path:?}"));
+            (blob.size, self.index.examiner(), || format!("write {path:?}"));
         let is_sparse = size >= sparse::SMALL;
         unpacked.take(size, |bytes| {
             examiner.update(bytes);
@@ -263,8 +259,8 @@ impl<'a> Staged<'a> {
             file.set_len(size).cannot(writing)?;
         }
         Some(examiner.finish())
-            .filter(|content| content.blob == member.blob)
-            .ok_or_else(|| wrong_bytes(member.blob))
+            .filter(|content| content.blob == blob)
+            .ok_or_else(|| wrong_bytes(blob))
     }
 
     /// Gives the directory of a node, which is now at `path`, its mode and time. A directory that `is_moving`

@@ -5,9 +5,11 @@
 
 use std::collections::HashMap;
 use std::fs::File;
+use std::hash::Hash;
 use std::io::{self, Read};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 use std::time::{Duration, SystemTime};
 
@@ -38,11 +40,31 @@ pub(super) struct Content {
     pub mentions: u8,
 }
 
-#[derive(Default, Serialize, Deserialize)]
-struct Tables {
-    files: HashMap<Version, Content>,
-    /// The packs that have some files end to end, by a hash of those files' digests.
-    packs: HashMap<Digest, Vec<Pack>>,
+/// What was loaded and what was learnt since. Only what is learnt or asked for is stored again.
+struct Table<K, V> {
+    loaded: HashMap<K, (V, AtomicBool)>,
+    learnt: Mutex<HashMap<K, V>>,
+}
+
+impl<K: Hash + Eq + Copy, V: Clone> Table<K, V> {
+    fn new(rows: Vec<(K, V)>) -> Self {
+        let loaded = rows.into_iter().map(|(key, value)| (key, (value, false.into()))).collect();
+        Self { loaded, learnt: Mutex::default() }
+    }
+
+    fn get(&self, key: &K) -> Option<V> {
+        let Some((value, is_used)) = self.loaded.get(key) else {
+            return self.learnt.lock().get(key).cloned();
+        };
+        is_used.store(true, Ordering::Relaxed);
+        Some(value.clone())
+    }
+
+    fn rows(&self) -> Vec<(K, V)> {
+        let used = self.loaded.iter().filter(|(_, (_, is_used))| is_used.load(Ordering::Relaxed));
+        let used = used.map(|(&key, (value, _))| (key, value.clone()));
+        used.chain(self.learnt.lock().clone()).collect()
+    }
 }
 
 pub(crate) struct Index {
@@ -52,9 +74,9 @@ pub(crate) struct Index {
     era: Digest,
     bindings: [Option<PathBuf>; 3],
     finders: Vec<(u8, Finder<'static>)>,
-    loaded: Tables,
-    /// What this command has used or learnt. The rest is dropped.
-    current: Mutex<Tables>,
+    files: Table<Version, Content>,
+    /// The packs that have some files end to end, by a hash of those files' digests.
+    packs: Table<Digest, Vec<Pack>>,
 }
 
 fn hash_all<T: AsRef<[u8]>>(parts: impl Iterator<Item = T>) -> Digest {
@@ -79,33 +101,35 @@ impl Index {
         let finders = finders.map(|(bit, it)| (1 << bit, Finder::new(it).into_owned())).collect();
         let decode =
             |bytes: Vec<u8>| postcard::from_bytes(bytes.strip_prefix(era.as_bytes())?).ok();
-        let loaded = load(slot).filter(|_| !boot.is_empty()).and_then(decode).unwrap_or_default();
-        Self { slot, era, bindings, finders, loaded, current: Mutex::default() }
+        let (files, packs) =
+            load(slot).filter(|_| !boot.is_empty()).and_then(decode).unwrap_or_default();
+        Self { slot, era, bindings, finders, files: Table::new(files), packs: Table::new(packs) }
     }
 
     /// `None` if this command has learnt nothing.
     pub fn encode(&self) -> Option<Vec<u8>> {
-        let (Tables { files, packs }, loaded) = (&*self.current.lock(), &self.loaded);
-        let has_news = files.keys().any(|version| !loaded.files.contains_key(version))
-            || packs.iter().any(|(files, packs)| loaded.packs.get(files) != Some(packs));
+        let newest = self.files.learnt.lock().keys().map(|version| version.changed).max();
+        if newest.is_none() && self.packs.learnt.lock().is_empty() {
+            return None;
+        }
+        let bytes = postcard::to_extend(
+            &(self.files.rows(), self.packs.rows()),
+            self.era.as_bytes().to_vec(),
+        );
         // A write within the same tick would leave a file's times as they are.
-        clock::await_file_time(files.keys().map(|version| version.changed).max()?.into());
-        has_news.then(|| postcard::to_extend(&(files, packs), self.era.as_bytes().to_vec()).ok())?
+        newest.inspect(|&time| clock::await_file_time(time.into()));
+        bytes.ok()
     }
 
     pub(super) fn known(&self, stat: &Stat) -> Option<Content> {
-        let mut current = self.current.lock();
-        match self.loaded.files.get(&stat.version) {
-            Some(&content) => Some(*current.files.entry(stat.version).or_insert(content)),
-            None => current.files.get(&stat.version).copied(),
-        }
+        self.files.get(&stat.version)
     }
 
     pub(super) fn record(&self, stat: &Stat, content: Content) {
         // Where times are whole seconds, a later write may yet get the same one.
         let changed = stat.version.changed;
         if changed.nanos != 0 || age(changed) > Duration::from_secs(2) {
-            self.current.lock().files.insert(stat.version, content);
+            self.files.learnt.lock().insert(stat.version, content);
         }
     }
 
@@ -115,15 +139,12 @@ impl Index {
 
     /// The packs that were last seen to have `files` end to end.
     pub(super) fn packs(&self, files: impl Iterator<Item = Blob>) -> Option<Vec<Pack>> {
-        let (key, mut current) = (Self::key_of(files), self.current.lock());
-        let packs = current.packs.get(&key).or(self.loaded.packs.get(&key))?.clone();
-        current.packs.insert(key, packs.clone());
-        Some(packs)
+        self.packs.get(&Self::key_of(files))
     }
 
     pub(super) fn record_packs(&self, files: impl Iterator<Item = Blob>, packs: &[Pack]) {
         let key = Self::key_of(files);
-        self.current.lock().packs.insert(key, packs.into());
+        self.packs.learnt.lock().insert(key, packs.into());
     }
 
     /// The bindings whose bits are set.

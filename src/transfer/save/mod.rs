@@ -41,7 +41,7 @@ pub(crate) struct Selection {
 }
 
 /// The first `limit` bytes of an object.
-pub(crate) fn read_object(source: &dyn Source, digest: Digest, limit: u64) -> Result<Vec<u8>> {
+fn read_object(source: &dyn Source, digest: Digest, limit: u64) -> Result<Vec<u8>> {
     let (object, mut bytes) = (source.open(digest)?, Vec::new());
     if let Some(file) = object.file() {
         bytes.reserve(file.metadata().map_or(0, |meta| meta.len().min(limit)) as usize);

@@ -9,6 +9,7 @@ use super::paths::Target;
 use super::stage::{self, Owner, STAGE};
 use super::times::Dating;
 use super::{Exclusions, Index, Selection};
+use crate::digest::Blob;
 use crate::error::{Result, err};
 use crate::parallel;
 use crate::transfer::destination::is_empty_directory;
@@ -114,8 +115,8 @@ impl Node {
 pub(super) struct Plan<'a> {
     pub destinations: Vec<Destination<'a>>,
     pub nodes: Vec<Node>,
-    /// The node of each of the save's files, by its number, if it is restored.
-    pub files: Vec<Option<usize>>,
+    /// The save's files in the order of its outline, each with its node if it is restored.
+    pub files: Vec<(Blob, Option<usize>)>,
     /// How many names each file with hard links has, by its first node.
     pub linked: HashMap<usize, u32>,
 }
@@ -155,7 +156,7 @@ impl Planner<'_> {
             for entry in self.outline.directory(folder).entries() {
                 let child =
                     matches!(entry.kind, Kind::Directory(_)).then(|| children.next()).flatten();
-                let is_file = matches!(entry.kind, Kind::File { .. });
+                let blob = if let Kind::File { blob, .. } = entry.kind { Some(blob) } else { None };
                 let properties =
                     child.map_or(entry.properties, |it| self.outline.directory(it).properties);
                 let entry = Entry { properties, ..entry };
@@ -169,7 +170,7 @@ impl Planner<'_> {
                 let node =
                     node.map(|node| self.admit(&mut plan, node, below)).transpose()?.flatten();
                 child.inspect(|&child| directories[child] = node);
-                plan.files.extend(is_file.then_some(node));
+                plan.files.extend(blob.map(|blob| (blob, node)));
             }
         }
         self.compare_files(&mut plan.nodes)?;
@@ -449,7 +450,7 @@ impl Plan<'_> {
     /// Keeps files only if they share inodes exactly as the saved ones did.
     fn link(&mut self, links: &[(usize, usize)]) -> Result<()> {
         let (mut firsts, nodes) = (HashMap::new(), &mut self.nodes);
-        let node_of = |file: usize| self.files.get(file).copied().flatten();
+        let node_of = |file: usize| self.files.get(file)?.1;
         for (file, first) in links.iter().flat_map(|&(file, first)| [(first, first), (file, first)])
         {
             let Some(node) = node_of(file).filter(|&node| !nodes[node].is_spared) else { continue };

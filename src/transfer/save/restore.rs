@@ -192,7 +192,7 @@ impl Restore<'_> {
 
         let staged = Staged::new(plan, stages, index)?;
         needs.values_mut().for_each(|(_, size)| *size = staged.size());
-        staged.extract(manifest, outline, read, progress)?;
+        staged.extract(manifest, read, progress)?;
         hold_all()?;
         seam::reach("save-checked");
         dating.date_forward()?;
