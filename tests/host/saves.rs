@@ -99,3 +99,49 @@ fn a_job_can_write_in_an_overlay_on_a_tree_that_shows_as_its_own() {
     let edit = "cd ../../merged; echo new >> sub/file; mkdir sub/more; rm gone; cat sub/file ../lower/sub/file";
     assert_eq!(host.shell_as(ALICE, edit).ok().stdout, "old\nnew\nold\n");
 }
+
+#[test]
+#[ignore = "needs root and git"]
+fn what_root_restores_for_a_user_is_that_users_and_git_runs_as_them() {
+    let host = Host::begin();
+    host.shell(
+        "mkdir -p work/sub; touch work/sub/a; ln -s a work/sub/link; digestfs save key work",
+    )
+    .ok();
+    host.shell_as(
+        ALICE,
+        "git init -q job; cd job; echo out > .gitignore; mkdir out; touch out/stale",
+    )
+    .ok();
+    host.shell("mkdir spy; printf '#!/bin/sh\\nid -u >> /run/lock; exec /usr/bin/git \"$@\"' > spy/git; chmod +x spy/git; install -m 666 /dev/null /run/lock").ok();
+    let restore = format!(
+        "PATH=$PWD/spy:$PATH; cd home/{ALICE}/job; digestfs restore key out; digestfs restore key new/deep/out"
+    );
+    host.shell(&restore).ok();
+    let check = format!(
+        "cd job; test ! -e out/stale; find . ! -uid {ALICE} -o ! -gid {ALICE}; sort -u /run/lock"
+    );
+    assert_eq!(host.shell_as(ALICE, &check).ok().stdout, format!("{ALICE}\n"));
+
+    host.shell_as(ALICE, "ln -s /var/cache job/away").ok();
+    for command in ["restore", "save"] {
+        host.shell(&format!("digestfs {command} key home/{ALICE}/job/away"))
+            .exits(2)
+            .says("not theirs");
+    }
+}
+
+#[test]
+#[ignore = "needs root and git"]
+fn a_user_restores_over_read_only_directories_and_misses_where_sources_cannot_be_dated() {
+    let host = Host::begin();
+    let script = "git init -q job; cd job; echo out > .gitignore; mkdir -p out/shut/in out/blind; touch out/shut/in/a out/blind/a
+        chmod -R a-w out; digestfs save key out; find out -printf '%p %m %T@\\n' | sort > ../saved
+        chmod -R u+w out; mkdir -p out/shut/stale/deep; touch out/shut/stale/deep/x; echo > out/shut/in/a
+        chmod -R a-w out; chmod 0 out/blind out/shut/stale/deep; digestfs restore key out
+        find out -printf '%p %m %T@\\n' | sort | cmp - ../saved; chmod -R u+w out; rm -r out";
+    host.shell_as(ALICE, script).ok();
+    host.shell(&format!("touch -d 2010-01-01 home/{ALICE}/job/roots")).ok();
+    host.shell_as(ALICE, "cd job; digestfs restore key out").exits(1).says("who owns the checkout");
+    assert_eq!(host.shell_as(ALICE, "ls -A job").ok().stdout, ".git\n.gitignore\nroots\n");
+}

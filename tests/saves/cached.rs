@@ -74,17 +74,3 @@ fn a_signal_still_ends_it_once_the_command_has() {
     eventually("it ends", || !cached.is_running());
     cached.wait().exits(-libc::SIGTERM);
 }
-
-#[test]
-fn a_hit_with_other_sources_is_warned_of() {
-    let test = Sandbox::begin();
-    let cached = "digestfs cached key out --sources src -- mkdir out";
-    assert!(
-        !test
-            .shell(&format!("mkdir src; echo 1 > src/a; {cached}; {cached}"))
-            .ok()
-            .stderr
-            .contains("sources")
-    );
-    test.shell(&format!("echo 2 > src/a; {cached}")).ok().says("the sources have changed");
-}

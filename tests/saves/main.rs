@@ -10,12 +10,21 @@ mod wire;
 
 mod builds;
 mod cached;
+mod checkout;
 mod damage;
+mod inputs;
 mod keys;
+mod kills;
 mod mishaps;
+mod outputs;
 mod paths;
+mod patterns;
+mod random;
+mod recipes;
 mod remotes;
+mod room;
 mod sources;
+mod times;
 mod trees;
 
 use servers::HttpCache;

@@ -1,4 +1,4 @@
-//! Writers, collectors, kills and full disks in the middle of a save or a restore.
+//! Writers and collectors in the middle of a save or a restore.
 
 use std::fs;
 
@@ -24,7 +24,7 @@ fn a_file_that_changes_is_read_again() {
         .ok();
         opened.resume();
         save.wait().ok();
-        test.run(&["restore", "key", "copy"]).ok();
+        test.shell("rm -rf copy; digestfs restore key copy").ok();
         assert_eq!(test.describe("copy"), test.describe("work"));
     }
 }
@@ -86,28 +86,25 @@ fn no_collector_takes_a_part_of_a_save_or_restore_in_progress() {
 }
 
 #[test]
-fn the_next_restore_mends_one_that_was_killed() {
+fn what_changes_its_kind_during_a_save_is_skipped_and_no_symlink_is_followed() {
     let test = Sandbox::begin();
-    lay_out(&test);
-    test.run(&["save", "key", "work"]).ok();
     let (host, seams) = test.steered();
-    let copied = seams.pause("member-copied");
-    let killed = host.start(&["restore", "key", "copy"]);
-    copied.wait_until_reached();
-    drop(killed);
-    assert_ne!(test.describe("copy"), test.describe("work"));
-    test.run(&["restore", "key", "copy"]).ok();
-    assert_eq!(test.describe("copy"), test.describe("work"));
+    test.shell("mkdir -p work/dir outside; echo in | tee work/dir/file work/file > work/kept; echo out > outside/file").ok();
+    let scanned = seams.pause("paths-scanned");
+    let mut save = host.start(&["save", "key", "work"]);
+    scanned.wait_until_reached();
+    test.shell("rm -r work/dir work/file; ln -s ../outside work/dir; mkdir work/file").ok();
+    scanned.resume();
+    save.wait().ok().says("has vanished");
+    assert_eq!(
+        test.shell("digestfs restore key copy >&2; grep -R . copy").ok().stdout,
+        "copy/kept:in\n"
+    );
 }
 
 #[test]
-#[ignore = "needs root"]
-fn a_restore_that_runs_out_of_space_says_so_and_leaves_no_half_file() {
+fn a_store_that_is_just_being_made_is_a_miss() {
     let test = Sandbox::begin();
-    lay_out(&test);
-    test.shell("digestfs save key work; mkdir disk; mount -t tmpfs -o size=5m none disk").ok();
-    test.run(&["restore", "key", "disk/copy"]).exits(2).says("No space left").says("run it again");
-    test.shell("cd disk/copy; find . -type f | while read -r name; do cmp \"$name\" \"../../work/$name\"; done").ok();
-    test.shell("mount -o remount,size=50m disk; digestfs restore key disk/copy").ok();
-    assert_eq!(test.describe("disk/copy"), test.describe("work"));
+    test.write("store/.format.1f", "1\n");
+    test.run(&["restore", "key", "copy"]).exits(1).says("there is no save");
 }

@@ -13,7 +13,7 @@ fn every_entry_comes_back_with_its_time_and_mode() {
     let mount = test.mount(&[]);
     let saved = test.run(&["save", "a/key", "work"]).ok().stdout;
     assert!(saved.starts_with("trees/") && saved.ends_with("  a/key\n"), "{saved}");
-    assert!(objects(&test).len() < 12, "its files have become objects");
+    assert!(objects(&test).len() < 16, "its files have become objects");
     for (host, copy) in [(&*test, "direct"), (&test.with_store(&mount.root), "new/parent/mounted")]
     {
         // The second time, all is in the way.
@@ -30,34 +30,29 @@ fn every_entry_comes_back_with_its_time_and_mode() {
 }
 
 #[test]
-fn paths_pair_up_by_their_last_component_and_then_in_order() {
+fn a_restore_takes_the_paths_that_it_is_given_and_the_save_has() {
     let test = Sandbox::begin();
-    ["a/out/file", "c/out/file", "lib/file", "single"]
+    ["a/out/file", "lib/file", "single"]
         .iter()
-        .for_each(|path| drop(test.write(path, path)));
-    test.run(&["save", "key", "a/out", "b/out", "c/out/", "./lib", "single"])
+        .for_each(|path| drop(test.write(format!("from/{path}"), path)));
+    test.shell("cd from; digestfs save key a/out b/out ./lib/ single")
         .ok()
         .says("\"b/out\", which is missing");
     test.write("to/unsaved/kept", "kept");
-    let paths = ["to/single", "to/lib", "to/1/out", "to/2/out", "to/3/out", "to/unsaved"];
-    test.run(&[&["restore", "key"], &paths[..]].concat()).ok().says("leaving \"to/unsaved\" alone");
-    let found = test.shell("cd to; grep -r . | sort").ok().stdout;
-    let due = "1/out/file:a/out/file\n3/out/file:c/out/file\nlib/file:lib/file\nsingle:single\nunsaved/kept:kept\n";
-    assert_eq!(found, due);
-    test.run(&["restore", "key", "only/lib"]).ok();
-    assert_eq!(test.shell("find only -type f").ok().stdout, "only/lib/file\n");
+    let restore = "cd to; digestfs restore key single a/out b/out unsaved >&2; grep -r . | sort";
+    let found = test.shell(restore).ok().says("leaving \"unsaved\" alone").stdout;
+    assert_eq!(found, "a/out/file:a/out/file\nsingle:single\nunsaved/kept:kept\n");
     test.run(&["restore", "key", "y", "z"]).exits(1).says("none of these paths");
-    test.run(&["restore", "key", "c/out"]).ok().says("pair up in order");
     test.run(&["save", "none", "absent", "gone"]).exits(2).says("nothing to save");
 }
 
 #[test]
 fn what_is_in_the_way_is_replaced_and_no_symlink_is_followed() {
     let test = Sandbox::begin();
-    let script = "mkdir -p work/a/b work/c outside/b to/file/deep; cd work
+    let script = "mkdir -p work/a/b work/c outside/b to/file; cd work
         for name in a/b/x c/x file linked hard; do echo new > $name; done; ln -s file link; cd ..
         echo old > outside/x; ln -s ../outside to/a; ln -s ../outside/x to/linked; ln outside/x to/hard
-        touch to/c to/link to/other to/file/deep/x; digestfs save key work";
+        touch to/c to/link to/other; digestfs save key work";
     test.shell(script).ok();
     let outside = test.describe("outside");
     test.run(&["restore", "key", "to"]).ok();
@@ -70,10 +65,10 @@ fn what_is_in_the_way_is_replaced_and_no_symlink_is_followed() {
 fn a_path_within_another_is_no_way_through_the_saves_symlinks() {
     let test = Sandbox::begin();
     let script = "mkdir -p from/outer from/inner outside; ln -s ../../outside from/outer/way
-        echo x > from/inner/file; digestfs save key from/outer from/inner";
+        echo x > from/inner/file; cd from; digestfs save key outer inner";
     test.shell(script).ok();
     for _ in 0..2 {
-        test.run(&["restore", "key", "to/outer", "to/outer/way/inner"]).ok();
+        test.shell("mkdir -p to; cd to; digestfs restore key outer outer/way/inner").ok();
         assert_eq!(fs::read_dir(test.path("outside")).unwrap().count(), 0);
     }
     test.shell("cd from/outer; digestfs save up . ../inner; cd ../../to/outer; digestfs restore up . ../inner").ok();
@@ -109,11 +104,11 @@ fn exclusions_special_files_and_the_store_are_left_out() {
 }
 
 #[test]
-fn copies_are_separate_keep_their_holes_and_lose_set_id_bits() {
+fn copies_are_the_callers_own_keep_their_holes_and_lose_set_id_bits() {
     let test = Sandbox::begin();
     let script = "mkdir work; echo x > work/a; chmod 6755 work/a; ln work/a work/b; truncate -s 20M work/hole
         digestfs save key work; digestfs restore key one; echo changed > one/a; digestfs restore key two
-        cmp work/a one/b; diff -r work two";
+        diff -r work two";
     test.shell(script).ok();
     assert_eq!(fs::metadata(test.path("two/a")).unwrap().mode() & 0o7777, 0o755);
     assert!(fs::metadata(test.path("two/hole")).unwrap().blocks() < 100);

@@ -1,7 +1,6 @@
 //! The times that `--sources` gives a checkout.
 
 use std::fs;
-use std::time::SystemTime;
 
 use crate::support::Sandbox;
 
@@ -10,7 +9,7 @@ fn unchanged_sources_get_their_old_times_and_all_others_a_later_one() {
     let test = Sandbox::begin();
     let script = r#"mkdir -p one/.git one/kept one/shrunk one/out; cd one; echo far > ../outside
         for name in same edited kept/a shrunk/a shrunk/b .git/HEAD "$(printf 'x\377')"; do echo 1 > "$name"; done
-        ln -s ../outside link; touch -d 2020-01-01 same kept; touch -d tomorrow out/app
+        ln -s ../outside link; touch -d 2020-01-01 same kept; touch out/app
         digestfs save key out --sources .; cd ..; cp -r one two; cd two; rm -r out shrunk/b
         echo 2 > edited; echo 1 > new; find . ../outside -exec touch -hd 2010-01-01 {} +
         digestfs restore key out --sources ."#;
@@ -19,7 +18,6 @@ fn unchanged_sources_get_their_old_times_and_all_others_a_later_one() {
     for name in ["same", "kept", "kept/a", "shrunk/a", "link", "out/app"] {
         assert_eq!(time(&format!("two/{name}")), time(&format!("one/{name}")), "{name}");
     }
-    assert!(time("two/out/app") > SystemTime::now());
     let later =
         test.shell("cd two; find . -mindepth 1 -newer out/app | tr -d '\\377' | sort").ok().stdout;
     assert_eq!(later, "./edited\n./new\n./shrunk\n./x\n");
@@ -30,8 +28,10 @@ fn unchanged_sources_get_their_old_times_and_all_others_a_later_one() {
 #[test]
 fn without_a_record_every_source_counts_as_changed() {
     let test = Sandbox::begin();
-    test.shell("mkdir src out; touch -d 2010-01-01 src/a; touch out/app; digestfs save key out")
-        .ok();
+    test.shell(
+        "mkdir src out; touch -d 2010-01-01 src/a; touch out/app; digestfs save key out; rm -r out",
+    )
+    .ok();
     test.run(&["restore", "key", "out", "--sources", "src"]).ok().says("no record");
     test.shell("test src/a -nt out/app").ok();
     test.run(&["save", "key", "out", "--sources", "out"]).exits(2).says("outside the saved paths");
@@ -71,14 +71,10 @@ fn what_a_changed_symlink_leads_to_counts_as_changed() {
 }
 
 #[test]
-fn times_that_are_still_to_come_are_waited_for_or_warned_of() {
+fn times_that_are_still_to_come_give_way_to_the_present() {
     let test = Sandbox::begin();
-    let job = |ahead: &str| {
-        test.shell(&format!(
-            "mkdir -p src out; touch -d {ahead} out/app; digestfs save key out --sources src; echo >> src/a
-            digestfs restore key out --sources src; sleep 0.02; touch rebuilt; test rebuilt -nt out/app"
-        ))
-    };
-    job("2seconds").ok();
-    job("1hour").exits(1).says("ahead of this clock");
+    let script = "mkdir src out; touch -d 1hour out/object; touch -d 2hours out/app; digestfs save key out --sources src
+        rm -r out; echo > src/a; digestfs restore key out --sources src; touch rebuilt
+        test out/app -nt out/object -a src/a -nt out/app -a rebuilt -nt src/a";
+    test.shell(script).ok();
 }

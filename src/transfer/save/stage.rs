@@ -18,6 +18,7 @@ use rustix::process::{getegid, geteuid};
 use crate::backoff::Backoff;
 use crate::digest::Digest;
 use crate::error::{Context, Result, err};
+use crate::seam;
 use crate::transfer::disk::{self, Stat};
 use crate::transfer::site::set_time;
 
@@ -183,7 +184,11 @@ impl Stages {
                 Some(Err(sign)) if sign != last_sign => {
                     (backoff, last_sign) = (Backoff::new(STALL), sign)
                 }
-                _ if backoff.wait() => drop(make_parents(&path)),
+                _ if backoff.wait() => {
+                    seam::reach("stage-awaited");
+                    // The other restore may have removed them with its stage.
+                    make_parents(&path)?;
+                }
                 _ => {
                     return Err(err!(
                         Stuck,

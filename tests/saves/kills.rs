@@ -1,0 +1,140 @@
+//! A restore or a command that is stopped, and two restores at once.
+
+use rustix::process::Signal;
+
+use crate::checkout::Checkout;
+use crate::support::{Sandbox, eventually};
+
+/// Where a restore can be paused, in order.
+pub const STEPS: [&str; 7] = [
+    "member-copied",
+    "save-checked",
+    "outputs-detached",
+    "extras-removed",
+    "outputs-changed",
+    "output-attached",
+    "outputs-committed",
+];
+const PATHS: &str = "'*/out'";
+
+/// Has the saves `old` and `new`, each of two directories, and `new` on disk.
+fn project(test: &Sandbox) -> Checkout {
+    let job = Checkout::new(test, "out", "");
+    let script = format!(
+        "mkdir a b; for key in old new; do rm -rf */out; for out in a/out b/out; do
+            mkdir -p $out/$key; echo $key | tee $out/file > $out/$key/file; echo same > $out/same
+        done; digestfs save $key {PATHS}; done"
+    );
+    job.shell(&script).ok();
+    job
+}
+
+fn contents(job: &Checkout, path: &str) -> String {
+    job.words(&format!("test ! -e {path} || grep -rh --exclude-dir='.digestfs*' . {path} | sort"))
+}
+
+fn kill_at(job: &Checkout, step: &str, script: &str) {
+    let (host, seams) = job.host.steered();
+    let pause = seams.pause(step);
+    let mut restore = job.on(&host).start(&format!("exec {script}"));
+    pause.wait_until_reached();
+    restore.signal(Signal::TERM);
+    restore.wait().exits(-libc::SIGTERM);
+}
+
+#[test]
+fn a_killed_restore_leaves_no_mixture_and_the_next_run_clears_up() {
+    let test = Sandbox::begin();
+    let job = project(&test);
+    for step in STEPS {
+        job.shell(&format!("digestfs restore old {PATHS}")).ok();
+        kill_at(&job, step, &format!("digestfs restore new {PATHS}"));
+        let mut found = vec![contents(&job, "a/out"), contents(&job, "b/out")];
+        found.retain(|files| !files.is_empty());
+        found.dedup();
+        let found = found.join(" and ");
+        assert!(["", "old old same", "new new same"].contains(&&*found), "{step}: {found}");
+        assert_eq!(job.words("git status --porcelain"), "");
+        let next =
+            format!("digestfs restore absent {PATHS} --allow-miss; find . -name '.digestfs*'");
+        assert_eq!(job.words(&next), "", "{step}");
+    }
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_mount_point_that_was_left_unfinished_is_known_as_such() {
+    let test = Sandbox::begin();
+    let job = project(&test);
+    job.shell("digestfs save new a/out; digestfs restore old '*/out'; digestfs save old a/out; mkdir ../disk; mount -t tmpfs none ../disk").ok();
+    for (next, due) in
+        [("restore new ../disk", "new new same"), ("restore absent ../disk --allow-miss", "")]
+    {
+        job.shell("digestfs restore old ../disk --exact").ok();
+        kill_at(&job, "extras-removed", "digestfs restore new ../disk --exact");
+        job.shell("digestfs save key ../disk").exits(2).says("unfinished");
+        assert_eq!(job.words(&format!("digestfs {next}; find ../disk -name '.digestfs*'")), "");
+        assert_eq!(contents(&job, "../disk"), due);
+    }
+}
+
+#[test]
+fn of_two_restores_of_one_path_the_second_waits() {
+    let test = Sandbox::begin();
+    let job = project(&test);
+    for step in STEPS {
+        let (host, seams) = test.steered();
+        let pause = seams.pause(step);
+        let mut first = job.on(&host).start(&format!("digestfs restore old {PATHS}"));
+        pause.wait_until_reached();
+        let awaited = seams.pause("stage-awaited");
+        let mut second = job.on(&host).start(&format!("digestfs restore new {PATHS}"));
+        eventually("it waits or ends", || awaited.is_reached() || !second.is_running());
+        drop((awaited, pause));
+        first.wait().ok();
+        second.wait().ok();
+        assert_eq!(
+            [contents(&job, "a/out"), contents(&job, "b/out")],
+            ["new new same"; 2],
+            "{step}"
+        );
+    }
+}
+
+#[test]
+fn a_command_that_winds_down_on_a_signal_is_not_saved() {
+    let test = Sandbox::begin();
+    let job = Checkout::new(&test, "out", "");
+    let command = "sh -c 'mkdir out; trap \"kill \\$!; exit 0\" TERM; sleep 100 & echo half; wait'";
+    let mut cached = job.start(&format!("exec digestfs cached key out -- {command}"));
+    eventually("the command runs", || cached.stdout_so_far() == "half\n");
+    cached.signal(Signal::TERM);
+    cached.wait().ok();
+    assert_eq!(job.words("digestfs key ls"), "");
+}
+
+#[test]
+#[ignore = "needs root"]
+fn cached_never_runs_its_command_on_part_of_a_restore() {
+    let test = Sandbox::begin();
+    let makefile = r"printf 'out/a-stamp:\n\tmkdir -p out; for n in 1 2 3 4 5; do head -c 1M /dev/urandom > out/$$n || exit; done; touch $@\n' > Makefile";
+    let origin = Checkout::new(&test, "out", makefile);
+    let cached = "digestfs cached key- out -- make -s";
+    origin.shell(cached).ok();
+    let script = format!(
+        "mkdir ../disk; mount -t tmpfs -o size=3m none ../disk; git clone -q . ../disk/job; cd ../disk/job; {cached}"
+    );
+    origin.shell(&script).exits(2).says("No space left");
+    assert_eq!(origin.clone_at("one").words(&format!("{cached}; ls out")), "1 2 3 4 5 a-stamp");
+
+    // A merge that fails midway cannot be undone.
+    let (host, seams) = test.steered();
+    let job = origin.clone_at("one").on(&host);
+    let pause = seams.pause("extras-removed");
+    let mut merging = job.start(&format!("mkdir out; {} ", cached.replace(" -- ", " --merge -- ")));
+    pause.wait_until_reached();
+    job.shell("mkdir -p out/3/in-the-way").ok();
+    pause.resume();
+    merging.wait().exits(2).says("not complete");
+    job.shell("test ! -e out/a-stamp -o -d out/3").ok();
+}
