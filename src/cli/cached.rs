@@ -41,7 +41,7 @@ pub(super) fn cached(globals: &Globals, arguments: &Cached) -> Result<u8> {
     let job = Job::new(globals, subject, access.as_ref())?;
     // Before the command, which may change the files that the key is made from.
     let key = job.key(Some((command, &exclusions)))?;
-    let (restore, mut claim) = (restoring.of(&job, false), None);
+    let (restore, mut claim) = (restoring.of(&job, &key, false), None);
     restore.clean_up()?;
     // The access ends here, and with it the holds on what was restored.
     let taken = access.filter(|_| !arguments.refresh).map_or(Ok(Taken::default()), |access| {
@@ -61,24 +61,34 @@ pub(super) fn cached(globals: &Globals, arguments: &Cached) -> Result<u8> {
     }
 
     let is_hit = taken.exact && taken.restored.is_equal;
-    let mut ended = Ended { code: YES, was_signalled: false };
+    let (mut code, mut saved) = (YES, None);
     if !is_hit {
-        restore
-            .empty(&exclusions, &taken.restored, !taken.exact)
-            .context("cannot empty the paths for the command")?;
-        ended = run(command);
-    }
-    // A command that was told to stop may well exit with 0. And the key's own save, made where no other
-    // work lay in its paths, is better than this one would be.
-    let is_worth_saving = ended.code == YES && !ended.was_signalled && !taken.exact && !read_only;
-    let save =
-        || save_as(&Access::open(globals, IfAbsent::Create)?, &job, &key, saving, &exclusions);
-    let saved = is_worth_saving.then(save).transpose().unwrap_or_else(|error| {
-        if error.downcast_ref().map(Error::kind) != Some(ErrorKind::Conflict) {
-            log::warn!("{error:#}");
+        let emptied = restore.empty(&exclusions, &taken.restored, !taken.exact);
+        let emptied = emptied.context("cannot empty the paths for the command")?;
+        let ended = run(command);
+        let save = || {
+            (key.tracked
+                .check_unchanged(&job.index)
+                .and_then(|()| restore.check_made(&exclusions, &emptied)))
+            .with_context(|| format!("not saving {:?}", key.plain.as_str()))?;
+            save_as(&Access::open(globals, IfAbsent::Create)?, &job, &key, saving, &exclusions)
+        };
+        // A command that was told to stop may well exit with 0. And the key's own save, made where no other
+        // work lay in its paths, is better than this one would be.
+        if ended.code == YES && !ended.was_signalled && !taken.exact && !read_only {
+            let is_trouble = |error: &anyhow::Error| {
+                error.downcast_ref().map(Error::kind) != Some(ErrorKind::Conflict)
+            };
+            saved = save()
+                .inspect_err(|error| {
+                    if is_trouble(error) {
+                        log::warn!("{error:#}")
+                    }
+                })
+                .ok();
         }
-        None
-    });
+        code = ended.code;
+    }
     drop(claim);
     if globals.json {
         let used = saved.as_ref().map(|it| &it.key).or(taken.key.as_ref().filter(|_| taken.exact));
@@ -88,7 +98,7 @@ pub(super) fn cached(globals: &Globals, arguments: &Cached) -> Result<u8> {
     } else if let Some(saved) = saved {
         output::note(format_args!("digestfs: saved {}  {}", saved.id, saved.key));
     }
-    Ok(ended.code)
+    Ok(code)
 }
 
 /// Restores the key, which may take a wait for the job that is making it. On a miss, `claim` makes other
@@ -100,7 +110,7 @@ fn look_up(
     search: &mut Search<'_>,
     claim: &mut Option<Access>,
 ) -> crate::Result<Taken> {
-    let (keys, deadline) = ([&key.plain, &key.bound], clock::now() + MAX_WAIT);
+    let (keys, mut deadline) = ([&key.plain, &key.bound], clock::now() + MAX_WAIT);
     let newest = loop {
         let taken = restoring.take(restore, search, &keys, &[])?;
         if taken.exact {
@@ -115,10 +125,12 @@ fn look_up(
                 .find(key, false, true)
                 .is_ok_and(|saves| saves.iter().any(|it| !search.tried.contains(it)))
         };
-        if clock::now() >= deadline || !has_waited && !keys.iter().any(is_new) {
+        if !has_waited && !keys.iter().any(is_new) {
             *claim = claimed.filter(|_| !read_only);
             break newest;
         }
+        // Only once, or jobs whose command fails would run one after the other.
+        deadline = if has_waited { SystemTime::UNIX_EPOCH } else { deadline };
     };
     output::note(format_args!(
         "digestfs: there is no save for {}{}",

@@ -15,7 +15,7 @@ use crate::id::Id;
 use crate::namespace::SaveKey;
 use crate::os::real_path;
 use crate::store::indexes;
-use crate::transfer::save::{Exclusions, Index, Inputs, Pattern, Selection, Workspace};
+use crate::transfer::save::{Exclusions, Index, Inputs, Pattern, Selection, Tracked, Workspace};
 use crate::tree::save::Input;
 
 pub(super) struct Job<'a> {
@@ -29,6 +29,13 @@ pub(super) struct Key {
     /// For a save that is bound to this checkout's path. Only `cached` keeps one for each path.
     pub bound: SaveKey,
     pub inputs: Vec<Input>,
+    pub tracked: Tracked,
+}
+
+impl Key {
+    fn simple(plain: SaveKey) -> Self {
+        Self { bound: plain.clone(), plain, inputs: Vec::new(), tracked: Tracked::default() }
+    }
 }
 
 impl<'a> Job<'a> {
@@ -51,7 +58,7 @@ impl<'a> Job<'a> {
         let Subject { key, key_from, key_env, .. } = self.subject;
         let has_named_inputs = !key_from.is_empty() || !key_env.is_empty();
         if !has_named_inputs && cached.is_none() {
-            return Ok(Key { plain: key.clone(), bound: key.clone(), inputs: Vec::new() });
+            return Ok(Key::simple(key.clone()));
         }
         let mut inputs = Inputs::new(&self.selection, &self.index);
         key_from.iter().try_for_each(|typed| inputs.add_key_from(typed))?;
@@ -61,8 +68,8 @@ impl<'a> Job<'a> {
         }
         let [plain, bound] = inputs.digests().map(|hash| key.with_hash(hash));
         Ok(match cached {
-            Some(_) => Key { plain, bound, inputs: inputs.listed },
-            None => Key { bound: plain.clone(), plain, inputs: Vec::new() },
+            Some(_) => Key { plain, bound, inputs: inputs.listed, tracked: inputs.tracked },
+            None => Key::simple(plain),
         })
     }
 
@@ -90,13 +97,18 @@ pub(super) fn check_paths_stand_together(matches: &ArgMatches) -> Result<()> {
         ["key", "paths"].map(|id| indices(id).zip(matches.get_raw(id).into_iter().flatten()));
     let words = Vec::from_iter(words.into_iter().flatten());
     for option in ["key_from", "key_env", "exclude", "sources"] {
-        for value in indices(option) {
+        for (value, text) in
+            indices(option).zip(matches.try_get_raw(option).into_iter().flatten().flatten())
+        {
+            let is_alike = |word: &Path| {
+                word.is_file() || option != "sources" && word.is_dir() && Path::new(text).is_dir()
+            };
             let Ok(position) = words.binary_search_by_key(&(value + 1), |word| word.0) else {
                 continue;
             };
             let (word, option) = (words[position].1, option.replace('_', "-"));
-            // Options may come first. A file there that is followed by the real paths is still a stray.
-            if position > 1 || words.len() > 2 && Path::new(word).is_file() {
+            // Options may come first. A second match there that is followed by the real paths is still a stray.
+            if position > 1 || words.len() > 2 && is_alike(word.as_ref()) {
                 bail!(
                     "{word:?} follows the value of --{option}, apart from the other paths; quote the pattern, \
                      or give --{option} once for each value"

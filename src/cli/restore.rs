@@ -8,7 +8,7 @@ use serde::Serialize;
 
 use super::access::Access;
 use super::args::{Restoring, Subject};
-use super::job::{Job, print_save};
+use super::job::{Job, Key, print_save};
 use super::output::{self, Bar};
 use super::search::Search;
 use super::{Globals, NO, YES};
@@ -41,14 +41,15 @@ pub(super) fn restore(
     // On a new runner there is no store yet, which is a miss like any other.
     let access = Access::if_present(globals)?;
     let job = Job::new(globals, subject, access.as_ref())?;
-    let (key, restore) = (job.key(None)?.plain, restoring.of(&job, !subject.sources.is_empty()));
+    let key = job.key(None)?;
+    let (restore, key) = (restoring.of(&job, &key, !subject.sources.is_empty()), &key.plain);
     let take = || {
         if !restoring.check {
             restore.clean_up()?;
         }
         let Some(access) = &access else { return Ok(Taken::default()) };
         let mut search = Search::new(access);
-        let taken = restoring.take(&restore, &mut search, &[&key], &restoring.fallback);
+        let taken = restoring.take(&restore, &mut search, &[key], &restoring.fallback);
         restoring.conclude(&job, search, taken)
     };
     let taken = take().with_context(|| format!("cannot restore {:?}", key.as_str()))?;
@@ -65,7 +66,7 @@ pub(super) fn restore(
 }
 
 impl Restoring {
-    pub fn of<'a>(&self, job: &'a Job<'_>, relocates: bool) -> Restore<'a> {
+    pub fn of<'a>(&self, job: &'a Job<'_>, key: &'a Key, relocates: bool) -> Restore<'a> {
         let policy = match (self.exact, self.merge) {
             (true, _) => Policy::All,
             (_, true) => Policy::None,
@@ -76,6 +77,7 @@ impl Restoring {
             index: &job.index,
             policy,
             relocates,
+            inputs: &key.inputs,
             is_partial: false.into(),
         }
     }

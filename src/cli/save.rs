@@ -40,7 +40,7 @@ pub(super) fn save(globals: &Globals, subject: &Subject, saving: &Saving) -> Res
 pub(super) fn save_as(
     access: &Access,
     job: &Job<'_>,
-    Key { plain, bound, inputs }: &Key,
+    Key { plain, bound, inputs, .. }: &Key,
     saving: &Saving,
     exclusions: &Exclusions,
 ) -> Result<Saved> {

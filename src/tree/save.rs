@@ -37,6 +37,9 @@ pub(crate) struct Manifest {
     /// Where each of those directories lay.
     #[serde(default)]
     pub source_places: Vec<String>,
+    /// What git ignored among the sources, and the files may have been built from.
+    #[serde(default)]
+    pub ignored: Vec<Input>,
     /// The patterns of `--exclude`. A restore deletes nothing that they match.
     #[serde(default)]
     pub exclude: Vec<String>,

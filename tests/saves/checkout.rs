@@ -4,10 +4,12 @@ use std::path::PathBuf;
 
 use crate::support::{Outcome, Process, Sandbox};
 
-/// `commit TAG` commits all that git does not ignore.
+/// `commit TAG` commits all that git does not ignore. `tick` waits until the kernel dates files later than
+/// all so far: make cannot order two writes within one tick, with or without a cache.
 const PRELUDE: &str = "export GIT_AUTHOR_NAME=test GIT_AUTHOR_EMAIL=test@example.invalid
     export GIT_COMMITTER_NAME=test GIT_COMMITTER_EMAIL=test@example.invalid
-    commit() { git add -A; git commit -q --allow-empty -m \"$1\"; git tag \"$1\"; }";
+    commit() { git add -A; git commit -q --allow-empty -m \"$1\"; git tag \"$1\"; }
+    tick() { touch ~/.then; until touch ~/.now.$((++ticks)); test ~/.now.$ticks -nt ~/.then; do :; done; rm ~/.now.*; }";
 
 #[derive(Clone)]
 pub struct Checkout {
@@ -68,7 +70,7 @@ impl Checkout {
     /// The same checkout for commands that find all programs but git.
     pub fn without_git(&self) -> Self {
         let bin = self.host.fresh_path("bin");
-        let link = "for name in bash sh digestfs make cat mkdir find sort; do ln -s $(command -v $name) $bin; done";
+        let link = "for name in bash sh digestfs make cat cp touch mkdir find sort; do ln -s $(command -v $name) $bin; done";
         self.shell(&format!("bin={bin:?}; mkdir $bin; {link}")).ok();
         self.on(&self.host.with_variable("PATH", bin.display()))
     }

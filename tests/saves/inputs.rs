@@ -68,7 +68,7 @@ fn variables_exclusions_and_programs_are_in_the_key() {
     let script = "mkdir bin; cp /bin/sh bin/node; printf '#!/usr/bin/env node\\necho ran; mkdir -p out\\n' > bin/npm; chmod +x bin/*";
     let job = Checkout::new(&test, "out", script);
     let cached = |rest| {
-        format!("PATH=$PWD/bin:$PATH digestfs cached key- out --key-env MODE $more -- {rest}")
+        format!("PATH=$PWD/bin:$PATH digestfs cached key- out $more --key-env MODE -- {rest}")
     };
     for (change, named) in [
         ("export MODE=", "$MODE"),
@@ -79,7 +79,14 @@ fn variables_exclusions_and_programs_are_in_the_key() {
     ] {
         misses_after(&job, &cached("npm"), change, named);
     }
-    for command in ["npm", "env A=1 npm", "sh -c 'true && A=1 npm ci'"] {
+    for command in [
+        "npm",
+        "env -u B A=1 npm",
+        "timeout 9 npm",
+        "env -S 'npm ci'",
+        "sh bin/npm",
+        "sh -c 'true && A=1 npm ci'",
+    ] {
         misses_after(&job, &cached(command), "echo >> bin/npm", "the program npm");
         misses_after(&job, &cached(command), "echo >> bin/node", "the program node");
     }
@@ -172,4 +179,71 @@ fn a_job_waits_for_the_one_that_is_making_its_key() {
         maker.wait().ok();
         assert_eq!(waiter.wait().ok().says("waiting for").stdout, due);
     }
+}
+
+#[test]
+fn a_stamp_or_an_output_file_from_an_earlier_job_is_not_trusted() {
+    let test = Sandbox::begin();
+    let makefile = r"printf 'stamp:\n\tmkdir -p out; echo $$MODE | tee out/app > $@\n' > Makefile";
+    let job = Checkout::new(&test, "out stamp", makefile);
+    let cached = |mode, paths| {
+        format!(
+            "MODE={mode} digestfs cached key- {paths} --key-env MODE --fallback key- -- make -s"
+        )
+    };
+    for mode in ["debug", "release"] {
+        assert_eq!(
+            job.words(&format!("{}; cat stamp out/app", cached(mode, "out stamp"))),
+            format!("{mode} {mode}")
+        );
+    }
+    job.shell(&cached("other", "out")).ok().says("not saving").says("stamp file");
+}
+
+#[test]
+fn what_an_earlier_job_has_left_in_a_merged_path_is_not_saved() {
+    let test = Sandbox::begin();
+    let origin = Checkout::new(&test, "out/?", "mkdir out; touch out/.gitkeep");
+    let cached = |name| {
+        format!(
+            "NAME={name} digestfs cached key- out --key-env NAME -- sh -c 'echo ran; touch out/$NAME'; ls out"
+        )
+    };
+    assert_eq!(origin.words(&cached("a")), "ran a");
+    origin.shell(&cached("b")).ok().says("not saving").says("from before the command");
+    assert_eq!(["a", "b"].map(|name| origin.clone_at("one").words(&cached(name))), ["a", "ran b"]);
+    assert!(runs(
+        &origin.clone_at("one"),
+        &format!("git rm -q out/.gitkeep; mkdir out; {}", cached("a"))
+    ));
+}
+
+#[test]
+fn nothing_is_saved_if_a_source_changes_while_the_command_runs() {
+    let test = Sandbox::begin();
+    let job = Checkout::new(&test, "out", "echo 1 > source");
+    job.shell("digestfs cached key- out -- sh -c 'mkdir out; echo 2 > source; cp source out'")
+        .ok()
+        .says("has changed while");
+    assert_eq!(job.words("digestfs key ls"), "");
+}
+
+#[test]
+fn the_key_sees_through_symlinks_and_into_a_work_tree_that_holds_the_home() {
+    let test = Sandbox::begin();
+    let job = Checkout::new(
+        &test,
+        "out",
+        "mkdir -p common app/proto; touch common/x app/proto/own; ln -s ../../common app/proto/link",
+    );
+    for (options, named) in [("--key-from app/proto", "link/x"), ("--sources app", "./common")] {
+        misses_after(
+            &job,
+            &format!("digestfs cached key- out {options} {COMMAND}"),
+            "echo >> common/x",
+            named,
+        );
+    }
+    let cached = format!("HOME=$PWD digestfs cached key- out {COMMAND}");
+    misses_after(&job, &cached, "echo >> common/x", "the sources in .");
 }

@@ -76,19 +76,33 @@ fn a_mount_point_that_was_left_unfinished_is_known_as_such() {
         assert_eq!(job.words(&format!("digestfs {next}; find ../disk -name '.digestfs*'")), "");
         assert_eq!(contents(&job, "../disk"), due);
     }
+    // Work that it has got since is not deleted unasked.
+    job.shell("digestfs restore old ../disk").ok();
+    kill_at(&job, "extras-removed", "digestfs restore new ../disk --exact");
+    job.shell("digestfs restore absent ../disk --merge").exits(2).says("unfinished");
+    job.shell("git init -q ../disk/clone; digestfs restore absent ../disk")
+        .exits(2)
+        .says("--exact");
+    job.shell(
+        "test -d ../disk/clone/.git; digestfs restore new ../disk --exact; test ! -e ../disk/clone",
+    )
+    .ok();
 }
 
 #[test]
 fn of_two_restores_of_one_path_the_second_waits() {
     let test = Sandbox::begin();
     let job = project(&test);
-    for step in STEPS {
+    for (step, is_checkout) in [true, false].into_iter().flat_map(|it| STEPS.map(|step| (step, it)))
+    {
+        // Without one, only the stages keep them apart.
+        job.shell(&format!("{is_checkout} || rm -rf .git")).ok();
         let (host, seams) = test.steered();
         let pause = seams.pause(step);
-        let mut first = job.on(&host).start(&format!("digestfs restore old {PATHS}"));
+        let mut first = job.on(&host).start("digestfs restore old a/out b/out --exact");
         pause.wait_until_reached();
-        let awaited = seams.pause("stage-awaited");
-        let mut second = job.on(&host).start(&format!("digestfs restore new {PATHS}"));
+        let awaited = seams.pause("job-awaited");
+        let mut second = job.on(&host).start("digestfs restore new b/out a/out --exact");
         eventually("it waits or ends", || awaited.is_reached() || !second.is_running());
         drop((awaited, pause));
         first.wait().ok();
@@ -137,4 +151,35 @@ fn cached_never_runs_its_command_on_part_of_a_restore() {
     pause.resume();
     merging.wait().exits(2).says("not complete");
     job.shell("test ! -e out/a-stamp -o -d out/3").ok();
+}
+
+#[test]
+fn a_save_and_a_restore_in_one_checkout_take_turns() {
+    let test = Sandbox::begin();
+    let (host, seams) = test.steered();
+    let job = project(&test).on(&host);
+    let (scanned, awaited) = (seams.pause("paths-scanned"), seams.pause("job-awaited"));
+    let mut save = job.start(&format!("digestfs save again {PATHS}"));
+    scanned.wait_until_reached();
+    let mut restore = job.start(&format!("digestfs restore old {PATHS}"));
+    awaited.wait_until_reached();
+    drop((scanned, awaited));
+    save.wait().ok();
+    restore.wait().ok();
+    job.shell(&format!("digestfs restore again {PATHS}")).ok();
+    assert_eq!(contents(&job, "a/out"), "new new same");
+}
+
+#[test]
+fn a_directory_that_was_emptied_for_a_killed_job_does_not_pass_for_built() {
+    let test = Sandbox::begin();
+    let job = Checkout::new(
+        &test,
+        "out",
+        r"echo 1 > lock; printf 'out: lock\n\tmkdir -p out; cp lock out\n' > Makefile",
+    );
+    let cached = "digestfs cached key- out -- make -s";
+    job.shell(&format!("{cached}; tick; echo 2 > lock")).ok();
+    kill_at(&job, "output-attached", cached);
+    assert_eq!(job.words(&format!("{cached}; cat out/lock")), "2");
 }

@@ -71,7 +71,7 @@ fn a_path_within_another_is_no_way_through_the_saves_symlinks() {
         test.shell("mkdir -p to; cd to; digestfs restore key outer outer/way/inner").ok();
         assert_eq!(fs::read_dir(test.path("outside")).unwrap().count(), 0);
     }
-    test.shell("cd from/outer; digestfs save up . ../inner; cd ../../to/outer; digestfs restore up . ../inner").ok();
+    test.shell("cd from/outer; HOME=$PWD/.. digestfs save up . ../inner; cd ../../to/outer; HOME=$PWD/.. digestfs restore up . ../inner").ok();
     assert!(test.path("to/inner/file").exists());
 }
 

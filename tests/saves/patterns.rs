@@ -76,11 +76,13 @@ fn a_name_that_exists_as_typed_is_no_pattern() {
 #[test]
 fn a_second_match_of_an_options_value_is_not_taken_for_a_path() {
     let test = Sandbox::begin();
-    let job = Checkout::new(&test, "deps", "touch need1.txt need2.txt; mkdir deps");
+    let job =
+        Checkout::new(&test, "deps", "touch need1.txt need2.txt; mkdir deps dir-need{1,2}.txt");
     for arguments in [
         "cached deps- deps --key-from need*.txt -- true",
         "cached deps- --key-from need*.txt deps -- true",
         "cached --key-from need*.txt deps- deps -- true",
+        "cached deps- --key-from dir-* deps -- true",
         "save key deps --exclude need*.txt",
         "restore key deps --key-from=need1.txt need2.txt",
     ] {

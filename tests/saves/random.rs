@@ -69,11 +69,7 @@ fn play(test: &Sandbox, seed: u64) {
             "{number}: {script}{}",
             if action == 9 { format!(", killed at {point}") } else { String::new() }
         ));
-        // Make cannot order two writes within one tick of the kernel's clock, with or without a cache.
-        job.shell(
-            "touch ../tick; until touch ../tock; test ../tock -nt ../tick; do :; done; sleep 0.005",
-        )
-        .ok();
+        job.shell("tick").ok();
         if action == 9 {
             let (host, seams) = host.steered();
             let pause = seams.pause(point);
@@ -95,7 +91,7 @@ fn play(test: &Sandbox, seed: u64) {
 
 #[test]
 fn every_build_equals_a_clean_one() {
-    let (first, count) = (variable("SEED", 1), variable("ROUNDS", 6));
+    let (first, count) = (variable("DIGESTFS_SEED", 1), variable("DIGESTFS_ROUNDS", 6));
     let test = Sandbox::begin_with_deadline(std::time::Duration::from_secs(30 * count));
     (first..first + count).for_each(|seed| play(&test, seed));
 }

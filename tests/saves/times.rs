@@ -50,7 +50,7 @@ fn another_output_of_a_later_commit_does_not_pass_for_fresh() {
     for (ignored, other) in [("out", "out/release/app"), ("out app", "app"), ("out", "app")] {
         let job = project(&test, ignored, "--sources .");
         let script = format!(
-            "make {other} > /dev/null; git checkout -q one; digestfs restore b/one out/debug --sources .
+            "make {other} > /dev/null; tick; git checkout -q one; digestfs restore b/one out/debug --sources .
             make -s {other} out/debug/other; cat {other} out/debug/app"
         );
         assert_eq!(job.words(&script), format!("{other} 1 1"), "with {ignored} ignored");
@@ -62,7 +62,7 @@ fn what_is_made_from_a_restored_input_is_made_again() {
     let test = Sandbox::begin();
     let job = project(&test, "out linked", "--sources .");
     let script =
-        "make linked > /dev/null; git checkout -q one; digestfs restore b/one out/debug --sources .
+        "make linked > /dev/null; tick; git checkout -q one; digestfs restore b/one out/debug --sources .
         make -s linked; cat linked";
     assert_eq!(job.words(script), "linked 1");
 }
@@ -78,16 +78,59 @@ fn a_second_restore_does_not_undo_the_first() {
     assert_eq!(origin.clone_at("two").words(&format!("{old}; {new}; {judge}")), "2 2");
     assert_eq!(origin.clone_at("two").words(&format!("{new}; {old}; {judge}")), "2 2");
 
-    // Nor if one overtakes the other.
+    // Nor if they run at once.
     for point in ["save-checked", "outputs-committed"] {
         let (job, (host, seams)) = (origin.clone_at("two"), test.steered());
-        let pause = seams.pause(point);
-        let mut slow = job.on(&host).start(&new);
+        let (pause, awaited) = (seams.pause(point), seams.pause("job-awaited"));
+        let mut first = job.on(&host).start(&new);
         pause.wait_until_reached();
-        job.shell(&old).ok();
-        pause.resume();
-        slow.wait().ok();
+        let mut second = job.on(&host).start(&old);
+        awaited.wait_until_reached();
+        drop((pause, awaited));
+        first.wait().ok();
+        second.wait().ok();
         assert_eq!(job.words(judge), "2 2", "{point}");
+    }
+}
+
+#[test]
+fn an_output_outside_the_checkout_does_not_pass_for_fresh() {
+    let test = Sandbox::begin();
+    let job = Checkout::new(
+        &test,
+        "",
+        r"echo 1 > source; printf '../%%/app: source\n\tmkdir -p $(@D); cp $< $@\n' > Makefile",
+    );
+    let script = "make -s ../debug/app; digestfs save key ../debug --sources .; tick; echo 2 > source; make -s ../release/app
+        tick; git checkout -q source; rm -r ../debug; digestfs restore key ../debug --sources .
+        make -q ../debug/app; make -s ../release/app; cat ../release/app";
+    assert_eq!(job.words(script), "1");
+}
+
+#[test]
+fn a_source_outside_the_named_ones_is_dated_if_it_has_changed() {
+    let test = Sandbox::begin();
+    let origin =
+        Checkout::new(&test, "out", "mkdir app common; touch app/main.c common/{same,edited}.h");
+    origin.shell("cd app; mkdir out; touch out/app; digestfs save key out --sources .").ok();
+    let script = "echo > common/edited.h; touch -d 2010-01-01 common/*; cd app; digestfs restore key out --sources .
+        find ../common -type f -newermt 2010-01-02; test ../common/edited.h -nt out/app";
+    assert_eq!(origin.clone_at("one").words(script), "../common/edited.h");
+}
+
+#[test]
+fn what_was_built_from_other_ignored_inputs_is_built_again() {
+    let test = Sandbox::begin();
+    let makefile = r"touch source; printf 'out/app: source deps/lib\n\t@echo built; mkdir -p out; cat $^ > $@\n' > Makefile";
+    let origin = Checkout::new(&test, "out deps", makefile);
+    origin
+        .shell("mkdir deps; echo 1 > deps/lib; tick; make; digestfs save key out --sources .")
+        .ok();
+    for (version, due) in [(1, "1"), (2, "built 2")] {
+        let script = format!(
+            "mkdir deps; echo {version} > deps/lib; digestfs restore key out --sources .; make -s; cat out/app"
+        );
+        assert_eq!(origin.clone_at("one").words(&script), due);
     }
 }
 
@@ -104,7 +147,7 @@ fn beside_other_outputs_only_what_has_changed_is_rebuilt() {
 fn what_was_out_of_date_in_the_save_stays_so() {
     let test = Sandbox::begin();
     let origin = project(&test, "out app", "--sources .");
-    origin.shell("git checkout -q one; make out/debug/app; git checkout -q two; make out/debug/other; digestfs save stale out --sources .").ok();
+    origin.shell("git checkout -q one; make out/debug/app; tick; git checkout -q two; make out/debug/other; digestfs save stale out --sources .").ok();
     for prepare in [":", "touch app"] {
         let script = format!(
             "{prepare}; digestfs restore stale out --sources .; make -s out/debug/{{app,other}}; cat out/debug/app"

@@ -13,11 +13,10 @@ mod waiting;
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::ops::Range;
-use std::os::fd::AsRawFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
-use std::{fmt, fs, io};
+use std::{fmt, fs};
 
 use parking_lot::Mutex;
 
@@ -31,6 +30,7 @@ use super::shared::{Mapping, SLOTS, open_runtime_file};
 use crate::backoff::Backoff;
 use crate::digest::Digest;
 use crate::error::{Context, Line, Result};
+use crate::os::lock_range;
 use crate::wait::{Budget, Wait};
 
 const RANGE: u64 = 2 * SLOTS as u64;
@@ -192,7 +192,7 @@ impl Locks {
         start: u64,
         len: u64,
     ) -> Result<Option<(Range<u64>, Process)>> {
-        let lock = fcntl(file, libc::F_OFD_GETLK, kind, start, len)
+        let lock = lock_range(file, libc::F_OFD_GETLK, kind, start, len)
             .cannot(|| "look for the store's locks")?;
         let slot = match lock.l_type.into() {
             libc::F_UNLCK => return Ok(None),
@@ -314,31 +314,10 @@ fn open_for_holds(run: &Dir, index: usize) -> Result<File> {
 
 /// Sets or clears a lock without waiting. False means that another is in the way.
 fn set(file: &File, kind: libc::c_int, start: u64, len: u64) -> Result<bool> {
-    match fcntl(file, libc::F_OFD_SETLK, kind, start, len) {
+    match lock_range(file, libc::F_OFD_SETLK, kind, start, len) {
         Err(cause) if matches!(cause.raw_os_error(), Some(libc::EAGAIN | libc::EACCES)) => {
             Ok(false)
         }
         result => result.map(|_| true).cannot(|| "lock a file in the store's run/ directory"),
-    }
-}
-
-fn fcntl(
-    file: &File,
-    command: libc::c_int,
-    kind: libc::c_int,
-    start: u64,
-    len: u64,
-) -> io::Result<libc::flock> {
-    let mut lock = libc::flock {
-        l_type: kind as libc::c_short,
-        l_whence: libc::SEEK_SET as libc::c_short,
-        l_start: start as libc::off_t,
-        l_len: len as libc::off_t,
-        l_pid: 0,
-    };
-    // SAFETY: both commands used here take a pointer to a `flock`, which outlives the call.
-    match unsafe { libc::fcntl(file.as_raw_fd(), command, &raw mut lock) } {
-        -1 => Err(io::Error::last_os_error()),
-        _ => Ok(lock),
     }
 }

@@ -5,13 +5,14 @@ use std::collections::HashMap;
 use std::fs::File;
 use std::io::Read;
 use std::path::Path;
-use std::sync::atomic::{AtomicU8, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU8, Ordering};
 use std::time::Duration;
 
 use fastcdc::v2020::FastCDC;
 
 use super::git::Listing;
 use super::index::Content;
+use super::lock::{Turn, lock_checkout};
 use super::packer::{ALONE, Packer, divide};
 use super::paths::{Target, nested};
 use super::sources::Sources;
@@ -23,10 +24,10 @@ use crate::progress::Progress;
 use crate::store::BLOCK;
 use crate::transfer::disk::Stat;
 use crate::transfer::scan::Scan;
-use crate::transfer::sketch::{Node, Sketch, Unread};
+use crate::transfer::sketch::{Sketch, Unread};
 use crate::transfer::{Sink, Source};
-use crate::tree::Properties;
 use crate::tree::save::{Input, MAX_UNPACKED, Manifest, Pack, SavedPath, Version};
+use crate::tree::{Properties, Time};
 use crate::{clock, parallel, seam};
 
 /// Each has up to two packs in memory.
@@ -67,13 +68,27 @@ impl Capture<'_> {
         inputs: Vec<Input>,
     ) -> Result<Captured> {
         let Self { selection, index, .. } = *self;
+        let _turn = lock_checkout(&selection.workspace, Turn::Save)?;
         let targets = selection.targets(self.exclusions);
+        let inodes = || {
+            Vec::from_iter(
+                targets
+                    .iter()
+                    .map(|it| Some(Stat::of(&it.real).ok()?.filter(Stat::is_dir)?.inode())),
+            )
+        };
+        let before = inodes();
         let (sketch, paths) = self.scan(&targets)?;
         seam::reach("paths-scanned");
         let unread = sketch.unread();
         let (packer, mentions) =
             (Packer::new(self.sink, self.source, self.earlier), AtomicU8::new(0));
         let files = self.pack_files(&packer, &unread, &mentions)?;
+        if let Some((target, _)) =
+            targets.iter().zip(before.iter().zip(inodes())).find(|(_, (then, now))| *then != now)
+        {
+            return Err(err!(Io, "{:?} was moved while it was read; try again", target.typed));
+        }
         let (links, mut mentions) = (hard_links(&unread), mentions.into_inner());
         sketch.symlinks(&mut |target| mentions |= index.mentions(target.as_bytes()));
 
@@ -84,11 +99,16 @@ impl Capture<'_> {
             Listing::of(&selection.workspace)
         };
         let sources = Sources::new(selection, &listing, index, targets.iter());
-        let (named, mut record) = (sources.named()?, Sketch::default());
-        for (number, top) in named.iter().enumerate() {
-            record.entries.insert(number.to_string().into(), Node::Directory(sources.record(top)?));
-        }
-        let sources = (!named.is_empty()).then(|| packer.pack_messages(record)).transpose()?;
+        let named = sources.named()?;
+        let times = unread.iter().map(|(_, file)| file.stat.version.modified);
+        let ignored = sources.record_ignored(
+            &named,
+            times.max().unwrap_or(Time::THE_DAY),
+            self.exclusions,
+        )?;
+        let sources = (!named.is_empty())
+            .then(|| packer.pack_messages(sources.record(&named)?))
+            .transpose()?;
 
         // Whatever lies in a home directory may name that, as a virtualenv does. Elsewhere it says little.
         let is_in_home = |path: &SavedPath| {
@@ -107,6 +127,7 @@ impl Capture<'_> {
             files,
             sources,
             source_places: named.iter().map(|top| selection.workspace.place(top)).collect(),
+            ignored,
             exclude: self.exclusions.patterns.clone(),
             links,
             bound,
@@ -122,23 +143,25 @@ impl Capture<'_> {
         for (target, is_nested) in targets.iter().zip(nested(targets.iter())) {
             let Target { typed, real, .. } = target;
             target.check_way()?;
-            if stage::is_unfinished(real) {
-                return Err(err!(
-                    Invalid,
-                    "a restore of {typed:?} is unfinished; restore it again, and build"
-                ));
-            }
+            let is_unfinished = AtomicBool::new(stage::is_unfinished(real));
             let stat = Stat::of(real)?.filter(|_| !is_nested);
             let lost_and_found =
                 stat.filter(|it| it.is_mount_point).map(|_| real.join("lost+found"));
             let leaves_out = |path: &Path| {
-                path.file_name().is_some_and(stage::is_stage)
+                let is_stage = path.file_name().is_some_and(stage::is_stage);
+                if is_stage && stage::is_marked(path) {
+                    is_unfinished.store(true, Ordering::Relaxed);
+                }
+                is_stage
                     || self.selection.is_cache(path)
                     || lost_and_found.as_deref() == Some(path)
                     || self.exclusions.has((typed, real), path)
             };
             let node =
                 stat.map(|stat| scan.node((real, &stat), 1, &leaves_out)).transpose()?.flatten();
+            if is_unfinished.into_inner() {
+                return Err(target.unfinished());
+            }
             if stat.is_none() && !is_nested {
                 log::warn!("skipping {typed:?}, which is missing");
             }

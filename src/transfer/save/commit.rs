@@ -5,6 +5,7 @@
 //! predecessor. A directory that cannot be renamed is marked as unfinished instead.
 
 use std::collections::BTreeSet;
+use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{self as sys, AtFlags};
@@ -23,12 +24,11 @@ struct Detached(Vec<Option<PathBuf>>);
 
 impl Staged<'_> {
     /// `merging` is called before anything changes in a path that cannot be made whole or absent.
-    pub fn commit(mut self, merging: impl FnOnce()) -> Result<()> {
+    pub fn commit(&mut self, merging: impl FnOnce()) -> Result<()> {
         let changing = |it: &&Destination<'_>| it.outcome.changes;
         if !self.plan.destinations.iter().any(|it| it.outcome.changes) {
-            return self.stages.all.iter_mut().try_for_each(|stage| stage.set_unfinished(false));
+            return Ok(());
         }
-        self.stages.all.iter_mut().for_each(|stage| stage.is_used = !stage.path.ends_with(STAGE));
         let detached = Detached(
             (0..self.plan.destinations.len()).map(|it| self.detach(it)).collect::<Result<_>>()?,
         );
@@ -39,8 +39,10 @@ impl Staged<'_> {
         self.change(&detached)?;
         seam::reach("outputs-changed");
         self.attach(detached)?;
+        for (number, node) in self.changing().filter(|(_, it)| it.is_dir() && it.parent.is_none()) {
+            self.finish(number, &node.path, false)?;
+        }
         self.stages.all.iter_mut().try_for_each(|stage| stage.set_unfinished(false))?;
-        self.stages = Default::default();
         self.settle()
     }
 
@@ -49,7 +51,6 @@ impl Staged<'_> {
             &self.plan.destinations[number];
         let away = self.path_in(&self.stages.all[*stage], "old");
         let stage = &mut self.stages.all[*stage];
-        stage.is_used |= outcome.changes;
         let Some(stat) = stat.filter(|stat| outcome.changes && *is_output && stat.is_dir()) else {
             return Ok(None);
         };
@@ -118,6 +119,16 @@ impl Staged<'_> {
                 self.finish(number, &now(node), node.parent.is_none())?;
             }
         }
+        for (number, Destination { target, goal, outcome, .. }) in
+            plan.destinations.iter().enumerate()
+        {
+            if outcome.changes && !matches!(goal, Goal::Saved(_)) {
+                // For make, a directory that is a target must not look fresh once it is empty.
+                let date =
+                    |parent: &_, name: &OsStr| set_time(parent, name.as_ref(), Time::THE_DAY);
+                let _ = in_parent(&self.now(detached, number, &target.real), date);
+            }
+        }
         Ok(())
     }
 
@@ -168,23 +179,8 @@ impl Staged<'_> {
         Ok(())
     }
 
-    /// Sets what the removal of a stage would have undone, and tells the index of the files that have moved.
+    /// Tells the index of the files that have moved.
     fn settle(&self) -> Result<()> {
-        let is_host =
-            |node: &Node| node.parent.is_none() || node.found.is_some_and(|it| it.is_mount_point);
-        for (number, node) in
-            self.changing().rev().filter(|(_, node)| node.is_dir() && is_host(node))
-        {
-            self.finish(number, &node.path, false)?;
-        }
-        for Destination { target, goal, outcome, .. } in &self.plan.destinations {
-            if outcome.changes && !matches!(goal, Goal::Saved(_)) {
-                // For make, a directory that is a target must not look fresh once it is empty.
-                let _ = in_parent(&target.real, |parent, name| {
-                    set_time(parent, name.as_ref(), Time::THE_DAY)
-                });
-            }
-        }
         parallel::for_each(parallel::cores(), &*self.unsettled.lock(), |(number, then, content)| {
             let unmoved = |stat: &Stat| (stat.inode(), stat.version.size, stat.version.modified);
             if let Ok(Some(now)) = Stat::of(&self.plan.nodes[*number].path)

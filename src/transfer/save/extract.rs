@@ -236,7 +236,6 @@ impl<'a> Staged<'a> {
             seam::reach("member-copied");
             progress.advance();
         }
-        self.stages.show_life();
         self.index.record_packs(blobs, stretch.packs);
         Ok(())
     }

@@ -9,6 +9,7 @@ use std::os::unix::fs::MetadataExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::sync::Once;
 
 use nix::unistd::User;
 
@@ -23,6 +24,8 @@ const OVERRIDES: [&str; 4] = ["GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT
 /// The files that git does not ignore, by their real paths, with those of submodules and nested clones.
 #[derive(Default)]
 pub(super) struct Listing {
+    /// The work tree, unless nothing is known of it.
+    pub top: Option<PathBuf>,
     /// Whether each is tracked. A directory is here only if git could not tell what is in it.
     files: BTreeMap<PathBuf, bool>,
     /// The work trees for which git has answered.
@@ -31,19 +34,29 @@ pub(super) struct Listing {
 
 impl Listing {
     pub fn of(workspace: &Workspace) -> Self {
-        let mut listing = Self::default();
-        if workspace.is_checkout
-            && let Err(cause) = listing.add(&workspace.root)
-        {
-            let root = &workspace.root;
-            log::warn!(
-                "git cannot tell what {root:?} ignores, so nothing there is deleted: {cause}"
-            );
-            let tracked = read_index(root).unwrap_or_default().into_iter();
-            listing.files =
-                tracked.map(|name| (root.join(OsStr::from_bytes(&name)), true)).collect();
+        let root = &workspace.root;
+        let mut listing = Self { top: Some(root.clone()), ..Self::default() };
+        match workspace.is_checkout.then(|| listing.add(root)) {
+            Some(Ok(())) => listing,
+            Some(Err(cause)) => {
+                static ONCE: Once = Once::new();
+                ONCE.call_once(|| log::warn!("git cannot tell what {root:?} ignores, so nothing there is deleted: {cause}"));
+                Self::of_tracked(root)
+            }
+            None => Self::default(),
         }
-        listing
+    }
+
+    /// Only what the work tree `top` tracks, straight from its index. Slim images have no git, and there too
+    /// a restore must spare tracked files and date them.
+    pub fn of_tracked(top: &Path) -> Self {
+        let Some(index) = read_index(top) else { return Self::default() };
+        // A hash is as long as SHA-1's, or else SHA-256's. Under an index that is split, any file may be tracked.
+        let names = [20, 32].into_iter().find_map(|hash| parse_index(&index, hash));
+        let path = |name: &Vec<u8>| top.join(OsStr::from_bytes(name)).components().collect();
+        let files =
+            names.unwrap_or(vec![Vec::new()]).iter().map(|name| (path(name), true)).collect();
+        Self { top: Some(top.into()), files, answered: BTreeSet::new() }
     }
 
     fn add(&mut self, top: &Path) -> Result<(), String> {
@@ -82,8 +95,15 @@ impl Listing {
         !self.answered.is_empty()
     }
 
-    pub fn is_empty(&self) -> bool {
-        self.files.is_empty() && self.answered.is_empty()
+    pub fn has_answered_for(&self, top: &Path) -> bool {
+        self.answered.contains(top)
+    }
+
+    /// Whether `path` is tracked, or `exists` in a tracked directory of which no more is known.
+    pub fn protects(&self, path: &Path, exists: bool) -> bool {
+        path.ancestors()
+            .take(if exists { usize::MAX } else { 1 })
+            .any(|step| self.get(step) == Some(true))
     }
 
     /// Whether it is tracked, if it is listed.
@@ -105,7 +125,7 @@ impl Listing {
         self.below(path).any(|is_tracked| is_tracked)
     }
 
-    /// Whether the directory `path` lies inside a work tree whose git ignores all that is in it.
+    /// Whether `path` lies inside a work tree whose git ignores all that is there.
     pub fn ignores_all_in(&self, path: &Path) -> bool {
         let Some(top) = path.ancestors().find(|step| self.answered.contains(*step)) else {
             return false;
@@ -140,9 +160,7 @@ fn ls_files(top: &Path) -> Command {
     git
 }
 
-/// The tracked names, straight from git's index. Slim images have no git, and there too a restore must
-/// spare tracked files and date them.
-fn read_index(top: &Path) -> Option<Vec<Vec<u8>>> {
+fn read_index(top: &Path) -> Option<Vec<u8>> {
     let read = |path: PathBuf| {
         let (mut file, mut bytes) = (disk::open_file(&real_path(&path)).ok()?.0, Vec::new());
         file.read_to_end(&mut bytes).ok().map(|_| bytes)
@@ -151,9 +169,7 @@ fn read_index(top: &Path) -> Option<Vec<Vec<u8>>> {
         Some(link) => top.join(OsStr::from_bytes(link.strip_prefix(b"gitdir: ")?.trim_ascii())),
         None => top.join(".git"),
     };
-    let index = read(directory.join("index"))?;
-    // The length of a hash: SHA-1's, or else SHA-256's.
-    [20, 32].into_iter().find_map(|hash| parse_index(&index, hash))
+    read(directory.join("index"))
 }
 
 /// See gitformat-index(5).

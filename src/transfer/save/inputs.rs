@@ -4,16 +4,16 @@ use std::collections::{BTreeSet, HashSet};
 use std::env::consts::{ARCH, OS};
 use std::ffi::{OsStr, OsString};
 use std::fs::{self, File};
-use std::io::{self, Read};
+use std::io::{self};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use super::git::Listing;
 use super::paths::Target;
+use super::programs::programs;
 use super::sources::Sources;
 use super::{Exclusions, Index, Pattern, Selection};
-use crate::digest::{Digest, Hasher};
+use crate::digest::{Blob, Digest, Hasher};
 use crate::error::{Context, Result, err};
 use crate::os::real_path;
 use crate::transfer::disk::Stat;
@@ -39,7 +39,6 @@ const BUILD_VARIABLES: [&str; 17] = [
     "GOARCH",
     "UV_PYTHON",
 ];
-const SHELLS: [&str; 5] = ["sh", "bash", "dash", "ash", "zsh"];
 /// A pattern with more matches is one input in the manifest, and not one for each file.
 const MAX_LISTED: usize = 100;
 
@@ -50,13 +49,20 @@ pub(crate) struct Inputs<'a> {
     hasher: Hasher,
     /// A hash of each, by which a later miss can say what differs.
     pub listed: Vec<Input>,
+    pub tracked: Tracked,
 }
 
 impl<'a> Inputs<'a> {
     pub fn new(selection: &'a Selection, index: &'a Index) -> Self {
         let targets = selection.targets(&Exclusions::default());
-        let mut inputs =
-            Self { selection, index, targets, hasher: Hasher::default(), listed: Vec::new() };
+        let mut inputs = Self {
+            selection,
+            index,
+            targets,
+            hasher: Hasher::default(),
+            listed: Vec::new(),
+            tracked: Tracked::default(),
+        };
         inputs.hash(b'p', format!("{OS} {ARCH}").as_bytes());
         inputs
     }
@@ -127,16 +133,16 @@ impl<'a> Inputs<'a> {
         // Only a wildcard leaves the saved paths out. Whoever names a file in one means it.
         let is_named = is_output(&pattern.base);
         let skipped = |path: &Path| !is_named && is_output(path);
-        let files_in = |found: PathBuf| match found.is_dir() {
-            true => Pattern::all_in(&found).expand(&|path| path.is_file(), &skipped),
-            false => vec![found],
-        };
-        let mut files = Vec::new();
-        for path in pattern
-            .expand(&|path| path.is_file() || path.is_dir(), &skipped)
-            .into_iter()
-            .flat_map(files_in)
-        {
+        let (mut pending, mut seen) =
+            (pattern.expand(&|path| path.exists(), &skipped), HashSet::new());
+        let (mut files, is_end) = (Vec::new(), |path: &Path| path.is_file() || path.is_symlink());
+        while let Some(path) = pending.pop() {
+            if path.is_dir() && seen.insert(real_path(&path)) {
+                pending.extend(Pattern::all_in(&path).expand(&is_end, &skipped));
+            }
+            if !path.is_file() {
+                continue;
+            }
             let name = self.place(&path);
             files.push(Input {
                 hash: Digest::of(format!("{name}\0{}", self.content(&path)?)),
@@ -220,88 +226,88 @@ impl<'a> Inputs<'a> {
     }
 
     fn add_sources(&mut self, has_named_inputs: bool) -> Result<()> {
-        let Selection { workspace, sources, .. } = self.selection;
-        // Without a checkout the working directory is the project, unless it is the user's home.
-        if sources.is_empty() && (has_named_inputs || workspace.holds_home(&workspace.root)) {
-            return Ok(());
+        let (selection @ Selection { workspace, .. }, targets) =
+            (self.selection, self.targets.clone());
+        let listing = Listing::of(workspace);
+        // A restore leaves tracked files as they are, so only the key can tell if those in the paths differ.
+        let sources = Sources::new(selection, &listing, self.index, targets.iter());
+        for Target { real, .. } in targets.iter().filter(|it| listing.has_tracked(&it.real)) {
+            let hash = sources.digest(real, &mut sources.at(real)?)?;
+            self.add(b't', format!("what git tracks in {}", workspace.place(real)), hash);
         }
         // If git cannot tell what it ignores, every file counts.
-        let listing =
-            Some(Listing::of(workspace)).filter(Listing::knows_ignored).unwrap_or_default();
-        let found = Sources::new(self.selection, &listing, self.index, self.targets.iter());
-        let tops = if sources.is_empty() { vec![workspace.root.clone()] } else { found.named()? };
-        let hashes = tops.iter().map(|top| found.digest(top)).collect::<Result<Vec<_>>>()?;
-        for (top, hash) in tops.iter().zip(hashes) {
-            self.add(b'S', format!("the sources in {}", workspace.place(top)), hash);
+        let listing = Some(listing).filter(Listing::knows_ignored).unwrap_or_default();
+        let sources = Sources::new(selection, &listing, self.index, targets.iter());
+        let tops = sources.named()?;
+        if !tops.is_empty() || has_named_inputs {
+            return self.add_directories(&sources, tops);
+        }
+        // Without a checkout the working directory is the project, unless it is the user's home.
+        if !workspace.holds_home(&workspace.root) {
+            self.add_directories(&sources, vec![workspace.root.clone()])?;
+        }
+        // A job in a container often has its home in its work tree.
+        let tracked = workspace.work_tree.as_ref().filter(|_| !workspace.is_checkout);
+        let listing = tracked.map(|top| Listing::of_tracked(top)).unwrap_or_default();
+        let sources = Sources::new(selection, &listing, self.index, targets.iter());
+        self.add_directories(&sources, Vec::from_iter(listing.top.clone()))
+    }
+
+    fn add_directories(&mut self, sources: &Sources<'_>, mut tops: Vec<PathBuf>) -> Result<()> {
+        let mut seen = HashSet::new();
+        while let Some(top) = tops.pop() {
+            if seen.insert(top.clone()) {
+                let mut found = sources.at(&top)?;
+                let hash = sources.digest(&top, &mut found)?;
+                self.add(
+                    b'S',
+                    format!("the sources in {}", self.selection.workspace.place(&top)),
+                    hash,
+                );
+                tops.extend(sources.linked(&top, &found));
+                let tracked = found
+                    .into_iter()
+                    .filter(|it| it.is_tracked == Some(true) && it.stat.kind().is_file());
+                let tracked = tracked.filter(|it| !sources.is_in_path(&it.path));
+                self.tracked.0.extend(
+                    tracked.filter_map(|it| Some((self.index.known(&it.stat)?.blob, it.path))),
+                );
+            }
         }
         Ok(())
     }
 }
 
-/// The programs that `command` runs, as far as it shows, each with the file that it stands for: its first
-/// word, what `env` or a shell's `-c` is given, and the interpreters of all those.
-fn programs(command: &[OsString], is_output: &dyn Fn(&Path) -> bool) -> Vec<(String, PathBuf)> {
-    let words = |text: &str| {
-        Vec::from_iter(
-            text.split_whitespace().map(|it| OsString::from(it.trim_matches(['"', '\'']))),
-        )
-    };
-    let (mut found, mut pending) = (Vec::<(String, PathBuf)>::new(), vec![command.to_vec()]);
-    let mut budget = 0..256;
-    while let Some(line) = pending.pop().filter(|_| budget.next().is_some()) {
-        // Neither an option, an assignment nor a word of the shell's own names the program.
-        let is_prelude = |word: &&OsString| {
-            word.as_bytes().starts_with(b"-")
-                || word.as_bytes().contains(&b'=') && !Path::new(word).exists()
-                || ["exec", "if", "then", "else", "do", "!"].iter().any(|it| word == it)
-        };
-        let mut rest = line.iter().skip_while(is_prelude);
-        let Some((word, program)) =
-            rest.next().and_then(|it| Some((it, find_program(it, is_output)?)))
-        else {
-            continue;
-        };
-        let name = Path::new(word).file_name().unwrap_or_default().to_string_lossy().into_owned();
-        if name == "env" {
-            pending.push(rest.cloned().collect());
-        } else if SHELLS.contains(&&*name) {
-            let is_flag = |word: &&OsString| {
-                word.as_bytes().starts_with(b"-") && word.as_bytes().ends_with(b"c")
-            };
-            let script =
-                rest.skip_while(|word| !is_flag(word)).nth(1).map(|it| it.to_string_lossy());
-            pending.extend(
-                script.unwrap_or_default().split([';', '&', '|', '(', ')', '`', '\n']).map(words),
-            );
-        }
-        if !found.iter().any(|(_, known)| *known == program) {
-            pending.extend(interpreter(&program).as_deref().map(words));
-            found.push((name, program));
-        }
+/// The tracked sources that a key covers, as they were.
+#[derive(Default)]
+pub(crate) struct Tracked(Vec<(Blob, PathBuf)>);
+
+impl Tracked {
+    /// What a command has made while one was edited may belong to neither version.
+    pub fn check_unchanged(&self, index: &Index) -> Result<()> {
+        self.0.iter().try_for_each(|(blob, path)| {
+            let now = Stat::of(path)?.map(|stat| index.content(path, &stat)).transpose()?.flatten();
+            match now.is_some_and(|(content, _)| content.blob == *blob) {
+                true => Ok(()),
+                false => Err(err!(Invalid, "{path:?} has changed while the command ran; if the command writes it, name the inputs with --key-from")),
+            }
+        })
     }
-    found
 }
 
-/// As `execvp` would find it, though not in a saved path.
-fn find_program(word: &OsStr, is_output: &dyn Fn(&Path) -> bool) -> Option<PathBuf> {
-    let search = std::env::var_os("PATH").unwrap_or("/bin:/usr/bin".into());
-    let candidates = match word.as_bytes().contains(&b'/') {
-        true => vec![word.into()],
-        false => {
-            Vec::from_iter(std::env::split_paths(&search).map(|directory| directory.join(word)))
-        }
+/// A variable, a program or the system that differs between two jobs. Make would not notice, so the one's
+/// outputs are no start for the other.
+pub(crate) fn changed_setting<'i>(now: &'i [Input], then: &'i [Input]) -> Option<&'i str> {
+    let hash_in =
+        |inputs: &[Input], name: &str| inputs.iter().find(|it| it.name == name).map(|it| it.hash);
+    let differs = |name: &&str| match (hash_in(now, name), hash_in(then, name)) {
+        (Some(one), Some(other)) => one != other,
+        _ => name.starts_with('$') && !now.is_empty() && !then.is_empty(),
     };
-    let is_program = |path: &PathBuf| {
-        path.metadata().is_ok_and(|it| it.is_file() && it.permissions().mode() & 0o111 != 0)
-    };
-    candidates.into_iter().filter(is_program).find(|path| !is_output(path))
-}
-
-/// The rest of a script's `#!` line.
-fn interpreter(program: &Path) -> Option<String> {
-    let mut start = Vec::new();
-    File::open(program).ok()?.take(256).read_to_end(&mut start).ok()?;
-    Some(String::from_utf8_lossy(start.strip_prefix(b"#!")?).lines().next()?.to_owned())
+    let names = now.iter().chain(then).map(|input| &*input.name);
+    names
+        .filter(|name| ["$", "the program ", "the system"].iter().any(|it| name.starts_with(it)))
+        .find(differs)
 }
 
 /// The distribution and its C library, which compiled files are linked against.

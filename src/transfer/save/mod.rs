@@ -2,14 +2,18 @@
 
 mod capture;
 mod commit;
+mod empty;
 mod extract;
 mod git;
 mod index;
 mod inputs;
+mod lock;
 mod packer;
 mod paths;
 mod pattern;
 mod plan;
+mod programs;
+mod record;
 mod restore;
 mod sources;
 mod stage;
@@ -21,7 +25,7 @@ use std::path::PathBuf;
 
 pub(crate) use capture::{Capture, Captured};
 pub(crate) use index::Index;
-pub(crate) use inputs::Inputs;
+pub(crate) use inputs::{Inputs, Tracked, changed_setting};
 pub(crate) use pattern::{Exclusions, Pattern};
 pub(crate) use restore::{Parts, Policy, Restore, Restored};
 pub(crate) use workspace::Workspace;

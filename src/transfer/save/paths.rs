@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use super::pattern::{Exclusions, plain};
 use super::{Selection, Workspace, stage};
-use crate::error::{Result, err};
+use crate::error::{Error, Result, err};
 use crate::os::real_path;
 use crate::tree::save::{Manifest, SavedPath};
 
@@ -25,11 +25,20 @@ pub(super) struct Target {
 impl Target {
     fn new(workspace: &Workspace, typed: &Path, is_match: bool) -> Self {
         let path = workspace.absolute(typed);
-        Self { typed: plain(typed), real: resolve(&path), path, is_match }
+        let typed = Some(plain(typed)).filter(|it| it != Path::new("")).unwrap_or(".".into());
+        Self { typed, real: resolve(&path), path, is_match }
     }
 
     pub fn last_component(&self) -> String {
         self.typed.file_name().map_or(".".into(), |name| name.to_string_lossy().into_owned())
+    }
+
+    pub fn unfinished(&self) -> Error {
+        let typed = &self.typed;
+        err!(
+            Invalid,
+            "a restore has left {typed:?} unfinished; restore it again, with --exact if it holds no other work"
+        )
     }
 
     /// Root must not be led by a user's symlink to where that user could not write.

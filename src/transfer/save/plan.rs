@@ -6,8 +6,9 @@ use std::path::{Path, PathBuf};
 use super::git::Listing;
 use super::index::Content;
 use super::paths::Target;
-use super::stage::{self, Owner, STAGE};
+use super::stage::{self, Owner, STAGE, Stages};
 use super::times::Dating;
+use super::workspace::has_git;
 use super::{Exclusions, Index, Selection};
 use crate::digest::Blob;
 use crate::error::{Result, err};
@@ -52,7 +53,10 @@ pub(super) struct Outcome {
     pub has_leftovers: bool,
     /// Whether it holds a mount, which must not be moved out of its place.
     pub has_mount: bool,
+    /// Whether it has a `.git` that the save lacks.
     pub has_git: bool,
+    /// The directories that have a `.git`, whether the save has it or not.
+    pub repositories: Vec<PathBuf>,
 }
 
 impl Outcome {
@@ -119,6 +123,8 @@ pub(super) struct Plan<'a> {
     pub files: Vec<(Blob, Option<usize>)>,
     /// How many names each file with hard links has, by its first node.
     pub linked: HashMap<usize, u32>,
+    /// The directories among the removals.
+    removed: HashSet<PathBuf>,
 }
 
 pub(super) struct Planner<'a> {
@@ -146,8 +152,14 @@ impl Planner<'_> {
                 _ => self.clear(destination)?,
             }
         }
-        let mut plan =
-            Plan { destinations, nodes: Vec::new(), files: Vec::new(), linked: HashMap::new() };
+        let others = self.other_repositories(&destinations, &listed);
+        let mut plan = Plan {
+            destinations,
+            nodes: Vec::new(),
+            files: Vec::new(),
+            linked: HashMap::new(),
+            removed: HashSet::new(),
+        };
         let mut directories = vec![None; listed.len()];
         for folder in self.outline.span(Outline::ROOT) {
             let (parent, mut children) = (directories[folder], self.outline.children(folder));
@@ -167,8 +179,10 @@ impl Planner<'_> {
                         (None, None) => None,
                     };
                 let below = child.and_then(|child| listed[child].as_mut());
-                let node =
-                    node.map(|node| self.admit(&mut plan, node, below)).transpose()?.flatten();
+                let node = node
+                    .map(|node| self.admit(&mut plan, node, below, &others))
+                    .transpose()?
+                    .flatten();
                 child.inspect(|&child| directories[child] = node);
                 plan.files.extend(blob.map(|blob| (blob, node)));
             }
@@ -217,6 +231,21 @@ impl Planner<'_> {
         Ok(listed)
     }
 
+    /// What is tracked by the repositories in and around the merged paths, other than the checkout's own.
+    fn other_repositories(
+        &self,
+        destinations: &[Destination<'_>],
+        listed: &[Option<Listed>],
+    ) -> HashMap<PathBuf, Listing> {
+        let merged = destinations.iter().filter(|it| !it.is_output);
+        let around: HashSet<&Path> = merged.flat_map(|it| it.target.real.ancestors()).collect();
+        let within = listed.iter().flatten().flat_map(|(_, extras)| &extras.repositories);
+        let tops =
+            around.into_iter().filter(|step| has_git(step)).chain(within.map(PathBuf::as_path));
+        let tops = tops.filter(|top| !self.listing.has_answered_for(top));
+        tops.map(|top| (top.into(), Listing::of_tracked(top))).collect()
+    }
+
     fn list(
         &self,
         destination: &Destination<'_>,
@@ -224,6 +253,7 @@ impl Planner<'_> {
         saved: &Directory,
     ) -> Result<Listed> {
         let (listed, mut extras) = (disk::list(path)?, Outcome::default());
+        extras.repositories.extend(listed.iter().any(|it| it.name == ".git").then(|| path.into()));
         for found in &listed {
             let name = found.name.as_encoded_bytes();
             let is_saved = match found.stat.is_dir() {
@@ -313,6 +343,7 @@ impl Planner<'_> {
         plan: &mut Plan<'_>,
         mut node: Node,
         listed: Option<&mut Listed>,
+        others: &HashMap<PathBuf, Listing>,
     ) -> Result<Option<usize>> {
         let Destination { is_output, outcome, target, .. } =
             &mut plan.destinations[node.destination];
@@ -336,24 +367,27 @@ impl Planner<'_> {
             return Err(damaged(format_args!("it has {:?}", node.path)));
         }
         let is_exact = *is_output && node.mount.is_none();
-        let is_tracked = !*is_output && self.listing.get(&node.path).unwrap_or_default();
-        let is_repository = !*is_output
-            && node.path.ends_with(".git")
-            && node.path.parent() == Some(&self.selection.workspace.root)
-            && node.found.is_some();
+        let protects = |listing: &Listing| listing.protects(&node.path, node.found.is_some());
+        let is_tracked = !*is_output
+            && (protects(self.listing)
+                || node.path.ancestors().filter_map(|it| others.get(it)).any(protects));
+        // Old refs over new ones would lose commits.
+        let is_repository = !*is_output && node.found.is_some() && node.path.ends_with(".git");
         let is_blocked = match listed.filter(|_| is_found_dir && !is_repository) {
             Some((_, extras)) => {
                 let mut extras = std::mem::take(extras);
                 let is_mount =
                     node.parent.is_some() && node.found.is_some_and(|it| it.is_mount_point);
                 if !is_exact || is_mount {
-                    let others = std::mem::take(&mut extras.removals);
-                    node.is_spared = !others.is_empty() || self.listing.has_tracked(&node.path);
-                    extras.differs |= !others.is_empty();
+                    let kept = std::mem::take(&mut extras.removals);
+                    node.is_spared = !kept.is_empty() || self.listing.has_tracked(&node.path);
+                    extras.differs |= !kept.is_empty();
                     extras.has_leftovers |=
-                        others.iter().any(|(path, _)| self.listing.get(path) != Some(true));
+                        kept.iter().any(|(path, _)| self.listing.get(path) != Some(true));
                 }
                 extras.has_mount |= is_mount;
+                let directories = extras.removals.iter().filter(|(_, stat)| stat.is_dir());
+                plan.removed.extend(directories.map(|(path, _)| path.clone()));
                 outcome.add(extras);
                 node.is_kept = true;
                 false
@@ -370,8 +404,8 @@ impl Planner<'_> {
                 false
             }
             None if is_found_dir => {
-                !outcome.removals.iter().any(|(path, _)| *path == node.path)
-                    && !is_empty_directory(&node.path)
+                is_repository
+                    || !plan.removed.contains(&node.path) && !is_empty_directory(&node.path)
             }
             None => {
                 node.is_spared = is_tracked || is_repository;
@@ -505,6 +539,12 @@ impl Plan<'_> {
         for Destination { outcome, .. } in &mut self.destinations {
             outcome.changes |= !outcome.removals.is_empty();
         }
+    }
+
+    /// A merge cannot mend a directory that an earlier restore has left as a mixture.
+    pub fn check_finishes(&self, stages: &Stages) -> Result<()> {
+        let is_stuck = |it: &&Destination<'_>| stages.all[it.stage].is_unfinished && !it.is_output;
+        self.destinations.iter().find(is_stuck).map_or(Ok(()), |it| Err(it.target.unfinished()))
     }
 
     /// Whether the restore changes a path that builds are dated against. If not, it moves none of their times.

@@ -3,25 +3,26 @@
 use std::cell::Cell;
 use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, OnceLock};
+use std::sync::OnceLock;
 use std::thread;
 use std::time::SystemTime;
 
 use super::extract::Staged;
 use super::git::Listing;
+use super::lock::{Turn, lock_checkout};
 use super::paths::{Pair, Target, nested};
 use super::plan::{Destination, Goal, Outcome, Plan, Planner};
-use super::sources::{self, Source as SourceFile, Sources};
+use super::sources::Sources;
 use super::stage::{self, STAGE, Stages};
 use super::times::Dating;
-use super::{Exclusions, Index, Selection, read_object};
+use super::{Exclusions, Index, Selection, changed_setting, read_object};
 use crate::digest::Blob;
 use crate::error::{ErrorKind, Result, err};
 use crate::progress::Progress;
 use crate::transfer::Source;
-use crate::transfer::destination::{is_empty_directory, is_empty_directory_but_for, must_stay};
+use crate::transfer::destination::{is_empty_directory_but_for, must_stay};
 use crate::transfer::disk::Stat;
-use crate::tree::save::{Manifest, ReadPack, damaged, lost};
+use crate::tree::save::{Input, Manifest, ReadPack, damaged, lost};
 use crate::tree::{Kind, Outline};
 use crate::{parallel, seam};
 
@@ -62,16 +63,25 @@ pub(crate) struct Restore<'a> {
     pub policy: Policy,
     /// Whether to take a save that is bound to another checkout, and count all sources as changed.
     pub relocates: bool,
+    /// Those of `cached`, which takes no save that was made with other settings.
+    pub inputs: &'a [Input],
     /// Set while a path that is merged into has a part of a save.
     pub is_partial: Cell<bool>,
 }
 
 /// A target, what it is to become, and how the save's job typed it.
-type Wanted<'a> = (Target, Goal<'a>, PathBuf);
+pub(super) type Wanted<'a> = (Target, Goal<'a>, PathBuf);
 
 impl Restore<'_> {
     /// Fails with `Missing` unless the save is of use for these paths, in this checkout.
     pub fn check(&self, manifest: &Manifest) -> Result<()> {
+        if let Some(name) = changed_setting(self.inputs, &manifest.inputs) {
+            return Err(err!(
+                Missing,
+                "{} differs from what it was made with",
+                name.escape_debug()
+            ));
+        }
         match self.bound_elsewhere(manifest) {
             Some(path) if !self.relocates => {
                 Err(err!(Missing, "its files contain the path {path:?}, so it works only there"))
@@ -109,6 +119,7 @@ impl Restore<'_> {
             let _ = thread::Builder::new().spawn_scoped(scope, download);
             let outline = manifest.tree.outline(&read)?;
             check_shape(&outline)?;
+            let _turn = lock_checkout(&self.selection.workspace, Turn::Restore)?;
             let mut slack = 1 << 20;
             loop {
                 let mut needs = HashMap::new();
@@ -158,39 +169,17 @@ impl Restore<'_> {
         let planner =
             Planner { selection, listing: &listing, index, exclusions: &exclusions, outline };
         let mut plan = planner.plan(destinations, &manifest.links)?;
+        plan.check_finishes(&stages)?;
 
         let sources =
             Sources::new(selection, &listing, index, pairs.iter().map(|pair| &pair.target));
-        let own = Vec::from_iter(stages.all.iter().map(|stage| stage.path.clone()));
         let has_leftovers = unsaved.iter().any(|it| it.real.exists())
             || plan.destinations.iter().any(|it| it.outcome.has_leftovers && !it.is_tools_own);
-        let has_other_outputs = || {
-            let own = HashSet::from_iter(own.iter().map(PathBuf::as_path));
-            selection.workspace.is_checkout
-                && sources.has_other_outputs(&selection.workspace.root, &own)
-        };
-        let named = sources.named()?;
-        let dating = if plan.changes_outputs()
-            && (selection.workspace.is_checkout || !named.is_empty())
-        {
-            let found = self.compare_sources(&sources, &named, &plan, manifest, read)?;
-            let restored =
-                plan.outputs().filter_map(|it| Some((it.properties.modified?, it.is_dir())));
-            Dating::new(found, restored, has_leftovers || has_other_outputs(), SystemTime::now())
-        } else if !named.is_empty() && manifest.sources.is_some() {
-            // The outputs are the save's already, but a source that is known to differ must still be newer.
-            let mut found = self.compare_sources(&sources, &named, &plan, manifest, read)?;
-            found.retain(|source| source.unchanged.is_none());
-            let kept = plan.outputs().filter(|it| !it.is_dir());
-            let kept = kept.filter_map(|it| Some((it.found?.version.modified, false)));
-            Dating::new(found, kept, false, SystemTime::now())
-        } else {
-            Dating::default()
-        };
+        let dating = self.dating(&sources, &plan, has_leftovers, (manifest, read))?;
         plan.date(&dating);
         let restored = report(&plan, &unsaved);
 
-        let staged = Staged::new(plan, stages, index)?;
+        let mut staged = Staged::new(plan, stages, index)?;
         needs.values_mut().for_each(|(_, size)| *size = staged.size());
         staged.extract(manifest, read, progress)?;
         hold_all()?;
@@ -212,15 +201,13 @@ impl Restore<'_> {
         committed.map_err(|error| error.into_final().cure("the restore is not complete"))?;
         self.is_partial.set(false);
         seam::reach("outputs-committed");
-        // Another restore into this checkout may have begun meanwhile.
-        if dating.dates_back() && !has_other_outputs() {
-            dating.date_back();
-        }
+        let paths = staged.plan.destinations.iter().filter(|it| it.outcome.changes);
+        dating.date_back(&paths.flat_map(|it| it.target.real.ancestors()).collect());
         Ok(restored)
     }
 
     /// Takes each path's stage, and then tells the output directories from the other paths.
-    fn lock<'a>(
+    pub(super) fn lock<'a>(
         &self,
         mut wanted: Vec<Wanted<'a>>,
         stages: &mut Stages,
@@ -237,20 +224,19 @@ impl Restore<'_> {
             };
             let path =
                 if real.is_dir() && is_fixed() { real.join(STAGE) } else { stage::beside(real) };
+            let number = stages.add(path.clone())?;
             // An earlier run may have had its stage at the other place.
-            let mut was_unfinished = false;
             for other in stage::existing(real).filter(|other| *other != path) {
                 let mut left = Stages::default();
-                let number = left.add(other)?;
-                was_unfinished |= left.all[number].is_unfinished;
-                left.all[number].set_unfinished(false)?;
+                let other = left.add(other)?;
+                if left.all[other].is_unfinished {
+                    stages.all[number].set_unfinished(true)?;
+                    left.all[other].set_unfinished(false)?;
+                }
             }
-            let number = stages.add(path)?;
-            let stage = &mut stages.all[number];
-            stage.set_unfinished(stage.is_unfinished || was_unfinished)?;
             own.push(number);
         }
-        let listing = Listing::of(workspace);
+        let listing = if wanted.is_empty() { Listing::default() } else { Listing::of(workspace) };
         let destination = |((target, goal, typed), stage): (Wanted<'a>, usize)| {
             let (real, is_unfinished) = (&target.real, stages.all[stage].is_unfinished);
             let (stat, is_empty) = (Stat::of(real)?, is_empty_directory_but_for(real, STAGE));
@@ -263,10 +249,13 @@ impl Restore<'_> {
                     target.typed
                 ));
             }
-            let is_forced = self.policy == Policy::All || is_unfinished && !is_precious;
+            let is_forced = self.policy == Policy::All;
             let is_ignored = || stat.is_some_and(|it| it.is_dir()) && listing.ignores_all_in(real);
+            // It was an output directory when it was left so, unless it has got other work since.
+            let was_output = is_unfinished && !is_precious && !listing.has_tracked(real);
             let is_output = is_forced
-                || self.policy == Policy::Outputs && (stat.is_none() || is_empty || is_ignored());
+                || self.policy == Policy::Outputs
+                    && (stat.is_none() || is_empty || was_output || is_ignored());
             let is_tools_own = workspace.is_tools_own(&target.path);
             let outcome = Outcome { changes: is_unfinished, ..Outcome::default() };
             Ok(Destination {
@@ -284,99 +273,55 @@ impl Restore<'_> {
         Ok((wanted.into_iter().zip(own).map(destination).collect::<Result<_>>()?, listing))
     }
 
-    /// The sources that the restore dates: those that are `named`, or else all of the checkout's.
-    fn compare_sources(
+    fn dating(
         &self,
         sources: &Sources<'_>,
-        named: &[PathBuf],
         plan: &Plan<'_>,
-        manifest: &Manifest,
-        read: ReadPack<'_>,
-    ) -> Result<Vec<SourceFile>> {
-        let workspace = &self.selection.workspace;
-        let mut all = if named.is_empty() { sources.at(&workspace.root)? } else { Vec::new() };
-        let is_usable = !named.is_empty() && self.bound_elsewhere(manifest).is_none();
-        let record = manifest
-            .sources
-            .as_ref()
-            .filter(|_| is_usable)
-            .map(|it| it.outline(read))
-            .transpose()?;
-        for (number, top) in named.iter().enumerate() {
-            let places = &manifest.source_places;
-            let number = match places.is_empty() || places.len() == 1 && named.len() == 1 {
-                true => Some(number),
-                false => {
-                    places.iter().position(|place| workspace.path_of(place).as_ref() == Some(top))
-                }
-            };
-            let folder = |(outline, number): (&Outline, usize)| {
-                outline.children(Outline::ROOT).find(|&top| outline.name(top) == number.to_string())
-            };
-            let mut found = sources.at(top)?;
-            match record.as_ref().zip(record.as_ref().zip(number).and_then(folder)) {
-                Some((outline, folder)) => sources.compare(&mut found, outline, folder)?,
-                None if is_usable => log::warn!(
-                    "the save has no record of {top:?}, so all there counts as changed; save with --sources"
-                ),
-                None => log::warn!(
-                    "the save was made at another path, so all of {top:?} counts as changed"
-                ),
-            }
-            all.append(&mut found);
+        has_leftovers: bool,
+        (manifest, read): (&Manifest, ReadPack<'_>),
+    ) -> Result<Dating> {
+        let (workspace, named, changes) =
+            (&self.selection.workspace, sources.named()?, plan.changes_outputs());
+        let has_record = !named.is_empty() && manifest.sources.is_some();
+        if !has_record && (!changes || named.is_empty() && !workspace.is_checkout) {
+            return Ok(Dating::default());
         }
-        sources::follow_changed_symlinks(&mut all);
+        let doubt = match () {
+            _ if named.is_empty() => None,
+            _ if !has_record => Some("the save has no record of its sources; save with --sources".into()),
+            _ if self.bound_elsewhere(manifest).is_some() => Some("the save was made at another path".into()),
+            _ if !changes => None,
+            _ => sources.changed_ignored(manifest)?.map(|name| {
+                format!("the save may have been built from {name:?}, which differs here; if not, --exclude that")
+            }),
+        };
+        doubt.as_ref().inspect(|why| log::warn!("all sources count as changed, since {why}"));
+        let record = manifest.sources.as_ref().filter(|_| has_record && doubt.is_none());
+        let record = record.map(|record| record.outline(read)).transpose()?;
+        let mut found = sources.to_date(&named, record.as_ref(), &manifest.source_places)?;
         let outputs = plan.destinations.iter().filter(|it| it.is_output);
         let outputs: HashSet<&Path> = outputs.map(|it| &*it.target.real).collect();
-        all.retain(|source| !source.path.ancestors().any(|step| outputs.contains(step)));
-        Ok(all)
-    }
-
-    /// Clears what a restore that was killed has left, and empties a directory that it left unfinished.
-    pub fn clean_up(&self) -> Result<()> {
-        let mut targets = self.selection.targets(&Exclusions::default());
-        targets.retain(|target| stage::existing(&target.real).next().is_some());
-        Restore { policy: Policy::None, is_partial: false.into(), ..*self }
-            .empty_targets(targets, &HashMap::new())
-    }
-
-    /// Empties each output directory. What an earlier restore has found a path to be, that is.
-    pub fn empty(
-        &self,
-        exclusions: &Exclusions,
-        restored: &Restored,
-        is_fallback: bool,
-    ) -> Result<()> {
-        let mut targets = self.selection.targets(exclusions);
-        let mut are_nested = nested(targets.iter()).into_iter();
-        targets.retain(|_| are_nested.next() == Some(false));
-        targets.retain(|Target { real, .. }| {
-            real.is_dir()
-                && !is_empty_directory(real)
-                && !(is_fallback && restored.paths.contains_key(real))
-        });
-        self.empty_targets(targets, &restored.paths)
-    }
-
-    fn empty_targets(&self, targets: Vec<Target>, outputs: &HashMap<PathBuf, bool>) -> Result<()> {
-        let mut seen = HashSet::new();
-        let targets = targets.into_iter().filter(|target| seen.insert(target.real.clone()));
-        let wanted = Vec::from_iter(targets.map(|target| (target, Goal::Empty, PathBuf::new())));
-        if wanted.is_empty() {
-            return Ok(());
+        found.retain(|source| !source.path.ancestors().any(|step| outputs.contains(step)));
+        if !changes {
+            // The outputs are the save's already, but a source that is known to differ must still be newer.
+            found.retain(|source| source.unchanged.is_none());
+            let kept = plan.outputs().filter(|it| !it.is_dir());
+            let kept = kept.filter_map(|it| Some((it.found?.version.modified, false)));
+            return Ok(Dating::new(found, kept, false, SystemTime::now()));
         }
-        let (selection, index, mut stages) = (self.selection, self.index, Stages::default());
-        let (mut destinations, listing) = self.lock(wanted, &mut stages)?;
-        for destination in
-            destinations.iter_mut().filter(|it| outputs.get(&it.target.real) == Some(&true))
-        {
-            (destination.is_output, destination.is_forced) = (true, true);
-        }
-        let (exclusions, outline) =
-            (&Exclusions::default(), &Outline::of(Arc::default(), |_| Ok(Arc::default()))?);
-        let plan = Planner { selection, listing: &listing, index, exclusions, outline }
-            .plan(destinations, &[])?;
-        Staged::new(plan, stages, index)?.commit(|| ())
+        // Where one output lies outside the checkout others may, and nothing finds those.
+        let is_outside =
+            |it: &Destination<'_>| !it.is_tools_own && !it.target.real.starts_with(&workspace.root);
+        // If nothing is known of the repository, all that `--sources` names is taken for sources.
+        let is_source = |path: &PathBuf| {
+            sources.listing.top.is_none() && named.iter().any(|it| path.starts_with(it))
+        };
+        let has_other_outputs = has_leftovers
+            || workspace.is_checkout
+                && (record.is_some() && plan.destinations.iter().any(is_outside)
+                    || sources.ignored(&workspace.root).any(|path| !is_source(&path)));
+        let restored = plan.outputs().filter_map(|it| Some((it.properties.modified?, it.is_dir())));
+        Ok(Dating::new(found, restored, has_other_outputs, SystemTime::now()))
     }
 }
 

@@ -1,6 +1,6 @@
-//! The sources that a save was built from: finding them, recording them, and telling which have changed.
+//! Finding the sources of a checkout, and comparing them with a tree.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::ffi::OsString;
 use std::fs;
 use std::os::unix::ffi::OsStrExt;
@@ -42,10 +42,12 @@ enum Filter {
 }
 
 pub(super) struct Sources<'a> {
-    selection: &'a Selection,
-    listing: &'a Listing,
+    pub selection: &'a Selection,
+    pub listing: &'a Listing,
     index: &'a Index,
     paths: HashSet<&'a Path>,
+    /// The directories above the paths.
+    holders: HashSet<&'a Path>,
 }
 
 impl<'a> Sources<'a> {
@@ -55,8 +57,13 @@ impl<'a> Sources<'a> {
         index: &'a Index,
         targets: impl Iterator<Item = &'a Target>,
     ) -> Self {
-        let paths = targets.flat_map(|target| [&*target.path, &target.real]).collect();
-        Self { selection, listing, index, paths }
+        let paths: HashSet<&Path> = targets.flat_map(|it| [&*it.path, &it.real]).collect();
+        let holders = paths.iter().flat_map(|path| path.ancestors().skip(1)).collect();
+        Self { selection, listing, index, paths, holders }
+    }
+
+    pub fn is_in_path(&self, path: &Path) -> bool {
+        path.ancestors().any(|step| self.paths.contains(step))
     }
 
     /// The real paths of the directories that `--sources` names.
@@ -85,8 +92,9 @@ impl<'a> Sources<'a> {
                 false if self.listing.has_any(top) => Filter::Listed,
                 false => Filter::All,
             };
+            let is_inside = self.listing.top.as_ref().is_some_and(|it| top.starts_with(it));
             let filter =
-                if top.starts_with(&self.selection.workspace.root) { filter } else { Filter::All };
+                if is_inside && self.listing.get(top).is_none() { filter } else { Filter::All };
             sources.push(self.source(top.into(), stat, None, None));
             self.walk(&mut sources, filter, 0)?;
         }
@@ -114,7 +122,8 @@ impl<'a> Sources<'a> {
                 "{directory:?} lies deeper than a tree's limit of 256 levels"
             ));
         }
-        let is_checkout = directory == self.selection.workspace.root && !self.listing.is_empty();
+        let is_checkout =
+            self.listing.top.as_ref() == Some(&directory) && self.listing.get(&directory).is_none();
         let filter = if is_checkout && filter == Filter::All { Filter::Listed } else { filter };
         let listed = match disk::list(&directory) {
             // Such as the volume of a container, from which this user has built nothing.
@@ -155,20 +164,27 @@ impl<'a> Sources<'a> {
         Ok(())
     }
 
-    /// Whether the checkout has a file below `directory` that is neither a source nor in one of the paths.
-    /// The stage of another restore counts, and those that are `own` do not.
-    pub fn has_other_outputs(&self, directory: &Path, own: &HashSet<&Path>) -> bool {
-        let is_output = |entry: fs::DirEntry| {
-            let path = entry.path();
-            let is_known = entry.file_name() == ".git"
+    /// What lies below `directory` and is neither a source nor in one of the paths: the files, and the topmost
+    /// directories with files, that git ignores. Stages do not count.
+    pub fn ignored(&self, directory: &Path) -> Box<dyn Iterator<Item = PathBuf> + '_> {
+        let Ok(entries) = fs::read_dir(directory) else {
+            return Box::new(std::iter::once(directory.into()));
+        };
+        Box::new(entries.flatten().flat_map(|entry| {
+            let (path, name) = (entry.path(), entry.file_name());
+            let is_known = name == ".git"
+                || stage::is_stage(&name)
                 || self.paths.contains(&*path)
-                || own.contains(&*path)
                 || self.selection.is_cache(&path)
                 || self.listing.get(&path).is_some();
             let is_dir = entry.file_type().is_ok_and(|kind| kind.is_dir());
-            !is_known && (!is_dir || self.has_other_outputs(&path, own))
-        };
-        fs::read_dir(directory).map_or(true, |entries| entries.flatten().any(is_output))
+            if is_dir && !is_known && (self.listing.has_any(&path) || self.holders.contains(&*path))
+            {
+                return self.ignored(&path);
+            }
+            let has_files = !is_known && (!is_dir || self.ignored(&path).next().is_some());
+            Box::new(has_files.then_some(path).into_iter())
+        }))
     }
 
     /// The entry that `source` has in a tree, unless it cannot be read or recorded.
@@ -193,10 +209,9 @@ impl<'a> Sources<'a> {
         Ok(chunks?.concat())
     }
 
-    /// A hash of the names and contents of the sources at `top`.
-    pub fn digest(&self, top: &Path) -> Result<Digest> {
-        let (mut sources, mut hasher) = (self.at(top)?, Hasher::default());
-        let kinds = self.kinds(&mut sources)?;
+    /// A hash of the names and contents of `sources`, which lie at `top`.
+    pub fn digest(&self, top: &Path, sources: &mut [Source]) -> Result<Digest> {
+        let (kinds, mut hasher) = (self.kinds(sources)?, Hasher::default());
         for (source, kind) in sources.iter().zip(kinds).filter(|(it, _)| !it.stat.is_dir()) {
             let content = match (kind, &source.target) {
                 (_, Some(target)) => [b"-> ", target.as_bytes()].concat(),
@@ -211,8 +226,20 @@ impl<'a> Sources<'a> {
         Ok(hasher.blob().digest)
     }
 
+    /// Where the symlinks among `sources` lead beyond `top`: to files, or to other sources of the checkout.
+    pub fn linked(&self, top: &Path, sources: &[Source]) -> BTreeSet<PathBuf> {
+        let links = sources.iter().filter(|source| source.target.is_some());
+        let is_input = |real: &PathBuf| {
+            let is_in_checkout = real.starts_with(&self.selection.workspace.root);
+            !real.starts_with(top)
+                && !self.is_in_path(real)
+                && if is_in_checkout { self.listing.has_any(real) } else { real.is_file() }
+        };
+        links.filter_map(|link| link.path.canonicalize().ok()).filter(is_input).collect()
+    }
+
     /// The digests and times of the sources at `top`, as a tree whose files are stored nowhere.
-    pub fn record(&self, top: &Path) -> Result<Sketch> {
+    pub fn sketch(&self, top: &Path) -> Result<Sketch> {
         let mut sources = self.at(top)?;
         let kinds = self.kinds(&mut sources)?;
         let mut directories = HashMap::<usize, Sketch>::new();

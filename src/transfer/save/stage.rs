@@ -9,16 +9,14 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
-use std::time::{Duration, SystemTime};
 
 use rustix::fs::{self as sys, AtFlags, FlockOperation, Gid, Mode, OFlags, Uid};
 use rustix::io::Errno;
 use rustix::process::{getegid, geteuid};
 
-use crate::backoff::Backoff;
+use super::lock::Waiting;
 use crate::digest::Digest;
 use crate::error::{Context, Result, err};
-use crate::seam;
 use crate::transfer::disk::{self, Stat};
 use crate::transfer::site::set_time;
 
@@ -28,8 +26,6 @@ pub(super) const STAGE: &str = ".digestfs-restore";
 const LOCK: &str = ".gitignore";
 /// Is there while a directory that cannot be renamed is being changed.
 const UNFINISHED: &str = "unfinished";
-/// How long another restore of the same path may show no sign of life.
-const STALL: Duration = Duration::from_secs(30);
 
 pub(super) fn is_stage(name: &OsStr) -> bool {
     name == STAGE || made_for(name).is_some()
@@ -57,7 +53,11 @@ pub(super) fn existing(path: &Path) -> impl Iterator<Item = PathBuf> + use<> {
 }
 
 pub(super) fn is_unfinished(path: &Path) -> bool {
-    existing(path).any(|stage| stage.join(UNFINISHED).exists())
+    existing(path).any(|stage| is_marked(&stage))
+}
+
+pub(super) fn is_marked(stage: &Path) -> bool {
+    stage.join(UNFINISHED).exists()
 }
 
 /// This process's user and group.
@@ -159,10 +159,8 @@ pub(super) struct Stage {
     pub owner: Owner,
     /// Whether the path is a mixture, by this restore or by one that was killed.
     pub is_unfinished: bool,
-    /// Whether the restore has changed the directory that holds the stage. If not, that is left as it was found.
-    pub is_used: bool,
-    /// The nearest directory that existed, as it was.
-    host: (PathBuf, Stat),
+    /// The nearest directory above it that existed.
+    host: PathBuf,
 }
 
 /// The stages of one restore. They share a lock file by hard links, so any number takes few descriptors.
@@ -175,37 +173,31 @@ pub(super) struct Stages {
 impl Stages {
     /// Makes the stage `path`, once no other restore has it, and gives its number.
     pub fn add(&mut self, path: PathBuf) -> Result<usize> {
-        let host = make_parents(&path)?;
-        let (mut backoff, mut last_sign) = (Backoff::new(STALL), None);
+        let host = path.ancestors().skip(1).find(|step| step.exists()).unwrap_or(&path).to_owned();
+        let mut waiting = Waiting::begin();
         let stat = loop {
-            let locked = disk::unless_gone(self.try_lock(&path));
-            match locked.inspect_err(|_| put_back(&path, &host))? {
-                Some(Ok(stat)) => break stat,
-                Some(Err(sign)) if sign != last_sign => {
-                    (backoff, last_sign) = (Backoff::new(STALL), sign)
-                }
-                _ if backoff.wait() => {
-                    seam::reach("stage-awaited");
-                    // The other restore may have removed them with its stage.
-                    make_parents(&path)?;
-                }
-                _ => {
-                    return Err(err!(
-                        Stuck,
-                        "another restore has {path:?}, and does not get on; end that one"
-                    ));
-                }
+            // Another restore may remove the directories on the way, together with its own stage.
+            let locked =
+                unnoticed(&host, || make_parents(&path).and_then(|()| self.try_lock(&path)));
+            let locked = match locked {
+                Err(error) if error.errno() == Some(libc::ENOENT) && host.exists() => Ok(Err(None)),
+                locked => locked,
+            };
+            match locked.inspect_err(|_| remove_stage(&path, &host))? {
+                Ok(stat) => break stat,
+                Err(holder) => waiting.pause(holder, &host)?,
             }
         };
-        let (owner, is_unfinished) = (Owner::by_default(&stat), path.join(UNFINISHED).exists());
-        let stage = Stage { path, owner, is_unfinished, is_used: false, host };
-        stage.clear();
+        let (owner, is_unfinished) = (Owner::by_default(&stat), is_marked(&path));
+        let stage = Stage { path, owner, is_unfinished, host };
+        // What cannot go is warned of in the end.
+        let _ = stage.clear();
         self.all.push(stage);
         Ok(self.all.len() - 1)
     }
 
-    /// Gives the stage's directory, or else the latest sign of life from the restore that has it.
-    fn try_lock(&mut self, path: &Path) -> Result<Result<Stat, Option<SystemTime>>> {
+    /// Gives the stage's directory, or else the process that has it.
+    fn try_lock(&mut self, path: &Path) -> Result<Result<Stat, Option<u64>>> {
         let make = || format!("create {path:?}");
         let (stage, owner) = in_parent(path, |parent, name| {
             let owner = Owner::wanted_in(&Stat::at(parent, "".as_ref())?);
@@ -249,7 +241,8 @@ impl Stages {
         let mut file = File::from(file.cannot(make)?);
         // Without locks, as on some network filesystems, a stage counts as left over.
         if sys::flock(&file, FlockOperation::NonBlockingLockExclusive) == Err(Errno::WOULDBLOCK) {
-            return Ok(Err(file.metadata().and_then(|meta| meta.modified()).ok()));
+            let text = std::io::read_to_string(std::io::Read::take(&file, 64)).unwrap_or_default();
+            return Ok(Err(text.split_whitespace().last().and_then(|pid| pid.parse().ok())));
         }
         if Stat::at(&stage, LOCK.as_ref()).cannot(make)?.inode() != Stat::of_open(&file)?.inode() {
             return Ok(Err(None));
@@ -258,14 +251,9 @@ impl Stages {
             // Its restore is dead. Its other stages have the same file, and must not seem alive.
             return sys::unlinkat(&stage, LOCK, AtFlags::empty()).cannot(make).map(|()| Err(None));
         }
-        let _ = file.write_all(b"*\n");
+        let _ = file.write_all(format!("*\n# process {}\n", std::process::id()).as_bytes());
         self.locks.push(file);
         Ok(Ok(stat))
-    }
-
-    /// Tells those who wait that this restore gets on.
-    pub fn show_life(&self) {
-        self.locks.iter().for_each(|lock| drop(lock.set_modified(SystemTime::now())));
     }
 }
 
@@ -275,37 +263,45 @@ fn is_shared(path: &Path) -> bool {
     parent.is_some_and(|parent| parent.mode & libc::S_ISVTX != 0)
 }
 
-/// Gives the nearest directory above `path` that existed.
-fn make_parents(path: &Path) -> Result<(PathBuf, Stat)> {
+fn make_parents(path: &Path) -> Result<()> {
     let parent = path.parent().unwrap_or(path);
-    match Stat::of(parent)? {
-        Some(stat) if stat.is_dir() => {
-            if path.ends_with(STAGE) {
-                unlock(parent, &stat);
-            }
-            return Ok((parent.into(), stat));
-        }
-        Some(_) => return Err(Errno::NOTDIR).cannot(|| format!("create {parent:?}")),
-        None => {}
-    }
-    let host = make_parents(parent)?;
     let make =
         |above: &OwnedFd, name: &OsStr| match sys::mkdirat(above, name, Mode::from_raw_mode(0o777))
         {
             Err(Errno::EXIST) => Ok(()),
-            made => made.map(|()| Owner::wanted_in(&host.1).take(above, name)),
+            made => made
+                .and_then(|()| Stat::at(above, "".as_ref()))
+                .map(|it| Owner::wanted_in(&it).take(above, name)),
         };
-    in_parent(parent, make).cannot(|| format!("create {parent:?}")).map(|()| host)
+    match Stat::of(parent)? {
+        Some(_) => Ok(()),
+        None => make_parents(parent)
+            .and_then(|()| in_parent(parent, make).cannot(|| format!("create {parent:?}"))),
+    }
 }
 
-/// Removes the empty directories from `stage` up to `host`, which gets its time and mode back.
-fn put_back(stage: &Path, (host, stat): &(PathBuf, Stat)) {
-    for made in stage.ancestors().take_while(|step| step != host) {
-        let _ = in_parent(made, |parent, name| sys::unlinkat(parent, name, AtFlags::REMOVEDIR));
+/// Has `change` make or remove a stage below `host`, which keeps its time and mode. Make and cargo go by a
+/// directory's time, and a miss must change nothing.
+fn unnoticed<T>(host: &Path, change: impl FnOnce() -> T) -> T {
+    let Ok(Some(before)) = Stat::of(host) else { return change() };
+    unlock(host, &before);
+    let outcome = change();
+    let _ =
+        in_parent(host, |parent, name| set_time(parent, name.as_ref(), before.version.modified));
+    if before.mode & 0o700 != 0o700 {
+        let _ = set_mode(host, before.mode);
     }
-    let _ = in_parent(host, |parent, name| set_time(parent, name.as_ref(), stat.version.modified));
-    if stat.mode & 0o700 != 0o700 {
-        let _ = set_mode(host, stat.mode);
+    outcome
+}
+
+/// Removes `stage` and the directories between it and `host`, as far as they are empty.
+fn remove_stage(stage: &Path, host: &Path) {
+    for made in stage.ancestors().take_while(|&step| step != host) {
+        let remove =
+            || in_parent(made, |parent, name| sys::unlinkat(parent, name, AtFlags::REMOVEDIR));
+        if unnoticed(made.parent().unwrap_or(host), remove).is_err() {
+            return;
+        }
     }
 }
 
@@ -323,29 +319,27 @@ impl Stage {
         Ok(())
     }
 
-    fn clear(&self) {
+    /// Removes as much as it can, but for the lock and the mark.
+    fn clear(&self) -> Result<()> {
         let listed = disk::list(&self.path).unwrap_or_default();
-        for found in listed.iter().filter(|it| it.name != LOCK && it.name != UNFINISHED) {
-            if let Err(error) = remove(&self.path.join(&found.name), &found.stat) {
-                log::warn!("{error}; remove {:?} as root", self.path);
-            }
-        }
+        let staged = listed.iter().filter(|it| it.name != LOCK && it.name != UNFINISHED);
+        staged.map(|it| remove(&self.path.join(&it.name), &it.stat)).fold(Ok(()), Result::and)
     }
 }
 
 impl Drop for Stages {
-    /// In reverse, so that a directory with several stages ends with the time that the first has found.
+    /// In reverse, since the first stage in a directory is the one that has made it.
     fn drop(&mut self) {
-        for stage in self.all.iter().rev() {
-            stage.clear();
-            let _ = in_parent(&stage.path.join(LOCK), |parent, name| {
-                sys::unlinkat(parent, name, AtFlags::empty())
-            });
-            match stage.is_used {
-                true => drop(in_parent(&stage.path, |parent, name| {
-                    sys::unlinkat(parent, name, AtFlags::REMOVEDIR)
-                })),
-                false => put_back(&stage.path, &stage.host),
+        for stage @ Stage { path, host, .. } in self.all.iter().rev() {
+            match stage.clear() {
+                Err(error) => log::warn!("{error}; remove {path:?} as root"),
+                Ok(()) if stage.is_unfinished => {}
+                Ok(()) => {
+                    let _ = in_parent(&path.join(LOCK), |it, name| {
+                        sys::unlinkat(it, name, AtFlags::empty())
+                    });
+                    remove_stage(path, host);
+                }
             }
         }
     }

@@ -4,7 +4,7 @@
 //! Dating a source forward can only cause a rebuild, so that comes before the restored files appear. Dating
 //! one back comes last. A kill at any point then leaves no old output that passes for fresh.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashSet};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
@@ -91,7 +91,7 @@ impl Dating {
                     forward.push((source.path, shift.apply(time)))
                 }
                 (Some(time), None) if time > modified(&source) => forward.push((source.path, time)),
-                // A directory's time may yet move, as the restore removes its stage.
+                // A directory's time may yet move, as the restore puts a path in it.
                 (Some(time), None) if time < modified(&source) || source.stat.is_dir() => {
                     back.push((source, time))
                 }
@@ -121,15 +121,14 @@ impl Dating {
         })
     }
 
-    pub fn dates_back(&self) -> bool {
-        !self.back.is_empty()
-    }
-
-    /// A source that keeps its later time only costs a rebuild.
-    pub fn date_back(&self) {
+    /// A source that keeps its later time only costs a rebuild. The restore itself has written in `parents`.
+    pub fn date_back(&self, parents: &HashSet<&Path>) {
         let _ = parallel::for_each(parallel::cores(), &self.back, |(source, time)| {
             // An edit since the comparison keeps its time.
-            let is_as_compared = |now: &Stat| now.is_dir() || now.version == source.stat.version;
+            let is_as_compared = |now: &Stat| match now.is_dir() {
+                true => now.version.modified == modified(source) || parents.contains(&*source.path),
+                false => now.version == source.stat.version,
+            };
             let _ = date(&source.path, *time, is_as_compared, false);
             Ok(())
         });

@@ -11,6 +11,8 @@ pub(crate) struct Workspace {
     /// The checkout, or without one, the working directory.
     pub root: PathBuf,
     pub(super) is_checkout: bool,
+    /// The git work tree around the working directory, though it may hold the home directory.
+    pub(super) work_tree: Option<PathBuf>,
     pub(super) home: Option<PathBuf>,
 }
 
@@ -23,9 +25,10 @@ impl Workspace {
         let cwd = std::env::current_dir().cannot(|| "find the working directory")?;
         let home =
             std::env::home_dir().filter(|home| home.is_absolute()).map(|home| real_path(&home));
-        let mut workspace = Self { root: cwd.clone(), cwd, is_checkout: false, home };
+        let work_tree = cwd.ancestors().find(|directory| has_git(directory)).map(Path::to_owned);
+        let mut workspace = Self { root: cwd.clone(), cwd, is_checkout: false, work_tree, home };
         // A home directory under git ignores nearly everything, and none of that is build output.
-        if let Some(top) = workspace.cwd.ancestors().find(|directory| has_git(directory))
+        if let Some(top) = &workspace.work_tree
             && !workspace.holds_home(top)
         {
             (workspace.root, workspace.is_checkout) = (top.into(), true);
