@@ -14,10 +14,12 @@ const ROUNDS: usize = 7;
 const CHANGED_PACKAGE: &str = "node_modules/ajv";
 
 pub fn run(sandbox: &Sandbox) {
-    if !can_run("Saves", &["minio", "nginx", "npm", "curl", "zstd", "time"]) {
+    if !can_run("Saves", &["minio", "nginx", "npm", "curl", "zstd", "time", "git"]) {
         return;
     }
     install_tree(sandbox);
+    in_a_checkout(sandbox);
+    ten_times_the_paths(sandbox);
     let nginx = Nginx::start();
     let far = Far::nginx(sandbox, &nginx);
     far.saves();
@@ -31,6 +33,82 @@ pub fn run(sandbox: &Sandbox) {
 fn time(host: &Sandbox, arguments: &[&str]) -> Duration {
     quiesce();
     timed(|| host.run(arguments).ok())
+}
+
+/// With no remote, in a checkout that ignores `node_modules`.
+fn in_a_checkout(sandbox: &Sandbox) {
+    let host = sandbox.with_store("local");
+    let job = |script: &str| {
+        quiesce();
+        timed(|| host.shell(&format!("cd checkout; {script}")).ok())
+    };
+    let change =
+        |mark: usize| format!("find {CHANGED_PACKAGE} -type f -exec sed -i '$a // {mark}' {{}} +");
+    host.shell("git init -q checkout; echo node_modules > checkout/.gitignore; cp -a tree/node_modules checkout").ok();
+    job(&format!(
+        "tar --zstd -cf ../modules.tar.zst node_modules; digestfs save a node_modules; {}",
+        change(0)
+    ));
+    job("digestfs save b node_modules");
+    // Nothing is deleted, since ext4 is slow to use an inode again soon after.
+    let into_nothing = |script: &str| {
+        job(&format!("mv node_modules {:?}", host.fresh_path("old")));
+        job(script)
+    };
+    let mut unpack = || into_nothing("exec tar --zstd -xf ../modules.tar.zst");
+    let mut fresh = || into_nothing("exec digestfs restore a node_modules");
+    let mut kept = || {
+        into_nothing("digestfs restore a node_modules");
+        job("exec digestfs restore b node_modules")
+    };
+    let [unpack, fresh, kept] = rounds(2 * ROUNDS + 1, [&mut unpack, &mut fresh, &mut kept]);
+    report("restore into nothing, warm store", &fresh, "unpacking a tarball", &unpack, Some(0.75));
+    report(
+        "restore into a kept workspace, one package differs",
+        &kept,
+        "the same",
+        &unpack,
+        Some(0.25),
+    );
+
+    let mut marks = 1..;
+    let mut save = || {
+        job(&format!("digestfs restore a node_modules; {}", change(marks.next().unwrap())));
+        job("exec digestfs save c node_modules")
+    };
+    let mut pack = || job("exec tar --zstd -cf ../packed.tar.zst node_modules");
+    let [save, pack] = rounds(2 * ROUNDS + 1, [&mut save, &mut pack]);
+    report(
+        "save after one package has changed, no remote",
+        &save,
+        "packing a tarball",
+        &pack,
+        Some(0.25),
+    );
+}
+
+fn ten_times_the_paths(sandbox: &Sandbox) {
+    let make = "for count in 200 2000; do git init -q paths$count; (cd paths$count; echo dist > .gitignore
+        for n in $(seq $count); do mkdir -p $n/dist; echo $n > $n/dist/file; done; echo */dist > .git/paths); done";
+    sandbox.shell(make).ok();
+    for (verb, before) in [("save", ":"), ("restore", "rm -r */dist")] {
+        let job = |count: usize| {
+            move || {
+                let host = sandbox.with_store(format!("paths-store{count}"));
+                host.shell(&format!(
+                    "cd paths{count}; {before}; rm -rf $DIGESTFS_STORE/run/indexes"
+                ))
+                .ok();
+                quiesce();
+                timed(|| {
+                    host.shell(&format!("cd paths{count}; digestfs {verb} key $(cat .git/paths)"))
+                        .ok()
+                })
+            }
+        };
+        let [many, few] = rounds(ROUNDS, [&mut job(2000), &mut job(200)]);
+        report(&format!("{verb} of 2,000 paths"), &many, "200 paths", &few, Some(12.0));
+    }
 }
 
 impl Far {
@@ -66,20 +144,7 @@ impl Far {
         let mut tarball =
             || self.time_into(&format!("curl -fsS {curl}/tree.tar.zst | tar --zstd -xC $OUT")).0;
         let [cold, tarball] = rounds(ROUNDS, [&mut cold, &mut tarball]);
-        report(&format!("restore, cold store, {name}"), &cold, "curl and tar", &tarball, Some(1.5));
-
-        let host = self.host("saves0");
-        self.restore(&host, "npm/main/1");
-        let mut tarball = || self.time_into("tar --zstd -xf tree.tar.zst -C $OUT").0;
-        let [warm, tarball] =
-            rounds(ROUNDS, [&mut || self.restore(&host, "npm/main/1"), &mut tarball]);
-        report(
-            &format!("restore, warm store, {name}"),
-            &warm,
-            "a local tarball",
-            &tarball,
-            Some(1.1),
-        );
+        report(&format!("restore, cold store, {name}"), &cold, "curl and tar", &tarball, Some(0.9));
 
         let mut bytes = 0;
         let mut changed = || {

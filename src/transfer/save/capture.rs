@@ -34,8 +34,6 @@ use crate::{clock, parallel, seam};
 const MAX_THREADS: usize = 8;
 /// What a file weighs beyond its bytes.
 const FILE_WEIGHT: u64 = 512;
-/// The bit of [`Content::mentions`] that stands for the home directory.
-const HOME: u8 = 1 << 2;
 
 /// A save that is stored, and has no key yet.
 pub(crate) struct Captured {
@@ -110,12 +108,7 @@ impl Capture<'_> {
             .then(|| packer.pack_messages(sources.record(&named)?))
             .transpose()?;
 
-        // Whatever lies in a home directory may name that, as a virtualenv does. Elsewhere it says little.
-        let is_in_home = |path: &SavedPath| {
-            path.entry.is_some() && path.place.as_ref().is_some_and(|it| it.starts_with('~'))
-        };
-        let bound =
-            index.mentioned(mentions & if paths.iter().any(is_in_home) { !0 } else { !HOME });
+        let bound = index.mentioned(mentions);
         let (tree, saved) = (packer.pack_messages(sketch)?, clock::now());
         let manifest = Manifest {
             format: Version::First,

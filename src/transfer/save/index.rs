@@ -8,7 +8,7 @@ use std::fs::File;
 use std::hash::Hash;
 use std::io::{self, Read};
 use std::os::unix::ffi::OsStrExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 use std::time::{Duration, SystemTime};
@@ -72,8 +72,8 @@ pub(crate) struct Index {
     pub slot: Digest,
     /// What the tables are valid for: this boot, and these bindings.
     era: Digest,
-    bindings: [Option<PathBuf>; 3],
-    finders: Vec<(u8, Finder<'static>)>,
+    /// One for each of the workspace's bindings.
+    finders: Vec<Finder<'static>>,
     files: Table<Version, Content>,
     /// The packs that have some files end to end, by a hash of those files' digests.
     packs: Table<Digest, Vec<Pack>>,
@@ -91,19 +91,17 @@ impl Index {
         let workspace = &selection.workspace;
         let paths = Vec::from_iter(selection.paths.iter().map(|it| workspace.cwd.join(&it.typed)));
         let slot = hash_all(paths.iter().map(|path| path.as_os_str().as_bytes()));
-        let bindings = workspace.bindings();
-        let needles =
-            bindings.iter().map(|it| it.as_ref().map_or(&[][..], |it| it.as_os_str().as_bytes()));
+        let bindings = workspace.bindings(paths.iter());
+        let needles = bindings.iter().map(|path| path.as_os_str().as_bytes());
         // After a power loss, a file may have its times and not its bytes.
         let boot = std::fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default();
         let era = hash_all(needles.clone().chain([&boot[..], b"digestfs index 1"]));
-        let finders = (0..).zip(needles).filter(|(_, needle)| !needle.is_empty());
-        let finders = finders.map(|(bit, it)| (1 << bit, Finder::new(it).into_owned())).collect();
+        let finders = needles.map(|needle| Finder::new(needle).into_owned()).collect();
         let decode =
             |bytes: Vec<u8>| postcard::from_bytes(bytes.strip_prefix(era.as_bytes())?).ok();
         let (files, packs) =
             load(slot).filter(|_| !boot.is_empty()).and_then(decode).unwrap_or_default();
-        Self { slot, era, bindings, finders, files: Table::new(files), packs: Table::new(packs) }
+        Self { slot, era, finders, files: Table::new(files), packs: Table::new(packs) }
     }
 
     /// `None` if this command has learnt nothing.
@@ -149,16 +147,13 @@ impl Index {
 
     /// The bindings whose bits are set.
     pub(super) fn mentioned(&self, mentions: u8) -> Vec<String> {
-        let found = self.bindings.iter().enumerate().filter(|(bit, _)| mentions & 1 << bit != 0);
-        let mut paths =
-            Vec::from_iter(found.filter_map(|(_, it)| Some(it.as_ref()?.to_string_lossy().into())));
-        paths.dedup();
-        paths
+        let found = self.finders.iter().enumerate().filter(|(bit, _)| mentions & 1 << bit != 0);
+        found.map(|(_, finder)| String::from_utf8_lossy(finder.needle()).into()).collect()
     }
 
     pub(super) fn mentions(&self, bytes: &[u8]) -> u8 {
-        let found = self.finders.iter().filter(|(_, finder)| finder.find(bytes).is_some());
-        found.fold(0, |mentions, (bit, _)| mentions | bit)
+        let found = self.finders.iter().enumerate().filter(|(_, it)| it.find(bytes).is_some());
+        found.fold(0, |mentions, (bit, _)| mentions | 1 << bit)
     }
 
     pub(super) fn examiner(&self) -> Examiner<'_> {
@@ -231,7 +226,7 @@ pub(super) struct Examiner<'a> {
 
 impl Examiner<'_> {
     pub fn update(&mut self, bytes: &[u8]) {
-        let overlap = self.index.finders.iter().map(|(_, it)| it.needle().len()).max().unwrap_or(0);
+        let overlap = self.index.finders.iter().map(|it| it.needle().len()).max().unwrap_or(0);
         self.hasher.update(bytes);
         self.mentions |= self.index.mentions(bytes);
         if !self.tail.is_empty() {

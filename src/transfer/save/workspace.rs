@@ -87,15 +87,23 @@ impl Workspace {
                 .any(|below| below.as_os_str().as_encoded_bytes().starts_with(b"."))
     }
 
-    /// The absolute paths that bind a save if it contains them: the checkout's, also as the shell spells
-    /// it in `$PWD`, and last that of the home directory.
-    pub(super) fn bindings(&self) -> [Option<PathBuf>; 3] {
+    /// The absolute paths that bind a save of `paths` if it contains them: the checkout's, also as the shell
+    /// spells it in `$PWD`, and for a save of something in the home directory, that.
+    pub(super) fn bindings(
+        &self,
+        mut paths: impl Iterator<Item = impl AsRef<Path>>,
+    ) -> Vec<PathBuf> {
         let shell = std::env::var_os("PWD").map(PathBuf::from).filter(|pwd| pwd.is_absolute());
         let spelt = shell.and_then(|pwd| {
             pwd.ancestors().find(|step| real_path(step) == self.root).map(Path::to_owned)
         });
-        [Some(self.root.clone()), spelt, self.home.clone()]
-            .map(|path| path.filter(|path| path.parent().is_some()))
+        let is_in_home =
+            paths.any(|path| self.place(&self.absolute(path.as_ref())).starts_with('~'));
+        let all = [Some(self.root.clone()), spelt, self.home.clone().filter(|_| is_in_home)];
+        let mut bindings =
+            Vec::from_iter(all.into_iter().flatten().filter(|it| it.parent().is_some()));
+        bindings.dedup();
+        bindings
     }
 
     /// Whether a save that is bound to `path` works here.
