@@ -150,6 +150,10 @@ impl Parts for Reach<'_> {
         self.access.source()
     }
 
+    fn has(&self, part: Blob) -> bool {
+        self.access.has(part.digest.into(), true).unwrap_or(false)
+    }
+
     fn hold(&self, part: Blob) -> crate::Result<bool> {
         self.access.confirms(SaveRequest::HoldPart(part), self.local)
     }

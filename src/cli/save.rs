@@ -57,7 +57,11 @@ pub(super) fn save_as(
         let capture = Capture {
             sink: &*import,
             source: access.source(),
-            check_room: &|bytes| access.about_saves(SaveRequest::CheckRoom(bytes), true).map(drop),
+            check_room: &|bytes| match access.about_saves(SaveRequest::CheckRoom(bytes), true) {
+                Err(error) if error.kind() == ErrorKind::Full => Err(error),
+                // Without an answer, the writes will tell.
+                _ => Ok(()),
+            },
             selection: &job.selection,
             exclusions,
             index: &job.index,

@@ -100,6 +100,21 @@ fn a_forged_save_writes_nothing_unless_it_is_right_in_every_byte() {
 }
 
 #[test]
+fn a_save_of_format_2_pairs_by_last_component_unless_that_is_ambiguous() {
+    let (test, server) = (Sandbox::begin(), HttpCache::start());
+    let (one, two) = (Blob::of("one"), Blob::of("two"));
+    let root = wire::message([wire::file("a", &one), wire::file("b", &two)]);
+    let restore = |names: [&str; 2], paths: &str| {
+        let saved = json!([{"name": names[0], "entry": "a"}, {"name": names[1], "entry": "b"}]);
+        forge(&server, &[&root], b"onetwo", |it| it["paths"] = saved.clone());
+        join(&test, &server.url()).shell(&format!("digestfs restore key {paths} >&2; cat {paths}"))
+    };
+    assert_eq!(restore(["lib", "bin"], "x/bin y/lib").ok().stdout, "twoone");
+    restore(["dist", "dist"], "api/dist web/dist").exits(1).says("earlier release");
+    restore(["dist", "bin"], "api/dist web/dist").exits(1).says("earlier release");
+}
+
+#[test]
 fn an_action_entry_cannot_pass_for_a_save() {
     let test = Sandbox::begin();
     let mount = test.mount(&["--bazel"]);

@@ -91,7 +91,7 @@ fn play(test: &Sandbox, seed: u64) {
 
 #[test]
 fn every_build_equals_a_clean_one() {
-    let (first, count) = (variable("DIGESTFS_SEED", 1), variable("DIGESTFS_ROUNDS", 6));
+    let (first, count) = (variable("DIGESTFS_SEED", 1), variable("DIGESTFS_SAVE_ROUNDS", 6));
     let test = Sandbox::begin_with_deadline(std::time::Duration::from_secs(30 * count));
     (first..first + count).for_each(|seed| play(&test, seed));
 }

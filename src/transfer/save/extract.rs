@@ -7,6 +7,7 @@ use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 
 use parking_lot::Mutex;
 use rustix::fs::{self as sys, AtFlags, Mode, OFlags};
@@ -36,6 +37,8 @@ pub(super) struct Staged<'a> {
     pub index: &'a Index,
     /// The stage inside each mount point that gets a new entry, by its node.
     mounts: HashMap<usize, usize>,
+    /// How making each new directory has gone, by its node.
+    directories: HashMap<usize, OnceLock<Result<()>>>,
     /// Keeps this restore's names apart from what an earlier one could not remove.
     run: u32,
     /// Files whose change time is yet to move, by a link or a rename. The index learns of them after that.
@@ -50,7 +53,10 @@ impl<'a> Staged<'a> {
                 mounts.insert(mount, stages.add(plan.nodes[mount].path.join(STAGE))?);
             }
         }
+        let new = (0..plan.nodes.len()).filter(|&it| plan.is_new(it) && plan.nodes[it].is_dir());
+        let directories = new.map(|number| (number, OnceLock::new())).collect();
         Ok(Self {
+            directories,
             plan,
             stages,
             index,
@@ -98,13 +104,6 @@ impl<'a> Staged<'a> {
         read: ReadPack<'_>,
         progress: &dyn Progress,
     ) -> Result<()> {
-        let levels = self.directory_levels();
-        for level in &levels {
-            self.for_each(level, |node, parent, name| {
-                let mode = Mode::from_raw_mode(node.properties.mode().unwrap_or(0o777) | 0o700);
-                sys::mkdirat(parent, name, mode).map(|()| self.give(node, parent, name))
-            })?;
-        }
         progress.expect(
             self.new_nodes().filter(|(_, it)| matches!(it.kind, Kind::File { .. })).count() as u64,
         );
@@ -113,44 +112,45 @@ impl<'a> Staged<'a> {
             self.write_stretch(&stretch, read, progress)
         })?;
         // After the files, so that none is lost to a symlink where names that differ in case collide.
-        let links = self
+        let rest = self
             .new_nodes()
-            .filter(|(_, it)| it.link.is_some() || matches!(it.kind, Kind::Symlink(_)));
-        self.for_each(&Vec::from_iter(links.map(|(number, _)| number)), |node, parent, name| {
-            self.make_link(node, parent, name)
+            .filter(|(_, it)| it.link.is_some() || !matches!(it.kind, Kind::File { .. }));
+        parallel::for_each(parallel::cores(), rest, |(number, node)| match node.is_dir() {
+            true => self.make_directory(number),
+            false => self.make(number, |parent, name| self.make_link(node, parent, name)),
         })?;
-        for level in levels.iter().rev() {
-            parallel::for_each(parallel::cores(), level, |&number| {
-                self.finish(number, &self.path_of(number), self.plan.is_renamed(number))
-            })?;
-        }
-        Ok(())
+        let finish =
+            |(number, _)| self.finish(number, &self.path_of(number), self.plan.is_renamed(number));
+        // A directory that its owner may not enter comes after all that is in it.
+        let (open, shut): (Vec<_>, Vec<_>) = self
+            .new_nodes()
+            .filter(|(_, it)| it.is_dir())
+            .partition(|(_, it)| it.mode().is_none_or(|mode| mode & 0o100 != 0));
+        parallel::for_each(parallel::cores(), open, finish)?;
+        shut.into_iter().rev().try_for_each(finish)
     }
 
-    /// The new directories, by how deep they lie in their stages.
-    fn directory_levels(&self) -> Vec<Vec<usize>> {
-        let (mut levels, mut depths) = (Vec::<Vec<usize>>::new(), HashMap::new());
-        for (number, node) in self.new_nodes().filter(|(_, node)| node.is_dir()) {
-            let depth =
-                node.parent.and_then(|parent| depths.get(&parent)).map_or(0, |depth| depth + 1);
-            depths.insert(number, depth);
-            levels.resize(levels.len().max(depth + 1), Vec::new());
-            levels[depth].push(number);
-        }
-        levels
-    }
-
-    /// Has `make` create each of `numbers`, given its directory in the stage and its name there.
-    fn for_each(
+    /// Has `make` create a node, given its directory in the stage and its name there.
+    fn make<T>(
         &self,
-        numbers: &[usize],
-        make: impl Fn(&Node, &OwnedFd, &OsStr) -> Result<(), Errno> + Sync,
-    ) -> Result<()> {
-        parallel::for_each(parallel::cores(), numbers, |&number| {
-            let node = &self.plan.nodes[number];
-            in_parent(&self.path_of(number), |parent, name| make(node, parent, name))
-                .cannot(|| format!("create {:?}", node.path))
-        })
+        number: usize,
+        make: impl FnOnce(&OwnedFd, &OsStr) -> Result<T, Errno>,
+    ) -> Result<T> {
+        let node = &self.plan.nodes[number];
+        node.parent
+            .filter(|&it| self.plan.is_new(it))
+            .map_or(Ok(()), |it| self.make_directory(it))?;
+        in_parent(&self.path_of(number), make).cannot(|| format!("create {:?}", node.path))
+    }
+
+    /// Whichever thread first needs a directory makes it. So threads mostly work in different ones.
+    fn make_directory(&self, number: usize) -> Result<()> {
+        let node = &self.plan.nodes[number];
+        let mode = Mode::from_raw_mode(node.properties.mode().unwrap_or(0o777) | 0o700);
+        let mkdir = |parent: &OwnedFd, name: &OsStr| {
+            sys::mkdirat(parent, name, mode).map(|()| self.give(node, parent, name))
+        };
+        self.directories[&number].get_or_init(|| self.make(number, mkdir)).clone()
     }
 
     fn give(&self, node: &Node, fd: impl std::os::fd::AsFd, name: &OsStr) {
@@ -218,15 +218,14 @@ impl<'a> Staged<'a> {
             let (node, is_renamed) = (&self.plan.nodes[number], self.plan.is_renamed(number));
             let creating = || format!("create {:?}", node.path);
             let file = match &open {
-                Some((parent, fd)) if *parent == node.parent && !is_renamed => {
-                    self.create(node, fd, node.path.file_name().unwrap_or_default())
-                }
-                _ => in_parent(&self.path_of(number), |fd, name| {
+                Some((parent, fd)) if *parent == node.parent && !is_renamed => self
+                    .create(node, fd, node.path.file_name().unwrap_or_default())
+                    .cannot(creating),
+                _ => self.make(number, |fd, name| {
                     open = Some((node.parent, rustix::io::fcntl_dupfd_cloexec(fd, 0)?));
                     self.create(node, fd, name)
                 }),
-            };
-            let file = file.cannot(creating)?;
+            }?;
             let content = self.fill((&file, &node.path), blob, &mut unpacked)?;
             let stat = seal(node, &file).cannot(creating)?;
             match is_renamed || self.plan.linked.contains_key(&number) {

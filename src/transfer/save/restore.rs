@@ -41,6 +41,9 @@ pub(crate) enum Policy {
 pub(crate) trait Parts: Sync {
     fn source(&self) -> &dyn Source;
 
+    /// Whether a part needs no download.
+    fn has(&self, part: Blob) -> bool;
+
     /// Brings a part here and holds it, or says that it is lost.
     fn hold(&self, part: Blob) -> Result<bool>;
 
@@ -113,8 +116,12 @@ impl Restore<'_> {
         let hold_all = || parts.iter().try_for_each(|&part| hold(part));
         thread::scope(|scope| {
             // It goes on past a lost part, so that the next save knows of all that it must send again.
-            let download =
-                || parallel::for_each(MAX_DOWNLOADS, &parts, |&part| is_held(part).map(drop));
+            let download = || {
+                // Parts that are here need only hashing, which must leave a core to the thread that plans.
+                let is_here = parts.iter().all(|&part| cache.has(part));
+                let threads = if is_here { parallel::cores() - 1 } else { MAX_DOWNLOADS };
+                parallel::for_each(threads, &parts, |&part| is_held(part).map(drop))
+            };
             // Without that thread, each part comes when its turn does.
             let _ = thread::Builder::new().spawn_scoped(scope, download);
             let outline = manifest.tree.outline(&read)?;
