@@ -34,15 +34,14 @@ fn what_gnu_tar_writes_is_taken() {
         "--format=gnu -S",
         "--format=pax",
         "--format=pax -S",
+        "--format=pax -S --sparse-version=0.0",
+        "--format=pax -S --sparse-version=0.1",
         "-V label",
         "-g snapshot",
     ] {
         agrees_with_unpacking(&test, &format!("tar {options} -C work -c ."));
     }
     agrees_with_unpacking(&test, "tar --format=v7 -C work -c a link empty");
-    test.shell("tar --format=pax -S --sparse-version=0.1 -c work | digestfs put --tar -")
-        .exits(2)
-        .says("old form");
 }
 
 #[test]
@@ -85,7 +84,7 @@ fn a_tree_goes_out_as_an_archive_and_comes_back_the_same() {
 }
 
 /// Each entry is a kind, a name, and its content or target.
-fn archive(entries: &[(EntryType, &str, &str)]) -> Vec<u8> {
+pub fn archive(entries: &[(EntryType, &str, &str)]) -> Vec<u8> {
     let mut builder = Builder::new(Vec::new());
     for &(kind, name, text) in entries {
         let (mut header, content) = (Header::new_gnu(), if kind.is_file() { text } else { "" });
@@ -101,7 +100,7 @@ fn archive(entries: &[(EntryType, &str, &str)]) -> Vec<u8> {
     builder.into_inner().unwrap()
 }
 
-fn put(sandbox: &Sandbox, bytes: &[u8]) -> Outcome {
+pub fn put(sandbox: &Sandbox, bytes: &[u8]) -> Outcome {
     sandbox.run_with_input(&["put", "--tar", "--pin", "p", "-"], bytes)
 }
 
@@ -135,16 +134,14 @@ fn what_is_no_sound_archive_is_refused_with_the_cause() {
     refuse(&archive(&[(Regular, "a/../../b", "x")]), "\"..\" in a name");
     refuse(&archive(&[(Link, "a", "../b")]), "\"..\" in a name");
     refuse(&archive(&[(Link, "a", "b")]), "no earlier file");
-    refuse(&archive(&[(Symlink, "a", "/etc"), (Regular, "a/b", "x")]), "no directory");
+    refuse(&archive(&[(Symlink, "a", "/etc"), (Regular, "a/b", "x")]), "out of the tree");
     refuse(b"", "empty");
     refuse(b"<html>Sign in</html>", "not a tar archive");
     let mut sound = archive(&[(Regular, "a", "some text"), (Regular, "b", "x")]);
     for length in [512, 515, 600, 1024, 1100, 2048] {
         refuse(&sound[..length], "cut short");
     }
-    test.write("sound", &sound);
-    refuse(&test.shell("gzip < sound").ok().bytes, "gzip -dc");
-    refuse(&zstd::bulk::compress(&sound, 1).unwrap(), "zstd -dc");
+    refuse(b"PK\x03\x04 and so on", "bsdtar");
     sound[1024] ^= 1;
     refuse(&sound, "damaged");
     assert_eq!(test.run(&["pins", "--json"]).ok().stdout, "[]\n");

@@ -19,5 +19,6 @@ mod preserved;
 mod put;
 mod races;
 mod round_trip;
+mod shipped;
 mod toolchains;
 mod tree_mount;

@@ -96,9 +96,19 @@ impl<W: Write> Archive<W> {
             records.extend((fitting < text.len()).then_some((key, text)));
         }
         header.set_cksum();
+        records.extend((properties == Properties::OF_SAVE).then_some(("comment", super::UNDATED)));
         let mut extended = Builder::new(Vec::new());
         extended.append_pax_extensions(records)?;
-        self.out.write_all(extended.get_ref())?;
+        // The crate leaves this header without a name, which BusyBox and Node take for a fault.
+        let (first, body) = extended.get_ref().split_at(super::BLOCK);
+        let mut named = Header::from_byte_slice(first).clone();
+        named.set_path("PaxHeader")?;
+        named.set_mode(0o644);
+        named.set_uid(0);
+        named.set_gid(0);
+        named.set_mtime(0);
+        named.set_cksum();
+        self.out.write_all(&[named.as_bytes(), body].concat())?;
         self.out.write_all(header.as_bytes())
     }
 

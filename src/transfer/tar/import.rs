@@ -1,10 +1,12 @@
-//! Making a tree of a tar stream.
+//! Making a tree of a tar archive.
 
+use std::fs::File;
 use std::io::{BufRead, BufReader, Read};
 use std::path::Path;
 
 use tar::EntryType;
 
+use super::decompress::Stream;
 use super::reader::{Member, Reader};
 use crate::digest::{Blob, CHUNK, Digest};
 use crate::error::{Context, Result, err};
@@ -19,22 +21,44 @@ use crate::tree::{Kind, MAX_DEPTH, MAX_ENTRIES, Properties, Time};
 /// A directory in an incremental archive of GNU tar.
 const LISTED_DIRECTORY: u8 = b'D';
 
+/// Directories that the archive has no entries for. Each takes far more memory than its name takes there.
+const MAX_IMPLIED: u64 = 250_000;
+const MAX_SYMLINKS: usize = 40;
+
+/// What the archive's own bytes and its tree must hash to, and how far it may expand.
+pub(crate) struct Expected {
+    pub archive: Option<Digest>,
+    pub tree: Option<Digest>,
+    pub limit: u64,
+}
+
 /// Stores the archive as a tree with times and modes, as it would be once unpacked.
 pub(crate) fn import(
     sink: &dyn Sink,
-    stream: impl Read,
-    expected: Option<Digest>,
+    archive: File,
+    expected: &Expected,
     progress: &dyn Progress,
 ) -> Result<Digest> {
-    let mut reader = Reader::new(BufReader::with_capacity(CHUNK, stream));
-    let mut tree = Growing { root: implied_directory(), entries: 0 };
-    while let Some(member) = reader.next_member()? {
-        let name = String::from_utf8_lossy(&member.path);
-        tree.add(sink, &mut reader, &member)
-            .map_err(|error| error.about(format_args!("{name:?}")))?;
-        progress.advance();
+    let Stream { bytes, is_compressed, writer } =
+        Stream::open(archive, expected.archive, expected.limit)?;
+    let mut reader = Reader::new(BufReader::with_capacity(CHUNK, bytes), is_compressed);
+    let mut tree = Growing { root: implied_directory(), entries: 0, implied: 0 };
+    let mut read = || {
+        while let Some(member) = reader.next_member()? {
+            let name = String::from_utf8_lossy(&member.path);
+            tree.add(sink, &mut reader, &member)
+                .map_err(|error| error.about(format_args!("{name:?}")))?;
+            progress.advance();
+        }
+        Ok(())
+    };
+    let read = read();
+    // A fault of the compression or of the hash is the cause of whatever the tar stream then looked like.
+    if read.is_ok() || reader.has_ended || expected.archive.is_some() {
+        drop(reader);
+        writer.finish()?;
     }
-    import_messages(sink, tree.root, Path::new("."), expected)
+    read.and_then(|()| import_messages(sink, tree.root, Path::new("."), expected.tree))
 }
 
 /// One that the archive has no entry for. Its time is fixed, so that the tree's digest is.
@@ -45,6 +69,7 @@ fn implied_directory() -> Sketch {
 struct Growing {
     root: Sketch,
     entries: u64,
+    implied: u64,
 }
 
 impl Growing {
@@ -54,12 +79,14 @@ impl Growing {
         reader: &mut Reader<impl BufRead>,
         member: &Member,
     ) -> Result<()> {
-        let (path, properties) =
-            (components(&member.path)?, Properties::new(member.modified, member.mode));
-        let is_file = matches!(
-            member.kind,
-            EntryType::Regular | EntryType::Continuous | EntryType::GNUSparse
-        );
+        let path = self.resolve(components(&member.path)?)?;
+        let path = Vec::from_iter(path.iter().map(String::as_str));
+        let properties = match member.is_undated {
+            true => Properties::OF_SAVE,
+            false => Properties::new(member.modified, member.mode),
+        };
+        // As POSIX asks, a type that is not known is that of a file.
+        let is_file = !b"123456DAEIMN".contains(&member.kind.as_byte());
         let node = match member.kind {
             // Before POSIX, a slash at the end made a directory.
             kind if kind.is_dir()
@@ -91,6 +118,32 @@ impl Growing {
         Ok(())
     }
 
+    /// Where `path` leads through the symlinks that the archive has had so far. Its last name is not followed.
+    fn resolve(&self, path: Vec<&str>) -> Result<Vec<String>> {
+        let (mut pending, mut links) = (Vec::from_iter(path.into_iter().rev()), 0..MAX_SYMLINKS);
+        // Each name, with its directory if the tree has that yet.
+        let mut way = Vec::<(&str, Option<&Sketch>)>::new();
+        let outside = || {
+            err!(
+                Invalid,
+                "it lies behind a symlink that loops or leads out of the tree; make the archive again"
+            )
+        };
+        while let Some(name) = pending.pop() {
+            let here = way.last().map_or(Some(&self.root), |&(_, directory)| directory);
+            match here.and_then(|here| here.entries.get(name)) {
+                _ if name == ".." => drop(way.pop().ok_or_else(outside)?),
+                Some(Node::Known(Kind::Symlink(target), _)) if !pending.is_empty() => {
+                    links.next().filter(|_| !target.starts_with('/')).ok_or_else(outside)?;
+                    pending.extend(target.rsplit('/').filter(|name| !matches!(*name, "" | ".")));
+                }
+                Some(Node::Directory(below)) => way.push((name, Some(below))),
+                _ => way.push((name, None)),
+            }
+        }
+        Ok(way.into_iter().map(|(name, _)| name.into()).collect())
+    }
+
     /// The directory at `path`, made if need be. With `replaces`, in place of anything else there.
     fn directory(&mut self, path: &[&str], replaces: bool) -> Result<&mut Sketch> {
         if path.len() > MAX_DEPTH {
@@ -101,6 +154,7 @@ impl Growing {
         for (depth, &name) in (1..).zip(path) {
             let node = here.entries.entry(name.into()).or_insert_with(|| {
                 self.entries += 1;
+                self.implied += u64::from(!replaces || depth < path.len());
                 Node::Directory(implied_directory())
             });
             if replaces && depth == path.len() && !matches!(node, Node::Directory(_)) {
@@ -114,6 +168,12 @@ impl Growing {
             };
             here = below;
         }
+        if self.implied > MAX_IMPLIED {
+            return Err(err!(
+                Invalid,
+                "the archive is past the limit of 250,000 directories that it has no entries for"
+            ));
+        }
         if self.entries > MAX_ENTRIES {
             return Err(err!(Invalid, "it takes the tree past its limit of 10 million entries"));
         }
@@ -122,16 +182,18 @@ impl Growing {
 
     /// What a hard link to `target` stands for.
     fn copy_of(&self, target: &[u8]) -> Result<Node> {
-        let path = components(target).map_err(|error| error.about("its target"))?;
+        let path = components(target)
+            .and_then(|it| self.resolve(it))
+            .map_err(|error| error.about("its target"))?;
         let find = || {
             let (name, parents) = path.split_last()?;
-            let parent = parents.iter().try_fold(&self.root, |here, &name| {
-                match here.entries.get(name)? {
+            let parent = parents.iter().try_fold(&self.root, |here, name| {
+                match here.entries.get(&**name)? {
                     Node::Directory(below) => Some(below),
                     _ => None,
                 }
             })?;
-            match parent.entries.get(*name)? {
+            match parent.entries.get(&**name)? {
                 Node::Known(kind, properties) => Some(Node::Known(kind.clone(), *properties)),
                 _ => None,
             }

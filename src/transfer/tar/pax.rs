@@ -6,6 +6,21 @@ use crate::tree::Time;
 
 pub(super) type Records = HashMap<Vec<u8>, Vec<u8>>;
 
+/// The offsets and lengths of a sparse file's pieces, with commas between them.
+pub(super) const SPARSE_MAP: &str = "GNU.sparse.map";
+/// Only these are kept, so that headers cannot pile up.
+const KEYS: [&str; 9] = [
+    "path",
+    "linkpath",
+    "size",
+    "mtime",
+    "comment",
+    "GNU.sparse.name",
+    "GNU.sparse.realsize",
+    "GNU.sparse.size",
+    SPARSE_MAP,
+];
+
 /// Each is `LENGTH KEY=VALUE` and a newline. A value may have newlines too, which the `tar` crate's own
 /// parser takes for its end.
 pub(super) fn parse(mut bytes: &[u8]) -> Option<Records> {
@@ -15,7 +30,13 @@ pub(super) fn parse(mut bytes: &[u8]) -> Option<Records> {
         let record = bytes.split_off(..number(&bytes[..space])?.try_into().ok()?)?;
         let mut halves =
             record.get(space + 1..)?.strip_suffix(b"\n")?.splitn(2, |&byte| byte == b'=');
-        records.insert(halves.next()?.into(), halves.next()?.into());
+        let (key, value) = (halves.next()?, halves.next()?);
+        if matches!(key, b"GNU.sparse.offset" | b"GNU.sparse.numbytes") {
+            // The oldest form repeats these two.
+            records.entry(SPARSE_MAP.into()).or_default().extend(value.iter().chain(b","));
+        } else if KEYS.iter().any(|known| known.as_bytes() == key) {
+            records.insert(key.into(), value.into());
+        }
     }
     Some(records)
 }

@@ -4,6 +4,7 @@
 //! a stream that was cut for a whole one, and reads headers of any length into memory.
 
 use std::io::{self, BufRead, Read, Take};
+use std::rc::Rc;
 
 use tar::{EntryType, GnuExtSparseHeader, GnuSparseHeader, Header};
 
@@ -18,15 +19,14 @@ const LONGEST_HEADER: u64 = 16 << 20;
 /// GNU tar leaves all its numbers empty.
 const VOLUME_LABEL: u8 = b'V';
 
+/// Solaris had extended headers before POSIX gave them a letter.
+const SOLARIS_HEADER: u8 = b'X';
+/// No name or number in a header for all members is longer.
+const LONGEST_GLOBAL: usize = 4096;
+
 /// How a stream starts that is something else, and the command that makes a tar stream of it.
-const COMPRESSED: [(&[u8], &str, &str); 6] = [
-    (b"\x1f\x8b", "gzip", "gzip -dc"),
-    (b"\xfd7zXZ", "xz", "xz -dc"),
-    (b"\x28\xb5\x2f\xfd", "zstd", "zstd -dc"),
-    (b"BZh", "bzip2", "bzip2 -dc"),
-    (b"\x04\x22\x4d\x18", "lz4", "lz4 -dc"),
-    (b"PK\x03\x04", "zip", "bsdtar -cf - @-"),
-];
+const OTHER_FORMATS: [(&[u8], &str, &str); 2] =
+    [(b"\x04\x22\x4d\x18", "lz4", "lz4 -dc"), (b"PK\x03\x04", "zip", "bsdtar -cf - @-")];
 
 pub(super) struct Member {
     pub kind: EntryType,
@@ -34,6 +34,7 @@ pub(super) struct Member {
     pub link: Vec<u8>,
     pub mode: u32,
     pub modified: Time,
+    pub is_undated: bool,
     /// With its holes.
     pub size: u64,
     /// The offset and length of each piece that the stream has.
@@ -44,8 +45,12 @@ pub(super) struct Reader<R> {
     /// Limited to what is left of the current member.
     stream: Take<R>,
     padding: u64,
-    global: Records,
+    global: Rc<Records>,
     has_begun: bool,
+    /// Whether the stream would have failed if it had been cut, so that it needs no mark at its end.
+    is_checked: bool,
+    /// Whether the stream has been read to its end.
+    pub has_ended: bool,
 }
 
 fn damaged(what: &str) -> Error {
@@ -57,12 +62,19 @@ fn cut_short() -> Error {
 }
 
 impl<R: BufRead> Reader<R> {
-    pub fn new(stream: R) -> Self {
-        Self { stream: stream.take(0), padding: 0, global: Records::new(), has_begun: false }
+    pub fn new(stream: R, is_checked: bool) -> Self {
+        Self {
+            stream: stream.take(0),
+            padding: 0,
+            global: Rc::default(),
+            has_begun: false,
+            is_checked,
+            has_ended: false,
+        }
     }
 
     pub fn next_member(&mut self) -> Result<Option<Member>> {
-        let mut records = self.global.clone();
+        let mut records = Records::new();
         while let Some(header) = self.next_header()? {
             if header.entry_type().as_byte() == VOLUME_LABEL {
                 continue;
@@ -73,6 +85,7 @@ impl<R: BufRead> Reader<R> {
                 EntryType::GNULongName => &b"path"[..],
                 EntryType::GNULongLink => b"linkpath",
                 EntryType::XHeader | EntryType::XGlobalHeader => b"",
+                _ if kind.as_byte() == SOLARIS_HEADER => b"",
                 _ => return self.member(&header, stored, &records).map(Some),
             };
             if stored > LONGEST_HEADER {
@@ -81,15 +94,16 @@ impl<R: BufRead> Reader<R> {
             self.begin(stored);
             let mut body = self.bytes(stored)?;
             if !long_name.is_empty() {
-                body.pop_if(|last| *last == 0);
+                body.truncate(body.iter().position(|&byte| byte == 0).unwrap_or(body.len()));
                 records.insert(long_name.into(), body);
                 continue;
             }
             let parsed = pax::parse(&body).ok_or_else(|| damaged("a bad pax header"))?;
-            if kind == EntryType::XGlobalHeader {
-                self.global.extend(parsed.clone());
+            match kind {
+                EntryType::XGlobalHeader => Rc::make_mut(&mut self.global)
+                    .extend(parsed.into_iter().filter(|(_, it)| it.len() <= LONGEST_GLOBAL)),
+                _ => records.extend(parsed),
             }
-            records.extend(parsed);
         }
         // Whoever writes the rest must not get a broken pipe.
         io::copy(self.stream.get_mut(), &mut io::sink()).cannot(|| "read it").map(|_| None)
@@ -105,6 +119,7 @@ impl<R: BufRead> Reader<R> {
     pub fn explain(&mut self, error: Error) -> Error {
         let has_ended =
             self.stream.limit() > 0 && self.stream.fill_buf().is_ok_and(<[u8]>::is_empty);
+        self.has_ended |= has_ended;
         if has_ended { cut_short() } else { error }
     }
 
@@ -116,6 +131,7 @@ impl<R: BufRead> Reader<R> {
     fn bytes(&mut self, len: u64) -> Result<Vec<u8>> {
         let mut bytes = Vec::new();
         self.stream.by_ref().take(len).read_to_end(&mut bytes).cannot(|| "read it")?;
+        self.has_ended |= (bytes.len() as u64) < len;
         if (bytes.len() as u64) < len { Err(cut_short()) } else { Ok(bytes) }
     }
 
@@ -123,17 +139,20 @@ impl<R: BufRead> Reader<R> {
     fn next_header(&mut self) -> Result<Option<Header>> {
         self.stream.set_limit(self.stream.limit().saturating_add(self.padding));
         io::copy(&mut self.stream, &mut io::sink()).cannot(|| "read it")?;
+        let is_member_whole = self.stream.limit() <= self.padding;
         self.begin(BLOCK as u64);
         let mut block = Vec::new();
         self.stream.read_to_end(&mut block).cannot(|| "read it")?;
         let is_first = !std::mem::replace(&mut self.has_begun, true);
-        if block == [0; BLOCK] {
+        self.has_ended |= block.len() < BLOCK;
+        let may_end = self.is_checked && is_member_whole && !is_first;
+        if block == [0; BLOCK] || may_end && block.iter().all(|&byte| byte == 0) {
             return Ok(None);
         }
         if let Some(header) = parse_header(&block) {
             return Ok(Some(header));
         }
-        Err(match COMPRESSED.iter().find(|(start, ..)| block.starts_with(start)) {
+        Err(match OTHER_FORMATS.iter().find(|(start, ..)| block.starts_with(start)) {
             _ if !is_first && block.len() < BLOCK => cut_short(),
             _ if !is_first => damaged("a bad header"),
             Some((_, name, command)) => {
@@ -146,13 +165,19 @@ impl<R: BufRead> Reader<R> {
                 err!(Invalid, "it is empty; check the command that writes it")
             }
             None => {
-                err!(Invalid, "it is not a tar archive; if it is compressed, decompress it first")
+                err!(
+                    Invalid,
+                    "it is not a tar archive; if it is compressed, it must be with gzip, xz, zstd or bzip2"
+                )
             }
         })
     }
 
     fn member(&mut self, header: &Header, stored: u64, records: &Records) -> Result<Member> {
-        let record = |key: &str| records.get(key.as_bytes()).filter(|value| !value.is_empty());
+        let global = self.global.clone();
+        let record = |key: &str| {
+            records.get(key.as_bytes()).or(global.get(key.as_bytes())).filter(|it| !it.is_empty())
+        };
         let number =
             |key| record(key).map(|it| pax::number(it).ok_or_else(|| damaged("a bad size")));
         let stored = number("size").unwrap_or(Ok(stored))?;
@@ -169,21 +194,25 @@ impl<R: BufRead> Reader<R> {
             link: link.unwrap_or_default(),
             mode: header.mode().map_err(|_| damaged("a bad mode"))?,
             modified: modified.ok_or_else(|| damaged("a bad time"))?,
+            is_undated: header.entry_type().is_dir()
+                && record("comment").is_some_and(|it| it == super::UNDATED),
             size: stored,
             pieces: vec![[0, stored]],
         };
         if member.kind == EntryType::GNUSparse {
             (member.size, member.pieces) = self.gnu_map(header)?;
         }
-        // A directory has no content, whatever its size says.
-        self.begin(if member.kind == EntryType::Directory { 0 } else { stored });
+        // A link, a device, a directory or a FIFO has no content, whatever its size says.
+        self.begin(if (b'1'..=b'6').contains(&member.kind.as_byte()) { 0 } else { stored });
         if let Some(size) = number("GNU.sparse.realsize") {
             (member.size, member.pieces) = (size?, self.pax_map()?);
-        } else if record("GNU.sparse.size").is_some() {
-            return Err(err!(
-                Invalid,
-                "it has a sparse file in an old form; make it with --sparse-version=1.0"
-            ));
+        } else if let Some(size) = number("GNU.sparse.size") {
+            let map =
+                record(pax::SPARSE_MAP).into_iter().flat_map(|map| map.split(|&byte| byte == b','));
+            let numbers: Option<Vec<u64>> =
+                map.filter(|text| !text.is_empty()).map(pax::number).collect();
+            (member.size, member.pieces) =
+                (size?, numbers.ok_or_else(|| damaged("a bad sparse map"))?.as_chunks().0.into());
         }
         Ok(member)
     }
@@ -225,9 +254,22 @@ impl<R: BufRead> Reader<R> {
 }
 
 /// `None` unless `block` has the checksum of a header.
-fn parse_header(block: &[u8]) -> Option<Header> {
-    let header = Header::from_byte_slice(<&[u8; BLOCK]>::try_from(block).ok()?);
-    let mut summed = header.clone();
-    summed.set_cksum();
-    (header.cksum().ok()? == summed.cksum().ok()?).then_some(summed)
+pub(super) fn parse_header(block: &[u8]) -> Option<Header> {
+    let mut header = Header::from_byte_slice(<&[u8; BLOCK]>::try_from(block).ok()?).clone();
+    let stated = header.cksum().ok()?;
+    let fields = header.as_old_mut();
+    fields.cksum.fill(b' ');
+    // Some old programs summed signed bytes.
+    let sums = header
+        .as_bytes()
+        .iter()
+        .fold([0, 0], |[plain, signed], &it| [plain + i64::from(it), signed + i64::from(it as i8)]);
+    // Nx, for one, leaves numbers blank.
+    let fields = header.as_old_mut();
+    for field in [&mut fields.mode[..], &mut fields.size, &mut fields.mtime] {
+        if field.iter().all(|byte| matches!(byte, 0 | b' ')) {
+            field[0] = b'0';
+        }
+    }
+    sums.contains(&stated.into()).then_some(header)
 }
