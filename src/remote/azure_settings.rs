@@ -6,7 +6,7 @@ use object_store::azure::{
 
 use super::backend::{Attempt, Failure};
 use super::cloud::{Cloud, no_retries};
-use super::cloud_transport::{Cures, Transport, fits_header, is_endpoint, malformed};
+use super::cloud_transport::{Cures, Transport, fits_header, is_endpoint, is_on, malformed};
 use super::connect::Connector;
 use crate::address::{Bucket, Login};
 
@@ -92,7 +92,7 @@ fn read(from: &Connector) -> Attempt<MicrosoftAzureBuilder> {
     }
 
     let has = |setting| builder.get_config_value(&setting).is_some();
-    let is_on = |setting| builder.get_config_value(&setting).is_some_and(|value| value == "true");
+    let is_on = |setting| is_on(builder.get_config_value(&setting));
     let is_principal = has(Setting::ClientId)
         && has(Setting::AuthorityId)
         && (has(Setting::ClientSecret) || has(Setting::FederatedTokenFile));
@@ -103,6 +103,10 @@ fn read(from: &Connector) -> Attempt<MicrosoftAzureBuilder> {
             || from.instance_credentials;
     match (has(Setting::AccountName), has(Setting::Endpoint)) {
         _ if is_on(Setting::UseEmulator) => Ok(builder),
+        // This is never sent. Without it, the client would ask the metadata service.
+        (true, _) if is_on(Setting::SkipSignature) => {
+            Ok(builder.with_bearer_token_authorization("none"))
+        }
         (true, _) if has_credentials => Ok(builder),
         // Only a key's signature has the account's name in it.
         (false, true) if has_credentials && !has(Setting::AccessKey) => {

@@ -146,6 +146,14 @@ impl<S: ObjectStore + MultipartStore, C> Backend for Cloud<S, C> {
         }
         let id = self.store.create_multipart(&path).await.map_err(failure)?;
         let outcome = self.put_parts(&path, &id, source, width).await;
+        // On Azure, another host's commit of the same object discards this one's blocks.
+        if outcome.as_ref().is_err_and(|failure| failure.to_string().contains("InvalidBlockList"))
+            && matches!(key, Key::Object(_))
+            && let Ok(found) = self.store.head(&path).await
+            && found.size == source.size()
+        {
+            return Ok(Receipt::Stored);
+        }
         if outcome.is_err() {
             let abort = async { self.store.abort_multipart(&path, &id).await.map_err(failure) };
             if let Err(cause) = within(ABORT_WITHIN, abort).await {

@@ -1,20 +1,21 @@
 //! Carrying `object_store`'s requests over our own [`Wire`], which notices stalls, and judging errors
 //! before their text, which may quote a secret, is kept.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock, Weak};
 
 use async_trait::async_trait;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use http::request::Parts;
 use http_body_util::BodyExt;
 use md5::{Digest as _, Md5};
-use object_store::ClientOptions;
+use object_store::aws::{AwsAuthorizer, AwsCredential, AwsCredentialProvider};
 use object_store::client::{
     HttpClient, HttpConnector, HttpError, HttpErrorKind, HttpRequest, HttpResponse,
     HttpResponseBody, HttpService,
 };
-use reqwest::header::{AUTHORIZATION, HeaderValue};
+use object_store::{ClientOptions, CredentialProvider};
+use reqwest::header::{AUTHORIZATION, HeaderMap, HeaderValue};
 use reqwest::{Method, Response, StatusCode};
 use url::Url;
 
@@ -41,6 +42,8 @@ struct Shared {
     role_token: Option<(Url, Option<HeaderValue>)>,
     /// Set once the bucket has asked for them, as one with Object Lock does.
     sends_checksums: AtomicBool,
+    /// To sign a request again once it has a checksum.
+    credentials: OnceLock<Weak<dyn CredentialProvider<Credential = AwsCredential>>>,
 }
 
 impl Transport {
@@ -50,7 +53,13 @@ impl Transport {
         role_token: Option<(Url, Option<HeaderValue>)>,
     ) -> Self {
         let wire = Wire::new(environment);
-        Self(Arc::new(Shared { wire, cures, role_token, sends_checksums: false.into() }))
+        Self(Arc::new(Shared {
+            wire,
+            cures,
+            role_token,
+            sends_checksums: false.into(),
+            credentials: OnceLock::new(),
+        }))
     }
 
     pub fn wire(&self) -> &Wire {
@@ -67,10 +76,40 @@ impl Transport {
         if with_checksum && head.method == Method::PUT {
             let checksum = BASE64_STANDARD.encode(Md5::digest(payload));
             headers.insert("content-md5", checksum.try_into().map_err(|_| self.unsendable())?);
+            headers = self.sign_again(head, headers, payload).await?;
         }
         let mut request = reqwest::Request::new(head.method.clone(), url);
         *request.headers_mut() = headers;
         self.0.wire.send(request, (!head.method.is_safe()).then_some(Source::Bytes(payload))).await
+    }
+
+    pub fn sign_with(&self, credentials: &AwsCredentialProvider) {
+        self.0.credentials.get_or_init(|| Arc::downgrade(credentials));
+    }
+
+    /// AWS, unlike MinIO, refuses a checksum that the signature does not cover.
+    async fn sign_again(
+        &self,
+        head: &Parts,
+        headers: HeaderMap,
+        payload: &[u8],
+    ) -> Attempt<HeaderMap> {
+        // `Credential=KEY/DATE/REGION/s3/aws4_request, ...`
+        let scope = wire::header(&head.headers, AUTHORIZATION)
+            .and_then(|it| it.split_once("/aws4_request"));
+        let mut names = scope.map_or("", |(scope, _)| scope).rsplit('/');
+        let provider = self.0.credentials.get().and_then(Weak::upgrade);
+        let (Some(service), Some(region), Some(provider)) = (names.next(), names.next(), provider)
+        else {
+            return Ok(headers);
+        };
+        let credential = provider.get_credential().await.map_err(failure)?;
+        let mut request = HttpRequest::from_parts(head.clone(), payload.to_vec().into());
+        *request.headers_mut() = headers;
+        AwsAuthorizer::new(&credential, service, region)
+            .try_authorize(&mut request, None)
+            .map_err(failure)?;
+        Ok(request.into_parts().0.headers)
     }
 
     fn unsendable(&self) -> Failure {
@@ -147,6 +186,7 @@ impl Transport {
             | "BadDigest"
             | "XAmzContentSHA256Mismatch"
             | "NoSuchUpload"
+            | "InvalidBlockList"
             | "InvalidPart" => Failure::Transient(answer),
             "SlowDown" | "SlowDownRead" | "SlowDownWrite" | "ServerBusy" => {
                 Failure::Throttled(answer, wire::retry_after(response.headers()))
@@ -205,6 +245,13 @@ impl HttpConnector for Transport {
 /// Whether the client, which panics otherwise, can put `value` in a header.
 pub(super) fn fits_header(value: &str) -> bool {
     !value.is_empty() && value.bytes().all(|byte| byte.is_ascii_graphic())
+}
+
+/// As the client reads a flag.
+pub(super) fn is_on(value: Option<String>) -> bool {
+    value.is_some_and(|value| {
+        ["1", "true", "on", "yes", "y"].contains(&&*value.to_ascii_lowercase())
+    })
 }
 
 pub(super) fn is_endpoint(value: &str) -> bool {

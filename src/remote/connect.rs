@@ -51,7 +51,9 @@ impl Connector {
         let environment = std::env::vars_os()
             .filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)))
             .filter(|(name, _)| {
-                name.starts_with("AWS_") || name.starts_with("AZURE_") || name == TOKEN
+                name.starts_with("AWS_")
+                    || name.starts_with("AZURE_")
+                    || [TOKEN, "IDENTITY_ENDPOINT"].contains(&&**name)
             })
             .filter(|(name, _)| other_owner.is_none() || OtherOwner::may_see(name))
             .filter(|(_, value)| !value.is_empty())

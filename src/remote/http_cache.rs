@@ -56,8 +56,6 @@ impl HttpCache {
         })
     }
 
-    /// Follows redirects here rather than in the client, which cannot send a streamed body twice
-    /// and turns a PUT into a GET after a 303.
     async fn send(
         &self,
         method: Method,
@@ -65,8 +63,38 @@ impl HttpCache {
         span: Option<Span>,
         source: Option<Source<'_>>,
     ) -> Attempt<Response> {
+        self.send_to(self.url_of(key), method, route, span, source).await
+    }
+
+    fn url_of(&self, key: Key) -> Url {
         let mut url = self.base.clone();
         url.set_path(&format!("{}/{key}", self.base.path().trim_end_matches('/')));
+        url
+    }
+
+    /// A strict WebDAV server takes no PUT until MKCOL has made each directory above it. One that is there
+    /// already is refused, so only the next PUT tells.
+    async fn make_parents(&self, key: Key, route: Route) -> Attempt<()> {
+        let (url, mkcol) = (self.url_of(key), Method::from_bytes(b"MKCOL").unwrap_or_default());
+        for (end, _) in url.path().match_indices('/').skip(1) {
+            let mut parent = url.clone();
+            parent.set_path(&url.path()[..=end]);
+            wire::complaint(&mut self.send_to(parent, mkcol.clone(), route, None, None).await?)
+                .await;
+        }
+        Ok(())
+    }
+
+    /// Follows redirects here rather than in the client, which cannot send a streamed body twice
+    /// and turns a PUT into a GET after a 303.
+    async fn send_to(
+        &self,
+        mut url: Url,
+        method: Method,
+        route: Route,
+        span: Option<Span>,
+        source: Option<Source<'_>>,
+    ) -> Attempt<Response> {
         for _ in 0..=MOST_REDIRECTS {
             let mut request = Request::new(method.clone(), url.clone());
             if let Some(value) = &self.authorization
@@ -163,6 +191,12 @@ impl Backend for HttpCache {
 
     async fn put(&self, key: Key, source: Source<'_>, _: usize, route: Route) -> Attempt<Receipt> {
         let mut response = self.send(Method::PUT, (key, route), None, Some(source)).await?;
+        if response.status() == StatusCode::CONFLICT
+            && wire::retry_after(response.headers()).is_none()
+        {
+            self.make_parents(key, route).await?;
+            response = self.send(Method::PUT, (key, route), None, Some(source)).await?;
+        }
         let complaint = wire::complaint(&mut response).await;
         match response.status().as_u16() {
             // A look afterwards would take a name's old value for its new one.

@@ -30,6 +30,8 @@ mod upload;
 mod wire;
 
 use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Instant;
 
 use parking_lot::Mutex;
 
@@ -41,6 +43,7 @@ pub(crate) use self::connect::is_credential;
 use self::pace::Pace;
 pub(crate) use self::retry::BRIEF;
 use self::retry::{Attempts, Effort};
+use self::runtime::STALL;
 use self::trust::Trusted;
 pub use self::upload::Source;
 use crate::address::Address;
@@ -62,6 +65,9 @@ pub struct Remote {
     link: OnceLock<Attempt<Trusted>>,
     pace: Pace,
     outage: Mutex<Option<String>>,
+    gives_up_soon: AtomicBool,
+    /// Whether it has given up on a remote that was silent.
+    has_given_up: AtomicBool,
 }
 
 impl Remote {
@@ -78,6 +84,8 @@ impl Remote {
             link: OnceLock::new(),
             pace: Pace::new(16),
             outage: Mutex::default(),
+            gives_up_soon: false.into(),
+            has_given_up: false.into(),
         }
     }
 
@@ -89,6 +97,11 @@ impl Remote {
     /// Sets how many requests may be under way at once.
     pub fn set_transfers(&self, most: usize) {
         self.pace.set_most(most);
+    }
+
+    /// From now on, one request that meets ten seconds of silence is the last.
+    pub fn give_up_soon(&self) {
+        self.gives_up_soon.store(true, Relaxed);
     }
 
     /// The size that the remote claims for `key`, or `None` for a miss.
@@ -169,6 +182,9 @@ impl Remote {
 
     /// Asks the remote, even during an outage, to see whether it answers as a cache does.
     pub fn probe(&self, _: Wait) -> Result<()> {
+        if let Some(cause) = self.outage().filter(|_| self.has_given_up.load(Relaxed)) {
+            return Err(self.explain(Failure::Unusable(cause)));
+        }
         self.probe_within(Attempts::new(Effort::Probe)).map_err(|failure| self.explain(failure))
     }
 
@@ -201,10 +217,11 @@ impl Remote {
         mut attempt: impl FnMut(&Trusted, &mut Attempts) -> Attempt<T>,
     ) -> Result<T> {
         let effort = if wait.is_brief { Effort::Brief } else { Effort::Full };
-        let admit = || match self.outage().filter(|_| wait.is_brief) {
-            Some(cause) => Err(Failure::Unusable(format!("it is down: {cause}"))),
-            None => Ok(()),
-        };
+        let admit =
+            || match self.outage().filter(|_| wait.is_brief || self.has_given_up.load(Relaxed)) {
+                Some(cause) => Err(Failure::Unusable(format!("it is down: {cause}"))),
+                None => Ok(()),
+            };
         let (refuse, mut attempts) =
             (|failure| self.explain(failure).about(key), Attempts::new(effort));
         attempts.route = wait.route.through(self.store);
@@ -213,13 +230,23 @@ impl Remote {
                 admit().and_then(|()| self.pace.enter(wait.is_brief, &mut attempts.deadline));
             let pass = pass.and_then(|pass| admit().map(|()| pass)).map_err(refuse)?;
             attempts.progressed();
-            let outcome = self.link().and_then(|link| attempt(link, &mut attempts));
+            let (began, outcome) =
+                (Instant::now(), self.link().and_then(|link| attempt(link, &mut attempts)));
             drop(pass);
             match outcome {
                 Ok(value) => {
                     self.record(None);
                     self.pace.note_success();
                     return Ok(value);
+                }
+                Err(failure @ Failure::Transient(_))
+                    if self.gives_up_soon.load(Relaxed)
+                        && began.elapsed() >= STALL
+                        && self.pace.last_success() < Some(began) =>
+                {
+                    self.record(Some(&failure));
+                    self.has_given_up.store(true, Relaxed);
+                    return Err(refuse(failure));
                 }
                 Err(failure) if attempts.back_off(&failure, &self.pace) => {
                     log::debug!("remote {}: {key}: {failure}; trying again", self.address());

@@ -75,7 +75,7 @@ impl Attempts {
 
     /// What was gained is kept, so the failures until now no longer count.
     pub fn renew(&mut self) {
-        *self = Self { deadline: self.deadline, ..Self::new(self.effort) };
+        *self = Self { deadline: self.deadline, route: self.route, ..Self::new(self.effort) };
     }
 
     /// After a failed attempt, pauses and returns true if another is allowed.

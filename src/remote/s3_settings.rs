@@ -5,7 +5,7 @@ use reqwest::header::HeaderValue;
 
 use super::backend::{Attempt, Failure};
 use super::cloud::{Cloud, no_retries};
-use super::cloud_transport::{Cures, Transport, fits_header, is_endpoint, malformed};
+use super::cloud_transport::{Cures, Transport, fits_header, is_endpoint, is_on, malformed};
 use super::connect::Connector;
 use crate::address::{Bucket, Login};
 
@@ -36,6 +36,7 @@ pub(super) fn connect(
     let builder = builder.with_bucket_name(&bucket.name).with_retry(no_retries());
     let store = builder.with_http_connector(transport.clone()).build();
     let store = store.map_err(|_| malformed("an AWS_* variable"))?;
+    transport.sign_with(store.credentials());
     Ok(Cloud::new(store.credentials().clone(), store, transport, &bucket.prefix))
 }
 
@@ -78,10 +79,14 @@ fn read(from: &Connector) -> Attempt<AmazonS3Builder> {
     let web_identity = has(Setting::WebIdentityTokenFile) && has(Setting::RoleArn);
     match (has(Setting::AccessKeyId), has(Setting::SecretAccessKey)) {
         (true, true) => Ok(builder),
+        // These are never sent. Without any, the client would ask the metadata service.
+        (false, false) if is_on(builder.get_config_value(&Setting::SkipSignature)) => {
+            Ok(builder.with_access_key_id("none").with_secret_access_key("none"))
+        }
         (false, false) if web_identity || from.instance_credentials => Ok(builder),
         _ => Err(Failure::Unusable(
             "no credentials for S3; set both AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or \
-             neither and use this machine's role with `digestfs config instance-credentials true`"
+             neither and use this machine's role with `digestfs config instance-credentials true`; for a public bucket, set AWS_SKIP_SIGNATURE=true"
                 .into(),
         )),
     }

@@ -113,7 +113,8 @@ impl Wire {
         mut request: Request,
         source: Option<Source<'_>>,
     ) -> Attempt<Response> {
-        let client = match self.clients.lock().entry(Route::to(request.url())) {
+        let route = Route::to(request.url());
+        let client = match self.clients.lock().entry(route) {
             Entry::Occupied(entry) => entry.get().clone(),
             Entry::Vacant(entry) => {
                 let client = entry.key().client(self.ca_bundle.as_deref())?;
@@ -123,7 +124,13 @@ impl Wire {
         // Without this, a server is free to compress.
         request.headers_mut().insert(ACCEPT_ENCODING, HeaderValue::from_static("identity"));
         let execute = async |request| {
-            let response = client.execute(request).await.map_err(broken)?;
+            let response = client.execute(request).await.map_err(|error| {
+                // A server that has dropped one idle connection has mostly dropped all, and each would cost a try.
+                if !error.is_connect() {
+                    self.clients.lock().remove(&route);
+                }
+                broken(error)
+            })?;
             self.has_seen_page.fetch_or(is_page(&response), Ordering::Relaxed);
             Ok(response)
         };

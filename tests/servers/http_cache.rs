@@ -175,6 +175,11 @@ impl HttpCache {
     }
 
     /// Forgets every fault. Answers that are already held stay held.
+    /// Hangs up on the next request of each connection that is open now, as a restarted proxy does.
+    pub fn forget_connections(&self) {
+        self.state().connections.clear();
+    }
+
     pub fn heal(&self) {
         self.state().rules.clear();
     }
@@ -215,18 +220,21 @@ fn accept(listener: &TcpListener, state: &Arc<Mutex<State>>) {
         thread::spawn(move || {
             let _ = connection.set_nodelay(true);
             let mut client = BufReader::new(connection);
-            while let Ok(true) = serve(&mut client, &state) {}
+            while let Ok(true) = serve(&mut client, id, &state) {}
             state.lock().unwrap().connections.remove(&id);
         });
     }
 }
 
 /// Answers one request, and says whether the connection can take another.
-fn serve(client: &mut BufReader<TcpStream>, state: &Mutex<State>) -> io::Result<bool> {
+fn serve(client: &mut BufReader<TcpStream>, id: usize, state: &Mutex<State>) -> io::Result<bool> {
     let request = Request::read(client)?;
     let upload = request.read_body(client)?;
     let (fault, entry, takes_ranges) = {
         let mut state = state.lock().unwrap();
+        if !state.connections.contains_key(&id) {
+            return Ok(false);
+        }
         state.log.push(request.clone());
         let mut rules = state.rules.iter_mut().filter(|rule| rule.times > 0);
         let fault = rules.find(|rule| matches(&request, &rule.method, &rule.target)).map(|rule| {

@@ -80,3 +80,17 @@ fn azurite_reports_a_wrong_key_and_a_missing_container() {
         assert_fails(fetch(&remote, key()), Unavailable, words);
     }
 }
+
+#[test]
+#[ignore = "needs Azurite"]
+fn azurite_takes_one_large_object_from_two_hosts_at_once() {
+    let server = Azurite::start();
+    let address = format!("az://{}:{}@{}", Azurite::ACCOUNT, Azurite::KEY, Azurite::CONTAINER);
+    let bytes = vec![1; 40 << 20];
+    let push = || {
+        let remote = remote(&address, &[("AZURE_STORAGE_ENDPOINT", &server.endpoint())]);
+        remote.put(FULL, key(), crate::remote::Source::Bytes(&bytes)).unwrap();
+        assert_eq!(remote.size(FULL, key()).unwrap(), Some(bytes.len() as u64));
+    };
+    std::thread::scope(|scope| (0..2).for_each(|_| drop(scope.spawn(push))));
+}

@@ -86,3 +86,41 @@ fn a_long_body_that_is_cut_is_fetched_again() {
     assert!(fetch(&remote, key()).unwrap() == Some(bytes));
     assert_eq!(server.count("GET", ""), 2);
 }
+
+#[test]
+fn a_strict_webdav_server_is_told_to_make_the_directories() {
+    let server = HttpCache::start();
+    server.fail_times(1, "PUT", "", Fault::Status(409));
+    server.fail("MKCOL", "", Fault::Status(201));
+    let remote = remote(&format!("{}/ci", server.url()), &[]);
+    remote.put(FULL, key(), Source::Bytes(BYTES)).unwrap();
+    let made = server.requests().into_iter().filter(|request| request.method == "MKCOL");
+    assert_eq!(Vec::from_iter(made.map(|request| request.target)), ["/ci/", "/ci/cas/"]);
+    assert_eq!(fetch(&remote, key()).unwrap().unwrap(), BYTES);
+}
+
+#[test]
+fn idle_connections_that_the_server_has_dropped_cost_one_try() {
+    let (server, remote) = http();
+    let gate = server.hold("HEAD", "");
+    std::thread::scope(|scope| {
+        (0..12).for_each(|_| drop(scope.spawn(|| remote.size(FULL, key()).unwrap())));
+        gate.await_arrivals(12);
+        gate.open();
+    });
+    server.heal();
+    server.forget_connections();
+    assert_eq!(remote.size(brief(), key()).unwrap(), Some(BYTES.len() as u64));
+}
+
+#[test]
+fn a_resumed_download_keeps_its_route() {
+    let (server, remote) = http();
+    server.take_ranges();
+    server.fail_times(1, "GET", "", Fault::CutAfter(5));
+    let wait = FULL.along(crate::route::Route::NONE.through(7));
+    assert_eq!(remote.get(wait, key(), drain).unwrap().unwrap(), BYTES);
+    let requests = server.requests();
+    let routes = Vec::from_iter(requests.iter().map(|request| request.header("digestfs-route")));
+    assert!(routes.len() == 2 && routes[0].is_some() && routes[0] == routes[1], "{routes:?}");
+}

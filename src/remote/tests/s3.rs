@@ -153,6 +153,7 @@ fn a_bucket_that_wants_checksums_gets_them_from_then_on() {
     }
     let last = server.requests().into_iter().rfind(|request| request.method == "PUT").unwrap();
     assert_eq!(last.header("content-md5"), Some("kAFQmDzST7DWlj99KOF/cg=="));
+    assert!(last.header("authorization").unwrap().contains("content-md5;"));
 }
 
 #[test]
@@ -256,4 +257,18 @@ fn minio_reports_a_wrong_secret_and_a_missing_bucket() {
             );
         }
     }
+}
+
+#[test]
+fn a_public_bucket_needs_no_keys_if_that_is_said() {
+    let (server, _) = s3();
+    let url = server.url();
+    let variables = [
+        ("AWS_ENDPOINT_URL", &*url),
+        ("AWS_METADATA_ENDPOINT", &*url),
+        ("AWS_SKIP_SIGNATURE", "true"),
+    ];
+    assert_eq!(fetch(&remote("s3://bucket", &variables), key()).unwrap().unwrap(), BYTES);
+    let [request] = &server.requests()[..] else { panic!("{:?}", server.requests()) };
+    assert_eq!(request.header("authorization"), None);
 }
