@@ -23,6 +23,8 @@ pub(crate) const KEYS: [&str; 9] = [
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Config {
     pub max_size: Option<u64>,
+    /// Whether eviction keeps the cache no larger than the free space beside it.
+    pub is_size_auto: bool,
     /// `None` is the default, which depends on the filesystem's size.
     pub min_free: Option<u64>,
     pub max_age: Option<Duration>,
@@ -39,6 +41,7 @@ impl Default for Config {
     fn default() -> Self {
         Self {
             max_size: None,
+            is_size_auto: true,
             min_free: None,
             max_age: None,
             sync: true,
@@ -78,6 +81,7 @@ impl Config {
     /// A setting's value, in a form that it can be set to. Credentials are left out.
     pub fn get(&self, key: &str) -> Result<serde_json::Value> {
         Ok(match key {
+            "max-size" if self.is_size_auto => "auto".into(),
             "max-size" => self.max_size.into(),
             "min-free" => self.min_free.map_or("default".into(), Into::into),
             "max-age" => self.max_age.map(|age| humantime::format_duration(age).to_string()).into(),
@@ -93,12 +97,15 @@ impl Config {
 
     fn set(&mut self, key: &str, typed: &str) -> Result<()> {
         let typed = typed.trim();
-        if typed.eq_ignore_ascii_case("default") {
+        if is_default(key, typed) {
             return check_key(key);
         }
         let given = Some(typed).filter(|typed| !typed.eq_ignore_ascii_case("none"));
         let parsed = match key {
-            "max-size" => given.map(parse_size).transpose().map(|size| self.max_size = size),
+            "max-size" => given
+                .map(parse_size)
+                .transpose()
+                .map(|size| (self.max_size, self.is_size_auto) = (size, false)),
             "min-free" => given.map_or(Ok(0), parse_size).map(|size| self.min_free = Some(size)),
             "max-age" => given.map(parse_time).transpose().map(|age| self.max_age = age),
             "sync" => parse_flag(typed).map(|flag| self.sync = flag),
@@ -115,6 +122,10 @@ impl Config {
     }
 }
 
+fn is_default(key: &str, typed: &str) -> bool {
+    typed.eq_ignore_ascii_case("default") || key == "max-size" && typed.eq_ignore_ascii_case("auto")
+}
+
 /// Whether the first release would refuse this setting.
 pub(crate) fn needs_format_2(key: &str, typed: &str) -> bool {
     let mut config = Config::default();
@@ -128,7 +139,7 @@ pub(crate) fn edit(text: &str, key: &str, typed: &str) -> Result<String> {
     let typed = typed.trim();
     Config::default().set(key, typed)?;
     let mut document: DocumentMut = read_document(text)?.into_mut();
-    if typed.eq_ignore_ascii_case("default") {
+    if is_default(key, typed) {
         document.remove(key);
     } else {
         let mut value = parse_flag(typed).map_or_else(|_| Value::from(typed), Value::from);

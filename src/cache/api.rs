@@ -230,6 +230,6 @@ impl Source for Cache {
     }
 
     fn directory(&self, digest: Digest) -> Result<Arc<Directory>> {
-        self.parts.directories.get(*WAIT, None, digest)
+        self.parts.directories.get(*WAIT, None, (digest, None))
     }
 }

@@ -36,7 +36,7 @@ impl Backfill {
         messages.extend(self.save_list.objects()?.into_iter().map(|part| (part, None)));
         for shard in 0..=u8::MAX {
             for digest in self.objects.in_shard(shard)? {
-                let Some(origin) = messages.get(&digest).copied().unwrap_or(Some(Origin::File))
+                let Some(origin) = messages.get(&digest).copied().unwrap_or(Some(Origin::Tool))
                 else {
                     continue;
                 };
@@ -52,8 +52,8 @@ impl Backfill {
         Ok(())
     }
 
-    /// How each message goes up. One whose tree is not all here stays, since nothing goes before what
-    /// it points to. Nothing records which objects are messages, so this goes by their bytes.
+    /// How each message goes up. Nothing records which objects are messages, so this goes by their
+    /// bytes. One whose tree is not all here may well be somebody's file, and goes up as that.
     fn messages(&self, wait: Wait) -> Result<HashMap<Digest, Option<Origin>>> {
         let (mut messages, mut whole) = (HashMap::new(), HashMap::new());
         for shard in 0..=u8::MAX {
@@ -62,7 +62,6 @@ impl Backfill {
                 if start.is_some_and(|start| tree::may_start_message(&start))
                     && let Ok(Some((directory, _))) = tree::load(wait, &self.objects, digest)
                 {
-                    messages.insert(digest, None);
                     whole.extend(
                         self.children(wait, &directory)?.map(|children| (digest, children)),
                     );

@@ -36,12 +36,12 @@ pub(crate) struct Directories {
 }
 
 impl Directories {
-    /// A directory of the tree at `root`, if that is known.
+    /// A directory of the tree at `root`, if that is known. Its parent gives its size.
     pub fn get(
         &self,
         budget: Budget,
         root: Option<Digest>,
-        digest: Digest,
+        (digest, size): (Digest, Option<u64>),
     ) -> Result<Arc<Directory>> {
         if let Some(directory) = self.decoded.get(digest) {
             return Ok(directory);
@@ -50,7 +50,7 @@ impl Directories {
             let wait = budget.remote()?;
             let _hold = self.locks.hold_object(*wait, digest)?;
             root.map_or(Ok(()), |root| self.unpacker.fetch_around(wait, root, digest))?;
-            self.fetcher.fetch_message(wait, digest)?;
+            self.fetcher.fetch_message(wait, digest, size)?;
             return self.load(wait, digest);
         }
         let loaded = match budget.turn(Line::Check(digest.prefix())) {
@@ -69,7 +69,7 @@ impl Directories {
         }
         let was_here = self.objects.stat(digest)?.is_some();
         let mut loaded = tree::load(wait, &self.objects, digest)?;
-        if loaded.is_none() && was_here && self.fetcher.fetch_message(wait, digest)? {
+        if loaded.is_none() && was_here && self.fetcher.fetch_message(wait, digest, None)? {
             loaded = tree::load(wait, &self.objects, digest)?;
         }
         Ok(self.keep(digest, loaded.ok_or_else(|| missing(Id::Tree(digest)))?.0))

@@ -50,31 +50,38 @@ impl Fetcher {
         Ok(size.map(|size| Blob { digest, size: size.min(i64::MAX as u64) }))
     }
 
-    /// Brings the object here if the remote has it, and says whether it is here then. It is thought to
-    /// have `size` bytes.
+    /// Brings the object here if the remote has it, and says whether it is here then. It has at most `size`
+    /// bytes, if that is known.
     pub fn fetch(&self, wait: Wait, digest: Digest, size: Option<u64>) -> Result<bool> {
-        self.fetch_within(wait.afresh(), digest, size, u64::MAX)
+        match self.fetch_within(wait.afresh(), digest, size.unwrap_or(u64::MAX)) {
+            Err(error) if error.kind() == ErrorKind::NotATree => {
+                self.remote_state.note_bad_copy(digest);
+                Err(err!(
+                    Unavailable,
+                    "the remote has wrong bytes for {digest}: more than the {} that are due",
+                    size.unwrap_or(0)
+                ))
+            }
+            fetched => fetched,
+        }
     }
 
     /// As [`Self::fetch`], for a tree's message, which is no tree if it is too long.
-    pub fn fetch_message(&self, wait: Wait, digest: Digest) -> Result<bool> {
-        self.fetch_within(wait.afresh(), digest, None, tree::MAX_MESSAGE)
+    pub fn fetch_message(&self, wait: Wait, digest: Digest, size: Option<u64>) -> Result<bool> {
+        match size.filter(|&size| size <= tree::MAX_MESSAGE) {
+            Some(size) => self.fetch(wait, digest, Some(size)),
+            None => self.fetch_within(wait.afresh(), digest, tree::MAX_MESSAGE),
+        }
     }
 
-    fn fetch_within(
-        &self,
-        wait: Wait,
-        digest: Digest,
-        size: Option<u64>,
-        limit: u64,
-    ) -> Result<bool> {
+    fn fetch_within(&self, wait: Wait, digest: Digest, limit: u64) -> Result<bool> {
         // So that no removal comes between the request and the publication.
         let _hold = self.locks.hold_object(*wait, digest)?;
         let item = RemoteItem::Object(digest);
         let is_here = || Ok(self.objects.size(*wait, digest)?.is_some());
         let receive = |body: &mut Body| match body.announced() {
             Some(size) if size > limit => Err(err!(NotATree, "{digest} is too long to be a tree")),
-            announced => self.receive(wait, body, item, announced.or(size).unwrap_or(limit)),
+            announced => self.receive(wait, body, item, announced.unwrap_or(limit)),
         };
         if self.upstream.would_ask(*wait, item) {
             self.transfers.once(wait, Direction::Down, item, is_here, || {

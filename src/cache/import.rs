@@ -1,7 +1,7 @@
 //! Taking in many objects at once, for `put`.
 
 use std::io::{self, Read};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use derive_new::new;
 use parking_lot::Mutex;
@@ -42,6 +42,9 @@ pub(crate) struct Import {
     most_bytes: u64,
     /// Protects all that was committed, if it is to stay together as a tree.
     claim: Option<Mutex<Claim>>,
+    /// Whether the uploads that were waiting before it began leave it room. Its own do not count, since
+    /// nothing may send them before it ends.
+    backlog: OnceLock<Result<()>>,
     /// The last commit, for the sake of its holds. Or why a commit failed: it had other callers'
     /// objects in it too, so the last one must not report success.
     committed: Mutex<Result<Batch>>,
@@ -99,6 +102,7 @@ impl Imports {
             most_objects,
             most_bytes,
             claim: claim.map(Mutex::new),
+            backlog: OnceLock::new(),
             committed,
         })
     }
@@ -123,8 +127,13 @@ impl Import {
 
     /// Takes all that `writer` has.
     pub fn adopt(&self, writer: Writer, origin: Origin, expected: Option<Digest>) -> Result<Blob> {
+        self.check_backlog(origin)?;
         let (blob, one) = writer.into_batch(self.wait, expected, origin)?;
         self.push(one, origin).map(|()| blob)
+    }
+
+    fn check_backlog(&self, origin: Origin) -> Result<()> {
+        self.backlog.get_or_init(|| self.imports.publisher.check_backlog(origin)).clone()
     }
 
     fn push(&self, one: Batch, origin: Origin) -> Result<()> {
@@ -193,6 +202,7 @@ impl Sink for Import {
         origin: Origin,
         expected: Option<Digest>,
     ) -> Result<Blob> {
+        self.check_backlog(origin)?;
         let mut writer = self.imports.writers.begin(self.caller);
         self.writing(&mut writer, |writer| writer.expect(self.wait, size))?;
         let mut buffer = vec![0; size.map_or(CHUNK, |size| (size as usize).clamp(1, CHUNK))];

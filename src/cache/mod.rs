@@ -186,13 +186,13 @@ impl Cache {
         let uploader = wire!(Uploader: objects, names, uploads, events, remote_state, upstream, transfers, room, checks, packer, manifests, save_list);
         let jobs = wire!(Jobs: store, collector);
         let saves = wire!(Saves: manifests, save_list, save_keys, uploader, spaces, jobs);
-        let tool_keys = wire!(ToolKeys: names, spaces, entries, loader, catalog, readers);
+        let tool_keys = wire!(ToolKeys: locks, names, spaces, entries, loader, catalog, readers);
         let tools = wire!(Tools: session, tokens, spaces, catalog, tool_keys);
         let own_names = wire!(OwnNames: names);
         let relay = wire!(Relay: names, upstream, entries, own_names, catalog, resolver, manifests, save_list, save_keys);
         let reasons = wire!(Reasons: store, upstream, surveys, expander, save_list);
         let inspector = wire!(Inspector: store, collector, upstream);
-        let operations = wire!(Operations: events, upgrade, upstream, catalog, resolver, name_editor, uploader, backfill, inspector, reasons, saves, tools);
+        let operations = wire!(Operations: store, upstream, catalog, resolver, name_editor, uploader, backfill, inspector, reasons, saves, tools);
         let Store { anchors, marks, .. } = &*store;
         let parts = Parts {
             exports: wire!(Exports: root, locks, limits, objects, uses, anchors, marks, checks, trees),

@@ -19,14 +19,13 @@ use super::{Caller, Request, Response, Session};
 use crate::error::{Line, Result, err};
 use crate::handover;
 use crate::progress::Progress;
-use crate::store::{EventCursor, Events, Upgrade};
+use crate::store::{EventCursor, Store};
 use crate::wait::{Budget, Wait};
 
 #[derive(new)]
 #[new(visibility = "pub(super)")]
 pub(crate) struct Operations {
-    events: Arc<Events>,
-    upgrade: Arc<Upgrade>,
+    store: Arc<Store>,
     upstream: Arc<Upstream>,
     catalog: Arc<Catalog>,
     resolver: Arc<Resolver>,
@@ -41,7 +40,11 @@ pub(crate) struct Operations {
 
 impl Operations {
     pub fn resume_events(&self, session: &Session, cursor: &EventCursor) {
-        *session.events.lock() = Some(self.events.reader_at(cursor));
+        *session.events.lock() = Some(self.store.events.reader_at(cursor));
+    }
+
+    pub fn resume_claim(&self, session: &Session, number: u64) -> Result<()> {
+        self.store.claims.resume(number).map(|claim| session.resume_claim(claim))
     }
 
     /// The right to wait as `request` may have to. What is costly takes turns.
@@ -55,6 +58,19 @@ impl Operations {
     }
 
     pub fn run(
+        &self,
+        wait: Wait,
+        session: &Session,
+        caller: Caller,
+        request: &Request,
+        progress: &dyn Progress,
+    ) -> Result<Response> {
+        let response = self.answer(wait, session, caller, request, progress);
+        session.gather(wait, &self.store.claims);
+        response
+    }
+
+    fn answer(
         &self,
         wait: Wait,
         session: &Session,
@@ -85,7 +101,7 @@ impl Operations {
             &Request::Why(id) => {
                 return Ok(Response::Why(self.reasons.why(wait, caller, id)?.into()));
             }
-            Request::Upgrade => self.upgrade.require(*wait)?,
+            Request::Upgrade => self.store.upgrade.require(*wait)?,
             &Request::Has { id, local } => {
                 let wait = if local { wait.locally().disk()? } else { wait };
                 return self.catalog.has(wait, id).map(Response::Found);
@@ -105,7 +121,7 @@ impl Operations {
                 handover::commit();
                 let mut reader = session.events.lock();
                 return reader
-                    .get_or_insert_with(|| self.events.reader())
+                    .get_or_insert_with(|| self.store.events.reader())
                     .read()
                     .map(Response::Events);
             }

@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use derive_new::new;
 use serde::{Deserialize, Serialize};
@@ -15,6 +16,8 @@ use super::upstream::Upstream;
 use super::writer::Published;
 use crate::digest::{Blob, Digest};
 use crate::error::{Result, err};
+use crate::namespace::Format;
+use crate::parallel;
 use crate::store::{
     self, Counter, Counters, Domain, FileId, LockKey, Locks, MAPPABLE_SIZE, Objects, RemoteItem,
     StoredFile, Uses,
@@ -177,6 +180,49 @@ impl Readers {
                     || self.upstream.would_ask(budget, RemoteItem::Object(digest))
             }
         })
+    }
+
+    /// Whether every blob that the name's `content` mentions is sound here, or on the remote. If so, each counts
+    /// as used: Bazel takes a hit without its outputs, and fails the build if one is gone when it needs it.
+    pub fn renew_outputs(&self, budget: Budget, format: &Format, content: Digest) -> Result<bool> {
+        let read = |digest: Digest, budget: Budget| match digest {
+            Digest::EMPTY => Ok(Some(Vec::new())),
+            _ if self.fetcher.size(budget, digest)?.is_none_or(|size| size > format.longest) => {
+                Ok(None)
+            }
+            _ => {
+                let file = self.sound_file(budget, digest, Some(format.longest), Rigour::AsSet)?;
+                file.map(|file| file.read(0, usize::MAX)).transpose()
+            }
+        };
+        let Some(content) = read(content, budget.locally())? else { return Ok(false) };
+        let (mut outputs, lists) = (format.mentions)(&content);
+        for &list in &lists {
+            let Some(list) = read(list, budget)? else { return Ok(false) };
+            outputs.append(&mut (format.listed)(&list));
+        }
+        let mut absent = Vec::new();
+        for digest in outputs.into_iter().chain(lists) {
+            // First, so that a collector spares what is then found.
+            self.uses.record(digest);
+            if !self.is_sound(budget.locally(), digest)? {
+                absent.push(digest);
+            }
+        }
+        let are_all_found = AtomicBool::new(true);
+        let threads = if absent.is_empty() || !self.upstream.is_set() {
+            1
+        } else {
+            budget.remote().map(|_| self.upstream.width())?
+        };
+        parallel::for_each(threads, absent, |digest| {
+            if are_all_found.load(Ordering::Relaxed) && self.fetcher.size(budget, digest)?.is_none()
+            {
+                are_all_found.store(false, Ordering::Relaxed);
+            }
+            Ok(())
+        })?;
+        Ok(are_all_found.into_inner())
     }
 
     fn read(&self, budget: Budget, blob: Blob, offset: u64, len: usize) -> Result<Vec<u8>> {

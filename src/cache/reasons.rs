@@ -16,7 +16,7 @@ use crate::digest::Digest;
 use crate::error::Result;
 use crate::id::Id;
 use crate::remote::Key;
-use crate::store::{ClaimReader, Event, Store};
+use crate::store::{Event, Store};
 use crate::wait::Wait;
 
 const MOST_EVENTS: usize = 10;
@@ -152,18 +152,15 @@ impl Reasons {
         let (mut pins, mut holders) = (self.live_pins(wait)?, holders(&self.store)?);
         let mut covering = HashSet::new();
         for whole in HashSet::<Id>::from_iter(
-            pins.iter().map(|it| it.id).chain(holders.iter().map(|it| it.id)),
+            pins.iter().map(|it| it.id).chain(holders.iter().map(|&(id, _)| id)),
         ) {
             if members_of(wait, &self.store, whole)?.contains(&id.digest()) {
                 covering.insert(whole);
             }
         }
         pins.retain(|pin| covering.contains(&pin.id));
-        holders.retain(|holder| covering.contains(&holder.id));
-        let mut claims = ClaimReader::default();
-        claims.refresh(&self.store.claims)?;
-        holders.extend(claims.claimant(id.digest()).map(|process| Holder::new(id, process)));
-        Ok((pins, holders))
+        holders.retain(|(id, _)| covering.contains(id));
+        Ok((pins, holders.into_iter().map(|(id, process)| Holder::new(id, process)).collect()))
     }
 
     fn kernel_mounts(&self, wait: Wait, id: Id) -> Result<Vec<String>> {

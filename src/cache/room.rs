@@ -52,7 +52,7 @@ impl Room {
                     false => "nothing more can be evicted".to_owned(),
                 };
                 return Err(error.cure(format_args!(
-                    "{cause}: `digestfs status` shows what is pinned, held or staged; unpin \
+                    "{cause}: `digestfs status` shows what is pinned, held, staged or waiting for upload; unpin \
                      something, or raise max-size"
                 )));
             }

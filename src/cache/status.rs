@@ -13,8 +13,8 @@ use crate::error::Result;
 use crate::gc::{Collector, Cover};
 use crate::id::{Id, Name};
 use crate::store::{
-    Area, Cause, Counter, Domain, LockKey, MountInfo, Process, Record, ServerInfo, SpaceCounts,
-    Store,
+    Area, Cause, ClaimReader, Counter, Domain, LockKey, MountInfo, Process, Record, ServerInfo,
+    SpaceCounts, Store,
 };
 use crate::wait::Wait;
 
@@ -25,6 +25,8 @@ pub(crate) struct Status {
     pub objects: u64,
     pub usage_bytes: u64,
     pub max_size: Option<u64>,
+    #[serde(default)]
+    pub max_size_auto: bool,
     pub free_bytes: u64,
     pub min_free: u64,
     pub max_age_seconds: Option<u64>,
@@ -62,7 +64,10 @@ pub(crate) struct Status {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Holder {
-    pub id: Id,
+    /// A process with many holds has one entry, which only counts them.
+    pub id: Option<Id>,
+    #[serde(default)]
+    pub count: usize,
     pub pid: u32,
     pub command: Option<String>,
 }
@@ -84,7 +89,20 @@ pub(crate) struct Listed {
 
 impl Holder {
     pub(super) fn new(id: Id, process: Process) -> Self {
-        Self { id, pid: process.pid, command: process.command() }
+        Self { id: Some(id), count: 1, pid: process.pid, command: process.command() }
+    }
+
+    fn by_process(holds: &[(Id, Process)]) -> Vec<Self> {
+        const MOST_LISTED: usize = 8;
+        let mut holds = holds.to_vec();
+        holds.sort_by_key(|(_, process)| process.pid);
+        let entries = |holds: &[(Id, Process)]| match *holds {
+            [(id, process), ..] if holds.len() > MOST_LISTED => {
+                vec![Self { id: None, count: holds.len(), ..Self::new(id, process) }]
+            }
+            _ => holds.iter().map(|&(id, process)| Self::new(id, process)).collect(),
+        };
+        holds.chunk_by(|(_, one), (_, next)| one.pid == next.pid).flat_map(entries).collect()
     }
 }
 
@@ -118,8 +136,10 @@ impl Inspector {
         let mut pins = store.names.read_pins(wait)?;
         pins.retain(|(_, pin)| !pin.is_expired());
         let (mut counted, kernel_mounts) = (HashSet::new(), store.anchors.mounts()?);
-        let held =
-            holders.iter().map(|it| it.id).chain(kernel_mounts.iter().map(|it| Id::Tree(it.root)));
+        let held = holders
+            .iter()
+            .map(|&(id, _)| id)
+            .chain(kernel_mounts.iter().map(|it| Id::Tree(it.root)));
         let (hits, misses) =
             (store.counters.get(Counter::Hits), store.counters.get(Counter::Misses));
         let downloaded_hits = store.counters.get(Counter::DownloadedHits);
@@ -129,6 +149,7 @@ impl Inspector {
             objects: store.areas.object_count(),
             usage_bytes: space.usage,
             max_size: space.max_size,
+            max_size_auto: store.settings.get().is_size_auto,
             free_bytes: space.free,
             min_free: space.min_free,
             max_age_seconds: store.settings.get().max_age.map(|age| age.as_secs()),
@@ -162,7 +183,7 @@ impl Inspector {
                 .collect(),
             servers: store.session.servers()?,
             spaces: store.spaces.all(),
-            holders,
+            holders: Holder::by_process(&holders),
             pins: pins.iter().map(|(name, pin)| Pin::new(name, pin)).collect(),
             broken_pins: self.collector.broken_pins(wait)?,
             upload_queue: store.areas.entries(Area::Uploads),
@@ -226,7 +247,7 @@ impl Inspector {
 }
 
 /// The local objects and trees that processes hold. For a mount, it names the jobs.
-pub(super) fn holders(store: &Store) -> Result<Vec<Holder>> {
+pub(super) fn holders(store: &Store) -> Result<Vec<(Id, Process)>> {
     let (mut holders, openers) = (Vec::new(), store.locks.openers());
     for (domain, id) in [(Domain::Tree, Id::Tree as fn(Digest) -> Id), (Domain::Object, Id::Object)]
     {
@@ -238,11 +259,25 @@ pub(super) fn holders(store: &Store) -> Result<Vec<Holder>> {
         for (shard, held) in by_shard {
             for digest in store.objects.in_shard(shard)? {
                 let processes = held.get(&LockKey::of(domain, digest).number());
-                holders
-                    .extend(processes.into_iter().flatten().map(|&it| Holder::new(id(digest), it)));
+                holders.extend(processes.into_iter().flatten().map(|&it| (id(digest), it)));
             }
         }
     }
+    // A hold is handed on from a lock to a claim, so this order cannot miss it.
+    let mut claims = ClaimReader::default();
+    claims.refresh(&store.claims)?;
+    for (key, process, prefixes) in claims.claims() {
+        let processes = openers.behind(key, process);
+        for shard in HashSet::<u8>::from_iter(prefixes.iter().map(|prefix| (prefix >> 56) as u8)) {
+            let mut digests = store.objects.in_shard(shard)?;
+            digests.retain(|digest| prefixes.contains(&digest.prefix()));
+            for &process in &processes {
+                holders.extend(digests.iter().map(|&digest| (Id::Object(digest), process)));
+            }
+        }
+    }
+    let mut seen = HashSet::new();
+    holders.retain(|&(id, process)| seen.insert((id, process.pid)));
     Ok(holders)
 }
 

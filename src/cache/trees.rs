@@ -1,6 +1,7 @@
 //! Whether a tree is present, holding it, and bringing all of it here.
 
 use std::cell::RefCell;
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -17,6 +18,7 @@ use crate::error::{Error, ErrorKind, Line, Result, err};
 use crate::id::Id;
 use crate::progress::Progress;
 use crate::store::{Domain, Limits, LockKey, Locks, Objects, RemoteItem, Upgrade};
+use crate::tree::Kind;
 use crate::tree::Properties;
 use crate::wait::{Asks, Budget, Wait};
 use crate::{parallel, tree};
@@ -72,7 +74,8 @@ impl Trees {
             let mut survey = self.surveys.current(wait, root, suffices)?;
             if survey.first_gap() == Some(root) && self.upstream.would_ask(budget, item) {
                 let _root = self.locks.hold_object(*wait, root)?;
-                if !self.fetcher.fetch_message(wait, root)? && budget.asks == Asks::Sparingly {
+                if !self.fetcher.fetch_message(wait, root, None)? && budget.asks == Asks::Sparingly
+                {
                     self.upstream.note_absence(item);
                 }
                 survey = self.surveys.make(wait, root)?;
@@ -234,22 +237,31 @@ impl Trees {
         }
         self.unpacker.fetch_directories(wait, root, &survey.unread_directories)?;
         let survey = self.surveys.make(wait, root)?;
-        let mut level = survey.unread_directories.clone();
-        if level.is_empty() {
+        if survey.unread_directories.is_empty() {
             return Ok(survey);
         }
         // Each walk also enforces the limits on what has come so far.
         for _ in 0..=2 * tree::MAX_DEPTH {
+            let mut sizes = HashMap::new();
+            let load = |digest| {
+                let loaded = tree::load(wait, &self.objects, digest)?;
+                for entry in loaded.iter().flat_map(|(directory, _)| directory.entries()) {
+                    if let Kind::Directory(blob) = entry.kind {
+                        sizes.insert(blob.digest, blob.size);
+                    }
+                }
+                Ok(loaded)
+            };
+            let level = tree::walk(root, load)?.unread;
+            if level.is_empty() {
+                break;
+            }
             parallel::for_each(self.upstream.width(), &level, |&digest| {
-                match self.fetcher.fetch_message(wait, digest)? {
+                match self.fetcher.fetch_message(wait, digest, sizes.get(&digest).copied())? {
                     true => Ok(()),
                     false => Err(incomplete(root, digest)),
                 }
             })?;
-            level = tree::walk(root, |digest| tree::load(wait, &self.objects, digest))?.unread;
-            if level.is_empty() {
-                break;
-            }
         }
         self.surveys.make(wait, root)
     }

@@ -4,6 +4,9 @@ use std::time::{Duration, Instant};
 
 use super::Cache;
 use crate::error::Result;
+use crate::id::Id;
+use crate::namespace::NameKey;
+use crate::progress::Progress;
 use crate::store::Area;
 use crate::wait::Wait;
 
@@ -36,6 +39,7 @@ pub(crate) struct Upkeep {
     audit: Chore,
     recount: Chore,
     sweep: Chore,
+    share: Chore,
     memory: Chore,
     areas_recounted: usize,
     /// Set while trimming or uploading fails, to pace the next try.
@@ -75,6 +79,7 @@ impl Upkeep {
             None => 60 * SECOND,
         };
         self.sweep.run_if_due(period, "sweeping", || collector.sweep(wait));
+        self.share.run_if_due(SECOND / 4, "evicting", || collector.leave_half(wait, SECOND));
         self.memory.run_if_due(10 * SECOND, "freeing memory", || collector.forget_idle());
     }
 
@@ -161,6 +166,25 @@ impl Cache {
         if self.collector.has_evicted() || self.store.limits.space()?.shortfall(0) > 0 {
             self.collector.trim(wait)?;
         }
-        Ok(())
+        self.collector.leave_half(wait, Duration::from_secs(600))
+    }
+
+    /// Sends what a command has just stored and named, unless a mount or a server drains the queue.
+    pub(crate) fn upload_own(
+        &self,
+        wait: Wait,
+        ids: &[Id],
+        names: &[NameKey],
+        progress: &dyn Progress,
+    ) -> Result<()> {
+        let session = &self.store.session;
+        if !self.upstream.takes_uploads()
+            || session.mounts()?.iter().any(|mount| !mount.read_only)
+            || session.servers()?.iter().any(|server| !server.read_only)
+        {
+            return Ok(());
+        }
+        self.uploader.send_ids(wait, ids, progress)?;
+        names.iter().try_for_each(|name| self.uploader.send_now(wait, name))
     }
 }

@@ -261,6 +261,7 @@ impl Writer {
             return Ok(Published { blob, hold: publisher.hold(budget, blob.digest)? });
         };
         let wait = budget.disk()?;
+        publisher.check_backlog(origin)?;
         let (copy, hold) =
             room.with(budget, 0, || publisher.publish(wait, staged.verify(wait)?, origin))?;
         copy.inspect(|&copy| checks.trust(blob.digest, copy));

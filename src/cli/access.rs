@@ -5,13 +5,14 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use super::client::Client;
+use super::output::Bar;
 use super::{Globals, WAIT};
 use crate::cache::{Cache, Caller, Request, Response, SaveRequest, Session};
 use crate::daemon;
 use crate::digest::Digest;
-use crate::error::{Context, Error, Result, err};
+use crate::error::{Context, Error, ErrorKind, Result, err};
 use crate::id::Id;
-use crate::namespace::Namespace;
+use crate::namespace::{NameKey, Namespace};
 use crate::parallel;
 use crate::progress::Progress;
 use crate::store::IfAbsent;
@@ -19,7 +20,7 @@ use crate::transfer::{Sink, Source};
 
 /// Whatever is held through it stays held until it is dropped.
 pub(super) enum Access {
-    Direct(Cache, Session),
+    Direct(Cache, Box<Session>),
     Mounted(Client),
 }
 
@@ -64,7 +65,7 @@ impl Access {
     }
 
     pub fn to(cache: Cache) -> Self {
-        Self::Direct(cache, Session::default())
+        Self::Direct(cache, Box::default())
     }
 
     pub fn store_path(&self) -> &Path {
@@ -162,6 +163,27 @@ impl Access {
         };
         names.sort();
         Ok(names)
+    }
+
+    /// Sends what this command has stored and named, unless a daemon will. In an outage it stays queued.
+    pub fn upload(&self, ids: &[Id], names: &[NameKey]) -> Result<()> {
+        let Self::Direct(cache, _) = self else { return Ok(()) };
+        let sent = cache.upload_own(WAIT, ids, names, &Bar::new("uploading"));
+        match sent {
+            Err(error) if error.kind() == ErrorKind::Unavailable => {
+                log::warn!("it stays queued for a mount or `digestfs push` to upload: {error}");
+                Ok(())
+            }
+            sent => sent,
+        }
+    }
+
+    /// Has a silent remote cost one wait of ten seconds, since the command's work does not depend on it.
+    pub fn give_up_soon(self) -> Self {
+        if let Self::Direct(cache, _) = &self {
+            cache.upstream.remote().inspect(|remote| remote.give_up_soon());
+        }
+        self
     }
 
     /// Does the upkeep that a mount would do in the background. The command's own work is done.

@@ -288,7 +288,7 @@ pub(super) struct Mount {
     /// Refuse all writes
     #[arg(long)]
     pub read_only: bool,
-    /// Admit every user
+    /// Admit every user; with --kernel, let them read what the tree's own modes do not
     #[arg(long)]
     pub allow_other: bool,
     /// Serve this one tree, read-only, as the root of MNT
@@ -297,7 +297,7 @@ pub(super) struct Mount {
     /// Show the tree's entries as this user's and writable by them, for an overlay: NAME, UID or UID:GID
     #[arg(long, value_name = "USER", requires = "tree")]
     pub owner: Option<String>,
-    /// Let the kernel serve the tree to all users, with no daemon, once all its files have been hashed since boot; needs root and Linux 6.5
+    /// Let the kernel serve the tree, with no daemon, once all its files have been hashed since boot; needs root and Linux 6.5
     #[arg(long, requires = "tree", conflicts_with = "metrics_listen")]
     pub kernel: bool,
     /// Let every user write keys that all users and hosts believe
@@ -359,6 +359,7 @@ pub(super) enum Tool {
     #[value(alias = "turborepo")]
     Turbo,
     Nx,
+    Moon,
     Gradle,
     Bazel,
 }
@@ -379,9 +380,15 @@ pub(super) struct Put {
     /// Record the times and permission bits in a directory
     #[arg(long)]
     pub preserve: bool,
-    /// Make a tree, with times and permission bits, of each PATH, which is a plain tar archive
+    /// Make a tree, with times and permission bits, of each PATH, which is a tar archive: plain, gzip, xz, zstd or bzip2
     #[arg(long)]
     pub tar: bool,
+    /// Fail, and set no name, unless the archive itself hashes to this
+    #[arg(long, value_name = "HEX", requires = "tar")]
+    pub archive_sha256: Option<Locator>,
+    /// Leave the upload to a mount, a server or `push`
+    #[arg(long)]
+    pub no_wait: bool,
     /// Files or directories; - is standard input
     #[arg(required = true, value_name = "PATH")]
     pub paths: Vec<PathBuf>,
@@ -506,6 +513,9 @@ pub(super) enum Ref {
         /// Only if the ref points at this
         #[arg(long = "if", value_name = "ID")]
         if_current: Option<Locator>,
+        /// Leave the upload to a mount, a server or `push`
+        #[arg(long)]
+        no_wait: bool,
     },
     /// Print what a ref points at
     Get(NameArg),

@@ -37,7 +37,11 @@ pub(super) fn cached(globals: &Globals, arguments: &Cached) -> Result<u8> {
         true => Access::if_present(globals),
         false => Access::open(globals, IfAbsent::Create).map(Some),
     };
-    let access = access.inspect_err(|error| log::warn!("{error:#}")).ok().flatten();
+    let access = access
+        .inspect_err(|error| log::warn!("{error:#}"))
+        .ok()
+        .flatten()
+        .map(Access::give_up_soon);
     let job = Job::new(globals, subject, access.as_ref())?;
     // Before the command, which may change the files that the key is made from.
     let key = job.key(Some((command, &exclusions)))?;
@@ -71,7 +75,13 @@ pub(super) fn cached(globals: &Globals, arguments: &Cached) -> Result<u8> {
                 .check_unchanged(&job.index)
                 .and_then(|()| restore.check_made(&exclusions, &emptied)))
             .with_context(|| format!("not saving {:?}", key.plain.as_str()))?;
-            save_as(&Access::open(globals, IfAbsent::Create)?, &job, &key, saving, &exclusions)
+            save_as(
+                &Access::open(globals, IfAbsent::Create)?.give_up_soon(),
+                &job,
+                &key,
+                saving,
+                &exclusions,
+            )
         };
         // A command that was told to stop may well exit with 0. And the key's own save, made where no other
         // work lay in its paths, is better than this one would be.

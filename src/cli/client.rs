@@ -15,7 +15,9 @@ use crate::cache::{Request, Response, missing};
 use crate::daemon::TableEntry;
 use crate::digest::{Blob, Digest};
 use crate::error::{Context, Error, Result, err};
-use crate::fs::{CONTROL_BUFFER, CONTROL_IOCTL, CONTROL_VERSION, ControlReply, ControlRequest};
+use crate::fs::{
+    COMMAND_PREFIX, CONTROL_BUFFER, CONTROL_IOCTL, CONTROL_VERSION, ControlReply, ControlRequest,
+};
 use crate::store::Origin;
 use crate::transfer::{Sink, Source, Verified};
 use crate::tree::{Directory, MAX_MESSAGE};
@@ -113,7 +115,8 @@ impl Client {
     /// With room for `size` bytes, so that what cannot fit is refused before anything is evicted.
     fn scratch_file(&self, size: u64) -> Result<NamedTempFile> {
         let staging = self.mount.mount_point.join("staging");
-        let scratch = tempfile::Builder::new().prefix("put-").rand_bytes(16).tempfile_in(staging);
+        let scratch =
+            tempfile::Builder::new().prefix(COMMAND_PREFIX).rand_bytes(16).tempfile_in(staging);
         let scratch = scratch.cannot(|| self.copying())?;
         if size > 1 << 20 {
             fallocate(&scratch, FallocateFlags::KEEP_SIZE, 0, size).cannot(|| self.copying())?;
@@ -125,7 +128,7 @@ impl Client {
         format!("copy it into {:?}", self.mount.mount_point.join("staging"))
     }
 
-    pub fn object_path(&self, digest: Digest) -> PathBuf {
+    fn object_path(&self, digest: Digest) -> PathBuf {
         self.mount.mount_point.join("by-digest").join(digest.to_string())
     }
 

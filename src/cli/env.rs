@@ -17,7 +17,8 @@ use crate::cache::{Grant, Request, Response, ToolRequest};
 use crate::seam;
 use crate::store::IfAbsent;
 
-const BY_VARIABLES: [Tool; 5] = [Tool::Ccache, Tool::Sccache, Tool::Go, Tool::Turbo, Tool::Nx];
+const BY_VARIABLES: [Tool; 6] =
+    [Tool::Ccache, Tool::Sccache, Tool::Go, Tool::Turbo, Tool::Nx, Tool::Moon];
 
 type Variables = Vec<(&'static str, OsString)>;
 
@@ -60,6 +61,10 @@ pub(super) fn env(globals: &Globals, tools: &[Tool], read_only: bool) -> Result<
             (_, Some(server)) => variables.extend(server.variables(tool)),
         }
     }
+    let heeds_proxy = |tool| matches!(tool, &Tool::Sccache | Tool::Turbo | Tool::Nx | Tool::Moon);
+    variables.extend(
+        server.filter(|_| tools.iter().any(heeds_proxy)).iter().flat_map(Server::proxy_exceptions),
+    );
     if globals.json && !variables.is_empty() {
         let fields = variables
             .iter()
@@ -144,16 +149,18 @@ impl Server {
                 |reading, writing| if *read_only { reading } else { writing },
             );
         let variables = match tool {
-            Tool::Ccache => vec![
-                (
-                    "CCACHE_REMOTE_STORAGE",
-                    format!(
-                        "http://digestfs:{token}@{address}/keys/ccache{}",
-                        either("|read-only", "")
-                    ),
-                ),
-                ("CCACHE_REMOTE_ONLY", "true".into()),
-            ],
+            Tool::Ccache => {
+                let storage = format!(
+                    "http://digestfs:{token}@{address}/keys/ccache{}",
+                    either("|read-only", "")
+                );
+                vec![
+                    ("CCACHE_REMOTE_STORAGE", storage.clone()),
+                    // The name before ccache 4.7.
+                    ("CCACHE_SECONDARY_STORAGE", storage),
+                    ("CCACHE_REMOTE_ONLY", "true".into()),
+                ]
+            }
             Tool::Sccache => {
                 vec![
                     ("SCCACHE_WEBDAV_ENDPOINT", format!("{url}/keys/sccache")),
@@ -164,48 +171,57 @@ impl Server {
                 ("TURBO_API", url),
                 ("TURBO_TOKEN", token.clone()),
                 ("TURBO_TEAM", "digestfs".into()),
-                ("TURBO_CACHE", either("remote:r", "remote:rw").into()),
             ],
             Tool::Nx => vec![
                 ("NX_SELF_HOSTED_REMOTE_CACHE_SERVER", url),
                 ("NX_SELF_HOSTED_REMOTE_CACHE_ACCESS_TOKEN", token.clone()),
+            ],
+            Tool::Moon => vec![
+                ("MOON_REMOTE_HOST", url),
+                ("MOON_REMOTE_API", "http".into()),
+                // It takes the name of the variable that has the token.
+                ("MOON_REMOTE_AUTH_TOKEN", "DIGESTFS_MOON_TOKEN".into()),
+                ("DIGESTFS_MOON_TOKEN", token.clone()),
             ],
             Tool::Go | Tool::Gradle | Tool::Bazel => Vec::new(),
         };
         variables.into_iter().map(|(name, value)| (name, value.into())).collect()
     }
 
-    fn gradle_script(&self) -> String {
-        let Self { address, token, read_only } = self;
-        format!(
-            "// Save this as ~/.gradle/init.d/digestfs.gradle, for your eyes only.
-gradle.startParameter.buildCacheEnabled = true
-gradle.settingsEvaluated {{ settings ->
-    settings.buildCache {{
-        local.enabled = false
-        remote(HttpBuildCache) {{
-            url = 'http://{address}/keys/gradle/'
-            allowInsecureProtocol = true
-            push = {}
-            credentials.username = 'digestfs'
-            credentials.password = '{token}'
-        }}
-    }}
-}}
-",
-            !read_only
-        )
+    /// sccache, Turborepo, Nx and moon would send their token to `http_proxy`, even for a loopback address.
+    fn proxy_exceptions(&self) -> Variables {
+        let exceptions = |[name, other]: [&'static str; 2]| {
+            // Tools read one spelling or the other, so setting one must not hide what the user has in the other.
+            let own = [name, other]
+                .into_iter()
+                .filter_map(std::env::var_os)
+                .find(|list| !list.is_empty());
+            let (own, host) = (own.unwrap_or_default(), self.address.ip().to_string());
+            let is_covered =
+                own == "*" || own.to_string_lossy().split(',').any(|it| it.trim() == host);
+            let hosts = [own, if is_covered { "" } else { &host }.into()];
+            (
+                name,
+                Vec::from_iter(hosts.into_iter().filter(|it| !it.is_empty())).join(OsStr::new(",")),
+            )
+        };
+        [["no_proxy", "NO_PROXY"], ["NO_PROXY", "no_proxy"]].map(exceptions).into()
     }
 
+    fn gradle_script(&self) -> String {
+        include_str!("init.gradle")
+            .replace("@ADDRESS@", &self.address.to_string())
+            .replace("@PUSH@", &(!self.read_only).to_string())
+            .replace("@TOKEN@", &self.token)
+    }
+
+    /// The token is in the address, since a header would go to whichever cache a later flag names.
     fn bazelrc(&self) -> String {
         let Self { address, token, read_only } = self;
+        let uploads = if *read_only { "build --remote_upload_local_results=false\n" } else { "" };
         format!(
-            "# Add this to ~/.bazelrc, for your eyes only.
-build --remote_cache=http://{address}
-build \"--remote_header=Authorization=Bearer {token}\"
-build --remote_upload_local_results={}
-",
-            !read_only
+            "# Add this to ~/.bazelrc, for your eyes only.\n\
+             build --remote_cache=http://digestfs:{token}@{address}\n{uploads}"
         )
     }
 }

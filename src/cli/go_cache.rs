@@ -53,10 +53,17 @@ impl Keys for Reached {
         Ok(self.may_write)
     }
 
+    fn root(&self) -> PathBuf {
+        match &self.access {
+            Access::Direct(..) => self.access.store_path().into(),
+            Access::Mounted(client) => client.mount.mount_point.clone(),
+        }
+    }
+
     fn path_of(&self, digest: Digest) -> PathBuf {
         match &self.access {
-            Access::Direct(..) => self.access.store_path().join(object_path(digest)),
-            Access::Mounted(client) => client.object_path(digest),
+            Access::Direct(..) => object_path(digest),
+            Access::Mounted(_) => format!("by-digest/{digest}").into(),
         }
     }
 }

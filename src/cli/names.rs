@@ -36,15 +36,20 @@ pub(super) fn unpin(globals: &Globals, name: Name) -> Result<u8> {
 
 pub(super) fn reference(globals: &Globals, command: Ref) -> Result<u8> {
     match command {
-        Ref::Set { name, id, ttl, if_absent, if_current } => change(globals, |access| {
+        Ref::Set { name, id, ttl, if_absent, if_current, no_wait } => {
+            let access = Access::open(globals, IfAbsent::Fail)?.give_up_soon();
             let condition = match if_current {
                 Some(current) => Condition::Is(access.resolve(&current)?),
                 None if if_absent => Condition::Absent,
                 None => Condition::None,
             };
             let (key, target) = (NameKey::new(Namespace::REFS, name.name), access.resolve(&id)?);
-            Ok(Request::WriteName(NameWrite { key, target, ttl: ttl.ttl, condition }))
-        }),
+            let write = NameWrite { key: key.clone(), target, ttl: ttl.ttl, condition };
+            access.request(Request::WriteName(write), &Bar::new("fetching"))?;
+            let sent = if no_wait { Ok(()) } else { access.upload(&[], &[key]) };
+            access.settle();
+            Ok(sent.map(|()| YES)?)
+        }
         Ref::Rm(name) => {
             change(globals, |_| Ok(Request::RemoveName(NameKey::new(Namespace::REFS, name.name))))
         }

@@ -21,28 +21,32 @@ use crate::namespace::{NameKey, Namespace};
 use crate::parallel;
 use crate::progress::Progress;
 use crate::store::IfAbsent;
+use crate::transfer::tar::Expected;
 use crate::transfer::{self, Sink};
 
 /// Fewer files than this are published in the order given.
 const MANY: usize = 64;
 
 pub(super) fn put(globals: &Globals, arguments: &Put) -> Result<u8> {
-    let Put { expect, pin, reference, ttl, preserve, tar, paths } = arguments;
+    let Put { expect, pin, reference, ttl, preserve, tar, archive_sha256, no_wait, paths } =
+        arguments;
     let names: Vec<_> = (pin.clone().map(|name| NameKey::new(Namespace::PINS, name)).into_iter())
         .chain(reference.clone().map(|name| NameKey::new(Namespace::REFS, name)))
         .collect();
-    if paths.len() > 1 && (expect.is_some() || !names.is_empty()) {
+    if paths.len() > 1 && (expect.is_some() || archive_sha256.is_some() || !names.is_empty()) {
         bail!(
-            "--expect, --pin and --ref take one PATH, not {}; run put once for each",
+            "--expect, --archive-sha256, --pin and --ref take one PATH, not {}; run put once for each",
             paths.len()
         );
     }
     if ttl.ttl.is_some() && names.is_empty() {
         bail!("--ttl says when a name expires; give --pin or --ref with it");
     }
-    let access = Access::open(globals, IfAbsent::Create)?;
+    let access = Access::open(globals, IfAbsent::Create)?.give_up_soon();
     let expect = expect.as_ref().map(|id| access.resolve(id)).transpose()?;
     let (expected, bar) = (expect.map(|id| id.digest()), Bar::new("storing"));
+    let archive =
+        archive_sha256.as_ref().map(|id| access.resolve(id)).transpose()?.map(|id| id.digest());
     // The import still holds what it took, so nothing can come between publishing and naming.
     let name = |target: Id| {
         names.iter().try_for_each(|key| {
@@ -82,7 +86,12 @@ pub(super) fn put(globals: &Globals, arguments: &Put) -> Result<u8> {
         outcome.get_or_init(|| {
             let import = access.import(true)?;
             let id = match tar {
-                true => put_archive(&*import, path, expected, &bar)?,
+                true => put_archive(
+                    &*import,
+                    path,
+                    &Expected { archive, tree: expected, limit: access.capacity()? },
+                    &bar,
+                )?,
                 false => transfer::import_path(&*import, path, *preserve, expected, &bar)?,
             };
             import.commit().and_then(|()| name(id)).map(|()| id)
@@ -97,6 +106,12 @@ pub(super) fn put(globals: &Globals, arguments: &Put) -> Result<u8> {
             Some(Err(error)) => code = code.max(complain(&error.into())),
             None => {}
         }
+    }
+    if !no_wait && !stored.is_empty() {
+        let ids = Vec::from_iter(stored.iter().map(|&(id, _)| id));
+        code = code.max(
+            access.upload(&ids, &names).map_or_else(|error| complain(&error.into()), |()| YES),
+        );
     }
     access.settle();
     let mut out = output::stdout();
@@ -124,7 +139,7 @@ fn put_file(import: &dyn Sink, path: &Path, expected: Option<Digest>) -> crate::
 fn put_archive(
     import: &dyn Sink,
     path: &Path,
-    expected: Option<Digest>,
+    expected: &Expected,
     bar: &Bar,
 ) -> crate::Result<Id> {
     let (archive, name) = match path.as_os_str() == "-" {

@@ -29,8 +29,10 @@ pub(super) struct Saved {
 }
 
 pub(super) fn save(globals: &Globals, subject: &Subject, saving: &Saving) -> Result<u8> {
-    let (exclusions, access) =
-        (Exclusions::new(&saving.exclude)?, Access::open(globals, IfAbsent::Create)?);
+    let (exclusions, access) = (
+        Exclusions::new(&saving.exclude)?,
+        Access::open(globals, IfAbsent::Create)?.give_up_soon(),
+    );
     let job = Job::new(globals, subject, Some(&access))?;
     let saved = save_as(&access, &job, &job.key(None)?, saving, &exclusions)?;
     if globals.json { output::print_json(&saved) } else { print_save(saved.id, &saved.key) }?;

@@ -25,8 +25,10 @@ fn print_status(status: &Status) -> io::Result<()> {
     let mut out = output::stdout();
     let mut row = |label: &str, text: String| writeln!(out, "{label:<10}{text}");
     row("store", format!("{:?}", status.store))?;
-    let limit =
-        status.max_size.map_or("no max-size".to_owned(), |max| format!("max-size {}", size(max)));
+    let limit = status.max_size.map_or(
+        if status.max_size_auto { "max-size auto" } else { "no max-size" }.to_owned(),
+        |max| format!("max-size {}", size(max)),
+    );
     row("usage", format!("{} in {} objects, {limit}", size(status.usage_bytes), status.objects))?;
     row("disk", format!("{} free, min-free {}", size(status.free_bytes), size(status.min_free)))?;
     if let Some(seconds) = status.max_age_seconds {
@@ -130,7 +132,8 @@ pub(super) fn describe_pin(pin: &Pin) -> String {
 
 pub(super) fn describe_holder(holder: &Holder) -> String {
     let command = holder.command.as_deref().unwrap_or("?").escape_debug();
-    format!("{} by process {} ({command})", holder.id, holder.pid)
+    let held = holder.id.map_or(format!("{} objects and trees", holder.count), |id| id.to_string());
+    format!("{held} by process {} ({command})", holder.pid)
 }
 
 pub(super) fn events(globals: &Globals, follow: bool) -> Result<u8> {

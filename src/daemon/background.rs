@@ -15,7 +15,7 @@ use crate::seam;
 use crate::store::MountInfo;
 use crate::wait::Wait;
 
-/// `mount` comes with what `status` has been told about it. `lost` hears if the store is removed.
+/// `mount` comes with what `status` is to be told about it. `lost` hears if the store is removed.
 pub(super) fn start(
     cache: &Cache,
     may_upload: bool,
@@ -31,7 +31,8 @@ pub(super) fn start(
         Box::new(move |upkeep, wait, cache| upkeep.upload(wait, cache, may_upload)),
     )?;
     every("refresh", 100, Box::new(Upkeep::refresh))?;
-    let Some((fs, mut info)) = mount else { return Ok(()) };
+    let Some((fs, info)) = mount else { return Ok(()) };
+    let mut described = cache.store.session.mounts()?.into_iter().find(|other| *other == info);
     if info.log.is_some() {
         follow_log(cache, lost)?;
     }
@@ -41,8 +42,10 @@ pub(super) fn start(
         Box::new(move |_, wait, cache| {
             fs.tidy(wait);
             let current = MountInfo { remote_outage: cache.upstream.trouble(), ..info.clone() };
-            if current != info && cache.store.session.describe_mount(&current).is_ok() {
-                info = current;
+            if described.as_ref() != Some(&current)
+                && cache.store.session.describe_mount(&current).is_ok()
+            {
+                described = Some(current);
             }
         }),
     )

@@ -22,7 +22,12 @@ pub(crate) fn mount_in_kernel(
         exports.store_path().to_string_lossy().into(),
         options.fs.owner.unwrap_or(Owner::read_only(*owner)),
     );
-    let settings = Settings { source, no_exec: options.no_exec, labels: options.labels };
+    let settings = Settings {
+        source,
+        no_exec: options.no_exec,
+        allow_other: options.allow_other,
+        labels: options.labels,
+    };
     mount_point::occupy(path, || {
         let mount = Detached::of(exports, &export, owner, path, &settings)?;
         seam::reach("overlay-made");

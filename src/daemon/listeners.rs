@@ -1,7 +1,10 @@
 //! The addresses that a daemon listens on. They are bound first, so that a taken one stops it before it serves.
 
+use std::thread;
+use std::time::Duration;
+
 use crate::cache::{Cache, Role};
-use crate::error::{Result, err};
+use crate::error::{Context, Result, err};
 use crate::http::{self, Listener, Serving};
 use crate::store::ServerInfo;
 use crate::wait::Wait;
@@ -47,9 +50,21 @@ pub(super) fn serve_tools(
     let http::Options { read_only, no_auth } = options;
     let info = ServerInfo { address: listener.address, pid, read_only, no_auth };
     let serving = http::serve(listener, cache.parts.clone(), options)?;
-    let token = cache.store.tokens.get(Wait::COMMAND, Role::Reader, false);
-    if let Err(error) = token.and_then(|_| cache.store.session.describe_server(&info)) {
-        log::warn!("`digestfs env` will not find this server: {error}");
+    let (store, described) = (cache.store.clone(), info.clone());
+    let describe = move || {
+        store
+            .tokens
+            .get(Wait::COMMAND, Role::Reader, false)
+            .and_then(|_| store.session.describe_server(&described))
+    };
+    if let Err(error) = describe() {
+        log::warn!("`digestfs env` will not find this server until that is cured: {error}");
+        let retry = move || {
+            while describe().is_err() {
+                thread::sleep(Duration::from_millis(250))
+            }
+        };
+        thread::Builder::new().name("describe".into()).spawn(retry).cannot(|| "start a thread")?;
     }
     log::info!("listening at http://{}", info.address);
     Ok(serving)

@@ -17,6 +17,7 @@ use super::mount_table::{TableEntry, mount_at, mount_at_resolved, require_mount,
 use crate::backoff::Backoff;
 use crate::error::{Context, Error, Result, err};
 use crate::store::LOCK_PATIENCE;
+use crate::store::MOUNT_POINT_MARK;
 
 const FUSERMOUNT: &str = "fusermount3";
 
@@ -43,6 +44,12 @@ pub(super) fn check(mount_point: &Path, store: &Path) -> Result<PathBuf> {
             "the mount point {mount_point:?} is not a directory; choose another"
         ));
     }
+    if ["format", "cas", "run"].iter().all(|name| mount_point.join(name).exists()) {
+        return Err(err!(
+            Invalid,
+            "{mount_point:?} holds a store, which a mount would hide; move that away, or remove it"
+        ));
+    }
     Ok(mount_point)
 }
 
@@ -65,6 +72,9 @@ pub(super) fn occupy<T>(mount_point: &Path, mount: impl FnOnce() -> Result<T>) -
     if mount_at_resolved(mount_point)?.is_some() {
         return Err(already_mounted(mount_point));
     }
+    // So that a command which finds the mount down makes no store here. Not every filesystem takes it.
+    let _ =
+        rustix::fs::fsetxattr(&directory, MOUNT_POINT_MARK, b"", rustix::fs::XattrFlags::empty());
     let mounted = mount()?;
     while let Err(TryLockError::WouldBlock) = directory.try_lock_shared()
         && backoff.wait()

@@ -5,6 +5,9 @@ use std::time::Duration;
 
 use crossbeam_channel::bounded;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use rustix::thread::{
+    CapabilitySet, capabilities, remove_capability_from_bounding_set, set_capabilities,
+};
 
 use crate::cache::Cache;
 
@@ -32,4 +35,15 @@ pub(super) fn within(patience: Duration, work: impl FnOnce() + Send + 'static) {
         work();
     });
     let _ = done.recv_timeout(patience);
+}
+
+/// Takes `CAP_SYS_ADMIN` from this thread, and from those that it starts. What answers a network needs none.
+pub(super) fn drop_mounting() -> std::io::Result<()> {
+    let mut sets = capabilities(None)?;
+    // Only with `CAP_SETPCAP`. The packaged service lacks that, and forbids new privileges instead.
+    let _ = remove_capability_from_bounding_set(CapabilitySet::SYS_ADMIN);
+    for set in [&mut sets.effective, &mut sets.permitted, &mut sets.inheritable] {
+        set.remove(CapabilitySet::SYS_ADMIN);
+    }
+    Ok(set_capabilities(None, sets)?)
 }

@@ -6,16 +6,17 @@ use crossbeam_channel::{bounded, select};
 
 use super::listeners::{Addresses, serve_tools};
 use super::metrics::Metrics;
-use super::process::{leave, raise_descriptor_limit};
+use super::process::{drop_mounting, leave, raise_descriptor_limit};
 use super::{background, notify, signals};
 use crate::cache::Cache;
-use crate::error::Result;
+use crate::error::{Context, Result};
 use crate::http;
 use crate::store::IfAbsent;
 
 /// Serves the store until it is removed, or a signal comes. The process must exit afterwards.
 pub(crate) fn serve_http(store: &Path, addresses: &Addresses, read_only: bool) -> Result<()> {
     raise_descriptor_limit();
+    drop_mounting().cannot(|| "drop CAP_SYS_ADMIN")?;
     let listeners = addresses.bind()?;
     let (cache, signalled) = (Cache::at(store, IfAbsent::Create)?, signals::watch()?);
     let (tell_lost, lost) = bounded(1);

@@ -15,7 +15,7 @@ use super::channel::Channel;
 use super::launch::own_program;
 use super::listeners::serve_tools;
 use super::metrics::Metrics;
-use super::process::{CLEARING_UP, leave, within};
+use super::process::{CLEARING_UP, drop_mounting, leave, within};
 use super::protocol::{Brief, Job, Order, Report, VERSION};
 use super::{background, log_file, signals};
 use crate::cache::Cache;
@@ -35,16 +35,19 @@ const MOMENT: Duration = Duration::from_millis(250);
 /// How long a retired worker goes on with its HTTP connections.
 const LINGERING: Duration = Duration::from_secs(600);
 
+/// An order, with the descriptors that it lends.
+type Received = (Order, Vec<OwnedFd>);
+
 /// Does as the keeper says. The process must exit afterwards.
 pub(crate) fn work() -> Result<()> {
-    let keeper = Keeper::connect()?;
-    let report = obey(&keeper).unwrap_or_else(|error| Report::Failed(error.into()));
+    let (keeper, brief) = Keeper::connect()?;
+    let report = obey(&keeper, brief).unwrap_or_else(|error| Report::Failed(error.into()));
     keeper.report(&report);
     Ok(())
 }
 
-fn obey(keeper: &Keeper) -> Result<Report> {
-    let (Order::Prepare(brief), descriptors) = keeper.next_order()? else {
+fn obey(keeper: &Keeper, first: Option<Received>) -> Result<Report> {
+    let Some((Order::Prepare(brief), descriptors)) = first else {
         return Err(out_of_turn());
     };
     if brief.version > VERSION {
@@ -210,7 +213,7 @@ fn out_of_turn() -> Error {
 
 struct Keeper {
     channel: Arc<Channel>,
-    orders: Receiver<(Order, Vec<OwnedFd>)>,
+    orders: Receiver<Received>,
     signalled: Receiver<()>,
 }
 
@@ -225,35 +228,42 @@ enum End<T> {
 }
 
 impl Keeper {
-    fn connect() -> Result<Self> {
+    /// Also gives the first order.
+    fn connect() -> Result<(Self, Option<Received>)> {
         let connect = || {
             let channel = Arc::new(Channel(std::io::stdin().as_fd().try_clone_to_owned()?));
             rustix::net::sockopt::socket_type(&channel.0)?;
             set_parent_process_death_signal(Some(Signal::KILL))?;
             // It is started by a descriptor's number, and named after that.
             rustix::thread::set_name(c"digestfs")?;
+            let first = channel.receive().ok();
+            // Before there are other threads, since each has capabilities of its own.
+            if matches!(&first, Some((Order::Prepare(brief), _)) if matches!(brief.job, Job::Http(_)))
+            {
+                drop_mounting()?;
+            }
             let ((tell, orders), from_keeper) = (unbounded(), channel.clone());
             thread::Builder::new().name("orders".into()).spawn(move || {
                 // It ends if the keeper has died, which may have been too early for the signal.
                 while from_keeper.receive().is_ok_and(|order| tell.send(order).is_ok()) {}
             })?;
-            std::io::Result::Ok((channel, orders))
+            std::io::Result::Ok((channel, orders, first))
         };
-        let (channel, orders) =
+        let (channel, orders, first) =
             connect().cannot(|| "hear a keeper").map_err(|it| it.cure("run `digestfs mount`"))?;
-        Ok(Self { channel, orders, signalled: signals::watch()? })
+        Ok((Self { channel, orders, signalled: signals::watch()? }, first))
     }
 
     fn report(&self, report: &Report) {
         let _ = self.channel.send(report, &[]);
     }
 
-    fn report_prepared(&self) -> Result<(Order, Vec<OwnedFd>)> {
+    fn report_prepared(&self) -> Result<Received> {
         let _ = self.channel.send(&Report::Prepared, &[own_program()?.as_fd()]);
         self.next_order()
     }
 
-    fn next_order(&self) -> Result<(Order, Vec<OwnedFd>)> {
+    fn next_order(&self) -> Result<Received> {
         self.orders.recv().map_err(|_| out_of_turn())
     }
 

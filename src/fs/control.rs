@@ -177,8 +177,10 @@ impl Control {
 /// What commands have under way, from one worker to the next.
 impl Control {
     fn save(&self, handle: u64, open: &OpenDirectory) {
-        let holds = open.session.take_new_holds().into_iter();
-        open.hold_rows.lock().extend(holds.map(|id| self.ledger.add(&Record::Hold { handle, id })));
+        let (holds, claim) = open.session.take_new_holds();
+        let records = (holds.into_iter().map(|id| Record::Hold { handle, id }))
+            .chain(claim.map(|number| Record::Claim { handle, number }));
+        open.hold_rows.lock().extend(records.map(|record| self.ledger.add(&record)));
         if let Some(cursor) = open.session.event_cursor() {
             let mut row = open.events_row.lock();
             row.get_or_insert_with(|| self.ledger.blank_row())
@@ -200,6 +202,13 @@ impl Control {
         self.visit(handle, |open, _| {
             open.session.resume_hold(hold());
             open.hold_rows.lock().push(row);
+        });
+    }
+
+    pub(super) fn resume_claim(&self, handle: u64, row: Row, number: u64) {
+        self.visit(handle, |open, _| match self.operations.resume_claim(&open.session, number) {
+            Ok(()) => open.hold_rows.lock().push(row),
+            Err(error) => log::warn!("a command has lost some of its holds: {error}"),
         });
     }
 

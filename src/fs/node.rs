@@ -56,6 +56,8 @@ pub(super) struct Serving {
 pub(super) struct TreeDir {
     pub root: Digest,
     pub digest: Digest,
+    /// Of its message, as its parent gives it.
+    pub size: Option<u64>,
     pub parent: u64,
     pub depth: usize,
     pub properties: Properties,

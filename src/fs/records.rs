@@ -32,6 +32,11 @@ pub(super) enum Record {
         handle: u64,
         id: Id,
     },
+    /// The claim that has the rest of a command's holds.
+    Claim {
+        handle: u64,
+        number: u64,
+    },
     /// How far a command has read the events.
     Events {
         handle: u64,

@@ -19,6 +19,8 @@ use crate::clock;
 use crate::digest::Blob;
 
 const IDLE_LIMIT: Duration = Duration::from_secs(3600);
+/// A command keeps such a file open until the mount has taken it. So one that is closed was cancelled.
+pub(crate) const COMMAND_PREFIX: &str = ".digestfs-command-";
 
 /// A rename that would have to hash more than this first lets go of its directories.
 const MOST_UNDER_LOCK: u64 = 16 << 20;
@@ -75,19 +77,22 @@ impl ScratchNames {
 
     pub fn expire(&self) {
         let now = clock::now();
-        self.remove_if(|draft| {
-            let state = draft.state();
-            state.handles == 0
-                && now.duration_since(state.touched).is_ok_and(|idle| idle >= IDLE_LIMIT)
+        self.remove_if(|name, draft| {
+            let is_commands = name.as_encoded_bytes().starts_with(COMMAND_PREFIX.as_bytes());
+            // A file has its name a moment before it has its first handle.
+            let (state, limit) =
+                (draft.state(), if is_commands { Duration::from_millis(100) } else { IDLE_LIMIT });
+            state.handles == 0 && now.duration_since(state.touched).is_ok_and(|idle| idle >= limit)
         });
     }
 
     pub fn clear(&self) {
-        self.remove_if(|_| true);
+        self.remove_if(|_, _| true);
     }
 
-    fn remove_if(&self, is_due: impl Fn(&Draft) -> bool) {
-        let due: Vec<_> = self.0.lock().extract_if(.., |_, (draft, _)| is_due(draft)).collect();
+    fn remove_if(&self, is_due: impl Fn(&OsStr, &Draft) -> bool) {
+        let due: Vec<_> =
+            self.0.lock().extract_if(.., |key, (draft, _)| is_due(&key.2, draft)).collect();
         due.iter().for_each(|(_, (draft, _))| draft.unname());
     }
 }
@@ -140,7 +145,11 @@ impl Scratch {
             self.hash_outside_the_lock(op, draft)?;
         }
         let budget = *op.budget.turn(draft.line())?;
-        let origin = if digest.is_some() { Origin::File } else { Origin::Name };
+        let origin = match to.0 {
+            MountDir::CasShard(_) => Origin::Tool,
+            _ if digest.is_some() => Origin::File,
+            _ => Origin::Name,
+        };
         let sealed = draft.with_content(budget, |content| {
             self.verdicts.seal(budget, draft, content, digest, origin)
         });

@@ -44,6 +44,7 @@ pub(super) struct Estate {
     handles: Vec<(Row, HandleRecord)>,
     backings: Vec<(Row, u32)>,
     holds: Vec<(Row, u64, Id)>,
+    claims: Vec<(Row, u64, u64)>,
     events: Vec<(Row, u64, EventCursor)>,
     pub suspects_below: Option<u64>,
     handover: Handover,
@@ -62,6 +63,7 @@ impl Estate {
                 Record::Handle(handle) => estate.handles.push((row, handle)),
                 Record::Backing(id) => estate.backings.push((row, id)),
                 Record::Hold { handle, id } => estate.holds.push((row, handle, id)),
+                Record::Claim { handle, number } => estate.claims.push((row, handle, number)),
                 Record::Events { handle, cursor } => estate.events.push((row, handle, cursor)),
                 Record::Suspects { below } => {
                     estate.suspects_below = estate.suspects_below.max(Some(below));
@@ -124,8 +126,18 @@ impl Succession {
     /// Rebuilds all that `estate` records. A record that lacks another which it needs was about to be
     /// erased, and is.
     pub fn resume(&self, wait: Wait, estate: Estate, loss: Loss) -> Unfinished {
-        let Estate { inodes, drafts, handles, backings, holds, events, handover, spent, .. } =
-            estate;
+        let Estate {
+            inodes,
+            drafts,
+            handles,
+            backings,
+            holds,
+            claims,
+            events,
+            handover,
+            spent,
+            ..
+        } = estate;
         let uses = uses_of_drafts(&inodes, &handles, &handover);
         let drafts = DraftsBySerial::from_iter(drafts.into_iter().map(|(row, record)| {
             let handles = uses.get(&record.serial).copied();
@@ -148,6 +160,9 @@ impl Succession {
 
         for (row, handle, id) in holds {
             self.control.resume_hold(handle, row, || self.inherited_holds.resume(id));
+        }
+        for (row, handle, number) in claims {
+            self.control.resume_claim(handle, row, number);
         }
         for (row, handle, cursor) in events {
             self.control.resume_events(handle, row, &cursor);

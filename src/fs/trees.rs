@@ -69,7 +69,7 @@ impl TreeDirs {
     }
 
     pub fn entries_of(&self, op: &Op, dir: &TreeDir) -> Answer<Arc<Directory>> {
-        match self.directories.get(op.budget, Some(dir.root), dir.digest) {
+        match self.directories.get(op.budget, Some(dir.root), (dir.digest, dir.size)) {
             // Its parent names it, so it is not a miss.
             Err(error) if error.is_absence() => {
                 self.doubt(dir.root, &error);
@@ -111,8 +111,14 @@ impl TreeDirs {
                 return Err(err!(Io, "trees/{root} is deeper than the limit of 256 levels").into());
             }
             Kind::Directory(blob) => {
-                let mut below =
-                    TreeDir { root, digest: blob.digest, parent, depth: dir.depth + 1, properties };
+                let mut below = TreeDir {
+                    root,
+                    digest: blob.digest,
+                    size: Some(blob.size),
+                    parent,
+                    depth: dir.depth + 1,
+                    properties,
+                };
                 // They are in its own message, which a plain tree need not read or fetch for a `stat`.
                 if directory.has_properties {
                     below.properties = self.entries_of(op, &below)?.properties;
@@ -127,6 +133,6 @@ impl TreeDirs {
 
 impl TreeDir {
     pub fn top(root: Digest, parent: MountDir, properties: Properties) -> Self {
-        Self { root, digest: root, parent: parent.ino(), depth: 0, properties }
+        Self { root, digest: root, size: None, parent: parent.ino(), depth: 0, properties }
     }
 }

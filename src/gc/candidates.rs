@@ -142,7 +142,10 @@ impl<'a> Scan<'a> {
             self.drop_protected(&mut entries)?;
         }
         for (victim, Meta { used, disk, .. }) in entries {
-            let Some(class) = self.classify(&victim)? else { continue };
+            let Some(class) = self.classify(&victim)? else {
+                self.held_bytes += if matches!(victim, Victim::Object(_)) { disk } else { 0 };
+                continue;
+            };
             (kept, kept_bytes) = (kept - 1, kept_bytes.saturating_sub(disk));
             let candidate = Candidate { class, used, victim, disk };
             if self.after.as_ref().is_none_or(|after| candidate > *after) {
@@ -188,6 +191,7 @@ impl<'a> Scan<'a> {
                 };
                 return Ok((!is_needed).then_some(Class::Quarantined));
             }
+            Victim::Object(digest) if is_kept_for_upload(self.store, *digest)? => return Ok(None),
             Victim::Object(digest) => {
                 self.queued_contents.as_ref().is_none_or(|contents| contents.contains(digest))
                     || self.store.uploads.has_object(*digest)?
@@ -215,6 +219,11 @@ impl<'a> Scan<'a> {
     pub fn finish(self) -> Vec<Candidate> {
         self.first.into_sorted_vec()
     }
+}
+
+/// What somebody has put stays until the remote has it, or uploads are turned off.
+fn is_kept_for_upload(store: &Store, digest: Digest) -> Result<bool> {
+    Ok(store.settings.get().uploads() && store.uploads.keeps(digest)?)
 }
 
 #[derive(PartialEq)]

@@ -2,13 +2,14 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use super::candidates::{Candidate, Class, Scan, Victim};
 use super::evict::{Outcome, evict};
 use super::protection::Protections;
 use super::queue::{Next, Queue};
 use crate::backoff::Backoff;
+use crate::clock;
 use crate::digest::Digest;
 use crate::error::Result;
 use crate::store::{Area, Cause, Domain, LockKey, Protector, Removal, Space, Store};
@@ -24,6 +25,7 @@ pub(crate) struct Collector {
     pub(super) protections: Protections,
     queue: Queue,
     has_evicted: AtomicBool,
+    began: Instant,
 }
 
 #[derive(Clone, Copy)]
@@ -34,6 +36,8 @@ enum Goal {
     Headroom,
     /// This many bytes have gone, whatever the limits say.
     Freed(u64),
+    /// The same, of what was last used before this time and waits for no upload.
+    Spare(u64, SystemTime),
 }
 
 impl Goal {
@@ -44,14 +48,19 @@ impl Goal {
             // In small steps, so that no burst of unlinks competes with the writers.
             Self::Headroom => headroom(space, kept) + (headroom(space, kept) / 2).min(2 << 20),
             Self::Freed(bytes) => return (bytes.saturating_sub(freed), cause_of(space, 0)),
+            Self::Spare(bytes, _) => return (bytes.saturating_sub(freed), Cause::MaxSize),
         };
         (space.shortfall(wanted), cause_of(space, wanted))
     }
 
     /// Headroom is not worth an upload, or a large part of the cache.
     fn is_worth(self, candidate: &Candidate, space: &Space) -> bool {
-        !matches!(self, Self::Headroom)
-            || candidate.class != Class::AwaitingUpload && candidate.disk <= space.capacity() / 4
+        let is_ready = candidate.class != Class::AwaitingUpload;
+        match self {
+            Self::Headroom => is_ready && candidate.disk <= space.capacity() / 4,
+            Self::Spare(_, time) => is_ready && candidate.used < time,
+            Self::Room(_) | Self::Freed(_) => true,
+        }
     }
 }
 
@@ -67,7 +76,7 @@ pub(super) fn cause_of(space: &Space, wanted: u64) -> Cause {
 impl Collector {
     pub fn new(store: Arc<Store>) -> Self {
         let (queue, protections) = (Queue::new(store.clone()), Protections::default());
-        Self { store, protections, queue, has_evicted: false.into() }
+        Self { store, protections, queue, has_evicted: false.into(), began: Instant::now() }
     }
 
     /// Removes one object because someone asked for that.
@@ -183,6 +192,16 @@ impl Collector {
             return Ok(within);
         }
         self.evict_until(wait, Goal::Headroom, Duration::ZERO)
+    }
+
+    /// Evicts for `max-size = auto`. That refuses no write, so it spares what this process may have just been
+    /// told to store: all that was used since it began, up to this long ago.
+    pub fn leave_half(&self, wait: Wait, recent: Duration) -> Result<()> {
+        let (limits, since) = (&self.store.limits, clock::now() - recent.min(self.began.elapsed()));
+        match limits.beyond_half(&limits.space()?) {
+            0 => Ok(()),
+            bytes => self.evict_until(wait, Goal::Spare(bytes, since), Duration::ZERO).map(drop),
+        }
     }
 
     /// Whether this process has had to evict.

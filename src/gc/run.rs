@@ -217,7 +217,11 @@ impl<'a> Run<'a> {
         if space.shortfall(0) > space.over_max_size(0) && self.collector.store.freeing.show(wait)? {
             space = self.space()?;
         }
-        Ok((space.shortfall(0) > 0).then(|| cause_of(&space, 0)))
+        let is_spare = self.options.max_size.is_none() && candidate.class != Class::AwaitingUpload;
+        let is_beyond_half = is_spare && self.collector.store.limits.beyond_half(&space) > 0;
+        Ok((space.shortfall(0) > 0)
+            .then(|| cause_of(&space, 0))
+            .or(is_beyond_half.then_some(Cause::MaxSize)))
     }
 
     fn evict(&mut self, wait: Wait, candidate: &Candidate, cause: Cause) -> Result<Outcome> {

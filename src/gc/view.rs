@@ -112,7 +112,9 @@ impl View {
         let pin = ids.find_map(|id| self.pin_of(id)).cloned().map(Protector::Pin);
         (pin.map(Keeper::Other))
             .or_else(|| roots.find(|&root| self.is_held(root)).map(Keeper::Held))
-            .or_else(|| self.claims.claimant(digest).map(Protector::Claim).map(Keeper::Other))
+            .or_else(|| {
+                self.claims.claimant(digest).map(|it| Keeper::Other(Protector::Hold(Some(it))))
+            })
     }
 
     fn pin_of(&self, id: Id) -> Option<&Name> {

@@ -1,25 +1,25 @@
 //! The door for Go: its `GOCACHEPROG` protocol, on standard input and output.
-//!
-//! Go reads each hit from a path, at any time until it closes this program. That is the object's own, under a
-//! hold. What the cache cannot take lies in a temporary directory for as long.
 
+mod paths;
 mod protocol;
 
+use std::collections::HashMap;
 use std::fs::File;
 use std::io::{BufRead, Write};
 use std::path::PathBuf;
 use std::sync::Once;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
 use parking_lot::Mutex;
-use tempfile::{NamedTempFile, TempDir};
+use tempfile::NamedTempFile;
 
+use paths::Paths;
 use protocol::{Command, Request, Requests, Response};
 
 use crate::cache::Body;
 use crate::clock;
 use crate::digest::{Blob, Digest};
-use crate::error::{Context, Error, Result, err};
+use crate::error::{Context, Error, ErrorKind, Result, err};
 use crate::namespace::ToolKey;
 
 /// Most of them wait for the remote or the disk.
@@ -32,28 +32,41 @@ pub(crate) trait Keys: Sync {
     /// False if it takes no writes.
     fn put(&self, key: ToolKey, body: &File, blob: Blob) -> Result<bool>;
 
+    /// The store or the mount.
+    fn root(&self) -> PathBuf;
+
+    /// Where an object lies below that.
     fn path_of(&self, digest: Digest) -> PathBuf;
 }
 
 struct Helper<'a> {
     keys: Option<&'a dyn Keys>,
-    directory: TempDir,
+    paths: Paths,
+    /// What Go has put and the cache has not taken. Go expects to get that back.
+    unstored: Mutex<HashMap<Digest, (Blob, PathBuf)>>,
+    is_full: AtomicBool,
     warning: Once,
 }
 
-/// Answers Go until it closes. Without `keys`, all is a miss, and the build goes on.
+/// Answers Go until it closes. Without `keys`, only this build's own outputs are hits.
 pub(crate) fn serve(
     keys: Option<&dyn Keys>,
     input: impl BufRead + Send,
     output: impl Write + Send,
 ) -> Result<()> {
-    let directory = TempDir::with_prefix("digestfs-go-").cannot(|| "make a temporary directory")?;
-    File::create(directory.path().join("empty")).cannot(|| "make a temporary file")?;
-    let (helper, output) = (Helper { keys, directory, warning: Once::new() }, Mutex::new(output));
+    let paths = Paths::new(keys.map(Keys::root))?;
+    let helper = Helper {
+        keys,
+        paths,
+        unstored: Mutex::default(),
+        is_full: false.into(),
+        warning: Once::new(),
+    };
+    let output = Mutex::new(output);
     let send = |response: &Response| response.write(&mut *output.lock()).cannot(|| "answer Go");
     send(&Response::greeting())?;
 
-    let mut requests = Requests::new(input, helper.directory.path());
+    let mut requests = Requests::new(input, helper.paths.directory());
     let (queue, queued) = crossbeam_channel::bounded::<Request>(THREADS);
     let in_flight = AtomicUsize::new(0);
     let close = std::thread::scope(|scope| {
@@ -82,13 +95,16 @@ pub(crate) fn serve(
         }
         Ok::<_, Error>(None)
     })?;
+    // A cache that is too small for one build evicts its outputs as soon as their holds end.
+    helper.tolerate(helper.is_full.load(Ordering::Relaxed).then(|| helper.paths.copy_out()));
+    helper.paths.sweep();
     close.map_or(Ok(()), |id| send(&Response::to(id)))
 }
 
 impl Helper<'_> {
     fn answer(&self, Request { id, command }: Request) -> Response {
         let answered = match command {
-            Command::Get(key) => Ok(self.get(id, key)),
+            Command::Get(key) => self.get(id, key),
             Command::Put { key, body, blob } => {
                 self.put(key, body, blob).map(|path| Response::stored(id, path))
             }
@@ -100,29 +116,41 @@ impl Helper<'_> {
 
     /// Trouble with the cache fails no build, and is mentioned once.
     fn tolerate<T>(&self, outcome: Option<Result<T>>) -> Option<T> {
-        outcome?.inspect_err(|error| self.warning.call_once(|| log::warn!("{error}"))).ok()
+        let note = |error: &Error| {
+            self.is_full.fetch_or(error.kind() == ErrorKind::Full, Ordering::Relaxed);
+            self.warning.call_once(|| log::warn!("{error}"));
+        };
+        outcome?.inspect_err(note).ok()
     }
 
     /// The empty object has no file in a store.
-    fn path_of(&self, digest: Digest) -> PathBuf {
-        let keys = self.keys.filter(|_| digest != Digest::EMPTY);
-        keys.map_or_else(|| self.directory.path().join("empty"), |keys| keys.path_of(digest))
+    fn path_of(&self, digest: Digest) -> Result<PathBuf> {
+        match self.keys.filter(|_| digest != Digest::EMPTY) {
+            Some(keys) => Ok(self.paths.in_cache(keys.path_of(digest))),
+            None => self.paths.keep(self.paths.new_file()?, digest),
+        }
     }
 
-    fn get(&self, id: i64, key: ToolKey) -> Response {
-        match self.tolerate(self.keys.map(|keys| keys.get(key))).flatten() {
-            Some(Body { blob, written }) => {
-                Response::hit(id, blob, clock::format(written), self.path_of(blob.digest))
-            }
-            None => Response::miss(id),
+    fn get(&self, id: i64, key: ToolKey) -> Result<Response> {
+        if let Some((blob, path)) = self.unstored.lock().get(&key.name().hash()).cloned() {
+            return Ok(Response::hit(id, blob, clock::format(clock::now()), path));
         }
+        let Some(Body { blob, written }) =
+            self.tolerate(self.keys.map(|keys| keys.get(key))).flatten()
+        else {
+            return Ok(Response::miss(id));
+        };
+        Ok(Response::hit(id, blob, clock::format(written), self.path_of(blob.digest)?))
     }
 
     fn put(&self, key: ToolKey, body: NamedTempFile, blob: Blob) -> Result<PathBuf> {
-        let file = body.reopen().cannot(|| "read a temporary file")?;
-        match self.tolerate(self.keys.map(|keys| keys.put(key, &file, blob))) {
-            Some(true) => Ok(self.path_of(blob.digest)),
-            _ => body.into_temp_path().keep().cannot(|| "keep a temporary file"),
+        let (file, hash) = (body.reopen().cannot(|| "read a temporary file")?, key.name().hash());
+        if self.tolerate(self.keys.map(|keys| keys.put(key, &file, blob))) == Some(true) {
+            self.unstored.lock().remove(&hash);
+            return self.path_of(blob.digest);
         }
+        let path = self.paths.keep(body, blob.digest)?;
+        self.unstored.lock().insert(hash, (blob, path.clone()));
+        Ok(path)
     }
 }

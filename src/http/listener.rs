@@ -1,7 +1,6 @@
 //! Accepting connections, within bounds on their number and their patience.
 
 use std::convert::Infallible;
-use std::io::Write;
 use std::net::{SocketAddr, TcpListener};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::pin::pin;
@@ -123,7 +122,7 @@ async fn accept<F: Future<Output = Reply> + Send + 'static>(
     is_retiring: watch::Receiver<bool>,
     answer: Arc<impl Fn(Request<Incoming>) -> F + Send + Sync + 'static>,
 ) {
-    let places = Arc::new(Semaphore::new(most_connections));
+    let [places, refusals] = [(); 2].map(|()| Arc::new(Semaphore::new(most_connections)));
     let mut retirement = is_retiring.clone();
     let mut retired = pin!(async {
         if retirement.changed().await.is_err() {
@@ -131,13 +130,19 @@ async fn accept<F: Future<Output = Reply> + Send + 'static>(
         }
     });
     while let Either::Right((accepted, _)) = select(&mut retired, pin!(socket.accept())).await {
-        let Ok((stream, _)) = accepted else {
+        let Ok((mut stream, _)) = accepted else {
             // Descriptors may have run out for a while.
             sleep(Duration::from_millis(100)).await;
             continue;
         };
         let Ok(place) = places.clone().try_acquire_owned() else {
-            let _ = stream.into_std().and_then(|mut stream| stream.write_all(BUSY));
+            let place = refusals.clone().try_acquire_owned();
+            tokio::spawn(async move {
+                // It stays open for the request that is on its way, or the answer would be lost in a reset.
+                if stream.write_all(BUSY).await.is_ok() && place.is_ok() {
+                    close(stream, IDLE).await;
+                }
+            });
             continue;
         };
         let (answer, is_retiring) = (answer.clone(), is_retiring.clone());
@@ -178,6 +183,10 @@ async fn converse<F: Future<Output = Reply>>(
     if let Err(error) = served {
         log::debug!("a connection has ended: {error}");
     }
+    close(stream, LINGER).await;
+}
+
+async fn close(mut stream: TcpStream, linger: Duration) {
     let _ = stream.shutdown().await;
-    let _ = timeout(LINGER, tokio::io::copy(&mut stream, &mut tokio::io::sink())).await;
+    let _ = timeout(linger, tokio::io::copy(&mut stream, &mut tokio::io::sink())).await;
 }

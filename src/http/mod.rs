@@ -15,8 +15,9 @@ mod writing;
 
 use std::sync::Arc;
 
-use http::{Method, Request, StatusCode};
-use hyper::body::Incoming;
+use http::header::CONNECTION;
+use http::{HeaderValue, Method, Request, StatusCode};
+use hyper::body::{Body, Incoming};
 
 pub(crate) use listener::{Listener, Serving};
 use reply::Refusal;
@@ -37,7 +38,18 @@ pub(crate) struct Options {
 pub(crate) fn serve(listener: Listener, cache: Arc<Parts>, options: Options) -> Result<Serving> {
     listener.serve(listener::MOST_CONNECTIONS, move |request| {
         let cache = cache.clone();
-        async move { answer(cache, options, request).await.unwrap_or_else(Refusal::into_reply) }
+        async move {
+            let has_body = !request.body().is_end_stream();
+            let is_read = !matches!(request.method().as_str(), "GET" | "HEAD" | "DELETE");
+            let answered = answer(cache, options, request).await;
+            // A body that is left unread ends the connection, and a client must not send on it again.
+            let is_last = has_body && (answered.is_err() || !is_read);
+            let mut reply = answered.unwrap_or_else(Refusal::into_reply);
+            reply
+                .headers_mut()
+                .extend(is_last.then_some((CONNECTION, HeaderValue::from_static("close"))));
+            reply
+        }
     })
 }
 

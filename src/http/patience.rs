@@ -2,13 +2,14 @@
 
 use std::io::{self, IoSlice};
 use std::pin::Pin;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use bytes::Bytes;
 use http::StatusCode;
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
+use rustix::ioctl::{Getter, Opcode, ioctl};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 use tokio::time::{Instant, Sleep, sleep, timeout};
@@ -55,13 +56,19 @@ impl Arriving {
 /// A connection whose writes fail once the client has taken nothing for a while.
 pub(super) struct Impatient<'a> {
     stream: Pin<&'a mut TcpStream>,
-    stall: Option<Pin<Box<Sleep>>>,
+    /// With the bytes that were waiting to be sent when it began.
+    stall: Option<(Pin<Box<Sleep>>, u32)>,
 }
 
 impl<'a> Impatient<'a> {
     pub fn new(stream: &'a mut TcpStream) -> Self {
         Self { stream: Pin::new(stream), stall: None }
     }
+}
+
+fn unsent(stream: &TcpStream) -> u32 {
+    // SAFETY: on a socket, this request writes one `int`.
+    unsafe { ioctl(stream, Getter::<{ libc::TIOCOUTQ as Opcode }, u32>::new()) }.unwrap_or(0)
 }
 
 impl AsyncRead for Impatient<'_> {
@@ -93,8 +100,16 @@ impl AsyncWrite for Impatient<'_> {
             self.stall = None;
             return written;
         }
-        let stall = self.stall.get_or_insert_with(|| Box::pin(sleep(IDLE)));
-        stall.as_mut().poll(context).map(|()| Err(io::ErrorKind::TimedOut.into()))
+        // The kernel calls for more only when a third of its buffer has gone, which takes a slow client minutes.
+        loop {
+            let unsent = unsent(&self.stream);
+            let (stall, before) = self.stall.get_or_insert_with(|| (Box::pin(sleep(IDLE)), unsent));
+            ready!(stall.as_mut().poll(context));
+            if unsent >= *before {
+                return Poll::Ready(Err(io::ErrorKind::TimedOut.into()));
+            }
+            self.stall = None;
+        }
     }
 
     fn is_write_vectored(&self) -> bool {

@@ -35,7 +35,7 @@ pub(super) fn json(text: &'static str) -> Reply {
 
 pub(super) struct Refusal {
     pub status: StatusCode,
-    cause: String,
+    pub cause: String,
 }
 
 impl Refusal {
@@ -50,6 +50,8 @@ impl Refusal {
     pub fn into_reply(self) -> Reply {
         let mut reply = line(self.status, self.cause);
         if self.status == StatusCode::UNAUTHORIZED {
+            // Nx shows the cause only under exactly this type.
+            reply.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("text/plain"));
             // Gradle and others send their password only when they are asked for it.
             reply
                 .headers_mut()
@@ -65,6 +67,7 @@ impl From<Error> for Refusal {
             ErrorKind::Mismatch | ErrorKind::Missing | ErrorKind::NotATree => {
                 StatusCode::BAD_REQUEST
             }
+            ErrorKind::Conflict => StatusCode::CONFLICT,
             ErrorKind::Denied => StatusCode::FORBIDDEN,
             ErrorKind::Full => StatusCode::INSUFFICIENT_STORAGE,
             // No 5xx, which another host would retry, and then take for an outage of this one.

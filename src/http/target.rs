@@ -58,8 +58,6 @@ impl Target {
             key => key.map(|key| Self::Item(Item::Key(key, dialect))).map_err(bad),
         };
         match Vec::from_iter(parts.iter().map(|part| &**part))[..] {
-            ["cas", hex] => Ok(Self::Item(Item::Object(digest(hex)?))),
-            ["ac", hex] => Ok(Self::Item(Item::Action(digest(hex)?))),
             ["keys", Space::SAVES, ..] => {
                 Err(Refusal::new(StatusCode::FORBIDDEN, "saves cannot be reached here"))
             }
@@ -71,6 +69,9 @@ impl Target {
             ["v8", "artifacts", "events"] => Ok(Self::TurboEvents),
             ["v8", "artifacts", hash] => key("turbo", hash, Dialect::Turbo),
             ["v1", "cache", hash] => key("nx", hash, Dialect::Nx),
+            // What comes first is an instance's name, which means nothing.
+            [.., "cas", hex] => Ok(Self::Item(Item::Object(digest(hex)?))),
+            [.., "ac", hex] => Ok(Self::Item(Item::Action(digest(hex)?))),
             _ => Err(Refusal::new(
                 StatusCode::NOT_FOUND,
                 "the routes are /cas/, /ac/, /keys/<space>/, /v8/artifacts/ and /v1/cache/",

@@ -7,7 +7,7 @@ use url::form_urlencoded::Serializer;
 use super::access::header;
 use super::patience::Arriving;
 use super::target::{Dialect, Item, TURBO_HEADERS};
-use super::{Refusal, Reply, Visit, reply};
+use super::{Refusal, Reply, Visit, line, reply};
 use crate::cache::{Caller, Condition, NameWrite, Origin, Traffic, Writer};
 use crate::digest::{CHUNK, Digest};
 use crate::error::{Result, err};
@@ -54,12 +54,23 @@ impl Visit {
                 "the artifact's tag is over the limit of 512 bytes",
             ));
         }
-        match self.receive(item, note, body).await {
-            // Nx fails the build on any other refusal.
+        let (space, declared) = (item.space(true).to_owned(), body.size_hint().lower());
+        let mut body = Arriving::new(body);
+        match self.receive(item, note, (&mut body, declared)).await {
             Err(mut refusal)
-                if dialect == Dialect::Nx && refusal.status != StatusCode::BAD_REQUEST =>
+                if matches!(&*space, "gradle" | "nx")
+                    && refusal.status != StatusCode::BAD_REQUEST =>
             {
-                refusal.status = StatusCode::FORBIDDEN;
+                // Neither reads an answer before it has sent all.
+                while refusal.status != StatusCode::REQUEST_TIMEOUT && body.next().await?.is_some()
+                {
+                }
+                // Gradle stops caching for the rest of its build on any refusal, and Nx fails it on all but two.
+                match refusal.status {
+                    _ if space == "gradle" => return Ok(line(StatusCode::ACCEPTED, refusal.cause)),
+                    StatusCode::CONFLICT => {}
+                    _ => refusal.status = StatusCode::FORBIDDEN,
+                }
                 return Err(refusal);
             }
             received => received?,
@@ -73,7 +84,12 @@ impl Visit {
         Ok(reply)
     }
 
-    async fn receive(&self, item: Item, note: String, body: Incoming) -> Result<(), Refusal> {
+    async fn receive(
+        &self,
+        item: Item,
+        note: String,
+        (body, declared): (&mut Arriving, u64),
+    ) -> Result<(), Refusal> {
         let longest = match item {
             Item::Action(_) => {
                 Namespace::ACTIONS.content().map_or(u64::MAX, |format| format.longest)
@@ -86,9 +102,9 @@ impl Visit {
             false if size < CHUNK as u64 => Ok(()),
             false => self.cache.writers.check_fits(size).map_err(too_large),
         };
-        check(body.size_hint().lower())?;
+        check(declared)?;
         let mut writer = self.cache.writers.begin(Some(Caller::own()));
-        let (mut body, mut pending) = (Arriving::new(body), Vec::new());
+        let mut pending = Vec::new();
         while let Some(bytes) = body.next().await? {
             pending.extend_from_slice(&bytes);
             if pending.len() >= CHUNK {
@@ -133,7 +149,7 @@ impl Visit {
         let mut publish =
             |expected: Option<Digest>, origin| writer.publish(*wait, expected, origin);
         match item {
-            &Item::Object(digest) => drop(publish(Some(digest), Origin::File)?),
+            &Item::Object(digest) => drop(publish(Some(digest), Origin::Tool)?),
             Item::Action(_) if is_link => {}
             &Item::Action(hash) => {
                 let (result, key) = (publish(None, Origin::Name)?, Namespace::ACTIONS.key_of(hash));
@@ -144,6 +160,10 @@ impl Visit {
                     condition: Condition::None,
                 };
                 cache.name_editor.write(*wait, &write, caller, &())?;
+            }
+            // Nx runs a cached task's outputs as they are, so a later job must not swap them.
+            Item::Key(key, _) if key.space() == "nx" => {
+                return cache.tool_keys.set_once(wait, caller, key, || publish(None, Origin::Name));
             }
             Item::Key(key, _) => {
                 let body = publish(None, Origin::Name)?;

@@ -12,8 +12,13 @@ pub(crate) const TREE_LAYER: &str = "digestfs-tree";
 /// missing object is an error. As a miss, it would send a compiler on along its search path.
 pub(super) const GAP_LAYER: &str = "gaps";
 
-pub(super) fn write(image: Image, outline: &Outline, root: Digest, owner: Owner) -> io::Result<()> {
-    let mut writer = Writer { image, outline, root, owner };
+pub(super) fn write(
+    image: Image,
+    outline: &Outline,
+    root: Digest,
+    (owner, allow_other): (Owner, bool),
+) -> io::Result<()> {
+    let mut writer = Writer { image, outline, root, owner, allow_other };
     let top = writer.image.place_directory([TREE_LAYER, GAP_LAYER].into_iter())?;
     let tree =
         writer.add_folder(Outline::ROOT, top.inode, outline.directory(Outline::ROOT).properties)?;
@@ -42,9 +47,15 @@ struct Writer<'a> {
     outline: &'a Outline,
     root: Digest,
     owner: Owner,
+    allow_other: bool,
 }
 
 impl Writer<'_> {
+    /// The kernel admits every user to such a mount, so only the modes can keep a file from them.
+    fn mode(&self, recorded: Properties, opened_up: u16) -> u16 {
+        if self.allow_other { opened_up } else { self.owner.own_mode(recorded, opened_up) }
+    }
+
     fn attributes(&self, mode: u16, recorded: Properties) -> Attributes {
         Attributes {
             mode,
@@ -67,7 +78,7 @@ impl Writer<'_> {
                     let redirect = format!("/{}", path_in_shard(blob.digest));
                     let pointer = [("overlay.metacopy", ""), ("overlay.redirect", &redirect)];
                     let attributes = self.attributes(
-                        owner.file_mode(entry.properties, executable),
+                        self.mode(entry.properties, owner.file_mode(entry.properties, executable)),
                         entry.properties,
                     );
                     let pointer = if blob.size == 0 { &[][..] } else { &pointer };
@@ -89,7 +100,8 @@ impl Writer<'_> {
             };
             children.push(Child { name: &entry.name, kind, inode });
         }
-        let attributes = self.attributes(owner.directory_mode(recorded), recorded);
+        let attributes =
+            self.attributes(self.mode(recorded, owner.directory_mode(recorded)), recorded);
         self.image.fill_directory(&place, attributes, parent, children).map(|()| place.inode)
     }
 }

@@ -38,8 +38,13 @@ impl Detached {
         settings: &Settings,
     ) -> Result<Self> {
         let (file, room) = exports.private_file()?;
-        image::write(Image::new(&file, room), &export.outline, export.root, owner)
-            .cannot(|| format!("write the tree's image in {:?}", exports.store_path()))?;
+        image::write(
+            Image::new(&file, room),
+            &export.outline,
+            export.root,
+            (owner, settings.allow_other),
+        )
+        .cannot(|| format!("write the tree's image in {:?}", exports.store_path()))?;
         seam::reach("image-written");
         let layers = mounting::make(
             &file,

@@ -24,6 +24,8 @@ pub(crate) struct Settings {
     /// What the mount table shows as the source: the store's path.
     pub source: String,
     pub no_exec: bool,
+    /// Whether all users may read what the tree's own modes keep from them.
+    pub allow_other: bool,
     /// SELinux options, such as `context=LABEL`.
     pub labels: Vec<String>,
 }

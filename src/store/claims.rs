@@ -11,7 +11,7 @@ use derive_new::new;
 use rustix::fs::OFlags;
 
 use super::dir::{Meta, attempt};
-use super::locks::{Domain, Hold, LockKey, Process};
+use super::locks::{Domain, Hold, LockKey, Opener, Process};
 
 use super::{Dir, Locks, STAGING, Session};
 use crate::digest::Digest;
@@ -24,7 +24,7 @@ pub(crate) struct Claim {
     file: File,
     len: u64,
     key: LockKey,
-    _hold: Hold,
+    hold: Hold,
 }
 
 #[derive(new)]
@@ -58,10 +58,10 @@ impl Claims {
 
     pub fn begin(self: &Arc<Self>, wait: Wait) -> Result<Claim> {
         let key = LockKey::numbered(Domain::Claim, fastrand::u64(..));
-        let (name, _hold) = (self.claim_name(self.locks.slot, key), self.locks.hold(*wait, key)?);
+        let (name, hold) = (self.claim_name(self.locks.slot, key), self.locks.hold(*wait, key)?);
         let file =
             self.session.staging_dir()?.open_writable(&name, OFlags::CREATE | OFlags::EXCL)?;
-        Ok(Claim { claims: self.clone(), name, file, len: 0, key, _hold })
+        Ok(Claim { claims: self.clone(), name, file, len: 0, key, hold })
     }
 
     /// Goes on with the claim of an earlier worker.
@@ -73,7 +73,7 @@ impl Claims {
             attempt("stat", || self.root.path().join(STAGING).join(&name), || Meta::of(&file))?
                 .size;
         self.session.resume_file(&name, 0);
-        Ok(Claim { claims: self.clone(), name, file, len, key, _hold: self.locks.resume_hold(key) })
+        Ok(Claim { claims: self.clone(), name, file, len, key, hold: self.locks.resume_hold(key) })
     }
 }
 
@@ -81,6 +81,10 @@ impl Claim {
     /// What [`Claims::resume`] takes.
     pub fn number(&self) -> u64 {
         self.key.number()
+    }
+
+    pub fn name_opener(&self, thread: u32) -> Option<Opener> {
+        self.hold.name_opener(thread)
     }
 
     /// Protects `digests`, which the caller holds until this returns.
@@ -131,6 +135,12 @@ impl ClaimReader {
             claim.bytes_read += bytes.len() as u64;
         }
         Ok(())
+    }
+
+    /// Each claim's key, its holder, and the prefixes of its digests.
+    pub fn claims(&self) -> impl Iterator<Item = (LockKey, Process, &HashSet<u64>)> {
+        let key = |number| LockKey::numbered(Domain::Claim, number);
+        self.claims.iter().map(move |(&number, it)| (key(number), it.process, &it.prefixes))
     }
 
     pub fn claimant(&self, digest: Digest) -> Option<Process> {

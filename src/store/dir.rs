@@ -36,6 +36,9 @@ impl FileId {
     }
 }
 
+/// The extended attribute that a mount leaves on its mount point.
+pub(crate) const MOUNT_POINT_MARK: &str = "user.digestfs.mount-point";
+
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Meta {
     pub kind: FileType,
@@ -132,6 +135,11 @@ impl Dir {
 
     pub fn path(&self) -> &Path {
         &self.path
+    }
+
+    /// Whether a mount has marked it as its mount point.
+    pub(super) fn is_mount_point(&self) -> bool {
+        sys::getxattr(&self.path, MOUNT_POINT_MARK, &mut [0u8; 0]).is_ok()
     }
 
     /// Tells this directory from those of other hosts, and from copies of it. It is above 1.
@@ -376,6 +384,21 @@ impl Dir {
 
     pub(super) fn is_read_only(&self) -> bool {
         sys::fstatvfs(&self.fd).is_ok_and(|it| it.f_flag.contains(sys::StatVfsMountFlags::RDONLY))
+    }
+
+    /// Whether it is the root of a filesystem, and not just of a bind mount.
+    pub(super) fn is_filesystem(&self) -> bool {
+        let Ok(stat) = sys::statx(&self.fd, "", AtFlags::EMPTY_PATH, sys::StatxFlags::MNT_ID)
+        else {
+            return false;
+        };
+        let (table, id) = (
+            std::fs::read("/proc/self/mountinfo").unwrap_or_default(),
+            stat.stx_mnt_id.to_string(),
+        );
+        let is_whole = |row: &str| matches!(row.split(' ').collect::<Vec<_>>()[..], [own, _, _, "/", ..] if own == id);
+        stat.stx_attributes.contains(sys::StatxAttributes::MOUNT_ROOT)
+            && String::from_utf8_lossy(&table).lines().any(is_whole)
     }
 
     pub fn filesystem(&self) -> Result<sys::StatVfs> {

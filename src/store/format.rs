@@ -62,6 +62,10 @@ pub(super) fn open_root(path: &Path, if_absent: IfAbsent) -> Result<Dir> {
         };
     }
     match if_absent {
+        IfAbsent::Create if root.is_mount_point() => Err(err!(
+            Invalid,
+            "{path:?} is a mount point, and its mount is down; mount it again, or to make a store here, remove the directory first"
+        )),
         IfAbsent::Create => write_format(&root).map(|()| root),
         IfAbsent::Fail => Err(absent()),
     }

@@ -117,6 +117,17 @@ impl Limits {
         })
     }
 
+    /// With `max-size` at `auto`, how much has to go for the cache to be no larger than the free space beside
+    /// it. A store that is a filesystem of its own has nobody to leave room for.
+    pub fn beyond_half(&self, space: &Space) -> u64 {
+        let beyond = space.usage.saturating_sub(space.free).div_ceil(2);
+        if beyond > 0 && self.settings.get().is_size_auto && !self.root.is_filesystem() {
+            beyond
+        } else {
+            0
+        }
+    }
+
     /// Refuses a file that would not fit even if everything else went.
     pub fn check_fits(&self, bytes: u64) -> Result<()> {
         let space = self.space()?;

@@ -48,7 +48,7 @@ use backlog::Backlog;
 pub(crate) use batch::{Batch, BatchRecord};
 pub(crate) use claims::{Claim, ClaimReader, Claims};
 pub(crate) use counters::{Counter, Counters};
-pub(crate) use dir::{Dir, FileId, Meta};
+pub(crate) use dir::{Dir, FileId, MOUNT_POINT_MARK, Meta};
 pub(crate) use events::{Cause, Event, EventCursor, EventKind, EventReader, Events};
 use freeing::Freeing;
 pub(crate) use limits::{BLOCK, Limits, Space};

@@ -30,6 +30,9 @@ pub(crate) enum Origin {
     /// A name's content, or a part of a save. It goes up with that name instead.
     Name,
     Remote,
+    /// A build tool's output, or what was here before the remote was. It goes up, but unlike a file that
+    /// somebody has put, it may be evicted first.
+    Tool,
 }
 
 #[derive(new)]
@@ -47,6 +50,12 @@ pub(crate) struct Publisher {
 }
 
 impl Publisher {
+    /// Fails if what was put, and waits for upload, takes half of the cache.
+    pub fn check_backlog(&self, origin: Origin) -> Result<()> {
+        let is_kept = origin != Origin::Tool && self.upload_for(Digest::EMPTY, origin).is_some();
+        if is_kept { self.uploads.check_backlog() } else { Ok(()) }
+    }
+
     pub fn hold(&self, budget: Budget, digest: Digest) -> Result<Hold> {
         self.locks.hold_object(budget, digest)
     }
@@ -160,7 +169,7 @@ impl Publisher {
 
     fn upload_for(&self, digest: Digest, origin: Origin) -> Option<Upload> {
         let upload = match origin {
-            Origin::File => Upload::Object(digest),
+            Origin::File | Origin::Tool => Upload::Object(digest),
             Origin::Directory | Origin::Root => Upload::Directory(digest),
             Origin::Name | Origin::Remote => return None,
         };
@@ -175,8 +184,9 @@ impl Publisher {
         user: Option<u32>,
     ) -> Result<()> {
         let note = if origin == Origin::Root { ROOT } else { b"" };
-        self.upload_for(digest, origin)
-            .map_or(Ok(()), |upload| self.uploads.enqueue(wait, upload, note, user))
+        self.upload_for(digest, origin).map_or(Ok(()), |upload| {
+            self.uploads.enqueue(wait, upload, note, user, origin != Origin::Tool)
+        })
     }
 
     pub(super) fn areas_changed_by(

@@ -28,8 +28,6 @@ pub(crate) enum Protector {
     Pin(Name),
     Tree(Digest, Process),
     Mount(KernelMount),
-    /// A `put` of a directory that has not reached its root yet.
-    Claim(Process),
 }
 
 impl fmt::Display for Protector {
@@ -43,7 +41,6 @@ impl fmt::Display for Protector {
             Self::Mount(KernelMount { root, path, .. }) => {
                 write!(f, "it is in trees/{root}, which is mounted at {path:?}")
             }
-            Self::Claim(process) => write!(f, "it is in a tree that {process} is storing"),
         }
     }
 }

@@ -6,22 +6,28 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::{Duration, Instant, SystemTime};
 
 use derive_new::new;
+use parking_lot::Mutex;
 use rustix::fs::OFlags;
 
 use super::RUN;
 use super::areas::Area;
 use super::dir::{Meta, attempt};
 use super::events::EventKind;
-use super::{Areas, BLOCK, Dir, Events, Limits, Mapping};
+use super::{Areas, BLOCK, Dir, Events, Limits, Mapping, object_path};
 use crate::digest::Digest;
-use crate::error::Result;
+use crate::error::{Result, err};
 use crate::namespace::{NameKey, Namespace};
+use crate::units::size;
 use crate::wait::Wait;
 
 /// Stands in place of a name in the entry of a tree's root.
 pub(super) const ROOT: &[u8] = b"root";
+
+/// The time of an entry whose object may be evicted while it waits.
+const EVICTABLE: SystemTime = SystemTime::UNIX_EPOCH;
 
 /// In the order in which they go up.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -96,16 +102,21 @@ pub(crate) struct Uploads {
     events: Arc<Events>,
     areas: Arc<Areas>,
     limits: Arc<Limits>,
+    /// The disk that the kept objects took at the last count, with until when that count serves.
+    #[new(default)]
+    kept: Mutex<Option<(u64, Instant)>>,
 }
 
 impl Uploads {
-    /// Queues `upload`, for `user` if that is not root or the store's owner.
+    /// Queues `upload`, for `user` if that is not root or the store's owner. Unless it `is_kept`, it may be
+    /// evicted while it waits.
     pub(super) fn enqueue(
         &self,
         wait: Wait,
         upload: Upload,
         name: &[u8],
         user: Option<u32>,
+        is_kept: bool,
     ) -> Result<()> {
         let (mut queue, file_name) = (self.areas.edit(wait, Area::Uploads)?, upload.file_name());
         let is_plain = name.is_empty() && user.is_none();
@@ -119,11 +130,16 @@ impl Uploads {
         if space > 0 {
             self.limits.reserve(space)?;
         }
+        let is_kept = is_kept || self.is_kept_entry(upload)?;
         let inserted = queue.insert(&file_name, |dir| {
             let path = || dir.path().join(&file_name);
             let file = dir.open_writable(&file_name, OFlags::CREATE)?;
             if !is_plain {
                 attempt("write", path, || file.write_all_at(&entry.to_bytes(), 0))?;
+            }
+            if !is_kept || is_plain {
+                let time = if is_kept { SystemTime::now() } else { EVICTABLE };
+                attempt("date", path, || file.set_modified(time))?;
             }
             attempt("stat", path, || Meta::of(&file))
         });
@@ -139,7 +155,7 @@ impl Uploads {
     /// Queues a name, if it is of a kind that travels.
     pub fn enqueue_name(&self, wait: Wait, key: &NameKey, user: Option<u32>) -> Result<()> {
         let name = if key.namespace.is_sharded { b"" } else { key.name.as_os_str().as_bytes() };
-        Upload::of(key).map_or(Ok(()), |upload| self.enqueue(wait, upload, name, user))
+        Upload::of(key).map_or(Ok(()), |upload| self.enqueue(wait, upload, name, user, true))
     }
 
     pub fn is_root(&self, upload: Upload) -> bool {
@@ -176,6 +192,53 @@ impl Uploads {
         Ok(self.areas.entries(Area::Uploads) > 0
             && (self.is_queued(Upload::Object(digest))?
                 || self.is_queued(Upload::Directory(digest))?))
+    }
+
+    fn is_kept_entry(&self, upload: Upload) -> Result<bool> {
+        let entry = self.root.stat(Area::Uploads.path().join(upload.file_name()))?;
+        Ok(entry.is_some_and(|entry| entry.used != EVICTABLE))
+    }
+
+    /// Whether somebody has put the object `digest`, and it has yet to reach the remote.
+    pub fn keeps(&self, digest: Digest) -> Result<bool> {
+        Ok(self.areas.entries(Area::Uploads) > 0
+            && (self.is_kept_entry(Upload::Object(digest))?
+                || self.is_kept_entry(Upload::Directory(digest))?))
+    }
+
+    /// Counting takes two `stat`s an entry, so with a long queue one count serves ten times as long as it took.
+    pub(super) fn check_backlog(&self) -> Result<()> {
+        let (space, mut last) = (self.limits.space()?, self.kept.lock());
+        let (half, began) = (space.capacity() / 2, Instant::now());
+        if space.usage < half || self.areas.entries(Area::Uploads) == 0 {
+            return Ok(());
+        }
+        let count = || {
+            let mut kept = 0;
+            for upload in self.all()? {
+                if let upload @ (Upload::Object(digest) | Upload::Directory(digest)) = upload?
+                    && self.is_kept_entry(upload)?
+                {
+                    kept += self.root.stat(object_path(digest))?.map_or(0, |object| object.disk);
+                }
+            }
+            let took = began.elapsed();
+            crate::Result::Ok((
+                kept,
+                began + if took.as_millis() < 5 { Duration::ZERO } else { 10 * took },
+            ))
+        };
+        let current = last.filter(|&(_, until)| began < until).map_or_else(count, Ok)?;
+        let (kept, _) = *last.insert(current);
+        if kept < half {
+            return Ok(());
+        }
+        Err(err!(
+            Full,
+            "no space left: {} wait for upload, which is half of the cache; mend the remote and run `digestfs \
+             push`, or release them with `digestfs config upload false`",
+            size(kept)
+        ))
     }
 
     /// The queue, in no order.

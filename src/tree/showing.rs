@@ -25,7 +25,11 @@ impl Owner {
         self.opened_up(recorded.mode().unwrap_or(0), 0o555)
     }
 
-    /// Modes keep nothing secret here, so they are only added to.
+    /// The recorded mode, with no permission added for others. An entry without one has the `usual`.
+    pub fn own_mode(self, recorded: Properties, usual: u16) -> u16 {
+        recorded.mode().map_or(usual, |mode| self.opened_up(mode, 0))
+    }
+
     fn opened_up(self, mode: u32, least: u32) -> u16 {
         (mode | least | if self.may_write { 0o200 } else { 0 }) as u16
     }

@@ -7,6 +7,7 @@ mod support;
 
 mod backends;
 mod crowds;
+mod defaults;
 mod doubts;
 mod faults;
 mod hosts;

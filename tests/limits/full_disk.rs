@@ -187,3 +187,30 @@ fn min_free_on_btrfs_evicts_only_what_is_needed() {
     mount.publish(&Blob::seeded(63, MIB)).unwrap();
     assert!(evicted() <= before + 10, "{before}, and then {}", evicted());
 }
+
+#[test]
+#[ignore = "needs root"]
+fn with_no_settings_the_cache_leaves_as_much_free_as_it_takes() {
+    let test = Sandbox::begin();
+    let sandbox = on_disk(&test, TMPFS);
+    let blobs = blobs(0..30, MIB);
+    blobs.iter().for_each(|blob| sandbox.put(blob));
+    assert!((11 * MIB..14 * MIB).contains(&free_bytes(&sandbox)), "{}", free_bytes(&sandbox));
+    assert!(sandbox.stores(&blobs[29]));
+    sandbox.configure("max-size", "none");
+    blobs.iter().for_each(|blob| sandbox.put(blob));
+    assert!(free_bytes(&sandbox) < 8 * MIB);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn env_finds_a_server_that_was_reloaded_on_a_full_disk() {
+    let test = Sandbox::begin();
+    let sandbox = on_disk(&test, TMPFS);
+    let mount = sandbox.mount(&["--listen", "127.0.0.1:0"]);
+    fill_disk(&sandbox);
+    mount.reload().ok();
+    fs::remove_file(sandbox.path("disk/other")).unwrap();
+    eventually("env finds it", || sandbox.run(&["env", "nx"]).code == 0);
+    eventually("status has the mount", || sandbox.status()["mounts"][0].is_object());
+}

@@ -9,6 +9,7 @@ mod damage;
 mod events;
 mod full_disk;
 mod growth;
+mod holds;
 mod large;
 mod max_size;
 mod order;

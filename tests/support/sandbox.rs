@@ -173,15 +173,26 @@ impl Sandbox {
         self.spawn(self.program("sh").args(["-ec", script])).wait()
     }
 
-    #[track_caller]
-    pub fn put(&self, blob: &Blob) {
-        self.run_with_input(&["put", "--expect", &blob.hex, "-"], &blob.bytes).ok();
+    /// A `put` that only queues its uploads, which is all that a released program does.
+    fn queueing_put<'a>(&self, arguments: &[&'a str]) -> Vec<&'a str> {
+        let put: &[&str] =
+            if self.binary == Path::new(BINARY) { &["put", "--no-wait"] } else { &["put"] };
+        [put, arguments].concat()
     }
 
-    /// Stores a directory, and gives its ID.
+    /// It leaves the upload queued.
+    #[track_caller]
+    pub fn put(&self, blob: &Blob) {
+        self.run_with_input(&self.queueing_put(&["--expect", &blob.hex, "-"]), &blob.bytes).ok();
+    }
+
+    /// Stores a directory, and gives its ID. It leaves the upload queued.
     #[track_caller]
     pub fn put_tree(&self, directory: impl AsRef<Path>) -> String {
-        let stored = self.run(&["put", "--json", directory.as_ref().to_str().unwrap()]).ok().json();
+        let stored = self
+            .run(&self.queueing_put(&["--json", directory.as_ref().to_str().unwrap()]))
+            .ok()
+            .json();
         stored[0]["id"].as_str().unwrap().to_owned()
     }
 

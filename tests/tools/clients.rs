@@ -8,7 +8,7 @@ use crate::servers::{Fault, HttpCache};
 use crate::support::Sandbox;
 
 struct Tool {
-    /// As `env` and `status` call it.
+    /// As `status` calls its space.
     name: &'static str,
     files: &'static [(&'static str, &'static str)],
     /// Builds in a copy of `files`, and prints the product's answer last. Real work leaves a file at `$WORKED`.
@@ -101,7 +101,7 @@ fn sccache() {
     let script = r#"eval "$(digestfs env sccache)"
         export SCCACHE_SERVER_UDS=$HOME/socket SCCACHE_IDLE_TIMEOUT=30 PATH=$TOOLS/sccache/bin:$PATH
         trap 'sccache --stop-server >&2' EXIT
-        sccache /usr/bin/gcc -c a.c
+        http_proxy=http://127.0.0.1:1 sccache /usr/bin/gcc -c a.c
         sccache --show-stats | grep -E '^Cache hits +1$' || touch "$WORKED"
         gcc a.o; ./a.out"#;
     Tool { name: "sccache", files: C_PROJECT, script }.misses_hits_travels_and_outlasts_trouble();
@@ -112,35 +112,57 @@ fn sccache() {
 fn go() {
     let files = &[
         ("go.mod", "module example\ngo 1.24\n"),
+        ("lib/a.go", "package lib\n"),
         ("a.go", "package main\nfunc main() { println(6 * 7) }\n"),
     ];
     let script = r#"eval "$(digestfs env go)"
         export GOTOOLCHAIN=local GOPROXY=off GOFLAGS=-buildvcs=false CGO_ENABLED=0
         go telemetry off
         go build -x -o a . 2>log || { cat log; exit 1; }
+        go build -o lib.a ./lib; rm lib.a; go build -o lib.a ./lib; test $(stat -c %h lib.a) = 1
+        test -s "$(go list -export -f '{{.Export}}' ./lib)"
+        go list -compiled ./lib
         if grep -q '/compile ' log; then touch "$WORKED"; fi
         ./a 2>&1"#;
     Tool { name: "go", files, script }.misses_hits_travels_and_outlasts_trouble();
 }
 
+const JAVA_PROJECT: &[(&str, &str)] = &[
+    ("settings.gradle", "rootProject.name = 'example'\n"),
+    ("build.gradle", "plugins { id 'java' }\n"),
+    (
+        "src/main/java/A.java",
+        "class A { public static void main(String[] a) { System.out.println(6 * 7); } }\n",
+    ),
+];
+
 #[test]
 #[ignore = "needs Gradle"]
 fn gradle() {
-    let files = &[
-        ("settings.gradle", "rootProject.name = 'example'\n"),
-        ("build.gradle", "plugins { id 'java' }\n"),
-        (
-            "src/main/java/A.java",
-            "class A { public static void main(String[] a) { System.out.println(6 * 7); } }\n",
-        ),
-    ];
     let script = r#"export GRADLE_USER_HOME=$HOME/.gradle JAVA_HOME=$TOOLS/clients/lib/jvm
         digestfs env gradle | install -Dm600 /dev/stdin ~/.gradle/init.d/digestfs.gradle
         export JAVA_TOOL_OPTIONS=-XX:TieredStopAtLevel=1
         gradle --no-daemon --console=plain compileJava | tee log
         grep -q 'compileJava FROM-CACHE' log || touch "$WORKED"
         java -cp build/classes/java/main A"#;
-    Tool { name: "gradle", files, script }.misses_hits_travels_and_outlasts_trouble();
+    Tool { name: "gradle", files: JAVA_PROJECT, script }.misses_hits_travels_and_outlasts_trouble();
+}
+
+#[test]
+#[ignore = "needs Gradle"]
+fn gradle_caches_with_its_configuration_cache_and_not_when_told_not_to() {
+    let sandbox = Sandbox::begin_with_deadline(Duration::from_secs(600));
+    let _server = sandbox.serve(&[]);
+    let script = r#"export GRADLE_USER_HOME=$HOME/.gradle JAVA_HOME=$TOOLS/clients/lib/jvm
+        digestfs env gradle | install -Dm600 /dev/stdin ~/.gradle/init.d/digestfs.gradle
+        export JAVA_TOOL_OPTIONS=-XX:TieredStopAtLevel=1
+        build() { rm -rf build; gradle --no-daemon --console=plain compileJava "$@" > log; cat log; }
+        build --no-build-cache; test -z "$(digestfs key ls --space gradle --json | grep key)"
+        build --configuration-cache
+        build --configuration-cache; grep -q 'Reusing configuration' log; grep -q FROM-CACHE log
+        build --no-build-cache; grep -q FROM-CACHE log || touch "$WORKED"
+        java -cp build/classes/java/main A"#;
+    assert!(Tool { name: "gradle", files: JAVA_PROJECT, script }.works_on(&sandbox));
 }
 
 const NODE_PROJECT: &[(&str, &str)] = &[
@@ -167,7 +189,8 @@ fn turbo() {
     let script = r#"eval "$(digestfs env turbo)"
         export TURBO_TELEMETRY_DISABLED=1 TURBO_NO_UPDATE_NOTIFIER=1 NPM_CONFIG_UPDATE_NOTIFIER=false
         echo update-notifier=false > ~/.npmrc
-        turbo run build --no-daemon
+        turbo run build --no-daemon --remote-only
+        turbo run build --no-daemon --no-cache --dry-run
         cat app/dist/a"#;
     Tool { name: "turbo", files: NODE_PROJECT, script }.misses_hits_travels_and_outlasts_trouble();
 }
@@ -179,9 +202,29 @@ fn nx() {
         export NX_DAEMON=false NX_NO_CLOUD=true NX_TUI=false NX_ISOLATE_PLUGINS=false
         echo update-notifier=false > ~/.npmrc
         mkdir node_modules; ln -s "$TOOLS/lib/node_modules/nx" node_modules/nx
-        nx run app:build
+        http_proxy=http://127.0.0.1:1 nx run app:build
         cat app/dist/a"#;
     Tool { name: "nx", files: NODE_PROJECT, script }.misses_hits_travels_and_outlasts_trouble();
+}
+
+#[test]
+#[ignore = "needs moon"]
+fn moon() {
+    let files = &[
+        (".moon/workspace.yml", "projects: [app]\ntelemetry: false\nversionConstraint: '>=2'\n"),
+        (
+            "app/moon.yml",
+            "tasks:\n  build:\n    script: touch ../../worked; mkdir -p dist; expr 41 + 1 > dist/a\n    \
+             inputs: [moon.yml]\n    outputs: [dist]\n",
+        ),
+        (".gitignore", "dist\n.moon/cache\n"),
+    ];
+    let script = r#"eval "$(digestfs env moon)"
+        export MOON_TELEMETRY=false PROTO_OFFLINE=1 PROTO_TELEMETRY=false
+        git init -q -b master; git add .; git -c user.name=a -c user.email=a@example.invalid commit -qm a
+        moon run app:build
+        cat app/dist/a"#;
+    Tool { name: "bazel", files, script }.misses_hits_travels_and_outlasts_trouble();
 }
 
 #[test]

@@ -118,9 +118,38 @@ fn a_build_goes_on_with_a_cache_that_it_may_not_write_or_cannot_open() {
     let (blob, broken) = (Blob::of("output"), sandbox.with_store(sandbox.write("file", "")));
     for (door, flags, log) in [(&*sandbox, &["--read-only"][..], ""), (&broken, &[], "no cache")] {
         let mut helper = Helper::start(door, flags);
-        assert!(leads_to(&helper.put("action", &blob), &blob));
         assert_eq!(helper.get("action")["Miss"], true);
+        assert!(leads_to(&helper.put("action", &blob), &blob));
+        assert!(leads_to(&helper.get("action"), &blob));
         assert!(helper.close().contains(log));
     }
     sandbox.run_with_input(&["go-cache"], "hello\n").exits(2).says("digestfs env go");
+}
+
+#[test]
+fn paths_lie_below_gocache_and_outlast_the_helper_whatever_the_cache_took() {
+    use std::os::unix::ffi::OsStrExt;
+    let sandbox = Sandbox::begin();
+    let go = sandbox.with_variable("GOCACHE", sandbox.path("go").display());
+    let [odd, full] = [&b"not \xff UTF-8"[..], b"full"].map(|name| {
+        go.with_variable("TMPDIR", "/absent").with_store(std::ffi::OsStr::from_bytes(name))
+    });
+    full.configure("max-size", "2M");
+    for (host, flags) in [(&odd, &["--read-only"][..]), (&odd, &[]), (&full, &[])] {
+        let mut helper = Helper::start(host, flags);
+        let blobs = [0, 1, 2].map(|seed| Blob::seeded(seed, MIB));
+        let puts = blobs.each_ref().map(|blob| helper.put(&blob.hex, blob));
+        let gets = blobs.each_ref().map(|blob| helper.get(&blob.hex));
+        helper.close();
+        full.run(&["gc", "--max-size", "0"]).ok();
+        for (answer, blob) in puts.iter().chain(&gets).zip(blobs.iter().cycle()) {
+            assert!(leads_to(answer, blob), "{answer}");
+            assert!(
+                answer["DiskPath"]
+                    .as_str()
+                    .unwrap()
+                    .starts_with(sandbox.path("go").to_str().unwrap())
+            );
+        }
+    }
 }

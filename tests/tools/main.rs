@@ -5,6 +5,7 @@ mod servers;
 #[path = "../support/mod.rs"]
 mod support;
 
+mod assumptions;
 mod clients;
 mod go;
 mod hosts;

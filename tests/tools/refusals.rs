@@ -104,8 +104,6 @@ fn a_body_that_can_never_fit_is_refused_before_it_is_sent() {
     let server = sandbox.serve(&[]);
     server.put("/keys/a/kept", "kept").is(200);
     Answer::read(server.begin_put("/keys/a/b", 9 * MIB)).is(413).says("max-size");
-    // Nx fails a build on any refusal but this one.
-    Answer::read(server.begin_put("/v1/cache/a", 9 * MIB)).is(403);
     assert_eq!(server.get("/keys/a/kept").unwrap(), b"kept");
 }
 
@@ -120,6 +118,7 @@ fn connections_past_the_limit_are_told_to_come_back() {
     let connect = || TcpStream::connect(&client.address).unwrap();
     let crowd = Vec::from_iter((0..32).map(|_| connect()));
     assert_eq!(Answer::read(connect()).is(503).header("Retry-After"), Some("1"));
+    client.put("/keys/a/b", vec![1; MIB]).is(503);
     drop(crowd);
     eventually("there is room again", || {
         let mut status = [0; 12];

@@ -45,7 +45,7 @@ fn env_says_what_it_lacks_and_gives_a_reader_only_the_readers_token() {
     assert!(sandbox.run(&["env", "go"]).ok().stdout.starts_with("export GOCACHEPROG="));
     let server = sandbox.serve(&[]);
     sandbox.run(&["env", "gradle", "ccache"]).exits(2).says("alone");
-    for tool in ["ccache", "sccache", "turbo", "nx", "gradle", "bazel"] {
+    for tool in ["ccache", "sccache", "turbo", "nx", "moon", "gradle", "bazel"] {
         let printed = sandbox.run(&["env", "--read-only", tool]).ok().stdout;
         assert!(printed.contains(&reader) && !printed.contains(&token), "{printed}");
     }
@@ -78,4 +78,20 @@ fn env_waits_for_a_server_that_is_just_starting() {
     let server = sandbox.serve(&[]);
     pause.resume();
     assert!(env.wait().ok().stdout.contains(&server.url()));
+}
+
+#[test]
+fn env_keeps_the_token_from_proxies_and_from_other_caches() {
+    let sandbox = Sandbox::begin();
+    let (server, token) = (sandbox.serve(&[]), sandbox.token(&[]));
+    for tool in ["sccache", "turbo", "nx", "moon"] {
+        let script = format!(
+            r#"eval "$(digestfs env {tool})"; eval "$(digestfs env)"; echo $no_proxy $NO_PROXY"#
+        );
+        let printed = sandbox.with_variable("NO_PROXY", ".corp").shell(&script).ok().stdout;
+        assert_eq!(printed, ".corp,127.0.0.1 .corp,127.0.0.1\n");
+    }
+    let printed = sandbox.run(&["env", "bazel"]).ok().stdout;
+    assert_eq!(printed.matches(&token).count(), 1);
+    assert!(printed.contains(&format!(":{token}@{}\n", server.address)), "{printed}");
 }

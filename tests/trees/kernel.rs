@@ -356,3 +356,22 @@ fn a_file_beyond_four_gibibytes_has_its_size_and_its_end() {
     );
     assert_eq!(&end[..3], b"end");
 }
+
+#[test]
+#[ignore = "needs root"]
+fn a_private_file_stays_private_without_allow_other() {
+    let sandbox = Sandbox::begin();
+    sandbox
+        .shell("mkdir work; echo x > work/open; echo x > work/secret; chmod 600 work/secret")
+        .ok();
+    let id = put_preserved(&sandbox, "work");
+    for (flags, is_shared) in [(&[][..], false), (&["--allow-other"], true)] {
+        let root = text(mount(&sandbox, &id, flags));
+        let reads = |name| {
+            let cat =
+                format!("setpriv --reuid 65534 --regid 65534 --clear-groups cat {root}/{name}");
+            sandbox.shell(&cat).code == 0
+        };
+        assert_eq!((reads("open"), reads("secret")), (true, is_shared));
+    }
+}

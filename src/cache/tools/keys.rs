@@ -8,14 +8,15 @@ use derive_new::new;
 use crate::cache::entries::Entries;
 use crate::cache::loading::Loader;
 use crate::cache::saves::ListedKey;
+use crate::cache::writer::Published;
 use crate::cache::{Caller, Catalog, Reader, Readers, Rigour};
 use crate::clock;
-use crate::digest::Blob;
+use crate::digest::{Blob, Digest};
 use crate::error::{Result, err};
 use crate::namespace::action_result::{Link, Meaning};
 use crate::namespace::{Namespace, Space, ToolKey};
 use crate::route::Route;
-use crate::store::{Area, Names, Record, Spaces, Traffic};
+use crate::store::{Area, Domain, LockKey, Locks, Names, Record, Spaces, Traffic};
 use crate::wait::{Asks, Budget, Wait};
 
 pub(crate) struct Hit {
@@ -28,6 +29,7 @@ pub(crate) struct Hit {
 #[derive(new)]
 #[new(visibility = "pub(in crate::cache)")]
 pub(crate) struct ToolKeys {
+    locks: Arc<Locks>,
     names: Arc<Names>,
     spaces: Arc<Spaces>,
     entries: Arc<Entries>,
@@ -102,6 +104,22 @@ impl ToolKeys {
         )?;
         self.spaces.count(key.space(), Traffic::Write(body.size));
         Ok(())
+    }
+
+    /// As [`Self::set`], with what `publish` gives, unless the key has a sound body here or on the remote.
+    pub fn set_once(
+        &self,
+        wait: Wait,
+        caller: Caller,
+        key: &ToolKey,
+        publish: impl FnOnce() -> Result<Published>,
+    ) -> Result<()> {
+        let turn = Digest::of(format!("digestfs once\0{key}"));
+        let turn = self.locks.try_lock(LockKey::of(Domain::Task, turn))?;
+        if turn.is_none() || matches!(self.open(*wait, key), Ok(Some(_))) {
+            return Err(err!(Conflict, "{key} is there already, and is written only once"));
+        }
+        publish().and_then(|body| self.set(wait, caller, key, "", body.blob))
     }
 
     /// Whether it was on this host. A remote keeps its copy.

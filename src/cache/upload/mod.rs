@@ -4,7 +4,7 @@ mod names;
 mod objects;
 mod saves;
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::sync::atomic::AtomicU32;
 use std::sync::{Arc, Weak};
 use std::thread;
@@ -23,6 +23,7 @@ use super::transfers::{Direction, Transfers};
 use super::upstream::Upstream;
 use crate::digest::Digest;
 use crate::error::{Error, ErrorKind, Result, err};
+use crate::id::Id;
 use crate::namespace::NameKey;
 use crate::parallel::Crew;
 use crate::progress::Progress;
@@ -123,12 +124,23 @@ impl Uploader {
             && !self.uploads.is_queued(upload)?
             && self.names.version(key) == version
         {
-            return Err(err!(
-                Refused,
-                "it is on this host, but cannot be uploaded; `digestfs events` says why"
-            ));
+            return Err(not_uploadable());
         }
         Ok(())
+    }
+
+    /// Sends what was just published ahead of the queue.
+    pub fn send_ids(&self, wait: Wait, ids: &[Id], progress: &dyn Progress) -> Result<()> {
+        let upload = |&id: &Id| match id {
+            Id::Object(digest) => Upload::Object(digest),
+            Id::Tree(root) => Upload::Directory(root),
+        };
+        let failures = self.uploads.failures();
+        self.send(wait, Vec::from_iter(BTreeSet::from_iter(ids.iter().map(upload))), progress)?;
+        match self.uploads.failures() > failures {
+            true => Err(not_uploadable()),
+            false => Ok(()),
+        }
     }
 
     fn send(&self, wait: Wait, mut queue: Vec<Upload>, progress: &dyn Progress) -> Result<usize> {
@@ -259,6 +271,10 @@ impl Round<'_> {
             sent
         })
     }
+}
+
+fn not_uploadable() -> Error {
+    err!(Refused, "it is on this host, but cannot be uploaded; `digestfs events` says why")
 }
 
 /// Whether an upload that failed in this way has left the queue.
