@@ -15,8 +15,8 @@ fn put_and_ref_set_upload_unless_told_not_to_wait() {
     assert!(has(&server, &blob) && !has(&server, &later));
 
     let other = join(&host, &server.url());
-    assert_eq!(other.run(&["cat", "refs/tool/a/inner"]).ok().stdout, "inner\n");
-    assert_eq!(other.run(&["cat", "refs/app"]).ok().stdout, "app");
+    assert_eq!(other.run(&["get", "refs/tool/a/inner"]).ok().stdout, "inner\n");
+    assert_eq!(other.run(&["get", "refs/app"]).ok().stdout, "app");
 }
 
 #[test]
@@ -48,7 +48,7 @@ fn a_size_that_the_tree_gives_bounds_the_download() {
         if !is_announced {
             server.fail("GET", &member.hex, Fault::NoLength);
         }
-        assert_ne!(host.run(&["cat", &format!("{tree}/top")]).code, 0);
+        assert_ne!(host.run(&["get", &format!("{tree}/top")]).code, 0);
         assert_ne!(host.run(&["fetch", &tree]).code, 0);
         assert!(host.stores(&resident));
     }
@@ -59,7 +59,7 @@ fn push_all_sends_a_file_that_looks_like_a_directory() {
     let (host, server) = begin();
     let elsewhere = host.with_store("elsewhere");
     let tree = elsewhere.put_tree(sample_tree(&host));
-    let lookalike = Blob::of(elsewhere.run(&["cat", tree.trim_start_matches("trees/")]).ok().bytes);
+    let lookalike = Blob::of(elsewhere.run(&["get", tree.trim_start_matches("trees/")]).ok().bytes);
     host.configure("remote", "none");
     host.put(&lookalike);
     host.configure("remote", &server.url());
