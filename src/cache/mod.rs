@@ -177,7 +177,7 @@ impl Cache {
         let catalog = wire!(Catalog: locks, areas, limits, objects, uses, counters, collector, upstream, fetcher, trees);
         let loader = wire!(Loader: names, upgrade, upstream, transfers, room, writers);
         let entries = wire!(Entries: names, upgrade, upstream, room);
-        let resolver = wire!(Resolver: names, upstream, fetcher, trees, loader, entries);
+        let resolver = wire!(Resolver: names, upstream, fetcher, trees, loader, entries, readers);
         let name_editor =
             wire!(NameEditor: names, objects, publisher, upstream, room, catalog, resolver);
         let packer = wire!(Packer: objects, remote_state, checks);

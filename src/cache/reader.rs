@@ -75,6 +75,22 @@ impl Readers {
         size: Option<u64>,
         rigour: Rigour,
     ) -> Result<Option<Reader>> {
+        self.open_within(budget, digest, size, None, rigour)
+    }
+
+    /// As [`Self::open`], where a tree or a name gives the size, which then bounds a download.
+    pub fn open_blob(self: &Arc<Self>, budget: Budget, blob: Blob) -> Result<Option<Reader>> {
+        self.open_within(budget, blob.digest, Some(blob.size), Some(blob.size), Rigour::AsSet)
+    }
+
+    fn open_within(
+        self: &Arc<Self>,
+        budget: Budget,
+        digest: Digest,
+        size: Option<u64>,
+        limit: Option<u64>,
+        rigour: Rigour,
+    ) -> Result<Option<Reader>> {
         let mut reader = self.reopen(Published {
             blob: Blob { digest, size: size.unwrap_or(0) },
             hold: self.locks.hold_object(budget, digest)?,
@@ -92,7 +108,7 @@ impl Readers {
                 reader.copy = Some(meta.id);
             }
             _ => {
-                let Some(file) = self.sound_file(budget, digest, size, rigour)? else {
+                let Some(file) = self.sound_file(budget, digest, limit, rigour)? else {
                     return Ok(None);
                 };
                 (reader.blob, reader.copy, reader.file) =
@@ -122,7 +138,7 @@ impl Readers {
         tree: &Hold,
         blob: Blob,
     ) -> Result<Reader> {
-        let open = |budget| self.open(budget, blob.digest, Some(blob.size), Rigour::AsSet);
+        let open = |budget| self.open_blob(budget, blob);
         let reader = match open(budget.locally())? {
             None if self.fetch_with_neighbours(budget, tree, blob)? => open(budget.afresh())?,
             reader => reader,

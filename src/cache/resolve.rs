@@ -8,6 +8,7 @@ use super::catalog::is_present;
 use super::entries::Entries;
 use super::fetch::Fetcher;
 use super::loading::Loader;
+use super::reader::Readers;
 use super::trees::Trees;
 use super::upstream::Upstream;
 use crate::error::{ErrorKind, Result, err};
@@ -26,6 +27,7 @@ pub(crate) struct Resolver {
     trees: Arc<Trees>,
     loader: Arc<Loader>,
     entries: Arc<Entries>,
+    readers: Arc<Readers>,
 }
 
 impl Resolver {
@@ -56,6 +58,29 @@ impl Resolver {
             }
         }
         Ok(record.inspect(|record| self.loader.refresh_if_due(key, record)))
+    }
+
+    /// As [`Self::resolve`], but an action is absent unless all its outputs can be had. `reach` is for the name itself.
+    pub fn resolve_whole(
+        &self,
+        budget: Budget,
+        reach: Budget,
+        key: &NameKey,
+    ) -> Result<Option<Record>> {
+        // A damaged result is set aside in the first round, and may come from the remote in the second.
+        for _ in 0..2 {
+            let record = self.resolve(reach, key)?;
+            let Some((format, found)) = key.namespace.content().zip(record.as_ref()) else {
+                return Ok(record);
+            };
+            if self.readers.renew_outputs(budget, format, found.target.digest())? {
+                return Ok(record);
+            }
+            if self.is_available(budget.locally(), found.target)? {
+                break;
+            }
+        }
+        Ok(None)
     }
 
     /// Takes in a value for `key` that another host has sent to this one.

@@ -25,7 +25,8 @@ pub(super) fn pin(
     ttl: Option<Duration>,
 ) -> Result<u8> {
     change(globals, |access| {
-        let (key, target) = (NameKey::new(Namespace::PINS, name), access.resolve(id)?);
+        let (key, target) =
+            (NameKey::new(Namespace::PINS, name), access.resolver(false).fetched(id)?);
         Ok(Request::WriteName(NameWrite { key, target, ttl, condition: Condition::None }))
     })
 }

@@ -30,7 +30,7 @@ pub(super) fn get(
     // First, while no descriptor is one of the store's.
     let stream = destination.as_deref().map(transfer::open_descriptor).transpose()?.flatten();
     let access = Access::open(globals, IfAbsent::Fail)?;
-    let id = access.resolve(id)?;
+    let id = access.resolver(false).fetched(id)?;
     let stdout = || io::stdout().as_fd().try_clone_to_owned().map(File::from);
     match (id, destination) {
         (Id::Object(_), _) if tar => {
@@ -139,7 +139,7 @@ pub(super) fn fetch(globals: &Globals, ids: &[Locator]) -> Result<u8> {
     let has_trouble =
         || matches!(access.request(Request::HasTrouble, &()), Ok(Response::Found(true)));
     parallel::for_each(access.width(), ids, |id| {
-        match resolver.id(id).and_then(|id| access.request(Request::Fetch(id), &bar)) {
+        match resolver.fetched(id).and_then(|id| access.request(Request::Fetch(id), &bar)) {
             // The rest would only fail as slowly.
             Err(error) if error.kind() == ErrorKind::Unavailable && has_trouble() => {
                 return Err(error);

@@ -11,8 +11,8 @@ use parking_lot::Mutex;
 use super::access::Access;
 use super::client::Client;
 use super::locator::{Locator, Route, Start};
-use crate::cache::{Request, Response, missing};
-use crate::digest::Digest;
+use crate::cache::{Request, Response, SaveRequest, missing};
+use crate::digest::{Blob, Digest};
 use crate::error::{Result, err};
 use crate::id::Id;
 use crate::tree::{Directory, Kind};
@@ -33,6 +33,8 @@ pub(super) struct Found {
     pub id: Id,
     /// The tree that it was found in, or else the same.
     pub whole: Id,
+    /// As its tree gives it.
+    size: Option<u64>,
 }
 
 impl Access {
@@ -50,9 +52,17 @@ impl Resolver<'_> {
         self.find(locator).map(|found| found.id)
     }
 
+    /// As [`Self::id`], and fetches a file of a tree now, while its size is known.
+    pub fn fetched(&self, locator: &Locator) -> Result<Id> {
+        let Found { id, size, .. } = self.find(locator)?;
+        let part = size.filter(|&size| size > 0).map(|size| Blob { digest: id.digest(), size });
+        let hold = |part| self.access.confirms(SaveRequest::HoldPart(part), self.local);
+        if part.map_or(Ok(true), hold)? { Ok(id) } else { Err(missing(id).about(locator)) }
+    }
+
     pub fn find(&self, locator: &Locator) -> Result<Found> {
         let route = match locator {
-            &Locator::Id(id) => return Ok(Found { id, whole: id }),
+            &Locator::Id(id) => return Ok(Found { id, whole: id, size: None }),
             Locator::Path(route) => route,
         };
         let found = match &route.mount {
@@ -77,13 +87,13 @@ impl Resolver<'_> {
                 }
             }
         };
-        Ok(Found { id: self.descend(whole, &route.below)?, whole })
+        self.descend(whole, &route.below).map(|(id, size)| Found { id, whole, size })
     }
 
     /// Walks as the kernel would, but never out of the tree.
-    fn descend(&self, top: Id, path: &[OsString]) -> Result<Id> {
+    fn descend(&self, top: Id, path: &[OsString]) -> Result<(Id, Option<u64>)> {
         let outside = || err!(Missing, "it leads out of its tree");
-        let (mut here, mut above, mut links) = (top, Vec::new(), 0);
+        let (mut here, mut size, mut above, mut links) = (top, None, Vec::new(), 0);
         let mut ahead = Vec::from_iter(path.iter().rev().cloned());
         while let Some(name) = ahead.pop() {
             let Id::Tree(digest) = here else {
@@ -99,7 +109,9 @@ impl Resolver<'_> {
                 bytes => self.directory(digest)?.find(bytes).map(|entry| entry.kind),
             };
             match kind.ok_or_else(|| err!(Missing, "the tree has no {name:?} there"))? {
-                Kind::File { blob, .. } => here = Id::Object(blob.digest),
+                Kind::File { blob, .. } => {
+                    (here, size) = (Id::Object(blob.digest), Some(blob.size))
+                }
                 Kind::Directory(blob) => {
                     above.push(here);
                     here = Id::Tree(blob.digest);
@@ -113,7 +125,7 @@ impl Resolver<'_> {
                 }
             }
         }
-        Ok(here)
+        Ok((here, size))
     }
 
     fn directory(&self, digest: Digest) -> Result<Arc<Directory>> {

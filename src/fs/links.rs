@@ -11,7 +11,7 @@ use rustix::io::Errno;
 use super::inodes::Subject;
 use super::node::{Node, View};
 use super::{Answer, Found, LastAnswers, Op};
-use crate::cache::{Catalog, Condition, NameEditor, NameWrite, Readers, Record, Resolver, Time};
+use crate::cache::{Catalog, Condition, NameEditor, NameWrite, Record, Resolver, Time};
 use crate::id::Id;
 use crate::namespace::NameKey;
 use crate::wait::{Budget, Wait};
@@ -21,7 +21,6 @@ pub(super) struct Links {
     resolver: Arc<Resolver>,
     name_editor: Arc<NameEditor>,
     catalog: Arc<Catalog>,
-    readers: Arc<Readers>,
     last_answers: Arc<LastAnswers>,
 }
 
@@ -29,13 +28,7 @@ impl Links {
     pub fn lookup(&self, op: &Op, key: &NameKey) -> Answer<Found> {
         let has_content = key.namespace.content().is_some();
         let budget = if has_content { op.budget.briefly() } else { op.budget };
-        let mut record = self.resolver.resolve(budget, key)?;
-        if let Some((format, found)) = key.namespace.content().zip(record.as_ref())
-            && !self.readers.renew_outputs(budget, format, found.target.digest())?
-        {
-            record = None;
-        }
-        match record {
+        match self.resolver.resolve_whole(budget, budget, key)? {
             Some(record) => self.found(budget, key, &record),
             None if has_content => {
                 Err(self.last_answers.miss(&self.catalog, op, key.hash(), false))

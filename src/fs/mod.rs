@@ -170,7 +170,7 @@ impl Fs {
         let objects = wire!(ObjectFiles: readers, catalog, resolver, backings, inodes, last_answers, quotas, tree_dirs);
         let verdicts = wire!(Verdicts: readers, writers, catalog);
         let scratch = wire!(Scratch: name_editor, scratch_names, last_answers, verdicts);
-        let links = wire!(Links: resolver, name_editor, catalog, readers, last_answers);
+        let links = wire!(Links: resolver, name_editor, catalog, last_answers);
         let entries = wire!(Entries: options, catalog, inodes, last_answers, objects, drafts, scratch, scratch_names, links, tree_dirs);
         let files = wire!(Files: inodes, handles, last_answers, objects, drafts, verdicts);
         let control = wire!(Control: options, pid, operations, imports, ledger, handles, quotas, scratch_names);

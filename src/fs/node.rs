@@ -56,7 +56,8 @@ pub(super) struct Serving {
 pub(super) struct TreeDir {
     pub root: Digest,
     pub digest: Digest,
-    /// Of its message, as its parent gives it.
+    /// Of its message, as its parent gives it. It only bounds a download, so the ledger does without.
+    #[serde(skip)]
     pub size: Option<u64>,
     pub parent: u64,
     pub depth: usize,

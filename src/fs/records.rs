@@ -32,11 +32,6 @@ pub(super) enum Record {
         handle: u64,
         id: Id,
     },
-    /// The claim that has the rest of a command's holds.
-    Claim {
-        handle: u64,
-        number: u64,
-    },
     /// How far a command has read the events.
     Events {
         handle: u64,
@@ -47,6 +42,11 @@ pub(super) enum Record {
         below: u64,
     },
     Handover(Handover),
+    /// The claim that has the rest of a command's holds.
+    Claim {
+        handle: u64,
+        number: u64,
+    },
 }
 
 /// The start of a SHA-256 of what an inode stands for.

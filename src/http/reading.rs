@@ -111,14 +111,9 @@ impl Visit {
             return Ok(bytes(Some(link)));
         }
         let reach = if wait.is_some() { budget.locally() } else { budget };
-        let Some(record) = cache.resolver.resolve(reach, &name)? else {
+        let Some(record) = cache.resolver.resolve_whole(budget, reach, &name)? else {
             return wait.map_or(Ok(None), |wait| cache.relay.value_there(wait, hash).map(bytes));
         };
-        if let Some(format) = Namespace::ACTIONS.content()
-            && !cache.readers.renew_outputs(budget, format, record.target.digest())?
-        {
-            return Ok(None);
-        }
         cache.resolver.record_use(&name);
         let reader =
             cache.readers.open(budget.locally(), record.target.digest(), None, Rigour::AsSet)?;

@@ -52,8 +52,18 @@ pub(crate) struct Publisher {
 impl Publisher {
     /// Fails if what was put, and waits for upload, takes half of the cache.
     pub fn check_backlog(&self, origin: Origin) -> Result<()> {
-        let is_kept = origin != Origin::Tool && self.upload_for(Digest::EMPTY, origin).is_some();
-        if is_kept { self.uploads.check_backlog() } else { Ok(()) }
+        if self.is_kept(origin) { self.uploads.check_backlog() } else { Ok(()) }
+    }
+
+    fn is_kept(&self, origin: Origin) -> bool {
+        origin != Origin::Tool && self.upload_for(Digest::EMPTY, origin).is_some()
+    }
+
+    fn note_kept(&self, origin: Origin, size: impl FnOnce() -> Result<u64>) -> Result<()> {
+        if self.is_kept(origin) {
+            self.uploads.note_kept(size()?);
+        }
+        Ok(())
     }
 
     pub fn hold(&self, budget: Budget, digest: Digest) -> Result<Hold> {
@@ -140,6 +150,7 @@ impl Publisher {
                 None if file.staged.is_ready_to_install() => {
                     // Queued first, so that no crash leaves an object that is never uploaded.
                     self.queue_object(wait, digest, origin, file.staged.user)?;
+                    self.note_kept(origin, || Ok(size))?;
                     // The point of no return: every process can now see the object.
                     let meta = file.staged.install(&mut shard, &name)?;
                     file.staged.twin = Some(meta.id);
@@ -164,7 +175,8 @@ impl Publisher {
         user: Option<u32>,
     ) -> Result<()> {
         self.uses.write(digest, clock::now());
-        self.queue_object(wait, digest, origin, user)
+        self.queue_object(wait, digest, origin, user)?;
+        self.note_kept(origin, || Ok(self.objects.stat(digest)?.map_or(0, |meta| meta.size)))
     }
 
     fn upload_for(&self, digest: Digest, origin: Origin) -> Option<Upload> {

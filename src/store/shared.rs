@@ -171,6 +171,8 @@ pub(super) struct State {
     pub spaces: [SpaceRow; 32],
     /// For a mount's slot, the process id of its worker, below the random half of the slot's token.
     pub workers: [Word; SLOTS],
+    /// The most disk that the objects which are kept for upload can take: the last count, and all that was queued since.
+    pub kept_for_upload: Word,
 }
 
 impl State {

@@ -206,11 +206,16 @@ impl Uploads {
                 || self.is_kept_entry(Upload::Directory(digest))?))
     }
 
+    pub(super) fn note_kept(&self, size: u64) {
+        self.shared.kept_for_upload.add(size.next_multiple_of(BLOCK));
+    }
+
     /// Counting takes two `stat`s an entry, so with a long queue one count serves ten times as long as it took.
     pub(super) fn check_backlog(&self) -> Result<()> {
         let (space, mut last) = (self.limits.space()?, self.kept.lock());
         let (half, began) = (space.capacity() / 2, Instant::now());
-        if space.usage < half || self.areas.entries(Area::Uploads) == 0 {
+        let bound = self.shared.kept_for_upload.get();
+        if space.usage.min(bound) < half || self.areas.entries(Area::Uploads) == 0 {
             return Ok(());
         }
         let count = || {
@@ -222,6 +227,7 @@ impl Uploads {
                     kept += self.root.stat(object_path(digest))?.map_or(0, |object| object.disk);
                 }
             }
+            self.shared.kept_for_upload.subtract(bound.saturating_sub(kept));
             let took = began.elapsed();
             crate::Result::Ok((
                 kept,

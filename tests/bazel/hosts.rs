@@ -126,7 +126,7 @@ fn conditions_hold_per_host_and_the_last_upload_wins() {
     let [early, late] = ["early", "late"].map(Blob::of);
     for (host, value) in [(&first, &early), (&second, &late)] {
         host.put(value);
-        host.run(&["ref", "set", "name", &value.hex, "--if-absent"]).ok();
+        host.run(&["ref", "set", "name", &value.hex, "--if-absent", "--no-wait"]).ok();
     }
     second.run(&["push"]).ok();
     first.run(&["push"]).ok();

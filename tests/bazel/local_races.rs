@@ -79,11 +79,11 @@ fn a_write_during_the_upload_of_its_name_is_uploaded_too() {
     let (sandbox, seams) = test.steered();
     let [first, second] = ["first", "second"].map(Blob::of);
     sandbox.configure("remote", &server.url());
-    sandbox.run_with_input(&["put", "--ref", "name", "-"], &first.bytes).ok();
+    sandbox.run_with_input(&["put", "--no-wait", "--ref", "name", "-"], &first.bytes).ok();
     let pause = seams.pause("name-uploaded");
     let mut push = sandbox.start(&["push"]);
     pause.wait_until_reached();
-    sandbox.run_with_input(&["put", "--ref", "name", "-"], &second.bytes).ok();
+    sandbox.run_with_input(&["put", "--no-wait", "--ref", "name", "-"], &second.bytes).ok();
     pause.resume();
     push.wait().ok();
     assert_eq!(sandbox.run(&["ref", "get", "name"]).ok().stdout.trim(), second.hex);

@@ -42,8 +42,8 @@ fn publishing_with_put_and_queueing_the_upload() {
         sandbox.configure("remote", &remote.url());
     };
     let is_done = |sandbox: &Sandbox| is_whole(sandbox) && sandbox.status()["upload_queue"] == 1;
-    Scenario { is_done: &is_done, ..storing(&prepare, Work::Command(&["put", "file"], &[0])) }
-        .sweep();
+    let put = Work::Command(&["put", "--no-wait", "file"], &[0]);
+    Scenario { is_done: &is_done, ..storing(&prepare, put) }.sweep();
 }
 
 #[test]

@@ -132,6 +132,7 @@ fn a_lost_upload_is_counted_before_it_leaves_the_queue() {
         server.fail("PUT", "", Fault::Status(413));
         sandbox.configure("remote", &server.url());
         sandbox.put(&blob);
+        sandbox.let_uploads_be_evicted();
         let _stopped = stopped_at(&sandbox, loser, &dequeuing(&sandbox, &blob));
         let status = sandbox.status();
         assert_eq!(status["upload_queue"], 1, "{loser:?}");

@@ -203,16 +203,14 @@ fn what_was_here_before_the_remote_is_mentioned_and_goes_up_with_push_all() {
 }
 
 #[test]
-fn push_all_keeps_back_the_messages_of_a_tree_that_has_lost_a_member() {
+fn push_all_makes_no_tree_of_one_that_has_lost_a_member() {
     let (host, server) = (Sandbox::begin(), HttpCache::start());
     let directory = sample_tree(&host);
     let [tree, broken, whole] = ["", "a", "b"].map(|below| host.put_tree(directory.join(below)));
     host.run(&["rm", &sample_files()[2].hex]).ok();
     host.configure("remote", &server.url());
     host.run(&["push", "--all"]).ok();
-    assert_eq!(
-        [tree, broken, whole].map(|id| server.entry(&key(&id)).is_some()),
-        [false, false, true]
-    );
+    let other = join(&host, &server.url());
+    assert_eq!([tree, broken, whole].map(|id| other.run(&["has", &id]).code), [1, 1, 0]);
     assert!(has(&server, &sample_files()[1]));
 }

@@ -22,7 +22,7 @@ fn a_ref_to_a_tree_that_grows_too_deep_is_dropped() {
     let levels = std::iter::successors(Some(Blob::of("")), |below| Some(above(below)));
     let levels = Vec::from_iter(levels.skip(1).take(4000));
     host.put(&levels[3999]);
-    host.run(&["ref", "set", "deep", &format!("trees/{}", levels[3999].hex)]).ok();
+    host.run(&["ref", "set", "--no-wait", "deep", &format!("trees/{}", levels[3999].hex)]).ok();
     levels.iter().for_each(|level| drop(host.write(host.object_file(&level.hex), &level.bytes)));
     host.run(&["push"]).exits(2).says("1 of the uploads");
     assert!(host.events_of("upload-failed")[0]["reason"].as_str().unwrap().contains("256 levels"));
@@ -80,12 +80,12 @@ fn refs_are_listed_without_the_remote() {
 fn a_ref_goes_up_without_a_listing_unless_its_entry_is_empty() {
     let ((host, server), blob) = (begin(), Blob::of("value"));
     let (steered, seams) = host.steered();
-    host.run_with_input(&["put", "--ref", "name", "-"], &blob.bytes).ok();
+    host.run_with_input(&["put", "--no-wait", "--ref", "name", "-"], &blob.bytes).ok();
     seams.watch_disk();
     steered.run(&["push"]).ok();
     assert!(!seams.disk_log().contains(&format!("list {:?}", host.store.join("refs"))));
 
-    host.run(&["ref", "set", "name", &blob.hex]).ok();
+    host.run(&["ref", "set", "--no-wait", "name", &blob.hex]).ok();
     host.shell("truncate -s 0 store/uploads/ref-*").ok();
     host.run(&["push"]).ok();
     assert_eq!(server.count("PUT", "/ac/"), 2);

@@ -195,7 +195,7 @@ fn a_ref_to_a_tree_that_was_just_uploaded_costs_a_few_requests_and_put_still_men
 fn a_ref_to_a_tree_that_was_never_queued_sends_it_in_parallel_and_with_packs() {
     let ((host, _, tree), server) = (publish(), HttpCache::start());
     host.configure("remote", &server.url());
-    host.run(&["ref", "set", "name", &tree]).ok();
+    host.run(&["ref", "set", "--no-wait", "name", &tree]).ok();
     let gate = crate::servers::Gate::default();
     (0..FILES).for_each(|number| server.fail("", &file(number).1.hex, Fault::Hold(gate.clone())));
     let mut push = host.start(&["push"]);

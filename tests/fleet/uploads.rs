@@ -18,7 +18,7 @@ fn each_object_goes_up_once_whoever_drains_the_queue() {
     let (host, server) = begin();
     let blobs = Vec::from_iter((0..40).map(|seed| Blob::seeded(seed, KIB)));
     let names = Vec::from_iter(blobs.iter().map(|blob| host.write(&blob.hex, &blob.bytes)));
-    host.spawn(host.command(&["put"]).args(names)).wait().ok();
+    host.spawn(host.command(&["put", "--no-wait"]).args(names)).wait().ok();
     assert_eq!((server.count("", ""), &host.status()["upload_queue"]), (0, &40.into()));
     let gate = server.hold("PUT", "");
     let (_mount, pushes) = (host.mount(&[]), [host.start(&["push"]), host.start(&["push"])]);
@@ -182,6 +182,7 @@ fn what_waits_for_upload_is_evicted_last_and_then_fails_the_next_push() {
     let (host, server) = begin();
     let (waiting, fetched) = (Blob::seeded(1, MIB), offer(&server, 2, MIB));
     host.put(&waiting);
+    host.let_uploads_be_evicted();
     host.run(&["fetch", &fetched.hex]).ok();
     host.run(&["gc", "--max-size", "1.5M"]).ok();
     assert!(host.stores(&waiting) && !host.stores(&fetched));
@@ -204,6 +205,7 @@ fn a_stalled_upload_keeps_nothing_from_being_removed_or_evicted() {
     mount.publish(&evicted).unwrap();
     let _push = host.start(&["push"]);
     gate.await_arrivals(2);
+    host.let_uploads_be_evicted();
     mount.publish(&Blob::seeded(3, 3 * MIB)).unwrap();
     assert!(!host.stores(&evicted));
 }

@@ -22,7 +22,10 @@ pub fn as_files(sandbox: &Sandbox, blobs: &[Blob]) -> Vec<String> {
 
 /// Stores `blobs` with one command, as if last used a second apart, in order, an hour ago.
 pub fn put_aged(sandbox: &Sandbox, blobs: &[Blob]) {
-    sandbox.spawn(sandbox.command(&["put"]).args(as_files(sandbox, blobs))).wait().ok();
+    sandbox
+        .spawn(sandbox.command(&["put", "--no-wait"]).args(as_files(sandbox, blobs)))
+        .wait()
+        .ok();
     let start = SystemTime::now() - HOUR;
     for (index, blob) in blobs.iter().enumerate() {
         set_last_use(sandbox, blob, start + Duration::from_secs(index as u64));

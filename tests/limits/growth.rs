@@ -70,6 +70,7 @@ fn a_put_into_a_cache_full_of_queued_uploads_costs_the_same_at_any_length() {
         for blob in place_small(&sandbox, queued) {
             sandbox.write(sandbox.store.join(format!("uploads/object-{}", blob.hex)), "");
         }
+        sandbox.let_uploads_be_evicted();
         fill_to_the_limit(&sandbox);
         seams.watch_disk();
         sandbox.put(&Blob::of("new"));

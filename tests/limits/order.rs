@@ -52,6 +52,7 @@ fn what_waits_for_upload_goes_last() {
     fs::create_dir(sandbox.path("remote")).unwrap();
     sandbox.configure("remote", &format!("file://{}", sandbox.path("remote").display()));
     put_aged(&sandbox, &old[..1]);
+    sandbox.let_uploads_be_evicted();
     sandbox.run(&["gc", "--max-size", "150K"]).ok();
     assert_eq!(stored(&sandbox, &old), [true, false]);
 }

@@ -196,6 +196,14 @@ impl Sandbox {
         stored[0]["id"].as_str().unwrap().to_owned()
     }
 
+    /// Marks the queued objects as a build tool's outputs are, which may be evicted while they wait.
+    pub fn let_uploads_be_evicted(&self) {
+        for entry in fs::read_dir(self.store.join("uploads")).unwrap() {
+            let entry = fs::File::open(entry.unwrap().path()).unwrap();
+            entry.set_modified(std::time::UNIX_EPOCH).unwrap();
+        }
+    }
+
     /// A line for `path` and each entry below it: its name, kind, mode, time, and target or digest.
     #[track_caller]
     pub fn describe(&self, path: impl AsRef<Path>) -> String {

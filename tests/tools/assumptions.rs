@@ -67,6 +67,7 @@ fn nx_hears_why_it_is_refused_and_writes_an_entry_once() {
     server.put("/v1/cache/a", "second").is(409);
     assert_eq!(server.get("/v1/cache/a").unwrap(), b"first");
     sandbox.damage(&Blob::of("first").hex);
+    assert_eq!(server.get("/v1/cache/a"), None);
     server.put("/v1/cache/a", "third").is(200);
 }
 

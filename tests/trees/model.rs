@@ -164,7 +164,7 @@ impl Tree {
     #[track_caller]
     pub fn assert_survives_gc(&self, sandbox: &Sandbox) {
         let bystander = Blob::of("a bystander");
-        sandbox.put(&bystander);
+        sandbox.run_with_input(&["put", "-"], &bystander.bytes).ok();
         collect_all(sandbox);
         assert!(!sandbox.stores(&bystander));
         let lost = self.members().iter().filter(|member| !sandbox.stores(member)).count();

@@ -74,9 +74,11 @@ impl ToolKeys {
             Some(Meaning::Key(found, note)) if found == *key => note.to_owned(),
             _ => return Ok(None),
         };
-        // A fetch needs the size. Without one, the reader opens the file at once, which saves a `stat`.
-        let size = (budget.asks != Asks::Never).then_some(link.blob.size);
-        let reader = self.readers.open(budget, link.blob.digest, size, Rigour::AsSet)?;
+        let reader = match budget.asks {
+            // Without a size, the reader opens the file at once, which saves a `stat`.
+            Asks::Never => self.readers.open(budget, link.blob.digest, None, Rigour::AsSet)?,
+            _ => self.readers.open_blob(budget, link.blob)?,
+        };
         Ok(reader.map(|reader| Hit { reader, note, written: label.written }))
     }
 

@@ -1,7 +1,7 @@
 //! Making a tree of a tar archive.
 
 use std::fs::File;
-use std::io::{BufRead, BufReader, Read};
+use std::io::{self, BufRead, BufReader, Read};
 use std::path::Path;
 
 use tar::EntryType;
@@ -24,6 +24,7 @@ const LISTED_DIRECTORY: u8 = b'D';
 /// Directories that the archive has no entries for. Each takes far more memory than its name takes there.
 const MAX_IMPLIED: u64 = 250_000;
 const MAX_SYMLINKS: usize = 40;
+const BLOCK_END: u64 = 4 << 20;
 
 /// What the archive's own bytes and its tree must hash to, and how far it may expand.
 pub(crate) struct Expected {
@@ -41,7 +42,7 @@ pub(crate) fn import(
 ) -> Result<Digest> {
     let Stream { bytes, is_compressed, writer } =
         Stream::open(archive, expected.archive, expected.limit)?;
-    let mut reader = Reader::new(BufReader::with_capacity(CHUNK, bytes), is_compressed);
+    let mut reader = Reader::new(BufReader::with_capacity(CHUNK, &bytes), is_compressed);
     let mut tree = Growing { root: implied_directory(), entries: 0, implied: 0 };
     let mut read = || {
         while let Some(member) = reader.next_member()? {
@@ -54,8 +55,15 @@ pub(crate) fn import(
     };
     let read = read();
     // A fault of the compression or of the hash is the cause of whatever the tar stream then looked like.
-    if read.is_ok() || reader.has_ended || expected.archive.is_some() {
-        drop(reader);
+    // bzip2 finds one only at the end of its block.
+    let ends_soon =
+        || io::copy(&mut (&bytes).take(BLOCK_END), &mut io::sink()).ok() < Some(BLOCK_END);
+    if read.is_ok()
+        || reader.has_ended
+        || expected.archive.is_some()
+        || is_compressed && ends_soon()
+    {
+        drop(bytes);
         writer.finish()?;
     }
     read.and_then(|()| import_messages(sink, tree.root, Path::new("."), expected.tree))
