@@ -71,6 +71,7 @@ impl Imports {
                 .map(|number| self.claims.resume(number).map(Mutex::new))
                 .transpose()?,
             committed: record.committed.map_err(ErrorRecord::into_error).and_then(batch).into(),
+            backlog: Ok(()).into(),
             ..self.begin(wait, record.caller, false)?
         })
     }

@@ -219,7 +219,8 @@ impl Readers {
         }
         let mut absent = Vec::new();
         for digest in outputs.into_iter().chain(lists) {
-            // First, so that a collector spares what is then found.
+            // A remover that is past its look at the last use ends first, and a later one sees this use.
+            let _hold = self.locks.hold_object(budget, digest)?;
             self.uses.record(digest);
             if !self.is_sound(budget.locally(), digest)? {
                 absent.push(digest);

@@ -205,7 +205,18 @@ impl Server {
                 Vec::from_iter(hosts.into_iter().filter(|it| !it.is_empty())).join(OsStr::new(",")),
             )
         };
-        [["no_proxy", "NO_PROXY"], ["NO_PROXY", "no_proxy"]].map(exceptions).into()
+        let mut variables =
+            Vec::from([["no_proxy", "NO_PROXY"], ["NO_PROXY", "no_proxy"]].map(exceptions));
+        // To those tools `*` covers no address, and to curl it covers all only when it stands alone.
+        if variables.iter().any(|(_, list)| list == "*") {
+            let proxies = ["http_proxy", "HTTP_PROXY", "all_proxy", "ALL_PROXY"].into_iter();
+            variables.extend(
+                proxies
+                    .filter(|name| std::env::var_os(name).is_some())
+                    .map(|name| (name, "".into())),
+            );
+        }
+        variables
     }
 
     fn gradle_script(&self) -> String {

@@ -36,8 +36,8 @@ enum Goal {
     Headroom,
     /// This many bytes have gone, whatever the limits say.
     Freed(u64),
-    /// The same, of what was last used before this time and waits for no upload.
-    Spare(u64, SystemTime),
+    /// The cache is no larger than the free space, or has only what waits for upload or was used after this time.
+    Half(SystemTime),
 }
 
 impl Goal {
@@ -48,7 +48,7 @@ impl Goal {
             // In small steps, so that no burst of unlinks competes with the writers.
             Self::Headroom => headroom(space, kept) + (headroom(space, kept) / 2).min(2 << 20),
             Self::Freed(bytes) => return (bytes.saturating_sub(freed), cause_of(space, 0)),
-            Self::Spare(bytes, _) => return (bytes.saturating_sub(freed), Cause::MaxSize),
+            Self::Half(_) => return (space.beyond_half(), Cause::MaxSize),
         };
         (space.shortfall(wanted), cause_of(space, wanted))
     }
@@ -58,7 +58,7 @@ impl Goal {
         let is_ready = candidate.class != Class::AwaitingUpload;
         match self {
             Self::Headroom => is_ready && candidate.disk <= space.capacity() / 4,
-            Self::Spare(_, time) => is_ready && candidate.used < time,
+            Self::Half(time) => is_ready && candidate.used < time,
             Self::Room(_) | Self::Freed(_) => true,
         }
     }
@@ -200,7 +200,7 @@ impl Collector {
         let (limits, since) = (&self.store.limits, clock::now() - recent.min(self.began.elapsed()));
         match limits.beyond_half(&limits.space()?) {
             0 => Ok(()),
-            bytes => self.evict_until(wait, Goal::Spare(bytes, since), Duration::ZERO).map(drop),
+            _ => self.evict_until(wait, Goal::Half(since), Duration::ZERO).map(drop),
         }
     }
 

@@ -9,6 +9,7 @@ use std::io::{BufRead, Write};
 use std::path::PathBuf;
 use std::sync::Once;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::time::SystemTime;
 
 use parking_lot::Mutex;
 use tempfile::NamedTempFile;
@@ -42,6 +43,8 @@ pub(crate) trait Keys: Sync {
 struct Helper<'a> {
     keys: Option<&'a dyn Keys>,
     paths: Paths,
+    /// What was written before this is a miss.
+    cleaned: Option<SystemTime>,
     /// What Go has put and the cache has not taken. Go expects to get that back.
     unstored: Mutex<HashMap<Digest, (Blob, PathBuf)>>,
     is_full: AtomicBool,
@@ -57,6 +60,7 @@ pub(crate) fn serve(
     let paths = Paths::new(keys.map(Keys::root))?;
     let helper = Helper {
         keys,
+        cleaned: paths.last_clean(),
         paths,
         unstored: Mutex::default(),
         is_full: false.into(),
@@ -135,8 +139,8 @@ impl Helper<'_> {
         if let Some((blob, path)) = self.unstored.lock().get(&key.name().hash()).cloned() {
             return Ok(Response::hit(id, blob, clock::format(clock::now()), path));
         }
-        let Some(Body { blob, written }) =
-            self.tolerate(self.keys.map(|keys| keys.get(key))).flatten()
+        let found = self.tolerate(self.keys.map(|keys| keys.get(key))).flatten();
+        let Some(Body { blob, written }) = found.filter(|it| Some(it.written) > self.cleaned)
         else {
             return Ok(Response::miss(id));
         };

@@ -8,7 +8,7 @@ use std::collections::HashSet;
 use std::fs;
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use parking_lot::Mutex;
 use tempfile::{NamedTempFile, TempDir};
@@ -20,25 +20,28 @@ use crate::error::{Context, Result, err};
 /// How long a path outlasts the build that it was last given to.
 const KEPT: Duration = Duration::from_secs(24 * 3600);
 const SWEPT: &str = "swept";
+const CLEANED: &str = "cleaned";
+/// From [`Paths::directory`], a file that `go clean -cache` removes.
+const CANARY: &str = "../00/digestfs";
 
 pub(super) struct Paths {
     directory: PathBuf,
     /// This build's symlink to the cache, and what it has been given below that.
     link: PathBuf,
     given: Mutex<HashSet<PathBuf>>,
-    _temporary: Option<TempDir>,
+    temporary: Option<TempDir>,
 }
 
 impl Paths {
     /// Go sets `GOCACHE` for the programs that it starts. JSON can carry only a path that is UTF-8.
     pub fn new(cache: Option<PathBuf>) -> Result<Self> {
         let name = format!("cache-{:016x}", fastrand::u64(..));
-        let begin = |directory: PathBuf, _temporary| {
+        let begin = |directory: PathBuf, temporary| {
             let link = directory.join(&name);
             fs::create_dir_all(&directory)
                 .and_then(|()| symlink(cache.as_deref().unwrap_or("/dev/null".as_ref()), &link))
                 .cannot(|| format!("write in {directory:?}"))?;
-            Ok(Self { directory, link, given: Mutex::default(), _temporary })
+            Ok(Self { directory, link, given: Mutex::default(), temporary })
         };
         let own =
             std::env::var("GOCACHE").ok().map(PathBuf::from).filter(|path| path.is_absolute());
@@ -55,6 +58,19 @@ impl Paths {
 
     pub fn directory(&self) -> &Path {
         &self.directory
+    }
+
+    /// When `go clean -cache` was last seen to have run. Go does not tell its helper, and users count on a rebuild.
+    pub fn last_clean(&self) -> Option<SystemTime> {
+        let [canary, swept, cleaned] =
+            [CANARY, SWEPT, CLEANED].map(|name| self.directory.join(name));
+        if self.temporary.is_none() && !canary.exists() {
+            if swept.exists() {
+                let _ = fs::write(&cleaned, "\n");
+            }
+            let _ = fs::create_dir_all(canary.parent()?).and_then(|()| fs::write(canary, ""));
+        }
+        cleaned.metadata().ok()?.modified().ok()
     }
 
     pub fn new_file(&self) -> Result<NamedTempFile> {
@@ -74,18 +90,24 @@ impl Paths {
         Ok(path)
     }
 
-    /// Puts copies of what was given out in place of the symlink.
+    /// Puts copies of what was given out in place of the symlink. Builds share them, by hard links.
     pub fn copy_out(&self) -> Result<()> {
-        let copies = self.link.with_extension("copies");
-        let copy = |below: &PathBuf| {
-            let path = copies.join(below);
-            path.parent().map_or(Ok(()), fs::create_dir_all)?;
-            fs::copy(self.link.join(below), path).map(drop)
-        };
-        (fs::create_dir(&copies).and_then(|()| self.given.lock().iter().try_for_each(copy)))
-            .and_then(|()| fs::remove_file(&self.link))
-            .and_then(|()| fs::rename(&copies, &self.link))
-            .cannot(|| format!("copy Go's outputs to {copies:?}"))
+        let copying = || format!("copy Go's outputs to {:?}", self.directory);
+        let copies = TempDir::new_in(&self.directory).cannot(copying)?;
+        for below in &*self.given.lock() {
+            let shared = self.directory.join(below.file_name().unwrap_or_default());
+            let copy = || {
+                if fs::File::open(&shared).and_then(|it| it.set_modified(clock::now())).is_err() {
+                    let new = NamedTempFile::new_in(&self.directory)?;
+                    fs::copy(self.link.join(below), &new)?;
+                    new.persist(&shared)?;
+                }
+                fs::create_dir_all(copies.path().join(below.parent().unwrap_or(below)))?;
+                fs::hard_link(&shared, copies.path().join(below))
+            };
+            copy().cannot(copying)?;
+        }
+        fs::remove_file(&self.link).and_then(|()| fs::rename(&copies, &self.link)).cannot(copying)
     }
 
     /// Removes what earlier builds have left, about once an hour.
@@ -98,7 +120,7 @@ impl Paths {
         for path in
             fs::read_dir(&self.directory).into_iter().flatten().flatten().map(|it| it.path())
         {
-            if path != self.link && age(&path) > Some(KEPT) {
+            if path != self.link && !path.ends_with(CLEANED) && age(&path) > Some(KEPT) {
                 let _ = fs::remove_file(&path).or_else(|_| fs::remove_dir_all(&path));
             }
         }

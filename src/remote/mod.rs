@@ -43,7 +43,6 @@ pub(crate) use self::connect::is_credential;
 use self::pace::Pace;
 pub(crate) use self::retry::BRIEF;
 use self::retry::{Attempts, Effort};
-use self::runtime::STALL;
 use self::trust::Trusted;
 pub use self::upload::Source;
 use crate::address::Address;
@@ -149,6 +148,7 @@ impl Remote {
         let (wait, is_large) = (wait.afresh(), source.size() > LARGE);
         let turn = is_large.then(|| self.pace.large_uploads.enter(false));
         let receipt = self.call(wait, key, |link, attempts| {
+            attempts.is_upload = true;
             let more = (1..WIDEST).filter(|_| source.size() > upload::PART);
             let more = Vec::from_iter(more.map_while(|_| self.pace.spare()));
             runtime::block_on(link.backend.put(key, source, 1 + more.len(), attempts.route))
@@ -241,7 +241,7 @@ impl Remote {
                 }
                 Err(failure @ Failure::Transient(_))
                     if self.gives_up_soon.load(Relaxed)
-                        && began.elapsed() >= STALL
+                        && attempts.has_met_silence()
                         && self.pace.last_success() < Some(began) =>
                 {
                     self.record(Some(&failure));

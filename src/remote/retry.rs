@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use super::backend::Failure;
 use super::pace::{LONGEST_PAUSE, Pace};
-use super::runtime::Deadline;
+use super::runtime::{Deadline, STALL};
 use crate::route::Route;
 
 /// Attempts stop once this long has passed without progress: a stall is tried again only once.
@@ -44,6 +44,8 @@ impl Effort {
 pub(super) struct Attempts {
     pub deadline: Deadline,
     pub route: Route,
+    /// An upload shows no progress here, however well it goes.
+    pub is_upload: bool,
     effort: Effort,
     retries: usize,
     throttles: u32,
@@ -58,6 +60,7 @@ impl Attempts {
         Self {
             deadline: effort.deadline(),
             route: Route::NONE,
+            is_upload: false,
             effort,
             retries: 0,
             throttles: 0,
@@ -71,6 +74,10 @@ impl Attempts {
     /// The time until now does not count as idle.
     pub fn progressed(&mut self) {
         self.last_progress = Instant::now();
+    }
+
+    pub fn has_met_silence(&self) -> bool {
+        !self.is_upload && self.last_progress.elapsed() >= STALL
     }
 
     /// What was gained is kept, so the failures until now no longer count.

@@ -37,6 +37,10 @@ impl Space {
         self.usage.saturating_add(wanted).saturating_sub(self.most_usage())
     }
 
+    pub fn beyond_half(&self) -> u64 {
+        self.usage.saturating_sub(self.free).div_ceil(2)
+    }
+
     /// How many more inodes should be free than are.
     fn inodes_short(&self) -> u64 {
         let spare = if self.min_free == 0 { 0 } else { (self.inodes / 20).min(10_000) };
@@ -120,7 +124,7 @@ impl Limits {
     /// With `max-size` at `auto`, how much has to go for the cache to be no larger than the free space beside
     /// it. A store that is a filesystem of its own has nobody to leave room for.
     pub fn beyond_half(&self, space: &Space) -> u64 {
-        let beyond = space.usage.saturating_sub(space.free).div_ceil(2);
+        let beyond = space.beyond_half();
         if beyond > 0 && self.settings.get().is_size_auto && !self.root.is_filesystem() {
             beyond
         } else {

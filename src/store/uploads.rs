@@ -227,7 +227,7 @@ impl Uploads {
                     kept += self.root.stat(object_path(digest))?.map_or(0, |object| object.disk);
                 }
             }
-            self.shared.kept_for_upload.subtract(bound.saturating_sub(kept));
+            self.shared.kept_for_upload.replace_if(bound, kept);
             let took = began.elapsed();
             crate::Result::Ok((
                 kept,

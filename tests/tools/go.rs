@@ -153,3 +153,20 @@ fn paths_lie_below_gocache_and_outlast_the_helper_whatever_the_cache_took() {
         }
     }
 }
+
+#[test]
+fn what_was_built_before_go_clean_is_a_miss_in_that_gocache_alone() {
+    let (sandbox, blob) = (Sandbox::begin(), Blob::of("output"));
+    let [own, other] =
+        ["own", "other"].map(|it| sandbox.with_variable("GOCACHE", sandbox.path(it).display()));
+    let builds = |host| {
+        let mut helper = Helper::start(host, &[]);
+        let is_miss = helper.get("action")["Miss"] == true;
+        is_miss.then(|| helper.put("action", &blob));
+        helper.close();
+        is_miss
+    };
+    assert_eq!([&own, &own].map(builds), [true, false]);
+    sandbox.shell("rm -rf own/[0-9a-f][0-9a-f]").ok();
+    assert_eq!([&other, &own, &own].map(builds), [false, true, false]);
+}

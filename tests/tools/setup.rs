@@ -91,6 +91,9 @@ fn env_keeps_the_token_from_proxies_and_from_other_caches() {
         let printed = sandbox.with_variable("NO_PROXY", ".corp").shell(&script).ok().stdout;
         assert_eq!(printed, ".corp,127.0.0.1 .corp,127.0.0.1\n");
     }
+    let script =
+        r#"export no_proxy='*' http_proxy=x; eval "$(digestfs env)"; echo "$no_proxy$http_proxy""#;
+    assert_eq!(sandbox.shell(script).ok().stdout, "*\n");
     let printed = sandbox.run(&["env", "bazel"]).ok().stdout;
     assert_eq!(printed.matches(&token).count(), 1);
     assert!(printed.contains(&format!(":{token}@{}\n", server.address)), "{printed}");

@@ -107,6 +107,23 @@ fn what_other_writers_do_is_read_as_tar_reads_it() {
         [(Regular, "usr/lib/a", "1"), (Symlink, "lib", "usr/lib"), (Regular, "lib/b", "2")];
     assert_eq!(files(&test, &archive(&through)), "usr/lib/a:1\nusr/lib/b:2\n");
 
+    let prefixed = member(Regular, "a", b"x", |header| {
+        let fields = header.as_ustar_mut().unwrap();
+        (fields.prefix[0], fields.version) = (b'p', [0, 0]);
+    });
+    assert_eq!(files(&test, &[prefixed, END.into()].concat()), "p/a:x\n");
+    let both = [pax(b'x', "path", "pax"), member(EntryType::GNULongName, "l", b"gnu", |_| {})];
+    assert_eq!(files(&test, &[both.concat(), file("a", "x"), END.into()].concat()), "pax:x\n");
+    let fifo = [(EntryType::Fifo, "f", ""), (Link, "g", "f"), (Regular, "a", "x")];
+    assert_eq!(files(&test, &archive(&fifo)), "a:x\n");
+
+    let [one, two] = ["a", "b"].map(|name| {
+        test.write("part", file(name, "x"));
+        test.shell("gzip < part").ok().bytes
+    });
+    assert_eq!(files(&test, &[&one, &END[..], &two].concat()), "a:x\nb:x\n");
+    put(&test, &[&one[..], &[0], &two[1..]].concat()).exits(2).says("damaged");
+
     let unmarked = file("a", "x");
     assert_eq!(files(&test, &zstd::bulk::compress(&unmarked, 1).unwrap()), "a:x\n");
     put(&test, &unmarked).exits(2).says("cut short");

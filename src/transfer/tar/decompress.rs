@@ -7,7 +7,7 @@ use std::thread::{self, JoinHandle};
 use super::BLOCK;
 use super::reader::parse_header;
 use crate::digest::{CHUNK, Digest, Hasher};
-use crate::error::{Context, Result, err};
+use crate::error::{Context, ErrorKind, Result, err};
 use crate::units::size;
 
 #[derive(Clone, Copy)]
@@ -85,8 +85,11 @@ impl Stream {
                 None => io::copy(&mut raw, &mut pipe).map(drop).cannot(|| "read it"),
             };
             drop(pipe);
-            // What follows the compressed stream, such as a tape's padding, counts for the hash alone.
-            if expected.is_some() || copied.is_ok() {
+            if copied.as_ref().is_err_and(|error| error.kind() == ErrorKind::Full) {
+                return copied;
+            }
+            // A wrong hash is the better explanation of any other fault.
+            if expected.is_some() {
                 io::copy(&mut raw, &mut io::sink()).cannot(|| "read it")?;
             }
             match expected.zip(raw.get_ref().1.as_ref().map(|hasher| hasher.blob().digest)) {
@@ -122,8 +125,12 @@ fn expand(
     let damaged = |cause| {
         err!(Invalid, "the archive is damaged or cut short: {cause}; download or make it again")
     };
-    // pigz and pbzip2 write several streams, one after the other.
-    while raw.fill_buf().cannot(|| "read it")?.first().is_some_and(|&byte| byte != 0) {
+    // pigz and pbzip2 write several streams, one after the other, and a tape pads them with zeros.
+    while let rest @ [_, ..] = raw.fill_buf().cannot(|| "read it")? {
+        if let zeros @ 1.. = rest.iter().take_while(|&&byte| byte == 0).count() {
+            raw.consume(zeros);
+            continue;
+        }
         let mut decoder = compression.decoder(raw).map_err(damaged)?;
         while let len @ 1.. = decoder.read(&mut buffer).map_err(damaged)? {
             total += len as u64;

@@ -1,5 +1,6 @@
 //! Making a tree of a tar archive.
 
+use std::collections::HashSet;
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read};
 use std::path::Path;
@@ -9,7 +10,7 @@ use tar::EntryType;
 use super::decompress::Stream;
 use super::reader::{Member, Reader};
 use crate::digest::{Blob, CHUNK, Digest};
-use crate::error::{Context, Result, err};
+use crate::error::{Context, Error, ErrorKind, Result, err};
 use crate::id::component_fault;
 use crate::progress::Progress;
 use crate::store::Origin;
@@ -43,7 +44,8 @@ pub(crate) fn import(
     let Stream { bytes, is_compressed, writer } =
         Stream::open(archive, expected.archive, expected.limit)?;
     let mut reader = Reader::new(BufReader::with_capacity(CHUNK, &bytes), is_compressed);
-    let mut tree = Growing { root: implied_directory(), entries: 0, implied: 0 };
+    let mut tree =
+        Growing { root: implied_directory(), entries: 0, implied: 0, skipped: HashSet::new() };
     let mut read = || {
         while let Some(member) = reader.next_member()? {
             let name = String::from_utf8_lossy(&member.path);
@@ -58,10 +60,10 @@ pub(crate) fn import(
     // bzip2 finds one only at the end of its block.
     let ends_soon =
         || io::copy(&mut (&bytes).take(BLOCK_END), &mut io::sink()).ok() < Some(BLOCK_END);
+    let is_malformed = read.as_ref().is_err_and(|error: &Error| error.kind() == ErrorKind::Invalid);
     if read.is_ok()
         || reader.has_ended
-        || expected.archive.is_some()
-        || is_compressed && ends_soon()
+        || is_malformed && (expected.archive.is_some() || is_compressed && ends_soon())
     {
         drop(bytes);
         writer.finish()?;
@@ -78,6 +80,8 @@ struct Growing {
     root: Sketch,
     entries: u64,
     implied: u64,
+    /// Devices and FIFOs, whose hard links are skipped with them.
+    skipped: HashSet<Vec<u8>>,
 }
 
 impl Growing {
@@ -113,8 +117,11 @@ impl Growing {
             EntryType::Symlink => {
                 Node::Known(Kind::Symlink(text(&member.link)?.into()), properties.without_mode())
             }
-            EntryType::Link => self.copy_of(&member.link)?,
+            EntryType::Link if !self.skipped.contains(&member.link) => {
+                self.copy_of(&member.link)?
+            }
             _ => {
+                self.skipped.insert(member.path.clone());
                 log::warn!("skipping {:?}, which is no file, directory or link", path.join("/"));
                 return Ok(());
             }

@@ -95,7 +95,7 @@ impl<R: BufRead> Reader<R> {
             let mut body = self.bytes(stored)?;
             if !long_name.is_empty() {
                 body.truncate(body.iter().position(|&byte| byte == 0).unwrap_or(body.len()));
-                records.insert(long_name.into(), body);
+                records.entry(long_name.into()).or_insert(body);
                 continue;
             }
             let parsed = pax::parse(&body).ok_or_else(|| damaged("a bad pax header"))?;
@@ -270,6 +270,10 @@ pub(super) fn parse_header(block: &[u8]) -> Option<Header> {
         if field.iter().all(|byte| matches!(byte, 0 | b' ')) {
             field[0] = b'0';
         }
+    }
+    // Other readers take the prefix of a name whatever the version says.
+    if let [b'u', b's', b't', b'a', b'r', 0, version @ ..] = &mut header.as_mut_bytes()[257..265] {
+        version.copy_from_slice(b"00");
     }
     sums.contains(&stated.into()).then_some(header)
 }
