@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use crate::entries::{EXPIRED, Entry, STALE, cas_path, digest_of, field, result_naming, save};
+use super::entries::{EXPIRED, Entry, STALE, cas_path, digest_of, field, result_naming, save};
 use crate::servers::HttpCache;
 use crate::support::{Blob, Sandbox, eventually};
 

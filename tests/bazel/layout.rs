@@ -6,7 +6,7 @@ use std::os::unix::process::CommandExt;
 use std::thread;
 use std::time::Duration;
 
-use crate::entries::{Entry, cas_path, save, touch};
+use super::entries::{Entry, cas_path, save, touch};
 use crate::support::{Blob, KIB, Sandbox, errno, eventually};
 
 const ACTION: Entry = Entry::Action("key");

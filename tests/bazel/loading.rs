@@ -4,7 +4,7 @@ use std::fs;
 use std::thread;
 use std::time::Duration;
 
-use crate::entries::{Entry, STALE};
+use super::entries::{Entry, STALE};
 use crate::servers::{Fault, HttpCache};
 use crate::support::{Blob, Mount, Sandbox, Seams, Test, errno, eventually};
 
@@ -153,7 +153,7 @@ fn an_outage_is_a_miss_for_bazel_and_an_error_for_a_ref() {
 #[test]
 fn what_is_no_ref_is_an_error_until_the_ref_is_set_again() {
     let (Host { mount, sandbox, server, .. }, value) = (&host(), Blob::of("value"));
-    let other_result = crate::entries::result_naming("out", &value);
+    let other_result = super::entries::result_naming("out", &value);
     for bytes in [Vec::new(), b"<html>".to_vec(), other_result, vec![0; 1 << 20]] {
         server.insert(&REF.url_path(), bytes);
         sandbox.run(&["ref", "get", "name"]).exits(2);

@@ -3,7 +3,7 @@
 use std::fs;
 use std::thread;
 
-use crate::entries::{EXPIRED, Entry};
+use super::entries::{EXPIRED, Entry};
 use crate::servers::HttpCache;
 use crate::support::{Blob, Sandbox};
 

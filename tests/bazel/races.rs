@@ -5,7 +5,7 @@
 use std::fs;
 use std::thread;
 
-use crate::entries::{EXPIRED, Entry, STALE};
+use super::entries::{EXPIRED, Entry, STALE};
 use crate::servers::HttpCache;
 use crate::support::{Blob, Sandbox, eventually};
 

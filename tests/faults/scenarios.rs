@@ -2,9 +2,9 @@
 
 use std::fs;
 
+use super::sweep::{Scenario, Work, keep_to_one_core};
 use crate::servers::HttpCache;
 use crate::support::{Blob, KIB, Sandbox};
-use crate::sweep::{Scenario, Work, keep_to_one_core};
 
 fn subject() -> Blob {
     Blob::seeded(1, 100 * KIB)

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use crate::hosts::{join, sample_tree};
+use super::hosts::{join, sample_tree};
 use crate::servers::{HttpCache, Minio, Nginx};
 use crate::support::{Blob, KIB, MIB, Sandbox, errno, eventually};
 

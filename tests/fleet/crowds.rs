@@ -5,7 +5,7 @@ use std::thread;
 
 use rustix::process::{Pid, Resource, Rlimit, prlimit};
 
-use crate::hosts::{await_waiters, begin, cat, offer};
+use super::hosts::{await_waiters, begin, cat, offer};
 use crate::support::{Blob, KIB, eventually};
 
 #[test]

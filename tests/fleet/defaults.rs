@@ -1,6 +1,6 @@
 //! With no daemon and no further settings, nothing that was put is lost.
 
-use crate::hosts::*;
+use super::hosts::*;
 use crate::servers::Fault;
 use crate::support::{Blob, KIB, MIB, eventually};
 

@@ -3,7 +3,7 @@
 use std::fs;
 use std::time::Duration;
 
-use crate::hosts::{begin, has, join, key, offer, sample_files, sample_tree};
+use super::hosts::{begin, has, join, key, offer, sample_files, sample_tree};
 use crate::servers::{Fault, HttpCache};
 use crate::support::{Blob, KIB, MIB, Sandbox, eventually};
 

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use crate::hosts::{assert_reads, begin, cat, has, key, offer};
+use super::hosts::{assert_reads, begin, cat, has, key, offer};
 use crate::servers::{Fault, Gate};
 use crate::support::{Blob, KIB, MIB, errno, eventually};
 

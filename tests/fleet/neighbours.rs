@@ -4,7 +4,7 @@ use std::fs;
 use std::os::unix::fs::symlink;
 use std::time::Duration;
 
-use crate::hosts::{begin, join, offer};
+use super::hosts::{begin, join, offer};
 use crate::servers::Fault;
 use crate::support::{Blob, Sandbox, eventually};
 
@@ -138,5 +138,5 @@ fn a_message_that_went_up_as_a_file_does_not_vouch_for_its_members() {
     eventually("the file is up", || host.status()["upload_queue"] == 0);
     host.run(&["ref", "set", "name", &format!("trees/{}", root.hex)]).ok();
     eventually("the ref goes up", || server.count("PUT", "/ac/") > 0);
-    assert!(crate::hosts::has(&server, &inner));
+    assert!(super::hosts::has(&server, &inner));
 }

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use crate::hosts::{begin, has, join, offer};
+use super::hosts::{begin, has, join, offer};
 use crate::servers::{Fault, HttpCache};
 use crate::support::{Blob, KIB, Sandbox, errno, eventually};
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::fs;
 
-use crate::hosts::{begin, join, key};
+use super::hosts::{begin, join, key};
 use crate::servers::{Fault, HttpCache};
 use crate::support::{Blob, KIB, MIB, Sandbox, Test};
 

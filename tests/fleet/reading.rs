@@ -3,7 +3,7 @@
 use std::fs;
 use std::time::Duration;
 
-use crate::hosts::{begin, key, offer};
+use super::hosts::{begin, key, offer};
 use crate::support::{Blob, KIB, MIB, errno};
 
 #[test]

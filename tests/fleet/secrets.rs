@@ -4,7 +4,7 @@ use std::fs;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 
-use crate::hosts::join;
+use super::hosts::join;
 use crate::servers::{Fault, HttpCache};
 use crate::support::{Blob, Sandbox, eventually};
 

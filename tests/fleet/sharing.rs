@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use rustix::process::Signal;
 
-use crate::hosts::{assert_reads, await_waiters, begin, cat, key, offer};
+use super::hosts::{assert_reads, await_waiters, begin, cat, key, offer};
 use crate::servers::{Fault, Gate, HttpCache};
 use crate::support::{Blob, KIB, MIB, Seams, errno, eventually};
 

@@ -6,7 +6,7 @@ use std::os::unix::fs::symlink;
 use std::os::unix::thread::JoinHandleExt;
 use std::{io, thread};
 
-use crate::hosts::{begin, key, offer};
+use super::hosts::{begin, key, offer};
 use crate::support::{KIB, errno};
 
 /// Runs `call` on a thread, and gives it a signal that has a handler with `SA_RESTART`.

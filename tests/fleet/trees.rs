@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use crate::hosts::{assert_reads, begin, cat, key, offer, offer_tree, sample_files, sample_tree};
+use super::hosts::{assert_reads, begin, cat, key, offer, offer_tree, sample_files, sample_tree};
 use crate::servers::Fault;
 use crate::support::{Blob, KIB, errno};
 

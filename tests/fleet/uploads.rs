@@ -4,7 +4,7 @@ use std::fs;
 
 use rustix::process::Signal;
 
-use crate::hosts::{begin, has, key, offer, sample_files, sample_tree};
+use super::hosts::{begin, has, key, offer, sample_files, sample_tree};
 use crate::servers::{Fault, Gate, HttpCache};
 use crate::support::{Blob, KIB, MIB, Sandbox, eventually};
 

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::evict_all;
+use super::evict_all;
 use crate::support::{Sandbox, eventually};
 
 #[test]

@@ -7,7 +7,7 @@ use std::thread;
 
 use rustix::process::Signal;
 
-use crate::evict_all;
+use super::evict_all;
 use crate::servers::HttpCache;
 use crate::support::{Blob, MIB, Mount, Relative, Sandbox, Seams, close, errno, eventually};
 

@@ -9,10 +9,10 @@ use std::time::Duration;
 
 use fastrand::Rng;
 
+use super::{Handover, evict_all, ledger_of};
 use crate::support::{
     Blob, Client, Crashes, KIB, MIB, Mount, Relative, Sandbox, close, eventually, variable,
 };
-use crate::{Handover, evict_all, ledger_of};
 
 const USERS: u64 = 5;
 const SIZES: [usize; 4] = [100, 5 * KIB, 200 * KIB, MIB + 1];

@@ -5,8 +5,8 @@ use std::fs::{self, File};
 use std::io::{Read, Seek, Write};
 use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt};
 
+use super::{Handover, evict_all};
 use crate::support::{Blob, KIB, MIB, Sandbox, close, errno, eventually};
-use crate::{Handover, evict_all};
 
 #[test]
 fn objects_stay_readable_and_held_until_they_are_closed() {

@@ -75,7 +75,7 @@ fn a_state_of_a_later_version_is_refused_before_anything_stops() {
     let sandbox = Sandbox::begin();
     let mount = sandbox.mount(&[]);
     let (ledger, worker) =
-        (File::options().write(true).open(crate::ledger_of(&mount)).unwrap(), mount.worker().pid);
+        (File::options().write(true).open(super::ledger_of(&mount)).unwrap(), mount.worker().pid);
     ledger.write_all_at(&[9], 16).unwrap();
     mount.reload().exits(2).says("has version 9").says("reads version 1");
     assert_eq!(mount.worker().pid, worker);
@@ -180,7 +180,7 @@ fn two_different_builds_take_over_from_each_other() {
         install(&sandbox, program);
         reload(&sandbox, &mount).ok();
         assert_eq!(program_of(&mount), fs::metadata(program).unwrap().ino());
-        crate::evict_all(&sandbox);
+        super::evict_all(&sandbox);
         draft.write_all(word.as_bytes()).unwrap();
         // The kernel then looks the name up again, and the new build must know it.
         std::thread::sleep(std::time::Duration::from_secs(1));
@@ -201,6 +201,6 @@ fn a_keeper_whose_mount_has_ended_takes_no_reload_for_the_next() {
         mount
     });
     let mount = sandbox.mount(&[]);
-    crate::Handover::Reload.of(&mount);
+    super::Handover::Reload.of(&mount);
     assert!(lingering.iter().all(|mount| !mount.log().contains("cannot hand")));
 }

@@ -2,9 +2,9 @@
 
 use porcupine_rs::{CheckResult, Model};
 
-use crate::history::{History, Time};
-use crate::model::ObjectStep::*;
-use crate::model::{ABSENT, Name, NameStep, Object, REMOTE_VALUE, Test, Value};
+use super::history::{History, Time};
+use super::model::ObjectStep::*;
+use super::model::{ABSENT, Name, NameStep, Object, REMOTE_VALUE, Test, Value};
 
 type Timed<M> = (Time, Time, <M as Model>::Op);
 

@@ -8,11 +8,11 @@ use std::time::Duration;
 
 use fastrand::Rng;
 
-use crate::history::{History, now};
-use crate::model::NameStep::{self, *};
-use crate::model::{ABSENT, Name, PRESENT, REMOTE_VALUE, Test, Value};
-use crate::objects::unexpected;
-use crate::remote::SlowRemote;
+use super::history::{History, now};
+use super::model::NameStep::{self, *};
+use super::model::{ABSENT, Name, PRESENT, REMOTE_VALUE, Test, Value};
+use super::objects::unexpected;
+use super::remote::SlowRemote;
 use crate::support::{Blob, Mount, Sandbox};
 
 const NAMES: [&str; 2] = ["first", "second"];
@@ -109,7 +109,7 @@ fn round<const HAS_REMOTE: bool>(seed: u64) -> usize {
     let (histories, ahead) = (NAMES.map(|_| History::of(&[])), Mutex::new(Duration::ZERO));
     let guesses = NAMES.map(|_| Mutex::new(REMOTE_VALUE));
 
-    crate::run_clients(seed, 250, &mounts, |client, rng| {
+    super::run_clients(seed, 250, &mounts, |client, rng| {
         if rng.u8(..4) == 0 {
             let mut ahead = ahead.lock().unwrap();
             *ahead += LEAP;
@@ -117,7 +117,7 @@ fn round<const HAS_REMOTE: bool>(seed: u64) -> usize {
         }
         let (index, is_crashed) = (rng.usize(..NAMES.len()), rng.bool());
         let (mount, _calm) =
-            (&mounts[usize::from(is_crashed)], is_crashed.then(crate::without_crash));
+            (&mounts[usize::from(is_crashed)], is_crashed.then(super::without_crash));
         let (name, guess, start) = (NAMES[index], *guesses[index].lock().unwrap(), now());
         let step = match rng.u8(..6) {
             0 => targets.run_command(&sandbox, name, guess, rng),
@@ -138,10 +138,10 @@ fn round<const HAS_REMOTE: bool>(seed: u64) -> usize {
 
 #[test]
 fn local_names_are_linearizable() {
-    crate::rounds("local names", round::<false>);
+    super::rounds("local names", round::<false>);
 }
 
 #[test]
 fn names_that_load_from_a_remote_are_linearizable() {
-    crate::rounds("names with a remote", round::<true>);
+    super::rounds("names with a remote", round::<true>);
 }

@@ -7,10 +7,10 @@ use std::time::Duration;
 use fastrand::Rng;
 use serde_json::Value;
 
-use crate::history::{History, Time, now, time_of};
-use crate::model::Object;
-use crate::model::ObjectStep::{self, *};
-use crate::remote::SlowRemote;
+use super::history::{History, Time, now, time_of};
+use super::model::Object;
+use super::model::ObjectStep::{self, *};
+use super::remote::SlowRemote;
 use crate::support::{Blob, KIB, Mount, Outcome, Sandbox, eventually};
 
 const SIZES: [usize; 6] = [40 * KIB, 80 * KIB, 120 * KIB, 200 * KIB, 260 * KIB, 300 * KIB];
@@ -31,7 +31,7 @@ impl Key {
 
     /// An operation that found no room, or found the object busy, must have changed nothing.
     fn use_mount(&self, mount: &Mount, is_crashed: bool, client: usize, rng: &mut Rng) {
-        let calm = is_crashed.then(crate::without_crash);
+        let calm = is_crashed.then(super::without_crash);
         let (blob, object, start) = (&self.blob, mount.object(&self.blob), now());
         let record = |step| self.history.add_since(start, step);
         let choice = rng.u8(if self.is_only_read { 4 } else { 0 }..10);
@@ -52,7 +52,7 @@ impl Key {
                 drop(calm);
                 std::thread::sleep(Duration::from_micros(rng.u64(..3000)));
                 // A crash that is due comes first.
-                let _calm = is_crashed.then(crate::without_crash);
+                let _calm = is_crashed.then(super::without_crash);
                 self.history.add_now(Release);
                 drop(file);
             }),
@@ -163,7 +163,7 @@ fn round(seed: u64) -> usize {
     let (mounts, start) = ([sandbox.mount(&[]), without_background.mount(&[])], now());
 
     let commands: &Sandbox = &sandbox;
-    let reloads = crate::run_clients(seed, 400, &mounts, |client, rng| {
+    let reloads = super::run_clients(seed, 400, &mounts, |client, rng| {
         let key = &keys[rng.usize(..keys.len())];
         match rng.usize(..9) {
             0 | 1 => key.run_command(commands, client, rng),
@@ -194,5 +194,5 @@ fn round(seed: u64) -> usize {
 
 #[test]
 fn objects_are_linearizable() {
-    crate::rounds("objects", round);
+    super::rounds("objects", round);
 }

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::thread;
 use std::time::Duration;
 
-use crate::history::{Time, now};
+use super::history::{Time, now};
 
 const DELAY: Duration = Duration::from_millis(15);
 
@@ -23,6 +23,7 @@ pub struct SlowRemote(SocketAddr, Arc<State>);
 
 impl SlowRemote {
     pub fn serving(entries: impl IntoIterator<Item = (String, Vec<u8>)>) -> Self {
+        crate::servers::isolate();
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let state = Arc::new(State { entries: entries.into_iter().collect(), ..State::default() });
         let remote = Self(listener.local_addr().unwrap(), state.clone());

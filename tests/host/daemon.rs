@@ -5,8 +5,8 @@ use std::io::Write;
 
 use rustix::process::Signal;
 
+use super::{adopt_daemons, mounts_at};
 use crate::support::{Blob, MIB, Sandbox, errno, eventually};
-use crate::{adopt_daemons, mounts_at};
 
 #[test]
 fn a_background_mount_serves_on_return_and_logs_where_status_says() {
@@ -191,7 +191,7 @@ fn inherited_descriptors_are_closed_without_close_range() {
     };
     // SAFETY: the closure makes one system call, and allocates nothing.
     test.spawn(unsafe { command.pre_exec(as_before_linux_5_9) }).wait().ok();
-    crate::adopt_daemons(&test);
+    super::adopt_daemons(&test);
     test.shell("flock -n lock true").ok();
 }
 

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use crate::project_file;
+use super::project_file;
 use crate::servers::HttpCache;
 use crate::support::{Blob, Outcome, Sandbox};
 

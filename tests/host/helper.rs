@@ -2,9 +2,9 @@
 
 use std::fs;
 
-use crate::host::{ALICE, Host};
+use super::host::{ALICE, Host};
+use super::{adopt_daemons, mounts_at};
 use crate::support::{BINARY, Blob, Sandbox};
-use crate::{adopt_daemons, mounts_at};
 
 const INSTALL_HELPER: &str = "ln -s /usr/bin/digestfs /usr/sbin/mount.fuse.digestfs";
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::fs;
 
-use crate::project_file;
+use super::project_file;
 use crate::support::Sandbox;
 
 #[test]

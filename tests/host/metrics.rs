@@ -142,6 +142,6 @@ fn an_address_that_will_not_do_is_refused_before_mounting() {
     let taken = TcpListener::bind("127.0.0.1:0").unwrap();
     for address in [&taken.local_addr().unwrap().to_string(), "127.0.0.1"] {
         test.run(&["mount", "mnt", "--metrics-listen", address]).exits(2).says("a free address");
-        assert_eq!(crate::mounts_at(test.path("mnt")), 0);
+        assert_eq!(super::mounts_at(test.path("mnt")), 0);
     }
 }

@@ -3,7 +3,7 @@
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
 
-use crate::mounts_at;
+use super::mounts_at;
 use crate::support::{Blob, KIB, Sandbox, eventually};
 
 #[test]

@@ -2,9 +2,9 @@
 
 use rustix::process::Signal;
 
-use crate::host::{ALICE, BOB, Host};
+use super::host::{ALICE, BOB, Host};
+use super::{adopt_daemons, mounts_at};
 use crate::support::Blob;
-use crate::{adopt_daemons, mounts_at};
 
 #[test]
 #[ignore = "needs root"]

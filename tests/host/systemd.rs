@@ -6,11 +6,11 @@ use std::time::Duration;
 
 use rustix::process::Signal;
 
-use crate::host::{ALICE, BOB, Host};
+use super::host::{ALICE, BOB, Host};
+use super::unit::{Service, Unit};
+use super::{mounts_at, project_file};
 use crate::servers::HttpCache;
 use crate::support::{BINARY, Blob, Client, Sandbox, eventually};
-use crate::unit::{Service, Unit};
-use crate::{mounts_at, project_file};
 
 const MOUNT: &str = "/run/digestfs/mnt";
 

@@ -5,7 +5,7 @@ use std::os::unix::net::UnixDatagram;
 use std::process::Command;
 use std::time::Duration;
 
-use crate::host::Host;
+use super::host::Host;
 use crate::support::Process;
 
 pub struct Unit(String);
@@ -13,7 +13,7 @@ pub struct Unit(String);
 impl Unit {
     /// Reads a file below `systemd/`, and replaces these specifiers in it.
     pub fn read(name: &str, specifiers: &[(&str, &str)]) -> Self {
-        let text = fs::read_to_string(crate::project_file("systemd").join(name)).unwrap();
+        let text = fs::read_to_string(super::project_file("systemd").join(name)).unwrap();
         Self(specifiers.iter().fold(text, |text, (from, to)| text.replace(from, to)))
     }
 

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use crate::host::{ALICE, BOB, Host, OWNER};
+use super::host::{ALICE, BOB, Host, OWNER};
 use crate::support::{Blob, MIB, Process, Sandbox, eventually};
 
 /// The mount shows as `mnt` in every home.
@@ -147,7 +147,7 @@ fn root_leaves_nothing_that_the_owner_cannot_use() {
         digestfs mount --bazel mnt"
     );
     owner.shell(&script).ok();
-    crate::adopt_daemons(&owner);
+    super::adopt_daemons(&owner);
     owner.shell(&format!("cp tree/file mnt/by-digest/{}; digestfs unmount mnt", blob.hex)).ok();
 
     assert_eq!(host.shell(&format!("find {:?} ! -uid {OWNER}", owner.store)).ok().stdout, "");

@@ -1,7 +1,7 @@
 //! Eviction, with each of the other seven.
 
-use crate::entries::{EXPIRED, cas_path, touch};
-use crate::world::{ACTION, EMPTY_THE_CACHE, World, large, values};
+use super::entries::{EXPIRED, cas_path, touch};
+use super::world::{ACTION, EMPTY_THE_CACHE, World, large, values};
 
 both_ways!(with_expiry, with_repair, with_loading, with_write, with_update, with_size, with_events);
 

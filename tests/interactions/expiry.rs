@@ -1,8 +1,8 @@
 //! Expiry, with each of the six features after it.
 
-use crate::entries::{EXPIRED, STALE};
+use super::entries::{EXPIRED, STALE};
+use super::world::{EMPTY_THE_CACHE, REF, World, large, values};
 use crate::support::errno;
-use crate::world::{EMPTY_THE_CACHE, REF, World, large, values};
 
 both_ways!(with_repair, with_loading, with_write, with_update, with_size, with_events);
 

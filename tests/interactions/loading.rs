@@ -1,7 +1,7 @@
 //! Loading and fetching, with each of the four features after them.
 
+use super::world::{REF, World, large, values};
 use crate::support::errno;
-use crate::world::{REF, World, large, values};
 
 both_ways!(with_write, with_update, with_size, with_events);
 

@@ -3,9 +3,9 @@
 use std::fs::File;
 use std::io::Write;
 
-use crate::entries::STALE;
+use super::entries::STALE;
+use super::world::{REF, World, values};
 use crate::support::{Blob, KIB, close};
-use crate::world::{REF, World, values};
 
 both_ways!(with_loading, with_write, with_update, with_size, with_events);
 

@@ -1,8 +1,8 @@
 //! Eviction with two other features at once.
 
-use crate::entries::EXPIRED;
+use super::entries::EXPIRED;
+use super::world::{ACTION, EMPTY_THE_CACHE, REF, World, values};
 use crate::support::{Blob, KIB, Sandbox, errno, eventually};
-use crate::world::{ACTION, EMPTY_THE_CACHE, REF, World, values};
 
 both_ways!(repair_and_loading, repair_and_write, loading_and_write);
 both_ways!(expiry_and_write, write_and_size);

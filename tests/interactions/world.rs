@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 
 use serde_json::Value;
 
-use crate::books::{Verdict, balance, same, story_of};
-use crate::entries::Entry;
+use super::books::{Verdict, balance, same, story_of};
+use super::entries::Entry;
 use crate::servers::HttpCache;
 use crate::support::{Blob, KIB, Mount, Outcome, Pause, Process, Sandbox, Seams, Test, eventually};
 

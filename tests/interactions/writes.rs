@@ -4,10 +4,10 @@ use std::fs::File;
 use std::io::Write;
 use std::thread;
 
-use crate::books::story_of;
-use crate::entries::touch;
+use super::books::story_of;
+use super::entries::touch;
+use super::world::{REF, World, grow_in, values};
 use crate::support::{Blob, KIB, close, errno};
-use crate::world::{REF, World, grow_in, values};
 
 both_ways!(write_with_update, write_with_size, write_with_events);
 both_ways!(update_with_size, update_with_events, size_with_events);

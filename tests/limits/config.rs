@@ -4,7 +4,7 @@ use std::fs;
 
 use serde_json::json;
 
-use crate::common::*;
+use super::common::*;
 use crate::support::*;
 
 #[test]

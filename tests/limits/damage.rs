@@ -6,7 +6,7 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::time::SystemTime;
 
-use crate::common::*;
+use super::common::*;
 use crate::support::*;
 
 const EVICT_ALL: &[&str] = &["gc", "--max-size", "0"];

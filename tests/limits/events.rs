@@ -5,7 +5,7 @@ use std::fs;
 
 use serde_json::Value;
 
-use crate::common::*;
+use super::common::*;
 use crate::support::*;
 
 #[test]

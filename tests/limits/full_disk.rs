@@ -3,7 +3,7 @@
 use std::fs::{self, File};
 use std::io::Write;
 
-use crate::common::*;
+use super::common::*;
 use crate::support::*;
 
 /// Runs `script`, which mounts a filesystem at `disk`, and gives a sandbox whose store is on it.

@@ -3,7 +3,7 @@
 use std::fs;
 use std::time::Duration;
 
-use crate::common::*;
+use super::common::*;
 use crate::support::*;
 
 /// Puts an object in the store by hand, which is quick.

@@ -2,7 +2,7 @@
 
 use std::process::Stdio;
 
-use crate::common::*;
+use super::common::*;
 use crate::support::*;
 
 #[test]

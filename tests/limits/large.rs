@@ -2,7 +2,7 @@
 
 use std::time::{Duration, SystemTime};
 
-use crate::common::*;
+use super::common::*;
 use crate::support::*;
 
 #[test]

@@ -6,7 +6,7 @@ use std::sync::RwLock;
 use std::thread;
 use std::time::Duration;
 
-use crate::common::*;
+use super::common::*;
 use crate::support::*;
 
 #[test]

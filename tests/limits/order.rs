@@ -2,7 +2,7 @@
 
 use std::fs::{self, File};
 
-use crate::common::*;
+use super::common::*;
 use crate::support::*;
 
 #[test]

@@ -3,7 +3,7 @@
 use std::fs;
 use std::os::unix::fs::symlink;
 
-use crate::common::*;
+use super::common::*;
 use crate::support::*;
 
 #[test]

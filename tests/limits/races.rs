@@ -4,7 +4,7 @@ use std::fs;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use crate::common::*;
+use super::common::*;
 use crate::support::*;
 
 /// Starts a command, and returns once it stands at `point`.

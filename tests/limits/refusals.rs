@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use rustix::process::Signal;
 
-use crate::common::*;
+use super::common::*;
 use crate::support::*;
 
 /// A reservation is checked before it shows.

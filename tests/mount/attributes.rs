@@ -7,7 +7,7 @@ use std::time::SystemTime;
 use rustix::fs::{StatVfsMountFlags, XattrFlags, listxattr, setxattr, statvfs};
 use rustix::io::Errno;
 
-use crate::helpers::{names, xattr};
+use super::helpers::{names, xattr};
 use crate::support::{Blob, MIB, Sandbox, errno, eventually};
 
 #[test]

@@ -7,7 +7,7 @@ use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use libc::{EBADMSG, EEXIST, EINVAL, EPERM};
 use rustix::fs::{FallocateFlags, fallocate};
 
-use crate::helpers::{create_readable, listed, map_mut, names};
+use super::helpers::{create_readable, listed, map_mut, names};
 use crate::support::{Blob, KIB, MIB, Sandbox, close, errno, eventually};
 
 #[test]

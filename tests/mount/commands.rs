@@ -6,7 +6,7 @@ use std::time::Duration;
 use base64::Engine;
 use serde_json::json;
 
-use crate::helpers::{listed, names, text};
+use super::helpers::{listed, names, text};
 use crate::support::{Blob, MIB, Sandbox};
 
 #[test]

@@ -2,7 +2,7 @@
 
 use std::fs::{self, File};
 
-use crate::helpers::{READ_PATHS, SIZES, findings, names, plant, text};
+use super::helpers::{READ_PATHS, SIZES, findings, names, plant, text};
 use crate::support::{Blob, Sandbox};
 
 fn resize(sandbox: &Sandbox, blob: &Blob, size: usize) {

@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::os::unix::fs::symlink;
 use std::path::Path;
 
-use crate::helpers::{evict_all, findings, listed, names, text};
+use super::helpers::{evict_all, findings, listed, names, text};
 use crate::support::{Blob, Sandbox};
 
 fn fifo(path: &Path) {

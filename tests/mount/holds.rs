@@ -5,7 +5,7 @@ use std::process::Stdio;
 
 use rustix::process::Signal;
 
-use crate::helpers::{READ_PATHS, SIZES, evict_all, map};
+use super::helpers::{READ_PATHS, SIZES, evict_all, map};
 use crate::support::{Blob, MIB, Mount, Process, Sandbox, errno, eventually};
 
 fn assert_kept(sandbox: &Sandbox, mount: &Mount, blob: &Blob) {

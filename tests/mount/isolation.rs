@@ -9,7 +9,7 @@ use std::time::Duration;
 use libc::{EBADMSG, EPERM};
 use rustix::fs::{FallocateFlags, fallocate};
 
-use crate::helpers::{READ_PATHS, SIZES, create_readable, map, map_mut};
+use super::helpers::{READ_PATHS, SIZES, create_readable, map, map_mut};
 use crate::support::{Blob, KIB, Mount, Sandbox, close, errno, eventually};
 
 /// Runs `disturb` on objects that are open and mapped, and checks every way of reading them.
@@ -90,7 +90,10 @@ fn a_shared_mapping_of_a_writer_never_reaches_the_store() {
 fn a_readers_descriptor_cannot_be_reopened_for_writing() {
     readers_survive(|mount, blob| {
         let reader = File::open(mount.object(blob)).unwrap();
-        assert_eq!(errno(File::create(format!("/proc/self/fd/{}", reader.as_raw_fd()))), EPERM);
+        assert_eq!(
+            errno(File::create(format!("/proc/thread-self/fd/{}", reader.as_raw_fd()))),
+            EPERM
+        );
     });
 }
 

@@ -4,8 +4,8 @@ use std::fs::{self, File};
 use std::io::Write;
 use std::process::Stdio;
 
-use crate::helpers::listed;
-use crate::races::copy_at_once;
+use super::helpers::listed;
+use super::races::copy_at_once;
 use crate::support::{Blob, KIB, MIB, Mount, Process, Sandbox, close, eventually};
 
 /// Starts `command`, and feeds it the first half of `blob`.

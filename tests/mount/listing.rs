@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::fs;
 
-use crate::helpers::{listed, names, plant};
+use super::helpers::{listed, names, plant};
 use crate::support::{Blob, Sandbox};
 
 fn plant_many(sandbox: &Sandbox, numbers: std::ops::Range<u32>) -> BTreeSet<String> {

@@ -4,7 +4,7 @@ use std::fs::{self, File};
 
 use rustix::process::Signal;
 
-use crate::helpers::{names, text};
+use super::helpers::{names, text};
 use crate::support::{Blob, MIB, Sandbox, errno};
 
 #[test]

@@ -7,16 +7,18 @@ use std::thread;
 
 use rustix::process::{Pid, Resource, Rlimit, Signal, getrlimit, prlimit, setrlimit};
 
-use crate::helpers::{names, plant};
+use super::helpers::{names, plant};
 use crate::support::{Blob, KIB, MIB, Mount, Process, Sandbox, close, errno, eventually};
 
 fn threads(mount: &Mount) -> usize {
     fs::read_dir(mount.worker().proc("task")).unwrap().count()
 }
 
-/// How many of this process's threads wait for an answer from a mount.
+/// How many of this test's threads wait for an answer from a mount.
 pub fn waiting_threads() -> usize {
+    let own = fs::read("/proc/thread-self/comm").ok();
     let tasks = fs::read_dir("/proc/self/task").unwrap().flatten();
+    let tasks = tasks.filter(|task| fs::read(task.path().join("comm")).ok() == own);
     let places = tasks.flat_map(|task| fs::read_to_string(task.path().join("wchan")));
     places.filter(|place| place.contains("request_wait") || place.contains("fuse")).count()
 }

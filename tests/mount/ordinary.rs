@@ -5,7 +5,7 @@ use std::fs::{self, File};
 use std::io::Write;
 use std::os::unix::fs::{MetadataExt, symlink};
 
-use crate::helpers::{names, plant};
+use super::helpers::{names, plant};
 use crate::support::{Blob, KIB, MIB, Sandbox, close, errno, eventually};
 
 #[test]

@@ -5,7 +5,7 @@ use std::io::{ErrorKind, Write};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 
-use crate::helpers::{READ_PATHS, SIZES, listed, map};
+use super::helpers::{READ_PATHS, SIZES, listed, map};
 use crate::support::{Blob, KIB, MIB, Mount, Sandbox, close, eventually};
 
 /// Starts a `tee` for each blob, through the mounts in turn, and then waits for all.

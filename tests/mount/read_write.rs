@@ -5,7 +5,7 @@ use std::io::{self, Read, Write};
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
-use crate::helpers::{READ_PATHS, SIZES, create_readable, map, map_mut, plant};
+use super::helpers::{READ_PATHS, SIZES, create_readable, map, map_mut, plant};
 use crate::support::{Blob, KIB, MIB, Sandbox, close, errno, eventually};
 
 fn open_both_ways(path: &Path) -> io::Result<File> {

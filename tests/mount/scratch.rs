@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use libc::{EBADMSG, EINVAL, EPERM};
 
-use crate::helpers::{names, xattr};
+use super::helpers::{names, xattr};
 use crate::support::{Blob, MIB, Sandbox, close, errno, eventually};
 
 #[test]

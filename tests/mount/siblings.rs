@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use crate::helpers::{SIZES, names, plant};
+use super::helpers::{SIZES, names, plant};
 use crate::support::{Blob, Sandbox, eventually};
 
 #[test]

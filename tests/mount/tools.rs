@@ -5,7 +5,7 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::Arc;
 
-use crate::helpers::names;
+use super::helpers::names;
 use crate::support::{Blob, KIB, MIB, Outcome, Sandbox, eventually};
 
 /// `script` makes `$DST` from the file `$SRC`.

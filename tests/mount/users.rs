@@ -2,7 +2,7 @@
 
 use std::os::unix::process::CommandExt;
 
-use crate::helpers::names;
+use super::helpers::names;
 use crate::support::{Blob, Mount, Process, Sandbox};
 
 /// Starts `script` in the mount, as `uid`.

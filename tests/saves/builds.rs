@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use crate::join;
+use super::join;
 use crate::support::Sandbox;
 
 /// A project whose first commit prints 1, and whose second prints 2.

@@ -2,9 +2,9 @@
 
 use serde_json::{Value, json};
 
+use super::{join, lay_out, objects, restore_mark, save_marked, wire};
 use crate::servers::HttpCache;
 use crate::support::{Blob, Sandbox};
-use crate::{join, lay_out, objects, restore_mark, save_marked, wire};
 
 #[test]
 fn a_save_with_any_part_damaged_or_lost_changes_nothing_and_the_next_mends_it() {

@@ -1,6 +1,6 @@
 //! When `cached` skips its command.
 
-use crate::checkout::Checkout;
+use super::checkout::Checkout;
 use crate::support::Sandbox;
 
 const COMMAND: &str = "-- sh -c 'echo ran; mkdir -p out'";

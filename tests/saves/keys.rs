@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use serde_json::json;
 
+use super::{restore_mark, save_marked};
 use crate::support::Sandbox;
-use crate::{restore_mark, save_marked};
 
 #[test]
 fn the_key_comes_first_and_then_the_newest_under_each_fallback() {

@@ -2,7 +2,7 @@
 
 use rustix::process::Signal;
 
-use crate::checkout::Checkout;
+use super::checkout::Checkout;
 use crate::support::{Sandbox, eventually};
 
 /// Where a restore can be paused, in order.

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use crate::lay_out;
+use super::lay_out;
 use crate::support::{Blob, MIB, Sandbox, eventually};
 
 #[test]

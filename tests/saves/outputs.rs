@@ -3,7 +3,7 @@
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 
-use crate::checkout::Checkout;
+use super::checkout::Checkout;
 use crate::support::Sandbox;
 
 /// Saves `key`, with the files `a` and `sub/b`.
@@ -62,7 +62,7 @@ fn an_edit_that_keeps_size_and_time_is_seen() {
 #[ignore = "needs strace"]
 fn files_that_have_not_changed_are_not_opened() {
     let test = Sandbox::begin();
-    crate::lay_out(&test);
+    super::lay_out(&test);
     let opened = |command: &str| {
         let trace = format!("strace -fo trace -e trace=openat,openat2 digestfs {command} >&2");
         test.shell(&format!("{trace}; grep -c 'file[0-9]*\"\\|large\"' trace || true")).ok().stdout

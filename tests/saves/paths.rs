@@ -3,8 +3,8 @@
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 
+use super::{lay_out, objects};
 use crate::support::Sandbox;
-use crate::{lay_out, objects};
 
 #[test]
 fn every_entry_comes_back_with_its_time_and_mode() {

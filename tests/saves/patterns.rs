@@ -1,6 +1,6 @@
 //! Which paths of a job are which paths of a save.
 
-use crate::checkout::Checkout;
+use super::checkout::Checkout;
 use crate::support::Sandbox;
 
 const BUILD: &str =

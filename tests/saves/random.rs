@@ -4,8 +4,8 @@ use std::fs;
 
 use rustix::process::Signal;
 
-use crate::checkout::Checkout;
-use crate::kills::STEPS;
+use super::checkout::Checkout;
+use super::kills::STEPS;
 use crate::support::{Sandbox, eventually, variable};
 
 /// `gen` is made from the sources, `out` from both, and `app` from `out`. So `gen` and `out` are each an output

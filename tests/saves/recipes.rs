@@ -1,7 +1,7 @@
 //! The manual's recipes as they stand there, with the real tools: through a change and its revert in a kept
 //! workspace, and at a second path.
 
-use crate::checkout::Checkout;
+use super::checkout::Checkout;
 use crate::support::Sandbox;
 
 /// The first block of shell below `heading`.

@@ -3,9 +3,9 @@
 use std::fs;
 use std::time::Duration;
 
+use super::{join, lay_out, objects, restore_mark, save_marked, uploads};
 use crate::servers::{Azurite, Fault, HttpCache, Minio, Nginx};
 use crate::support::{Blob, KIB, Sandbox};
-use crate::{join, lay_out, objects, restore_mark, save_marked, uploads};
 
 /// Also shows that a part is sent again once the remote has had it for days, and no sooner.
 fn share(sandbox: &Sandbox, remote: &str) {

@@ -1,8 +1,8 @@
 //! Saves and restores where space is short, and what a changed save costs.
 
+use super::{join, lay_out, objects, restore_mark, save_marked};
 use crate::servers::HttpCache;
 use crate::support::{Blob, MIB, Sandbox};
-use crate::{join, lay_out, objects, restore_mark, save_marked};
 
 #[test]
 #[ignore = "needs root"]

@@ -1,6 +1,6 @@
 //! The times that a restore gives a checkout, with make as the judge.
 
-use crate::checkout::Checkout;
+use super::checkout::Checkout;
 use crate::support::Sandbox;
 
 /// Each output is a copy of `source`, and make names those that it builds.

@@ -4,9 +4,9 @@ use std::fs;
 
 use serde_json::json;
 
+use super::{join, lay_out, objects};
 use crate::servers::HttpCache;
 use crate::support::{Blob, Sandbox};
-use crate::{join, lay_out, objects};
 
 fn save(host: &Sandbox) -> String {
     lay_out(host);

@@ -23,6 +23,7 @@ struct State {
 impl Distance {
     /// `server` is `http://127.0.0.1:PORT`.
     pub fn to(server: &str, round_trip: Duration) -> Self {
+        super::isolate();
         let server: SocketAddr = server.trim_start_matches("http://").parse().unwrap();
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let (address, state) = (listener.local_addr().unwrap(), Arc::<State>::default());

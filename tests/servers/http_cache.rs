@@ -109,6 +109,7 @@ pub struct HttpCache {
 
 impl HttpCache {
     pub fn start() -> Self {
+        super::isolate();
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let (address, state) = (listener.local_addr().unwrap(), Arc::default());
         let shared = Arc::clone(&state);

@@ -4,11 +4,13 @@
 
 mod distance;
 mod http_cache;
+mod isolation;
 mod message;
 mod real;
 
 pub use distance::Distance;
 pub use http_cache::{Fault, Gate, HttpCache};
+pub use isolation::isolate;
 pub use message::Request;
 pub use real::{Azurite, Minio, Nginx};
 

@@ -18,6 +18,7 @@ struct Server {
 
 impl Server {
     fn prepare(name: &str) -> Self {
+        super::isolate();
         let address = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
         let name = format!("digestfs-{name}-{}-{}", std::process::id(), address.port());
         let directory = env::temp_dir().join(name);

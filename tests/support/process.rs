@@ -130,7 +130,7 @@ impl Process {
 
     fn written(&self, stream: usize) -> Vec<u8> {
         use std::os::fd::AsRawFd;
-        std::fs::read(format!("/proc/self/fd/{}", self.output[stream].as_raw_fd())).unwrap()
+        std::fs::read(format!("/proc/thread-self/fd/{}", self.output[stream].as_raw_fd())).unwrap()
     }
 
     pub fn stdout_so_far(&self) -> String {

@@ -2,10 +2,11 @@
 
 use std::ffi::OsStr;
 use std::fs;
+use std::io::Write;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
 use std::time::Duration;
 
@@ -14,8 +15,7 @@ use serde_json::Value;
 use super::process::{Family, stop_ignoring_signals};
 use super::{BINARY, Blob, Outcome, Process};
 
-/// Tests take turns. Each child that one forks would close the others' open files, and a close is
-/// a verdict here.
+/// Tests that cannot be isolated take turns.
 static TURN: Mutex<()> = Mutex::new(());
 
 /// One store, as one host would have it.
@@ -34,6 +34,7 @@ struct Ground {
     root: PathBuf,
     family: Family,
     names: AtomicUsize,
+    is_late: Arc<AtomicBool>,
     /// Its end tells the watchdog that the test is over.
     _running: mpsc::Sender<()>,
 }
@@ -41,7 +42,7 @@ struct Ground {
 /// Clones of a sandbox can go to other threads. This, which the test itself keeps, cannot.
 pub struct Test {
     sandbox: Sandbox,
-    _turn: MutexGuard<'static, ()>,
+    _turn: Option<MutexGuard<'static, ()>>,
 }
 
 impl std::ops::Deref for Test {
@@ -65,28 +66,32 @@ impl Sandbox {
     }
 
     pub fn begin_with_deadline(deadline: Duration) -> Test {
-        let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
+        let _turn = (!crate::servers::isolate())
+            .then(|| TURN.lock().unwrap_or_else(PoisonError::into_inner));
         stop_ignoring_signals();
         let root = tempfile::Builder::new().prefix("digestfs-test-").tempdir().unwrap().keep();
         let root = root.canonicalize().unwrap();
         fs::set_permissions(&root, fs::Permissions::from_mode(0o755)).unwrap();
         let (family, (_running, ended)) = (Family::default(), mpsc::channel());
-        let (watched_root, watched) = (root.clone(), family.clone());
+        let is_late = Arc::new(AtomicBool::new(false));
+        let (watched_root, watched, watched_late) = (root.clone(), family.clone(), is_late.clone());
         let test = std::thread::current().name().unwrap_or_default().to_owned();
         std::thread::spawn(move || {
             let is_late = |time| ended.recv_timeout(time) == Err(mpsc::RecvTimeoutError::Timeout);
             if is_late(deadline) {
-                clean_up(&watched_root, &watched);
                 // Not eprintln, whose output the test harness would keep to itself.
-                let _ = std::io::Write::write_all(
-                    &mut std::io::stderr(),
-                    format!("{test} ran out of time\n").as_bytes(),
-                );
-                std::process::exit(101);
+                let _ = writeln!(std::io::stderr(), "{test} ran out of time");
+                watched_late.store(true, Ordering::Relaxed);
+                // That ends most waits, and lets the other tests clean up after themselves.
+                clean_up(&watched_root, &watched);
+                if is_late(Duration::from_secs(120)) {
+                    std::process::exit(101);
+                }
             }
         });
         let store = root.join("store");
-        let ground = Arc::new(Ground { root, family, names: AtomicUsize::new(0), _running });
+        let ground =
+            Arc::new(Ground { root, family, names: AtomicUsize::new(0), is_late, _running });
         Test {
             sandbox: Self { store, environment: Vec::new(), binary: BINARY.into(), ground },
             _turn,
@@ -173,24 +178,17 @@ impl Sandbox {
         self.spawn(self.program("sh").args(["-ec", script])).wait()
     }
 
-    /// A `put` that only queues its uploads, which is all that a released program does.
-    fn queueing_put<'a>(&self, arguments: &[&'a str]) -> Vec<&'a str> {
-        let put: &[&str] =
-            if self.binary == Path::new(BINARY) { &["put", "--no-wait"] } else { &["put"] };
-        [put, arguments].concat()
-    }
-
     /// It leaves the upload queued.
     #[track_caller]
     pub fn put(&self, blob: &Blob) {
-        self.run_with_input(&self.queueing_put(&["--expect", &blob.hex, "-"]), &blob.bytes).ok();
+        self.run_with_input(&["put", "--no-wait", "--expect", &blob.hex, "-"], &blob.bytes).ok();
     }
 
     /// Stores a directory, and gives its ID. It leaves the upload queued.
     #[track_caller]
     pub fn put_tree(&self, directory: impl AsRef<Path>) -> String {
         let stored = self
-            .run(&self.queueing_put(&["--json", directory.as_ref().to_str().unwrap()]))
+            .run(&["put", "--no-wait", "--json", directory.as_ref().to_str().unwrap()])
             .ok()
             .json();
         stored[0]["id"].as_str().unwrap().to_owned()
@@ -264,7 +262,8 @@ impl Sandbox {
 
 /// The mount points at or below `root`, the latest first.
 pub(super) fn mounts_below(root: &Path) -> Vec<PathBuf> {
-    let table = String::from_utf8_lossy(&fs::read("/proc/self/mounts").unwrap()).into_owned();
+    let table =
+        String::from_utf8_lossy(&fs::read("/proc/thread-self/mounts").unwrap()).into_owned();
     let points = table.lines().rev().filter_map(|line| line.split(' ').nth(1));
     points
         .map(|point| PathBuf::from(point.replace("\\040", " ")))
@@ -290,5 +289,7 @@ fn clean_up(root: &Path, family: &Family) {
 impl Drop for Test {
     fn drop(&mut self) {
         clean_up(&self.ground.root, &self.ground.family);
+        let is_late = self.ground.is_late.load(Ordering::Relaxed);
+        assert!(!is_late || std::thread::panicking(), "the test ran out of time");
     }
 }

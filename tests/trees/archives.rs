@@ -2,7 +2,7 @@
 
 use tar::{Builder, EntryType, Header};
 
-use crate::preserved::lay_out;
+use super::preserved::lay_out;
 use crate::support::{Outcome, Sandbox};
 
 /// Adds to `work` what tar's first headers had no room for.

@@ -3,10 +3,10 @@
 use std::fs;
 use std::os::unix::fs::symlink;
 
-use crate::hostile::NOT_A_TREE;
-use crate::model::{Node, Tree, collect_all, file, put_all, text};
+use super::hostile::NOT_A_TREE;
+use super::model::{Node, Tree, collect_all, file, put_all, text};
+use super::wire;
 use crate::support::{Blob, MIB, Sandbox};
-use crate::wire;
 
 #[test]
 fn the_copy_appears_whole_though_a_collector_runs() {

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::thread;
 use std::time::Duration;
 
-use crate::model::{Tree, collect_all};
+use super::model::{Tree, collect_all};
 use crate::support::{Blob, Sandbox, eventually};
 
 #[test]

@@ -2,9 +2,9 @@
 
 use std::fs;
 
-use crate::model::{Tree, collect_all, put_all};
+use super::model::{Tree, collect_all, put_all};
+use super::wire::{self, directory, field, file, message, node, node_of, symlink, tree_id};
 use crate::support::{Blob, MIB, Mount, Sandbox, errno};
-use crate::wire::{self, directory, field, file, message, node, node_of, symlink, tree_id};
 
 /// The exit code of a command that is given such a message as a tree.
 pub const NOT_A_TREE: i32 = 2;

@@ -5,8 +5,8 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use crate::model::{Node, Tree, file, text};
-use crate::round_trip::seeds;
+use super::model::{Node, Tree, file, text};
+use super::round_trip::seeds;
 use crate::support::{Blob, MIB, Sandbox, errno, eventually};
 
 /// The sandbox unmounts it in the end.
@@ -18,7 +18,7 @@ fn mount(sandbox: &Sandbox, id: &str, flags: &[&str]) -> PathBuf {
 }
 
 fn is_mounted(root: &Path) -> bool {
-    fs::read_to_string("/proc/self/mounts").unwrap().contains(&text(root))
+    fs::read_to_string("/proc/thread-self/mounts").unwrap().contains(&text(root))
 }
 
 fn is_kept(sandbox: &Sandbox, id: &str) -> bool {
@@ -90,7 +90,7 @@ fn both_kinds_of_mount_agree_on_generated_trees() {
 #[ignore = "needs root, Linux 6.5 and /usr/bin/python3"]
 fn both_kinds_of_mount_agree_on_a_real_toolchain_which_runs() {
     let sandbox = Sandbox::begin_with_deadline(Duration::from_secs(400));
-    sandbox.shell(crate::toolchains::GATHER_PYTHON).ok();
+    sandbox.shell(super::toolchains::GATHER_PYTHON).ok();
     let id = put_preserved(&sandbox, "python");
     let root = assert_both_kinds_agree(&sandbox, &id, &[]);
     assert!(is_kept(&sandbox, &id));

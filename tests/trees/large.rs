@@ -2,8 +2,8 @@
 
 use std::{fs, thread};
 
+use super::wire::{message, symlink, tree_id};
 use crate::support::Sandbox;
-use crate::wire::{message, symlink, tree_id};
 
 #[test]
 fn a_large_directory_is_decoded_once_for_all_who_look_into_it() {

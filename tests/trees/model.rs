@@ -5,8 +5,8 @@ use std::fs::{self, Permissions};
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::Path;
 
+use super::wire;
 use crate::support::{Blob, KIB, MIB, Sandbox};
-use crate::wire;
 
 #[derive(Clone, Default, PartialEq)]
 pub struct Tree(pub BTreeMap<String, Node>);

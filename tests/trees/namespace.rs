@@ -6,7 +6,7 @@ use std::net::TcpStream;
 use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
 use std::path::Path;
 
-use crate::model::{Node, Tree};
+use super::model::{Node, Tree};
 use crate::support::{Blob, Mount, Sandbox, errno, eventually};
 
 pub const METRICS: [&str; 2] = ["--metrics-listen", "127.0.0.1:0"];

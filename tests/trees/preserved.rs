@@ -3,9 +3,9 @@
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 
-use crate::model::collect_all;
+use super::model::collect_all;
+use super::wire;
 use crate::support::{Blob, Sandbox};
-use crate::wire;
 
 /// Makes `work`, with modes that a mount shows as they are.
 pub fn lay_out(sandbox: &Sandbox) {

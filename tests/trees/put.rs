@@ -10,7 +10,7 @@ use std::time::UNIX_EPOCH;
 
 use rustix::fs::{CWD, FileType, Mode, mknodat};
 
-use crate::model::{Node, Tree, file};
+use super::model::{Node, Tree, file};
 use crate::support::{Blob, KIB, MIB, Sandbox};
 
 /// `make` adds to a directory an entry whose name begins with `odd`.

@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::thread;
 
-use crate::model::{Tree, collect_all};
+use super::model::{Tree, collect_all};
 use crate::support::{Blob, Sandbox, errno, eventually};
 
 fn wait_until_held(sandbox: &Sandbox, id: &str) {

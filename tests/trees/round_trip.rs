@@ -1,6 +1,6 @@
 //! What goes in comes out, by every way in and out.
 
-use crate::model::{Node, Tree, file, text};
+use super::model::{Node, Tree, file, text};
 use crate::support::Sandbox;
 
 /// `DIGESTFS_TREE_SEEDS` asks for more.

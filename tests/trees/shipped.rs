@@ -3,7 +3,7 @@
 use tar::EntryType::{self, Link, Regular, Symlink};
 use tar::Header;
 
-use crate::archives::{archive, put};
+use super::archives::{archive, put};
 use crate::support::{Blob, MIB, Sandbox};
 
 const COMPRESSORS: [&str; 4] = ["gzip", "xz", "zstd", "bzip2"];

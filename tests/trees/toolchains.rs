@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::races::under_gc;
+use super::races::under_gc;
 use crate::support::{Blob, Sandbox};
 
 /// Makes the directory `python`.

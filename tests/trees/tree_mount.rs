@@ -8,8 +8,8 @@ use std::thread;
 use rustix::mount::{MountFlags, mount_remount};
 use rustix::process::Signal;
 
-use crate::model::{Node, Tree, file};
-use crate::namespace::{METRICS, assert_unchangeable, inodes};
+use super::model::{Node, Tree, file};
+use super::namespace::{METRICS, assert_unchangeable, inodes};
 use crate::support::{Blob, KIB, MIB, Mount, Sandbox, errno, eventually};
 
 /// The state letter of each of the daemon's threads.

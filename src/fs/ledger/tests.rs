@@ -13,7 +13,9 @@ const VERSION_1: &[u8] = include_bytes!("../../../tests/format/ledger-v1");
 const MEANING: &str = include_str!("../../../tests/format/ledger-v1.txt");
 
 fn file_of(bytes: &[u8]) -> File {
-    let mut file = tempfile::tempfile().unwrap();
+    // As the real one is. A disk's filesystem would count blocks of its own.
+    let flags = rustix::fs::MemfdFlags::CLOEXEC;
+    let mut file = File::from(rustix::fs::memfd_create("ledger", flags).unwrap());
     file.write_all(bytes).unwrap();
     file
 }

@@ -1,12 +1,7 @@
 //! Failing disks, killed and stopped processes, and power loss.
 //!
 //! The sweeps try a sample of the faults, and `DIGESTFS_SEED` shifts which.
-//! `DIGESTFS_ALL_FAULTS=1 cargo test --test faults -- --nocapture` tries every kind at every point.
-
-#[path = "../servers/mod.rs"]
-mod servers;
-#[path = "../support/mod.rs"]
-mod support;
+//! `DIGESTFS_ALL_FAULTS=1 cargo test faults:: -- --nocapture` tries every kind at every point.
 
 mod power_loss;
 mod scenarios;

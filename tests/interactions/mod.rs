@@ -47,12 +47,7 @@
 //! | eviction, expiry, write | `--if` has seen its value | That expires; `gc` | The write fails |
 //! | eviction, write, size | A close relies on the stored copy | A file wants its room | `ENOSPC` |
 
-#[path = "../bazel/entries.rs"]
-mod entries;
-#[path = "../servers/mod.rs"]
-mod servers;
-#[path = "../support/mod.rs"]
-mod support;
+use crate::bazel::entries;
 
 /// Makes two tests of each function.
 macro_rules! both_ways {
@@ -60,12 +55,12 @@ macro_rules! both_ways {
         mod $scenario {
             #[test]
             fn inline() {
-                super::$scenario(&mut crate::world::World::new(false));
+                super::$scenario(&mut $crate::interactions::world::World::new(false));
             }
 
             #[test]
             fn threaded() {
-                super::$scenario(&mut crate::world::World::new(true));
+                super::$scenario(&mut $crate::interactions::world::World::new(true));
             }
         }
     )*};
@@ -77,5 +72,5 @@ mod expiry;
 mod loading;
 mod repair;
 mod triples;
-mod world;
+pub mod world;
 mod writes;

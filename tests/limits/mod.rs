@@ -1,8 +1,5 @@
 //! A cache that bounds itself, and spares what builds need: limits, pins, refs, status and events.
 
-#[path = "../support/mod.rs"]
-mod support;
-
 mod common;
 mod config;
 mod damage;

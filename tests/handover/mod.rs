@@ -1,11 +1,6 @@
 //! Replacing a mount's worker under open files: by `reload`, and after a crash.
 //!
-//! `DIGESTFS_HANDOVERS=1000 cargo test --test handover load -- --nocapture` is the long form.
-
-#[path = "../servers/mod.rs"]
-mod servers;
-#[path = "../support/mod.rs"]
-mod support;
+//! `DIGESTFS_HANDOVERS=1000 cargo test handover::load -- --nocapture` is the long form.
 
 mod builds;
 mod calls;
@@ -14,7 +9,7 @@ mod load;
 mod open_files;
 mod programs;
 
-use support::{Mount, Sandbox};
+use crate::support::{Mount, Sandbox};
 
 /// Each test that takes one of these runs with both.
 #[derive(Clone, Copy, Debug, PartialEq)]

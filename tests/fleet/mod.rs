@@ -1,10 +1,5 @@
 //! Hosts that share a remote, through the real binary and real mounts.
 
-#[path = "../servers/mod.rs"]
-mod servers;
-#[path = "../support/mod.rs"]
-mod support;
-
 mod backends;
 mod crowds;
 mod defaults;

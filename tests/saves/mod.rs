@@ -1,12 +1,6 @@
 //! Saving and restoring a job's directories by key.
 
-#[path = "../servers/mod.rs"]
-mod servers;
-#[path = "../support/mod.rs"]
-mod support;
-#[allow(dead_code, reason = "only some messages are needed")]
-#[path = "../trees/wire.rs"]
-mod wire;
+use crate::trees::wire;
 
 mod builds;
 mod cached;
@@ -27,8 +21,8 @@ mod sources;
 mod times;
 mod trees;
 
-use servers::HttpCache;
-use support::{Blob, KIB, MIB, Outcome, Sandbox};
+use crate::servers::HttpCache;
+use crate::support::{Blob, KIB, MIB, Outcome, Sandbox};
 
 /// Makes the directory `work`, with an entry of every kind, and files of every size that packs tell apart.
 fn lay_out(sandbox: &Sandbox) {

@@ -1,10 +1,5 @@
 //! digestfs on a build host: daemons, systemd, many users, containers, metrics and packaging.
 
-#[path = "../servers/mod.rs"]
-mod servers;
-#[path = "../support/mod.rs"]
-mod support;
-
 mod containers;
 mod daemon;
 mod destinations;
@@ -27,7 +22,7 @@ mod users;
 
 use std::path::{Path, PathBuf};
 
-use support::Sandbox;
+use crate::support::Sandbox;
 
 fn project_file(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join(path)

@@ -1,12 +1,7 @@
 //! Mixed load on one store, while its processes are killed, stopped and reloaded at random.
 //!
-//! `DIGESTFS_SOAK_SECONDS=600 cargo test --test soak -- --nocapture` is the long form, and
+//! `DIGESTFS_SOAK_SECONDS=600 cargo test soak:: -- --nocapture` is the long form, and
 //! `DIGESTFS_SEED` picks other choices. The seed fixes each thread's choices, not their interleaving.
-
-#[path = "../servers/mod.rs"]
-mod servers;
-#[path = "../support/mod.rs"]
-mod support;
 
 mod load;
 
@@ -17,9 +12,9 @@ use std::time::{Duration, Instant};
 use fastrand::Rng;
 use rustix::process::Signal;
 
+use crate::servers::HttpCache;
+use crate::support::{MIB, Mount, Sandbox, eventually, variable};
 use load::{Load, Target};
-use servers::HttpCache;
-use support::{MIB, Mount, Sandbox, eventually, variable};
 
 const LIMIT: u64 = 16 * MIB as u64;
 const MOUNT_USERS: u64 = 4;

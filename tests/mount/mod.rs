@@ -1,8 +1,5 @@
 //! Publishing, reading, holding and verifying, through real mounts and the real binary.
 
-#[path = "../support/mod.rs"]
-mod support;
-
 mod attributes;
 mod closing;
 mod commands;
@@ -23,7 +20,7 @@ mod siblings;
 mod tools;
 mod users;
 
-use support::{Blob, MIB, Sandbox};
+use crate::support::{Blob, MIB, Sandbox};
 
 #[test]
 fn the_main_job() {

@@ -1,11 +1,8 @@
 //! Whole directories by digest: storing, copying, serving and keeping them.
 
-#[path = "../support/mod.rs"]
-mod support;
-
 mod large;
 mod model;
-mod wire;
+pub mod wire;
 
 mod archives;
 mod commands;
