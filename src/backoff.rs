@@ -1,4 +1,4 @@
-//! Patience, for waits on other processes.
+//! Timeout, for waits on other processes.
 
 use std::thread;
 use std::time::{Duration, Instant};
@@ -10,8 +10,8 @@ pub(crate) struct Backoff {
 }
 
 impl Backoff {
-    pub fn new(patience: Duration) -> Self {
-        Self { deadline: Instant::now() + patience, pause: Duration::from_micros(20) }
+    pub fn new(timeout: Duration) -> Self {
+        Self { deadline: Instant::now() + timeout, pause: Duration::from_micros(20) }
     }
 
     /// Sleeps before the next try, or returns false if the time is up.

@@ -4,10 +4,10 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use rustix::time::{ClockId, clock_gettime};
 
-use crate::seam;
+use crate::failpoint;
 
 pub(crate) fn now() -> SystemTime {
-    SystemTime::now() + seam::clock_offset()
+    SystemTime::now() + failpoint::clock_offset()
 }
 
 /// How long ago `time` was; zero if it is still to come.

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use toml_edit::{Document, DocumentMut, Value};
 
-use crate::address::{Address, Location};
+use crate::address::Address;
 use crate::error::{Result, err};
 use crate::units::{parse_size, parse_time};
 
@@ -124,14 +124,6 @@ impl Config {
 
 fn is_default(key: &str, typed: &str) -> bool {
     typed.eq_ignore_ascii_case("default") || key == "max-size" && typed.eq_ignore_ascii_case("auto")
-}
-
-/// Whether the first release would refuse this setting.
-pub(crate) fn needs_format_2(key: &str, typed: &str) -> bool {
-    let mut config = Config::default();
-    config.set(key, typed).is_ok()
-        && (config.transfers.is_some()
-            || config.remote.is_some_and(|remote| matches!(remote.location, Location::Azure(_))))
 }
 
 /// `text` with one setting changed, or taken out if `typed` is `default`. Comments stay.

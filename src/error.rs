@@ -39,7 +39,7 @@ pub enum ErrorKind {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Need {
     Disk,
-    Turn(Line),
+    Turn(Queue),
     Remote,
     /// For two seconds at most.
     RemoteBriefly,
@@ -47,15 +47,15 @@ pub(crate) enum Need {
 
 /// Work that many requests may need at once. They take turns, and only the first has a thread.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Line {
+pub(crate) enum Queue {
     /// Hashing or decoding the object whose digest starts with this.
     Check(u64),
     /// Looking at the members of the tree whose digest starts with this.
-    Survey(u64),
+    Presence(u64),
     /// Waiting for a remover to let go of this lock.
     Hold(u64),
     /// Whatever needs the content of this staged inode.
-    Draft(u64),
+    StagedInode(u64),
     /// A report, such as `status`, through a mount.
     Report,
     Push,
@@ -145,9 +145,9 @@ impl ErrorRecord {
 /// Cuts the middle out of a text that quotes a long input. The subject is at its start, and the cause
 /// and the cure are at its end.
 pub(crate) fn shorten(text: String) -> String {
-    const LONGEST: usize = 1200;
+    const MAX_LEN: usize = 1200;
     const KEPT: usize = 400;
-    if text.len() <= LONGEST {
+    if text.len() <= MAX_LEN {
         return text;
     }
     let (head, tail) = (text.floor_char_boundary(KEPT), text.ceil_char_boundary(text.len() - KEPT));

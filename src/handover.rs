@@ -93,7 +93,7 @@ pub(crate) fn editing() -> Pass {
 }
 
 /// Waits for a moment in which no thread is [`editing`], and lets none begin again.
-pub(crate) fn end_edits(patience: Duration) {
-    let mut backoff = Backoff::new(patience);
+pub(crate) fn end_edits(timeout: Duration) {
+    let mut backoff = Backoff::new(timeout);
     while !EDITS.try_close() && backoff.wait() {}
 }

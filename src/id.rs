@@ -152,10 +152,6 @@ impl Name {
         }
     }
 
-    pub(crate) fn of(digest: Digest) -> Self {
-        Self(digest.to_string().into())
-    }
-
     /// The name as a file name.
     pub fn as_os_str(&self) -> &OsStr {
         &self.0

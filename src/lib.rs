@@ -42,21 +42,23 @@ mod daemon;
 mod fuse;
 
 #[cfg(feature = "cli")]
-mod fs;
+mod erofs;
 #[cfg(feature = "cli")]
 mod go;
 #[cfg(feature = "cli")]
-mod http;
+mod mount;
 #[cfg(feature = "cli")]
-mod overlay;
+mod server;
 
 mod cache;
 
 mod verify;
 
+mod files;
 mod gc;
 mod remote;
-mod transfer;
+
+mod pack;
 
 mod tree;
 
@@ -68,18 +70,20 @@ mod clock;
 mod config;
 mod digest;
 mod error;
+mod failpoint;
 mod handover;
 mod id;
-mod namespace;
+mod names;
 mod os;
 mod parallel;
+mod policy;
 mod progress;
+mod recent;
 mod route;
-mod seam;
-mod turnstile;
+mod semaphore;
+mod single_flight;
 mod units;
 mod wait;
-mod wire;
 
 pub use cache::{Cache, Hold, Object};
 pub use digest::Digest;

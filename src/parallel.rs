@@ -9,7 +9,7 @@ use std::thread::{self, Scope};
 use parking_lot::Mutex;
 
 use crate::error::Result;
-use crate::turnstile::Turnstile;
+use crate::semaphore::Semaphore;
 
 pub(crate) fn cores() -> usize {
     thread::available_parallelism().map_or(1, NonZero::get)
@@ -21,7 +21,7 @@ pub(crate) fn for_each<I: Iterator<Item: Send> + Send>(
     items: impl IntoIterator<IntoIter = I>,
     work: impl Fn(I::Item) -> Result<()> + Sync,
 ) -> Result<()> {
-    Crew::of(threads).for_each(items, work)
+    Pool::of(threads).for_each(items, work)
 }
 
 /// As [`for_each`], with the results in the order of the items.
@@ -38,14 +38,14 @@ pub(crate) fn map<I: Iterator<Item: Send> + Send, T: Send>(
 }
 
 /// A number of threads that several lists share, also lists within lists.
-pub(crate) struct Crew {
+pub(crate) struct Pool {
     /// Apart from the caller's own thread.
-    helpers: Arc<Turnstile>,
+    helpers: Arc<Semaphore>,
 }
 
-impl Crew {
+impl Pool {
     pub fn of(threads: usize) -> Self {
-        Self { helpers: Turnstile::new(threads.saturating_sub(1)) }
+        Self { helpers: Semaphore::new(threads.saturating_sub(1)) }
     }
 
     /// As [`for_each`], on this thread and as many more as are spare.
@@ -71,11 +71,11 @@ impl Crew {
             Some((items.next()?, items.peek().is_some()))
         };
         while let Some((item, has_more)) = next() {
-            if let Some(pass) = has_more.then(|| self.helpers.try_enter()).flatten() {
+            if let Some(permit) = has_more.then(|| self.helpers.try_enter()).flatten() {
                 // Without a further thread the work only takes longer.
                 let _ = thread::Builder::new().spawn_scoped(scope, move || {
                     self.drain(scope, remaining, work);
-                    drop(pass);
+                    drop(permit);
                 });
             }
             if let Err(error) = work(item) {

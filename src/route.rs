@@ -4,24 +4,24 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-const LONGEST: usize = 4;
+const MAX_LEN: usize = 4;
 
 /// Each store is a number other than 0.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Route([u32; LONGEST]);
+pub(crate) struct Route([u32; MAX_LEN]);
 
 impl Route {
     /// The HTTP header that carries one.
     pub const HEADER: &str = "digestfs-route";
     /// The header with which a server says that what was put is published.
     pub const STORED: &str = "digestfs-stored";
-    pub const NONE: Self = Self([0; LONGEST]);
+    pub const NONE: Self = Self([0; MAX_LEN]);
     /// For a question about the server's own store.
-    pub const END: Self = Self([1; LONGEST]);
+    pub const END: Self = Self([1; MAX_LEN]);
 
     /// On a route that is full, `store` takes the last place.
     pub fn through(mut self, store: u32) -> Self {
-        self.0[self.0.iter().position(|&place| place == 0).unwrap_or(LONGEST - 1)] = store;
+        self.0[self.0.iter().position(|&place| place == 0).unwrap_or(MAX_LEN - 1)] = store;
         self
     }
 
@@ -32,10 +32,6 @@ impl Route {
     /// Whether a server should answer from its own store alone.
     pub fn has_ended(self) -> bool {
         !self.has(0)
-    }
-
-    pub fn is_none(&self) -> bool {
-        *self == Self::NONE
     }
 
     pub fn parse(text: &str) -> Self {

@@ -37,10 +37,10 @@ fn unit_size(unit: &str) -> Option<u128> {
 
 /// Reads `90s`, `2h`, `30d` or `1h 30m`, up to a thousand years.
 pub(crate) fn parse_time(text: &str) -> Result<Duration> {
-    const LONGEST: Duration = Duration::from_secs(1000 * 365 * 24 * 3600);
+    const MAX_LEN: Duration = Duration::from_secs(1000 * 365 * 24 * 3600);
     // Lower case, because humantime would read `30M` as months.
     match humantime::parse_duration(&text.trim().to_ascii_lowercase()) {
-        Ok(time) if time <= LONGEST => Ok(time),
+        Ok(time) if time <= MAX_LEN => Ok(time),
         Ok(_) => Err(err!(Invalid, "{text:?} is over a thousand years; write a shorter time")),
         Err(_) => Err(err!(Invalid, "{text:?} is not a time; write it like 90s, 2h or 30d")),
     }

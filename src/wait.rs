@@ -1,130 +1,103 @@
-//! How long a call may wait. One [`Budget`] is passed down from the request to the disk.
+//! Which threads may block.
 //!
-//! Whatever can block takes a [`Wait`], and the only way to one is through a budget that allows it. A
-//! FUSE thread has [`Budget::NONE`], which allows nothing. A call that needs more than its budget fails
-//! with that [`Need`] while it is still safe to repeat, and is run again where it can have it.
+//! A FUSE thread may not, nor one of the HTTP runtime. There, a call that would block fails with what it [`Need`]s, at
+//! a point from which it is safe to repeat. Its frontend then runs it again on a thread that can meet that need. Any other
+//! thread may block, so code below those points says nothing of waiting.
 
-use std::ops::Deref;
+use std::cell::Cell;
 
-use crate::error::{Error, Line, Need, Result};
-use crate::route::Route;
+use crate::error::{Error, Need, Queue, Result};
+use crate::policy::Policy;
 
 /// After this many moves a request waits wherever it is, so that none goes round for ever.
-const MOST_MOVES: u8 = 6;
+const MAX_MOVES: u8 = 6;
 
+thread_local!(static CURRENT: Cell<Allowance> = const { Cell::new(Allowance::ALL) });
+
+/// What a thread may wait for.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Budget {
-    allowed: Option<Need>,
+pub(crate) struct Allowance {
+    need: Option<Need>,
     moves: u8,
-    pub asks: Asks,
-    /// Whether the remote gets two seconds, after which an outage counts as a miss.
-    pub is_brief: bool,
-    /// Whether its syncs may be those of the whole filesystem, together with other writers'.
-    pub shares_syncs: bool,
-    pub route: Route,
 }
 
-/// When the remote is asked for what is not here.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Asks {
-    Never,
-    /// Unless it has just said no.
-    Sparingly,
-    Always,
-}
+/// Lets this thread wait for anything, until it is dropped.
+#[must_use = "the right to block ends when this is dropped"]
+pub(crate) struct Blocking(Allowance);
 
-/// The right to block this thread. As a budget, it allows everything.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Wait(Budget);
-
-impl Budget {
+impl Allowance {
     /// Only a few quick system calls: other requests are waiting for this thread.
-    pub const NONE: Self = Self {
-        allowed: None,
-        moves: 0,
-        asks: Asks::Sparingly,
-        is_brief: false,
-        shares_syncs: false,
-        route: Route::NONE,
-    };
+    pub const NONE: Self = Self { need: None, moves: 0 };
+    const ALL: Self = Self { need: Some(Need::Remote), moves: 0 };
 
-    /// The budget of the same request, on a thread that can meet `need`.
-    pub fn allowing(self, need: Need) -> Self {
+    /// That of the same request, on a thread that can meet `need`.
+    pub fn meeting(self, need: Need) -> Self {
         let need = if need == Need::RemoteBriefly { Need::Remote } else { need };
-        Self { allowed: Some(need), moves: self.moves.saturating_add(1), ..self }
+        Self { need: Some(need), moves: self.moves.saturating_add(1) }
     }
 
-    /// For a lookup in a directory that builds publish into, which an outage must not stop.
-    pub fn briefly(self) -> Self {
-        Self { is_brief: true, ..self }
-    }
-
-    /// For a caller that asks once, and has no use for a remembered or a guessed miss.
-    pub fn afresh(self) -> Self {
-        let asks = if self.asks == Asks::Never { Asks::Never } else { Asks::Always };
-        Self { asks, is_brief: false, ..self }
-    }
-
-    pub fn locally(self) -> Self {
-        Self { asks: Asks::Never, ..self }
-    }
-
-    pub fn sharing_syncs(self) -> Self {
-        Self { shares_syncs: true, ..self }
-    }
-
-    pub fn along(self, route: Route) -> Self {
-        Self { route, ..self }
-    }
-
-    /// For hashing, syncing, evicting, and other processes' locks.
-    pub fn disk(self) -> Result<Wait> {
-        self.grant(self.allowed.is_some(), Need::Disk)
-    }
-
-    /// For work that many may need at once. In another line it would hold up others.
-    pub fn turn(self, line: Line) -> Result<Wait> {
-        self.grant(
-            self.allowed == Some(Need::Turn(line)) || self.moves >= MOST_MOVES,
-            Need::Turn(line),
-        )
-    }
-
-    pub fn remote(self) -> Result<Wait> {
-        self.grant(false, if self.is_brief { Need::RemoteBriefly } else { Need::Remote })
-    }
-
-    fn grant(self, is_met: bool, need: Need) -> Result<Wait> {
-        if is_met || self.allowed == Some(Need::Remote) {
-            return Ok(Wait(Self { allowed: Some(Need::Remote), ..self }));
-        }
-        Err(Error::needing(need))
+    pub fn run<T>(self, work: impl FnOnce() -> T) -> T {
+        let _outer = Blocking(CURRENT.replace(self));
+        work()
     }
 }
 
-impl Wait {
-    /// For a daemon's own threads.
-    pub const BACKGROUND: Self = Self(Budget { allowed: Some(Need::Remote), ..Budget::NONE });
-    /// For a command, or a call of the library.
-    pub const COMMAND: Self = Self(Budget { asks: Asks::Always, ..Self::BACKGROUND.0 });
-
-    pub fn briefly(self) -> Self {
-        Self(self.0.briefly())
-    }
-
-    pub fn afresh(self) -> Self {
-        Self(self.0.afresh())
-    }
-
-    pub fn along(self, route: Route) -> Self {
-        Self(self.0.along(route))
+impl Drop for Blocking {
+    fn drop(&mut self) {
+        CURRENT.set(self.0);
     }
 }
 
-impl Deref for Wait {
-    type Target = Budget;
+/// For hashing, syncing, evicting, and other processes' locks.
+pub(crate) fn disk() -> Result<Blocking> {
+    grant(CURRENT.get().need.is_some(), Need::Disk)
+}
 
-    fn deref(&self) -> &Budget {
-        &self.0
+/// For work that many may need at once. In another line it would hold up others.
+pub(crate) fn turn(line: Queue) -> Result<Blocking> {
+    let Allowance { need, moves } = CURRENT.get();
+    grant(need == Some(Need::Turn(line)) || moves >= MAX_MOVES, Need::Turn(line))
+}
+
+pub(crate) fn remote(policy: Policy) -> Result<Blocking> {
+    grant(false, if policy.is_brief { Need::RemoteBriefly } else { Need::Remote })
+}
+
+fn grant(is_met: bool, need: Need) -> Result<Blocking> {
+    match is_met || CURRENT.get().need == Some(Need::Remote) {
+        true => Ok(Blocking(CURRENT.replace(Allowance::ALL))),
+        false => Err(Error::needing(need)),
+    }
+}
+
+/// Stands before each call that blocks. In a debug build, a request that gets there on a FUSE thread fails.
+#[track_caller]
+pub(crate) fn assert_allowed() {
+    debug_assert!(CURRENT.get().need.is_some(), "this thread may not block");
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    #[cfg(debug_assertions)]
+    #[should_panic = "may not block"]
+    fn a_thread_that_blocks_without_asking_is_caught() {
+        Allowance::NONE.run(assert_allowed);
+    }
+
+    #[test]
+    fn a_thread_meets_only_its_own_need_until_that_is_granted() {
+        let need = |granted: Result<Blocking>| granted.err().and_then(|error| error.need());
+        assert_eq!(Allowance::NONE.run(|| need(disk())), Some(Need::Disk));
+        Allowance::NONE.meeting(Need::Turn(Queue::Push)).run(|| {
+            assert_eq!(need(turn(Queue::Report)), Some(Need::Turn(Queue::Report)));
+            let blocking = turn(Queue::Push).unwrap();
+            assert_eq!(need(remote(Policy::MOUNT)), None);
+            drop(blocking);
+            assert_eq!(need(remote(Policy::MOUNT.briefly())), Some(Need::RemoteBriefly));
+        });
+        assert_eq!(need(remote(Policy::MOUNT)), None);
     }
 }

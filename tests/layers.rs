@@ -1,4 +1,4 @@
-//! The source keeps to its layers: who may import whom, and who may decide how long a call waits.
+//! The source keeps to its layers: who may import whom.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
@@ -7,64 +7,47 @@ use std::path::Path;
 use proc_macro2::{Delimiter, TokenStream, TokenTree};
 
 /// Top first. A module imports only from the rows below its own, and from [`VALUES`].
-const ROWS: [&[&str]; 9] = [
+const ROWS: [&[&str]; 10] = [
     &["cli"],
     &["daemon"],
     &["fuse"],
-    &["fs", "http", "go", "overlay"],
+    &["mount", "server", "go", "erofs"],
     &["cache"],
     &["verify"],
-    &["gc", "transfer", "remote"],
+    &["gc", "files", "remote"],
+    &["pack"],
     &["tree"],
     &["store"],
 ];
 
 /// The bottom row. These may import each other, but not in a cycle.
-const VALUES: [&str; 18] = [
-    "config",
+const VALUES: [&str; 20] = [
     "address",
-    "namespace",
-    "wait",
-    "digest",
-    "id",
-    "error",
-    "handover",
-    "clock",
-    "os",
     "backoff",
+    "clock",
+    "config",
+    "digest",
+    "error",
+    "failpoint",
+    "handover",
+    "id",
+    "names",
+    "os",
     "parallel",
+    "policy",
     "progress",
+    "recent",
     "route",
-    "seam",
-    "turnstile",
+    "semaphore",
+    "single_flight",
     "units",
-    "wire",
+    "wait",
 ];
 
-/// Each part of a door, and the one module beside the values that it may import.
-const DOORS: [(&str, &str); 5] =
-    [("fuse", "fs"), ("fs", "cache"), ("http", "cache"), ("go", "cache"), ("overlay", "cache")];
-
-/// Where a budget for waiting may be made, unit tests aside. All other code is handed one.
-const MAKE_BUDGETS: [&str; 4] = ["cli", "daemon", "cache/api.rs", "wait.rs"];
-/// Where a budget may be widened.
-const WIDEN_BUDGETS: [&str; 3] = ["fuse", "http", "wait.rs"];
-
-/// What one file does that the rules are about.
+/// The names that one file takes from the crate's root.
 #[derive(Default)]
 struct Facts {
-    /// The names that it takes from the crate's root.
     imports: BTreeSet<String>,
-    makes_budget: bool,
-    widens_budget: bool,
-}
-
-/// Where in the crate some tokens are.
-#[derive(Clone, Copy)]
-struct Scope {
-    /// How many `super`s lead to the root.
-    depth: usize,
-    is_test: bool,
 }
 
 fn is(token: Option<&TokenTree>, text: &str) -> bool {
@@ -83,38 +66,23 @@ fn after<'a>(tokens: &'a [TokenTree], texts: &[&str]) -> Option<&'a [TokenTree]>
 
 impl Facts {
     /// Reads tokens and not a syntax tree, so that it also sees into macros.
-    fn scan(&mut self, stream: TokenStream, scope: Scope) {
+    /// `depth` is how many `super`s lead to the root.
+    fn scan(&mut self, stream: TokenStream, depth: usize) {
         let tokens = Vec::from_iter(stream);
-        let mut in_test_item = false;
         for (index, token) in tokens.iter().enumerate() {
             let (before, rest) = tokens.split_at(index);
-            let is_test = scope.is_test || in_test_item;
             if let Some(path) = after(rest, &["crate", ":", ":"]) {
                 self.follow(path, 0);
             } else if after(rest, &["crate", "as"]).is_some() {
                 self.imports.insert("self".into());
             } else if is(Some(token), "super") {
-                self.follow(rest, scope.depth);
+                self.follow(rest, depth);
             }
-            if let Some(path) = after(rest, &["Wait", ":", ":"]) {
-                let is_budget = is(path.first(), "COMMAND") || is(path.first(), "BACKGROUND");
-                self.makes_budget |= is_budget && !is_test;
-                self.widens_budget |= is(path.first(), "allowing");
-            }
-            if let Some([TokenTree::Group(_), ..]) = after(rest, &[".", "allowing"]) {
-                self.widens_budget = true;
-            }
-
             if let TokenTree::Group(group) = token {
-                let is_block = group.delimiter() == Delimiter::Brace;
-                let is_module = is_block && is(before.iter().nth_back(1), "mod");
-                let depth = scope.depth + usize::from(is_module);
-                self.scan(group.stream(), Scope { depth, is_test });
-                let text = || group.stream().to_string().replace(' ', "");
-                in_test_item |= is(before.last(), "#") && text() == "cfg(test)";
-                in_test_item &= !is_block;
+                let is_module =
+                    group.delimiter() == Delimiter::Brace && is(before.iter().nth_back(1), "mod");
+                self.scan(group.stream(), depth + usize::from(is_module));
             }
-            in_test_item &= !is(Some(token), ";") && !is(Some(token), ",");
         }
     }
 
@@ -144,15 +112,10 @@ fn row_of(module: &str) -> Option<usize> {
 
 /// Why `module`, which is in `row`, may not import `other`.
 fn objection(module: &str, row: usize, other: &str) -> Option<String> {
-    let door = DOORS.iter().find(|(door, _)| *door == module);
-    match (row_of(other), door) {
+    match row_of(other) {
         _ if other == module || VALUES.contains(&other) => None,
-        (None, _) => Some("which is in no row; name the module that it comes from".into()),
-        (Some(other_row), _) if other_row <= row => Some("which is not in a lower row".into()),
-        (_, Some((_, only))) if other != *only => {
-            Some(format!("but may import only {only} and the values"))
-        }
-        _ => None,
+        None => Some("which is in no row; name the module that it comes from".into()),
+        Some(other_row) => (other_row <= row).then(|| "which is not in a lower row".into()),
     }
 }
 
@@ -192,18 +155,7 @@ fn breaches(files: &[(impl AsRef<str>, impl AsRef<str>)]) -> Vec<String> {
         let modules = path.trim_end_matches(".rs").trim_end_matches("/mod").split('/');
         let modules = Vec::from_iter(modules);
         let (module, mut facts) = (modules[0], Facts::default());
-        facts.scan(
-            tokens.clone(),
-            Scope { depth: modules.len(), is_test: modules.contains(&"tests") },
-        );
-
-        let is_in = |places: &[&str]| places.iter().any(|place| Path::new(path).starts_with(place));
-        if facts.makes_budget && !is_in(&MAKE_BUDGETS) {
-            found.push(format!("{path} makes a budget for waiting; take the caller's"));
-        }
-        if facts.widens_budget && !is_in(&WIDEN_BUDGETS) {
-            found.push(format!("{path} widens a budget for waiting, which only fuse may do"));
-        }
+        facts.scan(tokens.clone(), modules.len());
         if ["lib.rs", "main.rs"].contains(&path) {
             let declared = Vec::from_iter(tokens);
             let declared = declared.windows(2).filter(|pair| is(pair.first(), "mod"));
@@ -319,14 +271,6 @@ fn a_module_imports_only_from_lower_rows() {
 }
 
 #[test]
-fn a_door_reaches_no_further_than_the_cache() {
-    assert_allowed("fs/mod.rs", "use crate::{cache, digest};");
-    assert_allowed("fuse/mod.rs", "use crate::{fs, wait};");
-    assert_breach("fs/mod.rs", "use crate::store;", "only cache and the values");
-    assert_breach("fuse/mod.rs", "use crate::cache;", "only fs and the values");
-}
-
-#[test]
 fn values_form_no_cycle() {
     let chain = [("id.rs", "use crate::{id, digest};"), ("digest.rs", "use crate::error;")];
     assert_eq!(breaches(&chain), [""; 0]);
@@ -338,30 +282,4 @@ fn values_form_no_cycle() {
 fn every_module_is_in_a_row() {
     assert_breach("extra/mod.rs", "", "in no row");
     assert_breach("lib.rs", "mod store; pub mod extra {}", "declares extra");
-}
-
-#[test]
-fn budgets_are_made_only_at_the_top() {
-    for budget in ["Wait::COMMAND", "crate::wait::Wait::BACKGROUND"] {
-        let code = format!("fn f() {{ g({budget}) }}");
-        for path in ["cli/put.rs", "daemon/mod.rs", "cache/api.rs", "wait.rs", "remote/tests/s3.rs"]
-        {
-            assert_allowed(path, &code);
-        }
-        assert_allowed("gc/run.rs", &format!("#[cfg(test)] mod tests {{ {code} }}"));
-        for before in ["", "#[cfg(test)] mod tests;", "#[cfg(test)] fn t() {}", "#[cfg(not(test))]"]
-        {
-            assert_breach("cache/fetch.rs", &format!("{before} {code}"), "makes a budget");
-        }
-    }
-}
-
-#[test]
-fn budgets_are_widened_only_in_fuse() {
-    for code in ["fn f() { wait.allowing(disk) }", "fn f() { Wait::allowing(wait, disk) }"] {
-        assert_allowed("fuse/dispatch.rs", code);
-        assert_allowed("wait.rs", code);
-        assert_breach("fs/mod.rs", code, "widens a budget");
-        assert_breach("cli/mod.rs", code, "widens a budget");
-    }
 }

@@ -6,20 +6,20 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Cache, Caller, Condition, Hold, NameWrite, Reader, Rigour, missing};
+use super::{Cache, Caller, Condition, Hold, NameWrite, Reader, Size, missing};
 use crate::digest::{Blob, Digest};
 use crate::error::Result;
+use crate::files::{self, Sink, Source, Verified};
 use crate::gc::{GcOptions, GcReport};
 use crate::id::{Id, Name};
-use crate::namespace::{NameKey, Namespace};
+use crate::names::{NameKey, NameKind};
+use crate::policy::Policy;
 use crate::progress::Progress;
-use crate::store::{IfAbsent, Origin};
-use crate::transfer::{self, Sink, Source, Verified};
+use crate::store::{IfAbsent, Origin, Verify};
 use crate::tree::Directory;
 use crate::verify::{self, Mode, VerifyReport};
-use crate::wait::Wait;
 
-const WAIT: Wait = Wait::COMMAND;
+const POLICY: Policy = Policy::COMMAND;
 
 /// An object whose bytes have been checked against its digest. It is held while this exists.
 pub struct Object(Reader);
@@ -71,7 +71,7 @@ impl Cache {
     /// Publishes all that `content` has, and holds it. With `expected`, other bytes are an error of
     /// the kind [`Mismatch`](crate::ErrorKind::Mismatch), and publish nothing.
     pub fn put(&self, mut content: impl Read, expected: Option<Digest>) -> Result<Hold> {
-        let import = self.parts.imports.begin(WAIT, Some(Caller::own()), false)?;
+        let import = self.import(Some(Caller::own()), false)?;
         let blob = import.add(&mut content, None, Origin::File, expected)?;
         import.commit()?;
         self.hold(blob.digest.into())
@@ -80,17 +80,17 @@ impl Cache {
     /// Publishes the file at `path`, or the directory as a tree, and holds it.
     pub fn put_path(&self, path: impl AsRef<Path>) -> Result<Hold> {
         let path = path.as_ref();
-        let import = self.parts.imports.begin(WAIT, Some(Caller::own()), path.is_dir())?;
-        let id = transfer::import_path(&import, path, false, None, &())?;
+        let import = self.import(Some(Caller::own()), path.is_dir())?;
+        let id = files::import_path(&import, path, Default::default(), None, &())?;
         import.commit()?;
         self.hold(id)
     }
 
     /// Opens an object for reading, from the remote if it is not here.
     pub fn read(&self, digest: Digest) -> Result<Object> {
-        let reader = self.parts.readers.open(*WAIT, digest, None, Rigour::Always)?;
+        let reader = self.open_object(POLICY, digest, Size::Unknown, Verify::Always)?;
         reader.map(Object).ok_or_else(|| {
-            self.parts.catalog.count_miss();
+            self.count_miss();
             missing(digest.into())
         })
     }
@@ -101,46 +101,37 @@ impl Cache {
     /// if that is a mount point, the working directory or behind a symlink.
     pub fn get(&self, id: Id, destination: impl AsRef<Path>) -> Result<()> {
         match id {
-            Id::Object(digest) => transfer::export_file(self, digest, destination.as_ref()),
+            Id::Object(digest) => files::export_file(self, digest, destination.as_ref()),
             Id::Tree(root) => {
                 let _hold = self.hold(id)?;
-                transfer::export_tree(self, root, destination.as_ref(), &())
+                files::export_tree(self, root, destination.as_ref(), &())
             }
         }
     }
 
     /// Whether all of `id` is here or on the remote. This is not a use, and hashes no file.
     pub fn has(&self, id: Id) -> Result<bool> {
-        self.parts.catalog.has(WAIT, id)
+        self.contains(POLICY, id)
     }
 
     /// Holds `id`, after fetching whatever of it is not here.
     pub fn hold(&self, id: Id) -> Result<Hold> {
-        self.parts.catalog.obtain(WAIT, id, &())
-    }
-
-    /// Evicts the local copy of an object, unless it is [`Busy`](crate::ErrorKind::Busy).
-    pub fn remove(&self, digest: Digest) -> Result<()> {
-        self.parts.catalog.remove(WAIT, digest)
+        self.obtain(POLICY, id, &())
     }
 
     /// Protects `id` under `name`: for good, or with `ttl` as a lease.
     pub fn pin(&self, name: &Name, id: Id, ttl: Option<Duration>) -> Result<()> {
-        self.set(NameKey::new(Namespace::PINS, name.clone()), id, ttl, Condition::None)
+        self.set(NameKind::Pin.called(name), id, ttl, Condition::None)
     }
 
     /// Removes a pin.
     pub fn unpin(&self, name: &Name) -> Result<()> {
-        self.parts.name_editor.remove(
-            *WAIT,
-            &NameKey::new(Namespace::PINS, name.clone()),
-            Caller::own(),
-        )
+        self.remove_name(POLICY, &NameKind::Pin.called(name), Caller::own())
     }
 
     /// Points the ref `name` at `id`, which it does not protect.
     pub fn set_ref(&self, name: &Name, id: Id, ttl: Option<Duration>) -> Result<()> {
-        self.set(NameKey::new(Namespace::REFS, name.clone()), id, ttl, Condition::None)
+        self.set(NameKind::Ref.called(name), id, ttl, Condition::None)
     }
 
     /// As [`Self::set_ref`], if the ref is `current` now, or with `None` if it is absent. Otherwise
@@ -153,7 +144,7 @@ impl Cache {
         ttl: Option<Duration>,
     ) -> Result<()> {
         self.set(
-            NameKey::new(Namespace::REFS, name.clone()),
+            NameKind::Ref.called(name),
             id,
             ttl,
             current.map_or(Condition::Absent, Condition::Is),
@@ -167,40 +158,30 @@ impl Cache {
         ttl: Option<Duration>,
         condition: Condition,
     ) -> Result<()> {
-        self.parts.name_editor.write(
-            *WAIT,
-            &NameWrite { key, target, ttl, condition },
-            Caller::own(),
-            &(),
-        )
+        self.set_name(POLICY, &NameWrite { key, target, ttl, condition }, Caller::own(), &())
     }
 
     /// What the ref `name` points at. With a remote, a value from over a minute ago is checked
     /// there first, and used as it is only in an outage.
     pub fn get_ref(&self, name: &Name) -> Result<Option<Id>> {
-        let record =
-            self.parts.resolver.resolve(*WAIT, &NameKey::new(Namespace::REFS, name.clone()))?;
+        let record = self.get_name(POLICY, &NameKind::Ref.called(name))?;
         Ok(record.map(|record| record.target))
     }
 
     /// Removes a ref from this host.
     pub fn remove_ref(&self, name: &Name) -> Result<()> {
-        self.parts.name_editor.remove(
-            *WAIT,
-            &NameKey::new(Namespace::REFS, name.clone()),
-            Caller::own(),
-        )
+        self.remove_name(POLICY, &NameKind::Ref.called(name), Caller::own())
     }
 
     /// Uploads until the queue is empty.
     pub fn push(&self) -> Result<()> {
-        self.uploader.drain(WAIT, None, &())?;
-        self.uploader.report_failures(None)
+        self.drain_uploads(None, &())?;
+        self.report_failed_uploads(None)
     }
 
     /// Evicts down to the limits, least recently used first, and clears what dead writers left.
     pub fn gc(&self, options: &GcOptions) -> Result<GcReport> {
-        self.collector.collect(WAIT, options, &|_, _| {}, &())
+        self.collector.collect(options, &|_, _| {}, &())
     }
 
     /// Rehashes every object and checks the store's structure. Changes nothing.
@@ -216,7 +197,6 @@ impl Cache {
     pub(crate) fn check(&self, repair: bool, progress: &dyn Progress) -> Result<VerifyReport> {
         let restore = |id| self.hold(id).map(drop);
         verify::verify(
-            WAIT,
             &self.store,
             &if repair { Mode::Repair(&restore) } else { Mode::Check },
             progress,
@@ -230,6 +210,6 @@ impl Source for Cache {
     }
 
     fn directory(&self, digest: Digest) -> Result<Arc<Directory>> {
-        self.parts.directories.get(*WAIT, None, (digest, None))
+        self.directory_in(POLICY, digest, (digest, None))
     }
 }

@@ -1,50 +1,29 @@
 //! Taking in many objects at once, for `put`.
 
 use std::io::{self, Read};
-use std::sync::{Arc, OnceLock};
 
-use derive_new::new;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use super::Caller;
-use super::room::Room;
-use super::writer::{Writer, Writers};
+use super::write::Writer;
+use super::{Cache, Caller};
 use crate::digest::{Blob, CHUNK, Digest};
 use crate::error::{Context, ErrorKind, ErrorRecord, Result};
-use crate::store::{Batch, BatchRecord, Claim, Claims, Limits, Origin, Publisher, Staging};
-use crate::transfer::Sink;
-use crate::wait::Wait;
+use crate::files::Sink;
+use crate::store::{Batch, BatchRecord, Origin, TempRoot};
 
-const MOST_OBJECTS: usize = 1024;
-const MOST_BYTES: u64 = 64 << 20;
-
-#[derive(new)]
-#[new(visibility = "pub(super)")]
-pub(crate) struct Imports {
-    limits: Arc<Limits>,
-    staging: Arc<Staging>,
-    publisher: Arc<Publisher>,
-    claims: Arc<Claims>,
-    room: Arc<Room>,
-    writers: Arc<Writers>,
-}
+const MAX_OBJECTS: usize = 1024;
+const MAX_BYTES: u64 = 64 << 20;
 
 pub(crate) struct Import {
-    imports: Arc<Imports>,
-    wait: Wait,
+    cache: Cache,
     /// `None` is the remote.
     caller: Option<Caller>,
     pending: Mutex<Batch>,
-    /// The latest message. If no other follows before the commit, it is the root.
-    last_message: Mutex<Option<Batch>>,
-    most_objects: usize,
-    most_bytes: u64,
+    max_objects: usize,
+    max_bytes: u64,
     /// Protects all that was committed, if it is to stay together as a tree.
-    claim: Option<Mutex<Claim>>,
-    /// Whether the uploads that were waiting before it began leave it room. Its own do not count, since
-    /// nothing may send them before it ends.
-    backlog: OnceLock<Result<()>>,
+    temp_root: Option<Mutex<TempRoot>>,
     /// The last commit, for the sake of its holds. Or why a commit failed: it had other callers'
     /// objects in it too, so the last one must not report success.
     committed: Mutex<Result<Batch>>,
@@ -55,55 +34,44 @@ pub(crate) struct Import {
 pub(crate) struct ImportRecord {
     caller: Option<Caller>,
     pending: BatchRecord,
-    last_message: Option<BatchRecord>,
-    claim: Option<u64>,
+    temp_root: Option<u64>,
     committed: Result<BatchRecord, ErrorRecord>,
 }
 
-impl Imports {
-    pub fn resume(self: &Arc<Self>, wait: Wait, record: ImportRecord) -> Result<Import> {
-        let batch = |record| Batch::resume(record, &self.publisher, &self.staging);
+impl Cache {
+    pub(crate) fn resume_import(&self, record: ImportRecord) -> Result<Import> {
+        let batch = |record| Batch::resume(record, &self.store);
         Ok(Import {
             pending: batch(record.pending)?.into(),
-            last_message: record.last_message.map(batch).transpose()?.into(),
-            claim: record
-                .claim
-                .map(|number| self.claims.resume(number).map(Mutex::new))
+            temp_root: record
+                .temp_root
+                .map(|number| self.store.resume_temp_root(number).map(Mutex::new))
                 .transpose()?,
             committed: record.committed.map_err(ErrorRecord::into_error).and_then(batch).into(),
-            backlog: Ok(()).into(),
-            ..self.begin(wait, record.caller, false)?
+            ..self.import(record.caller, false)?
         })
     }
 
     /// With `keep_all`, nothing that it takes is evicted before it is dropped.
-    pub fn begin(
-        self: &Arc<Self>,
-        wait: Wait,
-        caller: Option<Caller>,
-        keep_all: bool,
-    ) -> Result<Import> {
+    pub(crate) fn import(&self, caller: Option<Caller>, keep_all: bool) -> Result<Import> {
         // Staged files cannot be evicted, so a batch takes only a small part of a small cache.
-        let space = self.limits.space()?;
-        let most_bytes = MOST_BYTES.min(space.capacity() / 32);
-        let most_objects = match space.inodes {
+        let space = self.store.space()?;
+        let max_bytes = MAX_BYTES.min(space.capacity() / 32);
+        let max_objects = match space.inodes {
             // The filesystem makes inodes as it goes.
-            0 => MOST_OBJECTS,
-            inodes => MOST_OBJECTS.min((inodes / 32) as usize),
+            0 => MAX_OBJECTS,
+            inodes => MAX_OBJECTS.min((inodes / 32) as usize),
         };
-        let claim =
-            keep_all.then(|| self.room.with(*wait, 0, || self.claims.begin(wait))).transpose()?;
+        let temp_root =
+            keep_all.then(|| self.with_space(0, || self.store.begin_temp_root())).transpose()?;
         let (pending, committed) = (Mutex::default(), Mutex::new(Ok(Batch::default())));
         Ok(Import {
-            imports: self.clone(),
-            wait,
+            cache: self.clone(),
             caller,
             pending,
-            last_message: Mutex::default(),
-            most_objects,
-            most_bytes,
-            claim: claim.map(Mutex::new),
-            backlog: OnceLock::new(),
+            max_objects,
+            max_bytes,
+            temp_root: temp_root.map(Mutex::new),
             committed,
         })
     }
@@ -115,8 +83,7 @@ impl Import {
         ImportRecord {
             caller: self.caller,
             pending: self.pending.lock().record(),
-            last_message: self.last_message.lock().as_ref().map(Batch::record),
-            claim: self.claim.as_ref().map(|claim| claim.lock().number()),
+            temp_root: self.temp_root.as_ref().map(|temp_root| temp_root.lock().number()),
             committed: self
                 .committed
                 .lock()
@@ -128,23 +95,15 @@ impl Import {
 
     /// Takes all that `writer` has.
     pub fn adopt(&self, writer: Writer, origin: Origin, expected: Option<Digest>) -> Result<Blob> {
-        self.check_backlog(origin)?;
-        let (blob, one) = writer.into_batch(self.wait, expected, origin)?;
-        self.push(one, origin).map(|()| blob)
+        self.cache.check_backlog(origin)?;
+        let (blob, one) = writer.into_batch(expected, origin)?;
+        self.push(one).map(|()| blob)
     }
 
-    fn check_backlog(&self, origin: Origin) -> Result<()> {
-        self.backlog.get_or_init(|| self.imports.publisher.check_backlog(origin)).clone()
-    }
-
-    fn push(&self, one: Batch, origin: Origin) -> Result<()> {
-        let one = match origin {
-            Origin::Directory => self.last_message.lock().replace(one).unwrap_or_default(),
-            _ => one,
-        };
+    fn push(&self, one: Batch) -> Result<()> {
         let mut pending = self.pending.lock();
         pending.append(one);
-        if pending.len() < self.most_objects && pending.bytes() < self.most_bytes {
+        if pending.len() < self.max_objects && pending.bytes() < self.max_bytes {
             return Ok(());
         }
         let full = std::mem::take(&mut *pending);
@@ -153,9 +112,11 @@ impl Import {
     }
 
     fn publish(&self, mut batch: Batch) -> Result<()> {
-        let outcome = self.imports.room.with(*self.wait, 0, || {
-            self.claim.iter().try_for_each(|claim| claim.lock().extend(batch.digests()))?;
-            batch.commit(self.wait, &self.imports.publisher)
+        let outcome = self.cache.with_space(0, || {
+            self.temp_root
+                .iter()
+                .try_for_each(|temp_root| temp_root.lock().extend(batch.digests()))?;
+            batch.commit(&self.cache.store)
         });
         let mut committed = self.committed.lock();
         match &outcome {
@@ -173,7 +134,7 @@ impl Import {
         write: impl Fn(&mut Writer) -> Result<()>,
     ) -> Result<()> {
         match write(writer) {
-            Err(error) if error.kind() == ErrorKind::Full && self.claim.is_none() => {
+            Err(error) if error.kind() == ErrorKind::Full && self.temp_root.is_none() => {
                 self.commit()?;
                 let _ = self.committed.lock().as_mut().map(std::mem::take);
                 writer.forget_failure();
@@ -187,13 +148,12 @@ impl Import {
 impl Sink for Import {
     fn reuse(&self, digest: Digest, origin: Origin) -> Result<bool> {
         let stored = Batch::of_stored(
-            self.wait,
-            &self.imports.publisher,
+            &self.cache.store,
             digest,
             origin,
             self.caller.and_then(Caller::user),
         )?;
-        stored.map_or(Ok(false), |one| self.push(one, origin).map(|()| true))
+        stored.map_or(Ok(false), |one| self.push(one).map(|()| true))
     }
 
     fn add(
@@ -203,9 +163,9 @@ impl Sink for Import {
         origin: Origin,
         expected: Option<Digest>,
     ) -> Result<Blob> {
-        self.check_backlog(origin)?;
-        let mut writer = self.imports.writers.begin(self.caller);
-        self.writing(&mut writer, |writer| writer.expect(self.wait, size))?;
+        self.cache.check_backlog(origin)?;
+        let mut writer = self.cache.writer(self.caller);
+        self.writing(&mut writer, |writer| writer.expect(size))?;
         let mut buffer = vec![0; size.map_or(CHUNK, |size| (size as usize).clamp(1, CHUNK))];
         loop {
             match content.read(&mut buffer) {
@@ -213,29 +173,28 @@ impl Sink for Import {
                 Err(cause) if cause.kind() == io::ErrorKind::Interrupted => {}
                 read => {
                     let bytes = &buffer[..read.cannot(|| "read it")?];
-                    self.writing(&mut writer, |writer| writer.append(self.wait, bytes))?;
+                    self.writing(&mut writer, |writer| writer.append(bytes))?;
                 }
             }
         }
     }
 
-    fn has_room(&self, size: u64) -> bool {
+    fn has_space(&self, size: u64) -> bool {
         // What can never fit is refused sooner by trying to stage it.
-        self.imports
-            .limits
+        self.cache
+            .store
             .space()
             .is_ok_and(|space| space.shortfall(size) == 0 || size > space.capacity())
     }
 
-    fn make_room(&self, size: u64) -> Result<()> {
+    fn make_space(&self, size: u64) -> Result<()> {
         // What is pending may be in the store already, and must be protected first.
         self.commit()?;
-        self.imports.writers.begin(self.caller).reserve(*self.wait, size)
+        self.cache.writer(self.caller).reserve(size)
     }
 
     fn commit(&self) -> Result<()> {
-        let mut pending = std::mem::take(&mut *self.pending.lock());
-        pending.append(self.last_message.lock().take().unwrap_or_default().into_root());
+        let pending = std::mem::take(&mut *self.pending.lock());
         self.publish(pending)?;
         self.committed.lock().as_ref().map(drop).map_err(Clone::clone)
     }

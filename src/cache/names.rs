@@ -1,26 +1,25 @@
-//! Changing names: who may, and on what condition.
+//! Names of every kind: reading one, loading it from the remote, and changing it.
 
-use std::sync::Arc;
 use std::time::Duration;
 
-use derive_new::new;
-use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use super::Caller;
-use super::catalog::Catalog;
-use super::resolve::Resolver;
-use super::room::Room;
-use super::upstream::Upstream;
-use crate::digest::Digest;
+use super::objects::is_present;
+use super::upstream::Direction;
+use super::{Cache, Caller, Hold};
 use crate::error::{Error, ErrorKind, Result, err};
 use crate::id::Id;
-use crate::namespace::{Format, NameKey, action_result};
+use crate::names::action_result::{self, Link, MAX_REF, MAX_RESULT};
+use crate::names::{NameKey, NameKind};
+use crate::policy::{Asks, Policy};
 use crate::progress::Progress;
 use crate::remote::Key;
-use crate::store::{Label, NameVersion, Names, Objects, Publisher, Record, RemoteItem};
-use crate::wait::{Budget, Wait};
-use crate::{clock, handover, seam};
+use crate::store::{Area, Origin, Record, RemoteItem, Update};
+use crate::{clock, failpoint, handover, parallel, wait};
+
+/// For this long after it was loaded or uploaded, a name is used without asking the remote.
+pub(super) const FRESH_FOR: Duration = Duration::from_secs(60);
+const MAX_REFRESHES: usize = 4096;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Condition {
@@ -29,7 +28,6 @@ pub(crate) enum Condition {
     Is(Id),
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct NameWrite {
     pub key: NameKey,
     pub target: Id,
@@ -37,186 +35,446 @@ pub(crate) struct NameWrite {
     pub condition: Condition,
 }
 
-#[derive(new)]
-#[new(visibility = "pub(super)")]
-pub(crate) struct NameEditor {
-    names: Arc<Names>,
-    objects: Arc<Objects>,
-    publisher: Arc<Publisher>,
-    upstream: Arc<Upstream>,
-    room: Arc<Room>,
-    catalog: Arc<Catalog>,
-    resolver: Arc<Resolver>,
-    #[new(default)]
-    large_content: Mutex<()>,
+/// Reading.
+impl Cache {
+    /// The name's record, if the name exists: here, or else on the remote.
+    pub(crate) fn get_name(&self, policy: Policy, key: &NameKey) -> Result<Option<Record>> {
+        self.get_fresh_name(policy, key, FRESH_FOR)
+    }
+
+    fn get_fresh_name(
+        &self,
+        policy: Policy,
+        key: &NameKey,
+        fresh_for: Duration,
+    ) -> Result<Option<Record>> {
+        let version = self.store.name_version(key);
+        if policy.asks == Asks::Always && self.store.read_name(key)?.is_some() {
+            // Without an answer, the old value is better than none. A known outage takes no time.
+            let asking = if self.outage().is_some() { policy.briefly() } else { policy };
+            match self.load_name(asking, key, fresh_for) {
+                Err(error) if error.kind() == ErrorKind::Unavailable => {
+                    log::warn!("the {key} may be out of date: {error}");
+                }
+                loaded => loaded?,
+            }
+        }
+        let mut record = self.local_name(policy, key)?;
+        if record.is_none() && policy.asks != Asks::Never {
+            failpoint::reach("name-missed");
+            self.load_name(policy, key, FRESH_FOR)?;
+            // By this load, or by another's that made this one needless.
+            if self.store.name_version(key) != version {
+                record = self.local_name(policy, key)?;
+            }
+        }
+        Ok(record.inspect(|record| self.refresh_later(key, record)))
+    }
+
+    /// As [`Self::get_name`], without loading. The remote may be asked for the target.
+    pub(super) fn local_name(&self, policy: Policy, key: &NameKey) -> Result<Option<Record>> {
+        while let Some(record) = self.store.live_name(key)? {
+            // An action's result and a save's manifest come with the name.
+            let is_content = matches!(key.kind, NameKind::Action | NameKind::Save);
+            if key.kind == NameKind::Pin
+                || self
+                    .has_target(if is_content { Policy::LOCAL } else { policy }, record.target)?
+            {
+                return self.learn_text(key, record).map(Some);
+            }
+            // A remote may get a ref's target yet, and may have one that it was not asked for.
+            if self.has_remote()
+                && !is_content
+                && (key.kind == NameKind::Ref || policy.asks == Asks::Never)
+            {
+                if self.store.read_name(key)?.is_none_or(|now| now.target == record.target) {
+                    break;
+                }
+                continue;
+            }
+            // Seen absent, it must not come back with its target.
+            let gone = || Update::Discard("its target was gone before its turn");
+            self.update_name(key, None, |now| {
+                Ok(if now.as_ref() == Some(&record) { gone() } else { Update::Keep })
+            })?;
+        }
+        Ok(None)
+    }
+
+    /// Another host sends a ref under its hash, so a listing can show it only once somebody has named it here.
+    fn learn_text(&self, key: &NameKey, record: Record) -> Result<Record> {
+        if key.kind == NameKind::Ref && record.key.is_empty() && !key.text.is_empty() {
+            let named = |now: Record| Update::Set(Record { key: key.text.clone(), ..now });
+            match self.update_name(key, None, |now| Ok(now.map_or(Update::Keep, named))) {
+                Err(error) if error.need().is_some() => return Err(error),
+                _ => {}
+            }
+        }
+        Ok(record)
+    }
+
+    fn has_target(&self, policy: Policy, target: Id) -> Result<bool> {
+        let (digest, is_lookup) =
+            (target.digest(), policy.asks == Asks::Sparingly && !policy.is_brief);
+        // `ls -l` looks up one ref after another, and must not sit through the retries for each.
+        let found = match is_lookup.then(|| self.outage()).flatten() {
+            Some(cause)
+                if self.would_ask(policy, RemoteItem::Object(digest))
+                    && self.store.object_size(digest)?.is_none() =>
+            {
+                Err(err!(Unavailable, "{target} is not here, and the remote is down: {cause}"))
+            }
+            _ => is_present(self.require(policy, target)),
+        };
+        match (found, target) {
+            // Whoever follows the link meets the outage in `trees/`. In `by-digest/` it would pass for a miss.
+            (Err(error), Id::Tree(_)) if is_lookup && error.kind() == ErrorKind::Unavailable => {
+                Ok(true)
+            }
+            (found, _) => found,
+        }
+    }
+
+    /// What may be names of one shard on this host, each with its text.
+    pub(crate) fn stored_names(&self, kind: NameKind, shard: u8) -> Result<Vec<NameKey>> {
+        let mut keys = self.store.list_names(Area::Names(kind, shard))?;
+        if kind == NameKind::Ref {
+            for key in &mut keys {
+                key.text = self.store.read_name(key)?.map(|record| record.key).unwrap_or_default();
+            }
+            keys.retain(|key| !key.text.is_empty());
+        }
+        Ok(keys)
+    }
+
+    /// The record, for a listing. That asks no remote and fails for no entry, so it shows a name
+    /// unless its target is known to be gone.
+    pub(crate) fn listed_name(&self, key: &NameKey) -> Option<Record> {
+        let record =
+            self.store.live_name(key).inspect_err(|error| log::warn!("{error}")).ok()??;
+        self.refresh_later(key, &record);
+        let target = record.target.digest();
+        if key.kind == NameKind::Ref && self.has_remote() {
+            let is_gone = self.store.is_noted_absent(RemoteItem::Object(target))
+                && matches!(self.store.object_size(target), Ok(None));
+            return (!is_gone).then_some(record);
+        }
+        let found = self.local_name(Policy::LOCAL, key);
+        found
+            .inspect_err(|error| log::warn!("cannot check the {key}: {error}"))
+            .unwrap_or(Some(record))
+    }
 }
 
-impl NameEditor {
-    pub fn write(
+/// Loading, which never undoes a local change.
+impl Cache {
+    fn would_load(&self, policy: Policy, key: &NameKey, fresh_for: Duration) -> Result<bool> {
+        // An expired ref stands in the way, or expiry would only bring its value back.
+        let is_due = |old: Record| match old.is_expired() {
+            true => key.kind == NameKind::Save,
+            false => old.synced.is_some_and(|synced| clock::since(synced) > fresh_for),
+        };
+        Ok(key.kind != NameKind::Pin
+            && policy.asks != Asks::Never
+            && self.would_ask(Policy::MOUNT, RemoteItem::Name(key.hash))
+            && self.store.read_name(key)?.is_none_or(is_due))
+    }
+
+    /// Takes the remote's value for `key` unless the one here is fresh, once for all who ask at the same time.
+    pub(super) fn load_name(
         &self,
-        budget: Budget,
+        policy: Policy,
+        key: &NameKey,
+        fresh_for: Duration,
+    ) -> Result<()> {
+        let is_done = || Ok(!self.would_load(policy, key, fresh_for)?);
+        if is_done()? {
+            return Ok(());
+        }
+        let _blocking = wait::remote(policy)?;
+        let load = || {
+            let mut held = None;
+            let is_set = self.update_name(key, None, |old| {
+                held = if is_done()? { None } else { self.remote_record(policy, key)? };
+                let Some((loaded, _)) = held.as_ref() else { return Ok(Update::Keep) };
+                failpoint::reach("name-loaded");
+                let mut record = Record { synced: Some(clock::now()), ..loaded.clone() };
+                if let Some(old) = old.filter(|_| key.kind != NameKind::Save) {
+                    (record.owner, record.expires) = (old.owner, old.expires);
+                    record.written =
+                        if old.target == record.target { old.written } else { record.written };
+                    record.key = if record.key.is_empty() { old.key } else { record.key };
+                }
+                Ok(Update::Set(record))
+            })?;
+            failpoint::reach("load-ended");
+            match held.filter(|_| is_set && key.kind == NameKind::Save) {
+                Some((record, _hold)) => self.link_loaded_save(&record),
+                None => Ok(()),
+            }
+        };
+        match self.transfer_once(
+            policy,
+            (Direction::Down, RemoteItem::Name(key.hash)),
+            is_done,
+            load,
+        ) {
+            Err(error)
+                if policy.is_brief
+                    && matches!(error.kind(), ErrorKind::Unavailable | ErrorKind::Full) =>
+            {
+                Ok(())
+            }
+            loaded => loaded,
+        }
+    }
+
+    /// What the remote has for `key`, with a hold on what has come with it. A name of one kind is never believed as another.
+    fn remote_record(
+        &self,
+        policy: Policy,
+        key: &NameKey,
+    ) -> Result<Option<(Record, Option<Hold>)>> {
+        let limit = if key.kind == NameKind::Action { MAX_RESULT } else { MAX_REF };
+        let Some(value) = self.remote_value(policy, Key::Name(key.hash), limit)? else {
+            return Ok(None);
+        };
+        let loaded = match (key.kind, Link::decode(&value)) {
+            // A miss, but not one to remember: the ref of that hash is there.
+            (NameKind::Action, _) if action_result::resembles_ref(&value) => return Ok(None),
+            (NameKind::Action, _) => {
+                let mut writer = self.writer(None);
+                writer.expect(Some(value.len() as u64)).and_then(|()| writer.append(&value))?;
+                let published = writer.publish(None, Origin::Remote)?;
+                let result = published.blob.digest.into();
+                Some((Record::new(key, result), Some(self.protect(result)?)))
+            }
+            (NameKind::Ref, Some(Link::Ref(target, _))) => Some((Record::new(key, target), None)),
+            (NameKind::Ref, _) => {
+                return Err(err!(
+                    Unavailable,
+                    "what the remote has for the {key} is no ref; set it again"
+                ));
+            }
+            (NameKind::Tool, Some(Link::Tool(found, note, body)))
+                if found.name().hash == key.hash =>
+            {
+                Some((
+                    Record {
+                        note,
+                        size: body.size,
+                        ..Record::new(&found.name(), body.digest.into())
+                    },
+                    None,
+                ))
+            }
+            (NameKind::Save, Some(Link::Manifest(manifest))) => {
+                let save = self.open_save(policy, manifest.digest)?;
+                let save = save.filter(|it| {
+                    it.manifest.key.name().hash == key.hash && !it.manifest.is_expired()
+                });
+                save.map(|save| (save.record(), Some(save.hold)))
+            }
+            _ => None,
+        };
+        if loaded.is_none() {
+            log::warn!(
+                "what the remote has for the {key} is not that {}, and counts as a miss",
+                key.kind.noun()
+            );
+        }
+        Ok(loaded)
+    }
+
+    pub(super) fn remote_value(
+        &self,
+        policy: Policy,
+        key: Key,
+        limit: u64,
+    ) -> Result<Option<Vec<u8>>> {
+        let item = RemoteItem::Name(key.digest());
+        self.ask(policy, item, |remote| remote.get(policy, key, |body| body.read_all(limit)))
+    }
+
+    pub(super) fn remote_link(&self, policy: Policy, key: Key) -> Result<Option<Link>> {
+        Ok(self.remote_value(policy, key, MAX_REF)?.and_then(|value| Link::decode(&value)))
+    }
+
+    pub(super) fn refresh_later(&self, key: &NameKey, record: &Record) {
+        if record.synced.is_some_and(|synced| clock::since(synced) > FRESH_FOR) {
+            let mut stale = self.upstream.stale.lock();
+            if stale.len() < MAX_REFRESHES {
+                stale.insert(key.clone());
+            }
+        }
+    }
+
+    /// Loads the names that were served stale.
+    pub(crate) fn refresh_names(&self) {
+        let due = std::mem::take(&mut *self.upstream.stale.lock());
+        let _ = parallel::for_each(self.transfers().div_ceil(4), &due, |key| {
+            if let Err(error) = self.load_name(Policy::MOUNT.briefly(), key, FRESH_FOR) {
+                log::warn!("cannot refresh the {key}: {error}");
+            }
+            Ok(())
+        });
+    }
+}
+
+/// Changing: who may, and on what condition.
+impl Cache {
+    /// As [`crate::store::Store::update_name`], and evicts if there is no room.
+    pub(super) fn update_name(
+        &self,
+        key: &NameKey,
+        user: Option<u32>,
+        mut decide: impl FnMut(Option<Record>) -> Result<Update>,
+    ) -> Result<bool> {
+        let _blocking = wait::disk()?;
+        // Evicting again would not help `decide`, so its errors go past.
+        let mut failure = None;
+        let mut decide = |old| {
+            decide(old).or_else(|error| {
+                failure = Some(error);
+                Ok(Update::Keep)
+            })
+        };
+        let is_changed = self.with_space(0, || self.store.update_name(key, user, &mut decide))?;
+        failure.map_or(Ok(is_changed), Err)
+    }
+
+    /// Sets a pin, a ref or an action.
+    pub(crate) fn set_name(
+        &self,
+        policy: Policy,
         write: &NameWrite,
         caller: Caller,
         progress: &dyn Progress,
     ) -> Result<()> {
-        let NameWrite { key, target, ttl, condition } = write;
-        // The target of a name with content is here, or the name is absent.
-        let is_link = key.namespace.content().is_none();
-        let wait = if is_link { self.upstream.reach(budget) } else { budget.disk() }?.afresh();
-        // From before the check that the target is here until the pin has taken over.
-        let _hold = match key.namespace.protects {
-            true => self.catalog.obtain(wait, *target, progress)?,
-            false => self.catalog.hold_available(wait, *target)?,
+        let (&NameWrite { ref key, target, ttl, condition }, policy) = (write, policy.afresh());
+        let _blocking = if key.kind == NameKind::Action {
+            wait::disk()
+        } else {
+            self.wait_for_remote_or_disk(policy)
+        }?;
+        // From before the check that the target is here until the pin or the queue has taken over.
+        let _hold = match key.kind {
+            NameKind::Pin => self.obtain(policy, target, progress)?,
+            _ => self.hold_available(policy, target)?,
         };
-        seam::reach("target-held");
-        if key.namespace.protects {
-            self.publisher.sync_names_of(wait, *target)?;
-        }
-        if let Some(format) = key.namespace.content() {
-            self.check_content(target.digest(), format).map_err(|error| error.about(key))?;
+        failpoint::reach("target-held");
+        match key.kind {
+            NameKind::Pin => self.store.sync_names_of(target)?,
+            NameKind::Action => {
+                self.check_result(target.digest()).map_err(|error| error.about(key))?
+            }
+            _ => {}
         }
         let expires = ttl.map(|ttl| {
             clock::now().checked_add(ttl).ok_or_else(|| err!(Invalid, "the time is too long"))
         });
         let mut record = Record {
-            target: *target,
-            owner: Some(caller.uid),
             expires: expires.transpose()?,
-            synced: None,
-            label: (!wait.route.is_none()).then(|| Label {
-                key: String::new(),
-                written: clock::now(),
-                size: None,
-                route: wait.route,
-            }),
+            route: policy.route,
+            ..Record::new(key, target)
         };
-        self.resolver.take_relayed(*wait, key)?;
-        if *condition != Condition::None {
-            self.resolver.resolve(*wait, key)?;
+        // A pin's file has its name.
+        record.key.retain(|_| key.kind != NameKind::Pin);
+        match condition {
+            Condition::None => {}
+            Condition::Absent => drop(self.get_name(policy, key)?),
+            // Another host may have changed it a moment ago.
+            Condition::Is(_) => drop(self.get_fresh_name(policy, key, Duration::ZERO)?),
         }
-        let mut prepared = None;
-        loop {
-            let (version, stored) = self.names.read_versioned(key)?;
+        self.update_name(key, caller.user(), |stored| {
             let stored = stored.filter(|stored| !stored.is_expired());
-            let is_allowed = check_may_change(caller, key, stored.as_ref()).is_ok();
-            let (version, current) = match condition {
-                // Nothing depends on the old target, so a remote that is down does not matter.
-                Condition::None if self.upstream.is_set() && is_allowed => (version, stored),
-                _ => self.resolver.resolve_here(*wait, key)?,
-            };
-            check_condition(key, *condition, current.as_ref().map(|current| current.target))?;
+            // Where nothing depends on the old target, a remote that is down does not matter.
+            let is_free = condition == Condition::None
+                && check_may_change(caller, key, stored.as_ref()).is_ok();
+            let current =
+                if is_free && self.has_remote() { stored } else { self.local_name(policy, key)? };
+            check_condition(key, condition, current.as_ref().map(|current| current.target))?;
             check_may_change(caller, key, current.as_ref())?;
-            // A name stays its creator's when root changes it.
-            let owner = current.as_ref().and_then(|current| current.owner).or(Some(caller.uid));
-            if std::mem::replace(&mut record.owner, owner) != owner {
-                prepared = None;
-            }
-            let ready = match &mut prepared {
-                Some(ready) => ready,
-                none => none.insert(
-                    self.room
-                        .with(*wait, 0, || self.names.prepare(wait, &record, caller.user()))?,
-                ),
-            };
-            seam::reach("name-checked");
+            failpoint::reach("name-checked");
             handover::commit();
-            // Expiry changes no version, and others may have seen the name absent by now.
-            let is_current = || !current.as_ref().is_some_and(Record::is_expired);
-            if self
-                .room
-                .with(*wait, 0, || self.names.swap(wait, key, version, Some(ready), is_current))?
-            {
-                return self.names.sync(wait, key);
+            if key.kind == NameKind::Ref {
+                self.keep_until_uploaded(target, caller)?;
             }
-        }
+            // A name stays its creator's when root changes it.
+            let owner = current.and_then(|current| current.owner).or(Some(caller.uid));
+            Ok(Update::Set(Record { owner, ..record.clone() }))
+        })?;
+        Ok(())
     }
 
-    /// The uploader checks too, but the one that drains the queue may be of an older release.
-    fn check_content(&self, digest: Digest, format: &Format) -> Result<()> {
-        let Some(copy) = self.objects.open(digest)?.filter(|copy| copy.meta.size <= format.longest)
-        else {
-            return Ok(());
+    /// Removes a pin, a ref or an action from this host. A remote keeps its copy.
+    pub(crate) fn remove_name(&self, policy: Policy, key: &NameKey, caller: Caller) -> Result<()> {
+        let (policy, item) = (policy.afresh(), RemoteItem::Name(key.hash));
+        let remote = self.remote().filter(|_| key.kind != NameKind::Pin);
+        let exists = |stored: &Option<Record>| match (stored, &remote) {
+            (Some(_), None) => Ok(self.local_name(policy, key)?.is_some()),
+            // An outage is no reason to keep a name that is here.
+            (Some(it), Some(_)) => {
+                Ok(!it.is_expired() && self.has_target(policy, it.target).unwrap_or(true))
+            }
+            (None, Some(remote)) if !self.store.is_noted_absent(item) => {
+                Ok(remote.size(policy, Key::Name(key.hash))?.is_some())
+            }
+            (None, _) => Result::Ok(caller.is_privileged && self.store.is_damaged_pin(key)?),
         };
-        // Many may be written at once, and each is read whole.
-        let _memory = (copy.meta.size > action_result::MAX_REF).then(|| self.large_content.lock());
-        action_result::check_is_no_ref(&copy.read(0, usize::MAX)?, ErrorKind::Denied)
-    }
-
-    /// Removes the name from this host. A remote keeps its copy.
-    pub fn remove(&self, budget: Budget, key: &NameKey, caller: Caller) -> Result<()> {
-        let wait = budget.disk()?.afresh();
-        self.resolver.take_relayed(*wait, key)?;
-        let remote = self.upstream.remote().filter(|_| key.namespace.travels);
         loop {
-            let (version, current) = match &remote {
-                Some(_) => self.names.read_versioned(key)?,
-                None => self.resolver.resolve_here(*wait, key)?,
-            };
-            let exists = match (&current, &remote) {
-                (Some(record), None) => !record.is_expired(),
-                // An outage is no reason to keep a name that is here.
-                (Some(record), Some(_)) => {
-                    !record.is_expired()
-                        && self.resolver.is_available(*wait, record.target).unwrap_or(true)
+            let version = self.store.name_version(key);
+            let is_removed = self.update_name(key, None, |stored| {
+                if !exists(&stored)? {
+                    return Ok(Update::Keep);
                 }
-                (None, Some(remote))
-                    if self.upstream.is_worth_asking(RemoteItem::Name(key.hash())) =>
-                {
-                    remote.size(wait, Key::Name(key.hash()))?.is_some()
-                }
-                (None, _) => caller.is_privileged && self.names.is_damaged_pin(key)?,
-            };
-            if exists {
-                check_may_change(caller, key, current.as_ref())?;
-                if self.remove_version(wait, key, version)? {
-                    return Ok(());
-                }
-            } else if self.names.version(key) == version {
-                return Err(no_such(key));
+                check_may_change(caller, key, stored.as_ref())?;
+                handover::commit();
+                Ok(Update::Remove)
+            })?;
+            if is_removed || self.store.name_version(key) == version {
+                return if is_removed { Ok(()) } else { Err(no_such(key)) };
             }
         }
     }
 
-    /// False if the name has changed since `version`.
-    fn remove_version(&self, wait: Wait, key: &NameKey, version: NameVersion) -> Result<bool> {
-        handover::commit();
-        let note_removal = || {
-            if key.namespace.travels {
-                self.upstream.note_absence(RemoteItem::Name(key.hash()));
-            }
-            true
-        };
-        Ok(self.names.swap(wait, key, version, None, note_removal)?
-            && self.names.sync(wait, key).map(|()| true)?)
+    /// Removes a save's or a tool's key from this host, and says whether it was here.
+    pub(crate) fn remove_key(&self, key: &NameKey) -> Result<bool> {
+        let mut was_here = false;
+        self.update_name(key, None, |old| {
+            was_here = old.is_some_and(|old| !old.is_expired());
+            Ok(Update::Remove)
+        })?;
+        Ok(was_here)
     }
 
     /// Gives `to` the value of `from`, and then removes `from`. Each step is atomic for its name.
-    pub fn rename(
+    pub(crate) fn rename_name(
         &self,
-        budget: Budget,
         from: &NameKey,
         to: NameKey,
         condition: Condition,
         caller: Caller,
     ) -> Result<()> {
-        let wait = self.upstream.reach(budget)?;
-        let moved = self.resolver.resolve_here(*wait, from)?.1.ok_or_else(|| no_such(from))?;
+        let _blocking = self.wait_for_remote_or_disk(Policy::MOUNT)?;
+        let moved = self.local_name(Policy::MOUNT, from)?.ok_or_else(|| no_such(from))?;
         check_may_change(caller, from, Some(&moved))?;
         if *from == to {
             return Ok(());
         }
         let ttl = moved.expires.map(|at| at.duration_since(clock::now()).unwrap_or_default());
-        let write = NameWrite { key: to, target: moved.target, ttl, condition };
-        self.write(*wait, &write, caller, &())?;
-        loop {
-            // Any other value was written after the move, and stays.
-            let (version, current) = self.names.read_versioned(from)?;
-            let is_same =
-                current.is_some_and(|now| Record { synced: moved.synced, ..now } == moved);
-            if !is_same || self.remove_version(wait, from, version)? {
-                return Ok(());
-            }
-        }
+        self.set_name(
+            Policy::MOUNT,
+            &NameWrite { key: to, target: moved.target, ttl, condition },
+            caller,
+            &(),
+        )?;
+        // Any other value was written after the move, and stays.
+        let is_same = |now: Record| Record { synced: moved.synced, ..now } == moved;
+        self.update_name(from, None, |now| {
+            Ok(if now.is_some_and(is_same) { Update::Remove } else { Update::Keep })
+        })?;
+        Ok(())
     }
 }
 
@@ -240,11 +498,49 @@ fn check_condition(key: &NameKey, condition: Condition, current: Option<Id>) -> 
     }
 }
 
+/// Bazel's users trust each other's results, and overwrite them.
 fn check_may_change(caller: Caller, key: &NameKey, current: Option<&Record>) -> Result<()> {
     match current.and_then(|record| record.owner) {
-        Some(owner) if key.namespace.is_owned && owner != caller.uid && !caller.is_privileged => {
+        Some(owner)
+            if key.kind != NameKind::Action && owner != caller.uid && !caller.is_privileged =>
+        {
             Err(err!(Denied, "the {key} belongs to uid {owner}; choose another name"))
         }
         _ => Ok(()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::digest::Digest;
+
+    #[test]
+    fn a_condition_compares_digests_and_not_their_kinds() {
+        let (key, [one, other]) =
+            (NameKind::Ref.at(Digest::EMPTY), ["one", "other"].map(Digest::of));
+        let holds = |condition| {
+            [None, Some(Id::Tree(one)), Some(other.into())]
+                .map(|now| check_condition(&key, condition, now).is_ok())
+        };
+        assert_eq!(holds(Condition::None), [true; 3]);
+        assert_eq!(holds(Condition::Absent), [true, false, false]);
+        assert_eq!(holds(Condition::Is(one.into())), [false, true, false]);
+    }
+
+    #[test]
+    fn a_name_is_changed_by_its_maker_the_stores_owner_and_root_and_an_action_by_anyone() {
+        let allowed = |kind: NameKind| {
+            let key = kind.at(Digest::EMPTY);
+            let record = Record { owner: Some(1000), ..Record::new(&key, Digest::EMPTY.into()) };
+            [1000, 500, 0, 1001].map(|uid| {
+                check_may_change(Caller::visitor(uid, 500, false), &key, Some(&record)).is_ok()
+            })
+        };
+        assert_eq!(
+            [allowed(NameKind::Ref), allowed(NameKind::Pin)],
+            [[true, true, true, false]; 2]
+        );
+        assert_eq!(allowed(NameKind::Action), [true; 4]);
     }
 }

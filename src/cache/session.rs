@@ -1,4 +1,4 @@
-//! What one command has, until it ends.
+//! On whose behalf something is done, and what one command has until it ends.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
@@ -8,11 +8,38 @@ use parking_lot::Mutex;
 use super::Hold;
 use crate::digest::Digest;
 use crate::id::Id;
-use crate::store::{Claim, Claims, EventCursor, EventReader, Lock, Opener};
-use crate::wait::Wait;
+use crate::store::{EventCursor, EventReader, Lock, Opener, Store, TempRoot};
 
-/// The kernel keeps locks in a list, so each one slows all others. Objects past this many go into a claim.
-const MOST_LOCKS: usize = 256;
+/// The kernel keeps locks in a list, so each one slows all others. Objects past this many go into a temporary root.
+const MAX_LOCKS: usize = 256;
+
+/// A user of the cache.
+#[derive(Clone, Copy, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
+pub(crate) struct Caller {
+    pub uid: u32,
+    /// Root or the store's owner.
+    pub is_privileged: bool,
+    /// Whether the keys that they write are for everyone.
+    pub is_trusted: bool,
+}
+
+impl Caller {
+    /// Whoever runs this process. Having opened the store, they could change it by hand.
+    pub fn own() -> Self {
+        Self { uid: rustix::process::geteuid().as_raw(), is_privileged: true, is_trusted: true }
+    }
+
+    /// A user of a mount of the store of `owner`.
+    pub fn visitor(uid: u32, owner: u32, trusts_users: bool) -> Self {
+        let is_privileged = uid == 0 || uid == owner;
+        Self { uid, is_privileged, is_trusted: is_privileged || trusts_users }
+    }
+
+    /// The uid whose uploads are told apart from all others. Root and the owner answer for all.
+    pub(super) fn user(self) -> Option<u32> {
+        (!self.is_privileged).then_some(self.uid)
+    }
+}
 
 #[derive(Default)]
 pub(crate) struct Session {
@@ -21,17 +48,17 @@ pub(crate) struct Session {
     holds: Mutex<Holds>,
     pub(super) events: Mutex<Option<EventReader>>,
     /// On the key that the command is making.
-    pub(super) claim: Mutex<Option<Lock>>,
+    pub(super) temp_root: Mutex<Option<Lock>>,
 }
 
 #[derive(Default)]
 struct Holds {
     locked: HashMap<Id, (Option<Opener>, Hold)>,
-    claim: Option<(Option<Opener>, Claim)>,
-    claimed: HashSet<Digest>,
+    temp_root: Option<(Option<Opener>, TempRoot)>,
+    in_temp_root: HashSet<Digest>,
     /// What [`Session::take_new_holds`] has not given yet.
     new: Vec<Id>,
-    new_claim: Option<u64>,
+    new_temp_root: Option<u64>,
 }
 
 impl Session {
@@ -41,27 +68,38 @@ impl Session {
 
     pub(super) fn keep(&self, hold: Hold) {
         let (id, mut holds) = (hold.id(), self.holds.lock());
-        let is_claimed = matches!(id, Id::Object(digest) if holds.claimed.contains(&digest));
-        if !is_claimed && holds.locked.insert(id, (hold.name_opener(self.thread), hold)).is_none() {
+        let is_in_temp_root =
+            matches!(id, Id::Object(digest) if holds.in_temp_root.contains(&digest));
+        if !is_in_temp_root
+            && holds.locked.insert(id, (hold.name_opener(self.thread), hold)).is_none()
+        {
             holds.new.push(id);
         }
     }
 
-    /// Moves the new holds on objects into a claim, if there are many. On a full disk they stay locks.
-    pub(super) fn gather(&self, wait: Wait, claims: &Arc<Claims>) {
-        let Holds { locked, claim, claimed, new, new_claim } = &mut *self.holds.lock();
+    /// Says whether there was one.
+    pub(super) fn keep_if(&self, hold: Option<Hold>) -> bool {
+        hold.map(|hold| self.keep(hold)).is_some()
+    }
+
+    /// Moves the new holds on objects into a temporary root, if there are many. On a full disk they stay locks.
+    pub(super) fn gather(&self, store: &Arc<Store>) {
+        let Holds { locked, temp_root, in_temp_root, new, new_temp_root } = &mut *self.holds.lock();
         let is_object = |id: &Id| matches!(id, Id::Object(_));
-        if locked.len() <= MOST_LOCKS || !new.iter().any(is_object) {
+        if locked.len() <= MAX_LOCKS || !new.iter().any(is_object) {
             return;
         }
-        if claim.is_none() {
-            *claim = claims.begin(wait).ok().map(|claim| (claim.name_opener(self.thread), claim));
-            *new_claim = claim.as_ref().map(|(_, claim)| claim.number());
+        if temp_root.is_none() {
+            *temp_root = store
+                .begin_temp_root()
+                .ok()
+                .map(|temp_root| (temp_root.name_opener(self.thread), temp_root));
+            *new_temp_root = temp_root.as_ref().map(|(_, temp_root)| temp_root.number());
         }
         let digests = new.iter().filter(|id| is_object(id)).map(|id| id.digest());
-        if claim.as_mut().is_some_and(|(_, claim)| claim.extend(digests).is_ok()) {
+        if temp_root.as_mut().is_some_and(|(_, temp_root)| temp_root.extend(digests).is_ok()) {
             for id in new.extract_if(.., |id| is_object(id)) {
-                claimed.insert(id.digest());
+                in_temp_root.insert(id.digest());
                 locked.remove(&id);
             }
         }
@@ -71,14 +109,18 @@ impl Session {
         self.holds.lock().locked.insert(hold.id(), (hold.name_opener(self.thread), hold));
     }
 
-    pub(super) fn resume_claim(&self, claim: Claim) {
-        self.holds.lock().claim = Some((claim.name_opener(self.thread), claim));
+    pub fn resume_temp_root(&self, temp_root: TempRoot) {
+        self.holds.lock().temp_root = Some((temp_root.name_opener(self.thread), temp_root));
     }
 
-    /// With the number of the claim, if that is new.
+    /// With the number of the temporary root, if that is new.
     pub fn take_new_holds(&self) -> (Vec<Id>, Option<u64>) {
         let mut holds = self.holds.lock();
-        (std::mem::take(&mut holds.new), holds.new_claim.take())
+        (std::mem::take(&mut holds.new), holds.new_temp_root.take())
+    }
+
+    pub fn resume_events(&self, reader: EventReader) {
+        *self.events.lock() = Some(reader);
     }
 
     pub fn event_cursor(&self) -> Option<EventCursor> {

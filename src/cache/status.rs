@@ -1,22 +1,19 @@
 //! A picture of the whole cache, for `status`.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
-use std::sync::Arc;
 
-use derive_new::new;
 use serde::{Deserialize, Serialize};
 
-use super::upstream::Upstream;
+use super::Cache;
 use crate::clock;
 use crate::digest::Digest;
 use crate::error::Result;
-use crate::gc::{Collector, Cover};
+use crate::gc::Closure;
 use crate::id::{Id, Name};
 use crate::store::{
-    Area, Cause, ClaimReader, Counter, Domain, LockKey, MountInfo, Process, Record, ServerInfo,
-    SpaceCounts, Store,
+    Area, Cause, Counter, Domain, LockKey, MountInfo, Process, Record, ServerInfo, SpaceCounts,
+    Store, TempRootReader,
 };
-use crate::wait::Wait;
 
 /// Sizes are bytes of disk.
 #[derive(Debug, Serialize, Deserialize)]
@@ -25,7 +22,6 @@ pub(crate) struct Status {
     pub objects: u64,
     pub usage_bytes: u64,
     pub max_size: Option<u64>,
-    #[serde(default)]
     pub max_size_auto: bool,
     pub free_bytes: u64,
     pub min_free: u64,
@@ -66,7 +62,6 @@ pub(crate) struct Status {
 pub(crate) struct Holder {
     /// A process with many holds has one entry, which only counts them.
     pub id: Option<Id>,
-    #[serde(default)]
     pub count: usize,
     pub pid: u32,
     pub command: Option<String>,
@@ -93,11 +88,11 @@ impl Holder {
     }
 
     fn by_process(holds: &[(Id, Process)]) -> Vec<Self> {
-        const MOST_LISTED: usize = 8;
+        const MAX_LISTED: usize = 8;
         let mut holds = holds.to_vec();
         holds.sort_by_key(|(_, process)| process.pid);
         let entries = |holds: &[(Id, Process)]| match *holds {
-            [(id, process), ..] if holds.len() > MOST_LISTED => {
+            [(id, process), ..] if holds.len() > MAX_LISTED => {
                 vec![Self { id: None, count: holds.len(), ..Self::new(id, process) }]
             }
             _ => holds.iter().map(|&(id, process)| Self::new(id, process)).collect(),
@@ -120,86 +115,70 @@ pub(crate) struct RemoteHealth {
     pub error: Option<String>,
 }
 
-#[derive(new)]
-pub(super) struct Inspector {
-    store: Arc<Store>,
-    collector: Arc<Collector>,
-    upstream: Arc<Upstream>,
-}
-
-impl Inspector {
-    pub fn status(&self, wait: Wait) -> Result<Status> {
+impl Cache {
+    pub(crate) fn status(&self) -> Result<Status> {
         let store = &self.store;
-        store.areas.audit_all(wait)?;
-        let (space, mounts, holders) =
-            (store.limits.space()?, store.session.mounts()?, holders(store)?);
-        let mut pins = store.names.read_pins(wait)?;
+        store.audit_all()?;
+        let (space, mounts, holders) = (store.space()?, store.mounts()?, holders(store)?);
+        let mut pins = store.read_pins()?;
         pins.retain(|(_, pin)| !pin.is_expired());
-        let (mut counted, kernel_mounts) = (HashSet::new(), store.anchors.mounts()?);
+        let (mut counted, kernel_mounts) = (HashSet::new(), store.kernel_mounts()?);
         let held = holders
             .iter()
             .map(|&(id, _)| id)
             .chain(kernel_mounts.iter().map(|it| Id::Tree(it.root)));
-        let (hits, misses) =
-            (store.counters.get(Counter::Hits), store.counters.get(Counter::Misses));
-        let downloaded_hits = store.counters.get(Counter::DownloadedHits);
-        let dead_writers = store.session.reserved_by_the_dead()?;
+        let (hits, misses) = (store.counter(Counter::Hits), store.counter(Counter::Misses));
+        let downloaded_hits = store.counter(Counter::DownloadedHits);
+        let dead_writers = store.reserved_by_the_dead()?;
         Ok(Status {
             store: store.root.path().to_string_lossy().into_owned(),
-            objects: store.areas.object_count(),
+            objects: store.object_count(),
             usage_bytes: space.usage,
             max_size: space.max_size,
-            max_size_auto: store.settings.get().is_size_auto,
+            max_size_auto: store.config().is_size_auto,
             free_bytes: space.free,
             min_free: space.min_free,
-            max_age_seconds: store.settings.get().max_age.map(|age| age.as_secs()),
+            max_age_seconds: store.config().max_age.map(|age| age.as_secs()),
             shortfall_bytes: space.shortfall(0),
-            pinned_bytes: self.disk_of(
-                wait,
-                pins.iter().map(|(_, pin)| pin.target),
-                &mut counted,
-            )?,
-            held_bytes: self.disk_of(wait, held, &mut counted)?,
-            staged_bytes: store.limits.staged_bytes().saturating_sub(dead_writers),
-            quarantine_bytes: store.areas.bytes(Area::Quarantine),
+            pinned_bytes: self.disk_of(pins.iter().map(|(_, pin)| pin.target), &mut counted)?,
+            held_bytes: self.disk_of(held, &mut counted)?,
+            staged_bytes: store.staged_bytes().saturating_sub(dead_writers),
+            quarantine_bytes: store.area_bytes(Area::Quarantine),
             hits,
             local_hits: hits.saturating_sub(downloaded_hits),
             downloaded_hits,
             misses,
             hit_rate: (hits > 0 || misses > 0).then(|| hits as f64 / (hits as f64 + misses as f64)),
-            published: store.counters.get(Counter::Published),
-            rejected: store.counters.get(Counter::Rejected),
-            fetched: store.counters.get(Counter::Fetched),
-            uploaded: store.counters.get(Counter::Uploaded),
-            quarantined: store.counters.get(Counter::Quarantined),
+            published: store.counter(Counter::Published),
+            rejected: store.counter(Counter::Rejected),
+            fetched: store.counter(Counter::Fetched),
+            uploaded: store.counter(Counter::Uploaded),
+            quarantined: store.counter(Counter::Quarantined),
             removed: Cause::ALL
-                .map(|cause| (cause.name().into(), store.counters.get(Counter::Removed(cause))))
+                .map(|cause| (cause.name().into(), store.counter(Counter::Removed(cause))))
                 .into(),
-            worker_crashes: store.counters.get(Counter::WorkerCrashes),
-            remote: self.remote_health(wait, &mounts),
+            worker_crashes: store.counter(Counter::WorkerCrashes),
+            remote: self.remote_health(&mounts),
             mounts: mounts
                 .into_iter()
                 .chain(kernel_mounts.into_iter().map(MountInfo::from))
                 .collect(),
-            servers: store.session.servers()?,
-            spaces: store.spaces.all(),
+            servers: store.servers()?,
+            spaces: store.space_counts(),
             holders: Holder::by_process(&holders),
             pins: pins.iter().map(|(name, pin)| Pin::new(name, pin)).collect(),
-            broken_pins: self.collector.broken_pins(wait)?,
-            upload_queue: store.areas.entries(Area::Uploads),
-            failed_uploads: store.uploads.failures(),
+            broken_pins: self.collector.broken_pins()?,
+            upload_queue: store.entries(Area::Uploads),
+            failed_uploads: store.failed_uploads(),
         })
     }
 
     /// The local objects of one shard.
-    pub fn list(&self, shard: u8) -> Result<Vec<Listed>> {
+    pub(crate) fn list_objects(&self, shard: u8) -> Result<Vec<Listed>> {
         let mut listed = Vec::new();
-        for digest in self.store.objects.in_shard(shard)? {
-            let meta = self
-                .store
-                .objects
-                .stat(digest)?
-                .filter(|it| it.size > 0 || digest == Digest::EMPTY);
+        for digest in self.store.list_shard(shard)? {
+            let meta =
+                self.store.stat_object(digest)?.filter(|it| it.size > 0 || digest == Digest::EMPTY);
             listed.extend(meta.map(|meta| Listed {
                 digest,
                 size: meta.size,
@@ -210,17 +189,16 @@ impl Inspector {
     }
 
     /// The disk that `ids` take, leaving out what is in `counted` already.
-    fn disk_of(
+    pub(super) fn disk_of(
         &self,
-        wait: Wait,
         ids: impl Iterator<Item = Id>,
         counted: &mut HashSet<Digest>,
     ) -> Result<u64> {
         let mut disk = 0;
         for id in ids.collect::<HashSet<_>>() {
-            let digests = members_of(wait, &self.store, id)?;
+            let digests = members_of(&self.store, id)?;
             for digest in digests.into_iter().filter(|&digest| counted.insert(digest)) {
-                disk += self.store.objects.stat(digest)?.map_or(0, |meta| meta.disk);
+                disk += self.store.stat_object(digest)?.map_or(0, |meta| meta.disk);
             }
         }
         Ok(disk)
@@ -228,13 +206,13 @@ impl Inspector {
 
     /// What the mounts say, since they may have credentials that this process lacks. Failing that,
     /// what a request shows.
-    fn remote_health(&self, wait: Wait, mounts: &[MountInfo]) -> Option<RemoteHealth> {
-        let remote = self.upstream.remote()?;
+    fn remote_health(&self, mounts: &[MountInfo]) -> Option<RemoteHealth> {
+        let remote = self.remote()?;
         let error = match mounts {
-            [] => remote.probe(wait).err().map(|error| error.to_string()),
+            [] => remote.probe().err().map(|error| error.to_string()),
             _ => mounts.iter().find_map(|mount| mount.remote_outage.clone()).or_else(|| {
                 // An idle mount has asked nothing.
-                let error = remote.probe(wait).err();
+                let error = remote.probe().err();
                 error.filter(|_| remote.is_unreachable()).map(|error| error.to_string())
             }),
         };
@@ -257,19 +235,19 @@ pub(super) fn holders(store: &Store) -> Result<Vec<(Id, Process)>> {
             held.entry(key.number()).or_default().extend(openers.behind(key, process));
         }
         for (shard, held) in by_shard {
-            for digest in store.objects.in_shard(shard)? {
+            for digest in store.list_shard(shard)? {
                 let processes = held.get(&LockKey::of(domain, digest).number());
                 holders.extend(processes.into_iter().flatten().map(|&it| (id(digest), it)));
             }
         }
     }
     // A hold is handed on from a lock to a claim, so this order cannot miss it.
-    let mut claims = ClaimReader::default();
-    claims.refresh(&store.claims)?;
-    for (key, process, prefixes) in claims.claims() {
+    let mut temp_roots = TempRootReader::default();
+    temp_roots.refresh(store)?;
+    for (key, process, prefixes) in temp_roots.temp_roots() {
         let processes = openers.behind(key, process);
         for shard in HashSet::<u8>::from_iter(prefixes.iter().map(|prefix| (prefix >> 56) as u8)) {
-            let mut digests = store.objects.in_shard(shard)?;
+            let mut digests = store.list_shard(shard)?;
             digests.retain(|digest| prefixes.contains(&digest.prefix()));
             for &process in &processes {
                 holders.extend(digests.iter().map(|&digest| (Id::Object(digest), process)));
@@ -282,9 +260,9 @@ pub(super) fn holders(store: &Store) -> Result<Vec<(Id, Process)>> {
 }
 
 /// The objects that `id` covers, as far as they can be told here.
-pub(super) fn members_of(wait: Wait, store: &Store, id: Id) -> Result<Vec<Digest>> {
+pub(super) fn members_of(store: &Store, id: Id) -> Result<Vec<Digest>> {
     match id {
         Id::Object(digest) => Ok(vec![digest]),
-        Id::Tree(root) => Ok(Cover::of(wait, store, root)?.members),
+        Id::Tree(root) => Ok(Closure::of(store, root)?.members),
     }
 }

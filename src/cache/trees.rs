@@ -1,250 +1,256 @@
-//! Whether a tree is present, holding it, and bringing all of it here.
+//! Trees: whether one is present, its directories, and bringing all of it here.
 
-use std::cell::RefCell;
 use std::collections::HashMap;
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Instant;
 
-use derive_new::new;
-
-use super::fetch::Fetcher;
-use super::saves::{Expander, Save};
-use super::surveys::{Survey, Surveys};
-use super::unpacking::Unpacker;
-use super::upstream::Upstream;
-use super::{Hold, missing};
+use super::presence::{Presence, Presences};
+use super::read_ahead::ReadAhead;
+use super::unpack::Layouts;
+use super::{Cache, Size, missing};
 use crate::digest::{Blob, Digest};
-use crate::error::{Error, ErrorKind, Line, Result, err};
+use crate::error::{Error, ErrorKind, Queue, Result, err};
 use crate::id::Id;
+use crate::names::NameKey;
+use crate::policy::{Asks, Policy};
 use crate::progress::Progress;
-use crate::store::{Domain, Limits, LockKey, Locks, Objects, RemoteItem, Upgrade};
-use crate::tree::Kind;
-use crate::tree::Properties;
-use crate::wait::{Asks, Budget, Wait};
-use crate::{parallel, tree};
+use crate::recent::Recent;
+use crate::single_flight::SingleFlight;
+use crate::store::RemoteItem;
+use crate::tree::{self, Directory, Kind, Properties};
+use crate::wait::Blocking;
+use crate::{parallel, wait};
 
-#[derive(new)]
-#[new(visibility = "pub(super)")]
-pub(crate) struct Trees {
-    locks: Arc<Locks>,
-    limits: Arc<Limits>,
-    objects: Arc<Objects>,
-    upgrade: Arc<Upgrade>,
-    upstream: Arc<Upstream>,
-    fetcher: Arc<Fetcher>,
-    surveys: Arc<Surveys>,
-    unpacker: Arc<Unpacker>,
-    expander: Arc<Expander>,
+/// What a directory costs in the table, apart from its own weight.
+const OVERHEAD: usize = 192;
+/// As many symlinks as Linux follows in one path.
+const MAX_SYMLINKS: usize = 40;
+
+/// What this process has worked out about trees.
+#[derive(Default)]
+pub(super) struct KnownTrees {
+    pub presences: Presences,
+    pub layouts: Layouts,
+    pub read_ahead: ReadAhead,
+    /// Weighed in bytes. The largest directory that a tree may have fits.
+    directories: Recent<Arc<Directory>, { 128 << 20 }, 0>,
+    decoding: SingleFlight,
 }
 
-fn incomplete(root: Digest, gap: Digest) -> Error {
+pub(super) fn incomplete(root: Digest, gap: Digest) -> Error {
     match gap == root {
         true => missing(Id::Tree(root)),
         false => err!(Missing, "trees/{root} is not in the cache: its member {gap} is missing"),
     }
 }
 
-impl Trees {
-    /// Fails unless the tree is present: every member is here, or its root is and a remote can be
-    /// asked for the rest. If the caller holds the tree, it stays so. Gives the root's own properties.
-    pub fn require(&self, budget: Budget, root: Digest) -> Result<Properties> {
-        self.survey_of_present(budget, root).map(|survey| survey.root_properties)
+impl Cache {
+    pub(super) fn wait_for_remote_or_disk(&self, policy: Policy) -> Result<Blocking> {
+        if self.has_remote() { wait::remote(policy) } else { wait::disk() }
     }
 
-    fn survey_of_present(&self, budget: Budget, root: Digest) -> Result<Arc<Survey>> {
-        // A save goes to a remote without its members.
-        let suffices = |survey: &Survey| {
-            survey.first_gap().is_none_or(|gap| {
-                gap != root
-                    && self.upstream.is_set()
-                    && survey.root_properties != Properties::OF_SAVE
-            })
+    /// Fails unless the tree is present: every member is here, or its root is and the rest can be unpacked or fetched.
+    /// If the caller holds the tree, it stays so. Gives the root's own properties.
+    pub(crate) fn find_tree(&self, policy: Policy, root: Digest) -> Result<Properties> {
+        let suffices = |it: &Presence| {
+            it.first_gap().is_none_or(|gap| gap != root && (it.has_packs || self.has_remote()))
         };
-        if let Some(survey) = self.surveys.standing(root).filter(|survey| suffices(survey)) {
-            return Ok(survey);
+        if let Some(presence) = self.known_presence(root).filter(|it| suffices(it)) {
+            return Ok(presence.root_properties);
         }
         let item = RemoteItem::Object(root);
-        let wait = match self.upstream.would_ask(budget, item)
-            && self.objects.size(budget, root)?.is_none()
-        {
-            true => budget.remote()?,
-            false => budget.turn(Line::Survey(root.prefix()))?,
-        };
-        let look = || {
-            let mut survey = self.surveys.current(wait, root, suffices)?;
-            if survey.first_gap() == Some(root) && self.upstream.would_ask(budget, item) {
-                let _root = self.locks.hold_object(*wait, root)?;
-                if !self.fetcher.fetch_message(wait, root, None)? && budget.asks == Asks::Sparingly
-                {
-                    self.upstream.note_absence(item);
-                }
-                survey = self.surveys.make(wait, root)?;
-            }
-            let gap = survey.first_gap().filter(|_| !suffices(&survey));
-            gap.map_or(Ok(survey), |gap| Err(incomplete(root, gap)))
-        };
-        match self.or_from_save(wait, root, look, |save| self.expand(wait, save)) {
-            // A ref to it takes them there after all.
-            Err(error) if error.kind() == ErrorKind::Missing && self.upstream.is_set() => {
-                self.surveys.standing(root).filter(|it| it.first_gap() != Some(root)).ok_or(error)
-            }
-            found => found,
+        let _blocking =
+            match self.would_ask(policy, item) && self.store.object_size(root)?.is_none() {
+                true => wait::remote(policy)?,
+                false => wait::turn(Queue::Presence(root.prefix()))?,
+            };
+        let mut presence = self.current_presence(root, suffices)?;
+        if !suffices(&presence) && self.fetch_root(policy, root)? {
+            presence = self.check_presence(root)?;
+        }
+        match presence.first_gap() {
+            Some(gap) if !suffices(&presence) => Err(incomplete(root, gap)),
+            _ => Ok(presence.root_properties),
         }
     }
 
-    /// What `as_saved` gives for a save of the tree, or else what `plainly` does. The remote is asked for a
-    /// save only when the tree has turned out missing.
-    fn or_from_save<T>(
+    /// False if there was nowhere to get it from.
+    fn fetch_root(&self, policy: Policy, root: Digest) -> Result<bool> {
+        let (item, index) =
+            (RemoteItem::Object(root), self.store.read_name(&NameKey::index_of(root))?);
+        if index.is_none() && !self.would_ask(policy, item) {
+            return Ok(false);
+        }
+        let _hold = (self.protect(Id::Tree(root))?, self.protect(root.into())?);
+        // A tree's root is on the remote under its own key, which takes one request. A save's is only in its packs.
+        let is_here = self.unpack_private(root)?
+            || self.unpack_messages(Policy::LOCAL, root, root)?
+            || self.would_ask(policy, item)
+                && (self.fetch(policy, root, Size::OfMessage)?
+                    || self.unpack_messages(policy, root, root)?);
+        if !is_here && policy.asks == Asks::Sparingly {
+            self.store.note_absence(item);
+        }
+        Ok(is_here)
+    }
+
+    /// Any user may claim that their save has the tree. That is believed only once all of it is unpacked.
+    fn unpack_private(&self, root: Digest) -> Result<bool> {
+        let is_private =
+            self.store.read_name(&NameKey::index_of(root))?.is_some_and(|it| it.is_private);
+        let unpack = || {
+            let _hold = self.protect(Id::Tree(root))?;
+            self.fetch_tree(Policy::LOCAL, root, root, &())
+        };
+        Ok(is_private && unpack().inspect_err(|error| log::warn!("{error}")).is_ok())
+    }
+
+    /// A directory of the tree at `root`. Its parent gives its size.
+    pub(crate) fn directory_in(
         &self,
-        wait: Wait,
+        policy: Policy,
         root: Digest,
-        plainly: impl Fn() -> Result<T>,
-        as_saved: impl Fn(&Save) -> Result<Option<T>>,
-    ) -> Result<T> {
-        let from = |save: Option<Save>| save.map_or(Ok(None), |save| as_saved(&save));
-        if let Some(found) = from(self.expander.known_here(wait, root, true)?)? {
-            return Ok(found);
+        (digest, size): (Digest, Option<u64>),
+    ) -> Result<Arc<Directory>> {
+        if let Some(directory) = self.trees.directories.get(digest) {
+            return Ok(directory);
         }
-        match plainly() {
-            Err(error)
-                if matches!(error.kind(), ErrorKind::Missing | ErrorKind::Unavailable)
-                    && self.expand_untrusted(wait, root)? =>
-            {
-                plainly()
+        let _blocking =
+            match (self.store.object_size(digest)?, wait::turn(Queue::Check(digest.prefix()))) {
+                (None, _) => self.wait_for_remote_or_disk(policy)?,
+                (_, Ok(blocking)) => blocking,
+                // Any thread may decode a small message that is valid.
+                (_, Err(need)) => {
+                    let (directory, _) =
+                        tree::load_with(&self.store, digest, |_| Ok(()))?.ok_or(need)?;
+                    return Ok(self.keep_directory(digest, directory));
+                }
+            };
+        let (_hold, _flight) = (self.protect(digest.into())?, self.trees.decoding.enter(digest));
+        if let Some(directory) = self.trees.directories.get(digest) {
+            return Ok(directory);
+        }
+        let mut loaded = tree::load(&self.store, digest)?;
+        if loaded.is_none() {
+            let _tree = self.protect(Id::Tree(root))?;
+            if !self.unpack_messages(policy.afresh(), root, digest)? {
+                self.fetch(policy, digest, size_of_message(size))?;
             }
-            Err(error) if error.kind() == ErrorKind::Missing => {
-                from(self.expander.known_there(wait, root)?)?.ok_or(error)
+            loaded = tree::load(&self.store, digest)?;
+        }
+        Ok(self.keep_directory(digest, loaded.ok_or_else(|| missing(Id::Tree(digest)))?.0))
+    }
+
+    fn keep_directory(&self, digest: Digest, directory: Directory) -> Arc<Directory> {
+        let directory = Arc::new(directory);
+        self.trees.directories.put(digest, directory.clone(), directory.weight() + OVERHEAD);
+        directory
+    }
+
+    /// Walks `path` as the kernel would, but never out of the tree. With `fetches`, it brings what it finds here, since
+    /// only the whole tree has packs and gives sizes.
+    pub(super) fn locate(
+        &self,
+        policy: Policy,
+        root: Digest,
+        path: &[String],
+        fetches: Option<&dyn Progress>,
+    ) -> Result<Id> {
+        let outside = || err!(Missing, "it leads out of its tree");
+        let (mut here, mut above, mut links) =
+            ((Id::Tree(root), None), Vec::new(), 0..MAX_SYMLINKS);
+        let mut ahead = Vec::from_iter(path.iter().rev().cloned());
+        while let Some(name) = ahead.pop() {
+            let (Id::Tree(digest), size) = here else {
+                return Err(err!(Missing, "there is no {name:?} below a file"));
+            };
+            let entry = match &*name {
+                "." => continue,
+                "/" => return Err(outside()),
+                ".." => {
+                    here = above.pop().ok_or_else(outside)?;
+                    continue;
+                }
+                _ => self.directory_in(policy, root, (digest, size))?.find(name.as_bytes()),
+            };
+            match entry.ok_or_else(|| err!(Missing, "the tree has no {name:?} there"))?.kind {
+                Kind::File { blob, .. } => here = (Id::Object(blob.digest), Some(blob.size)),
+                Kind::Directory(blob) => {
+                    above.push(std::mem::replace(
+                        &mut here,
+                        (Id::Tree(blob.digest), Some(blob.size)),
+                    ));
+                }
+                Kind::Symlink(target) => {
+                    let too_many =
+                        || err!(Missing, "it leads through more than {MAX_SYMLINKS} symlinks");
+                    links.next().ok_or_else(too_many)?;
+                    ahead.extend(
+                        Path::new(&*target).iter().rev().map(|it| it.to_string_lossy().into()),
+                    );
+                }
             }
-            found => found,
         }
-    }
-
-    /// Any user may claim that a save has the tree. That is believed only once it is unpacked.
-    fn expand_untrusted(&self, wait: Wait, root: Digest) -> Result<bool> {
-        let Some(save) = self.expander.known_here(wait, root, false)? else { return Ok(false) };
-        let expanded = self.expand(wait, &save).inspect_err(|error| log::warn!("{error}"));
-        Ok(matches!(expanded, Ok(Some(_))))
-    }
-
-    /// Brings every member of a save's tree here, unless the save is of no use.
-    fn expand(&self, wait: Wait, save: &Save) -> Result<Option<Arc<Survey>>> {
-        let root = save.manifest.tree.root.digest;
-        let _hold = self.protect(*wait, root)?;
-        let is_complete = |survey: &Survey| survey.first_gap().is_none();
-        let complete = || {
-            Ok(Some(self.surveys.current(wait, root, is_complete)?).filter(|it| is_complete(it)))
-        };
-        match self.expander.expand(wait, save, || Ok(complete()?.is_some()))? {
-            true => complete(),
-            false => Ok(None),
+        if let (Some(progress), (id, Some(size))) = (fetches, here) {
+            let _holds = (self.protect(Id::Tree(root))?, self.protect(id)?);
+            match id {
+                Id::Tree(below) => self.fetch_tree(policy, root, below, progress)?,
+                Id::Object(digest) => {
+                    self.fetch_files(policy, root, &[Blob { digest, size }], false, progress)?
+                }
+            }
         }
+        Ok(here.0)
     }
 
-    /// To the first release a tree with times is no tree, so its collector would take the members.
-    fn check_protectable(&self, budget: Budget, root: Digest, survey: &Survey) -> Result<()> {
-        match survey.has_properties {
-            true => self.upgrade.require(budget).map_err(|error| error.about(Id::Tree(root))),
-            false => Ok(()),
+    /// Brings here all of the tree at `root`, which is held, and is or lies in the one at `top`. That counts as a use.
+    pub(super) fn fetch_tree(
+        &self,
+        policy: Policy,
+        top: Digest,
+        root: Digest,
+        progress: &dyn Progress,
+    ) -> Result<()> {
+        let (began, mut fresh) = (Instant::now(), Vec::new());
+        // Further rounds are for members that were being evicted when the hold began.
+        for round in 0.. {
+            let known = self.known_presence(root).filter(|it| it.first_gap().is_none());
+            let presence = known.map_or_else(|| self.check_presence(root), Ok)?;
+            let Some(gap) = presence.first_gap() else { break };
+            let has_source =
+                self.has_remote() || self.store.read_name(&NameKey::index_of(top))?.is_some();
+            if !has_source || round > 3 {
+                return Err(incomplete(root, gap));
+            }
+            fresh.clone_from(&self.fetch_messages(policy, top, root, presence)?.absent_files);
+            let size = fresh.iter().fold(0, |sum, blob: &Blob| blob.size.saturating_add(sum));
+            self.store.check_fits(size).map_err(|error| error.about(Id::Tree(root)))?;
+            progress.expect(fresh.len() as u64);
+            self.fetch_files(policy, top, &fresh, false, progress)?;
         }
-    }
-
-    /// Protects whatever of the tree is here or comes here. It does not say that anything is.
-    pub(super) fn protect(&self, budget: Budget, root: Digest) -> Result<Hold> {
-        let _lock = self.locks.hold(budget, LockKey::of(Domain::Tree, root))?;
-        Ok(Hold { id: Id::Tree(root), _lock })
-    }
-
-    /// Holds a tree that is present, though its members may yet have to be fetched.
-    pub fn hold(&self, budget: Budget, root: Digest) -> Result<Hold> {
-        let hold = self.protect(budget, root)?;
-        self.check_protectable(budget, root, &*self.survey_of_present(budget, root)?).map(|()| hold)
-    }
-
-    /// Records a use of every member of a tree that is held, unless that was just done.
-    pub fn record_use(&self, budget: Budget, root: Digest) -> Result<()> {
-        if self.surveys.is_use_due(root) {
-            self.record_use_now(budget.turn(Line::Survey(root.prefix()))?, root);
-        }
+        // After a long fetch, the first files would count as older than the rest of the tree.
+        self.record_tree_use_now(root, if began.elapsed().as_secs() < 5 { &fresh } else { &[] });
         Ok(())
     }
 
-    pub fn record_use_now(&self, wait: Wait, root: Digest) {
-        self.surveys.record_use(wait, root, &[]);
-    }
-
-    /// Drops what is known about a tree, one of whose members turned out not to be here.
-    pub fn doubt(&self, root: Digest) {
-        self.surveys.forget(root);
-    }
-
-    /// Holds the tree, with every member here. That counts as a use.
-    pub(super) fn obtain(&self, wait: Wait, root: Digest, progress: &dyn Progress) -> Result<Hold> {
-        let (hold, began, fresh) = (self.protect(*wait, root)?, Instant::now(), RefCell::default());
-        let fetch = || self.fetch_all(wait, root, &mut fresh.borrow_mut(), progress);
-        let survey = self.or_from_save(wait, root, fetch, |save| self.expand(wait, save))?;
-        self.check_protectable(*wait, root, &survey)?;
-        // After a long fetch, the first files would count as older than the rest of the tree.
-        let fresh = if began.elapsed().as_secs() < 5 { fresh.take() } else { Vec::new() };
-        self.surveys.record_use(wait, root, &fresh);
-        Ok(hold)
-    }
-
-    /// Fetches what is absent of a tree that is held, and leaves those files in `fresh`.
-    fn fetch_all(
+    /// Fetches the messages that `presence` lacks: from packs, or else level by level.
+    fn fetch_messages(
         &self,
-        wait: Wait,
+        policy: Policy,
+        top: Digest,
         root: Digest,
-        fresh: &mut Vec<Blob>,
-        progress: &dyn Progress,
-    ) -> Result<Arc<Survey>> {
-        // The second round is for members that were being evicted when the hold began.
-        let mut round = 0;
-        loop {
-            let survey = match self.surveys.standing(root) {
-                Some(survey) if survey.first_gap().is_none() => survey,
-                _ => self.surveys.make(wait, root)?,
-            };
-            match survey.first_gap() {
-                None => return Ok(survey),
-                Some(gap) if !self.upstream.is_set() || round > 3 => {
-                    return Err(incomplete(root, gap));
-                }
-                Some(_) => round += 1,
-            }
-            let absent = &self.fetch_directories(wait, root, survey)?.absent_files;
-            let size = absent.iter().fold(0, |sum, blob| blob.size.saturating_add(sum));
-            self.limits.check_fits(size).map_err(|error| error.about(Id::Tree(root)))?;
-            progress.expect(absent.len() as u64);
-            let loose = self.unpacker.fetch_files(wait, root, absent, progress)?;
-            parallel::for_each(self.upstream.width(), loose, |blob| {
-                let is_here = self.fetcher.fetch(wait, blob.digest, Some(blob.size))?;
-                progress.advance();
-                if is_here { Ok(()) } else { Err(incomplete(root, blob.digest)) }
-            })?;
-            fresh.clone_from(absent);
-        }
-    }
-
-    /// Fetches the messages that `survey` lacks: from packs, or else level by level. The caller holds the tree.
-    fn fetch_directories(
-        &self,
-        wait: Wait,
-        root: Digest,
-        survey: Arc<Survey>,
-    ) -> Result<Arc<Survey>> {
-        if survey.unread_directories.is_empty() {
-            return Ok(survey);
-        }
-        self.unpacker.fetch_directories(wait, root, &survey.unread_directories)?;
-        let survey = self.surveys.make(wait, root)?;
-        if survey.unread_directories.is_empty() {
-            return Ok(survey);
+        presence: Arc<Presence>,
+    ) -> Result<Arc<Presence>> {
+        let Some(&first) = presence.unread_directories.first() else { return Ok(presence) };
+        if self.unpack_messages(policy.afresh(), top, first)? {
+            return self.check_presence(root);
         }
         // Each walk also enforces the limits on what has come so far.
         for _ in 0..=2 * tree::MAX_DEPTH {
             let mut sizes = HashMap::new();
             let load = |digest| {
-                let loaded = tree::load(wait, &self.objects, digest)?;
+                let loaded = tree::load(&self.store, digest)?;
                 for entry in loaded.iter().flat_map(|(directory, _)| directory.entries()) {
                     if let Kind::Directory(blob) = entry.kind {
                         sizes.insert(blob.digest, blob.size);
@@ -256,36 +262,43 @@ impl Trees {
             if level.is_empty() {
                 break;
             }
-            parallel::for_each(self.upstream.width(), &level, |&digest| {
-                match self.fetcher.fetch_message(wait, digest, sizes.get(&digest).copied())? {
-                    true => Ok(()),
-                    false => Err(incomplete(root, digest)),
-                }
+            parallel::for_each(self.transfers(), level, |digest| {
+                let is_here =
+                    self.fetch(policy, digest, size_of_message(sizes.get(&digest).copied()))?;
+                if is_here { Ok(()) } else { Err(incomplete(root, digest)) }
             })?;
         }
-        self.surveys.make(wait, root)
+        self.check_presence(root)
     }
 
-    /// Fails unless every member is here or on the remote. Fetches only messages.
-    pub(super) fn require_members(&self, wait: Wait, root: Digest) -> Result<()> {
-        let is_whole = |save: &Save| {
-            let is_here = self.surveys.make(wait, root)?.first_gap().is_none();
-            Ok((is_here || self.expander.is_whole(wait, save)?).then_some(()))
-        };
-        self.or_from_save(wait, root, || self.require_plain_members(wait, root), is_whole)
-    }
-
-    fn require_plain_members(&self, wait: Wait, root: Digest) -> Result<()> {
-        let survey = self.surveys.make(wait, root)?;
-        let Some(gap) = survey.first_gap() else { return Ok(()) };
-        if !self.upstream.would_ask(*wait, RemoteItem::Object(gap)) {
+    /// Fails unless every member is here or on the remote. It fetches no file, and messages only of a tree without packs.
+    pub(super) fn require_members(&self, policy: Policy, root: Digest) -> Result<()> {
+        let presence = self.check_presence(root)?;
+        let Some(gap) = presence.first_gap() else { return Ok(()) };
+        if presence.has_packs || self.unpack_private(root)? || self.has_whole_index(policy, root)? {
+            return Ok(());
+        }
+        if !self.would_ask(policy, RemoteItem::Object(gap)) {
             return Err(incomplete(root, gap));
         }
-        let _hold = self.protect(*wait, root)?;
-        let absent = &self.fetch_directories(wait, root, survey)?.absent_files;
-        parallel::for_each(self.upstream.width(), absent, |blob| {
-            let size = self.fetcher.size(*wait, blob.digest)?.filter(|&size| size == blob.size);
-            size.map(drop).ok_or_else(|| incomplete(root, blob.digest))
+        let _hold = self.protect(Id::Tree(root))?;
+        let absent = &self.fetch_messages(policy, root, root, presence)?.absent_files;
+        parallel::for_each(self.transfers(), absent, |&blob| {
+            match self.find(policy, blob.digest)? {
+                Some(found) if found == blob => Ok(()),
+                _ => Err(incomplete(root, blob.digest)),
+            }
         })
     }
+
+    /// Drops what is known about a tree, if `error` shows that a member cannot be read.
+    pub(crate) fn doubt_tree(&self, root: Digest, error: &Error) {
+        if error.need().is_none() && error.kind() != ErrorKind::Full {
+            self.forget_presence(root);
+        }
+    }
+}
+
+fn size_of_message(given: Option<u64>) -> Size {
+    given.filter(|&size| size <= tree::MAX_MESSAGE).map_or(Size::OfMessage, Size::AtMost)
 }

@@ -4,19 +4,15 @@ use std::time::{Duration, Instant};
 
 use super::Cache;
 use crate::error::Result;
-use crate::id::Id;
-use crate::namespace::NameKey;
-use crate::progress::Progress;
 use crate::store::Area;
-use crate::wait::Wait;
 
 /// Work that comes round again: after its period, and never for more than a fiftieth of the time.
 #[derive(Default)]
-struct Chore {
+struct PeriodicTask {
     last: Option<(Instant, Duration)>,
 }
 
-impl Chore {
+impl PeriodicTask {
     fn is_due(&self, period: Duration) -> bool {
         self.last.is_none_or(|(ended, took)| ended.elapsed() >= period.max(took * 50))
     }
@@ -35,12 +31,12 @@ impl Chore {
 /// What a mount's background threads remember between their rounds.
 #[derive(Default)]
 pub(crate) struct Upkeep {
-    uses: Chore,
-    audit: Chore,
-    recount: Chore,
-    sweep: Chore,
-    share: Chore,
-    memory: Chore,
+    uses: PeriodicTask,
+    audit: PeriodicTask,
+    recount: PeriodicTask,
+    sweep: PeriodicTask,
+    share: PeriodicTask,
+    memory: PeriodicTask,
     areas_recounted: usize,
     /// Set while trimming or uploading fails, to pace the next try.
     retry_at: Option<Instant>,
@@ -53,47 +49,42 @@ const SECOND: Duration = Duration::from_secs(1);
 
 impl Upkeep {
     /// One round of looking after the counts and the names.
-    pub fn tidy(&mut self, wait: Wait, cache: &Cache) {
+    pub fn tidy(&mut self, cache: &Cache) {
         let (store, collector) = (&cache.store, &cache.collector);
         self.uses.run_if_due(SECOND, "recording uses", || {
-            store.uses.flush();
+            store.flush_uses();
             Ok(())
         });
         self.audit.run_if_due(SECOND, "checking the counts", || {
-            store.events.fit();
-            store.session.sweep_leftovers(false)?;
-            store.areas.audit_all(wait)
+            store.trim_events();
+            store.sweep_leftovers(false)?;
+            store.audit_all()
         });
         // Only this finds a file that has changed in place.
         self.recount.run_if_due(SECOND, "recounting", || {
             self.areas_recounted += 1;
-            let used: Vec<Area> = Area::all().filter(|&area| store.areas.bytes(area) > 0).collect();
+            let used: Vec<Area> = Area::all().filter(|&area| store.area_bytes(area) > 0).collect();
             used.get(self.areas_recounted % used.len().max(1))
-                .map_or(Ok(()), |&area| store.areas.recount(wait, area))
+                .map_or(Ok(()), |&area| store.recount(area))
         });
         // A sweep for max-age looks at every object, so a large store gets fewer.
-        let period = match store.settings.get().max_age {
+        let period = match store.config().max_age {
             Some(age) => (age / 20)
                 .clamp(SECOND, 3600 * SECOND)
-                .max(SECOND * (store.areas.object_count() / 5000).min(3600) as u32),
+                .max(SECOND * (store.object_count() / 5000).min(3600) as u32),
             None => 60 * SECOND,
         };
-        self.sweep.run_if_due(period, "sweeping", || collector.sweep(wait));
-        self.share.run_if_due(SECOND / 4, "evicting", || collector.leave_half(wait, SECOND));
+        self.sweep.run_if_due(period, "sweeping", || collector.sweep());
+        self.share.run_if_due(SECOND / 4, "evicting", || collector.leave_half(SECOND));
         self.memory.run_if_due(10 * SECOND, "freeing memory", || collector.forget_idle());
     }
 
     /// One round of eviction ahead of need.
-    pub fn trim(&mut self, wait: Wait, cache: &Cache) {
+    pub fn trim(&mut self, cache: &Cache) {
         let store = &cache.store;
         let standing = || {
-            let max_size = store.settings.get().max_size.unwrap_or(u64::MAX);
-            [
-                store.limits.usage(),
-                max_size,
-                store.areas.edits(Area::PINS),
-                store.areas.edits(Area::Uploads),
-            ]
+            let max_size = store.config().max_size.unwrap_or(u64::MAX);
+            [store.usage(), max_size, store.edits(Area::PINS), store.edits(Area::Uploads)]
         };
         // Only the end of a hold or a lease could help, and looking for one costs a scan.
         if self.stalled.is_some_and(|(stood, until)| Instant::now() < until && stood == standing())
@@ -103,7 +94,7 @@ impl Upkeep {
         let mut stalled = None;
         self.paced("evicting", || {
             let (stood, started) = (standing(), Instant::now());
-            let is_done = cache.collector.trim(wait)?;
+            let is_done = cache.collector.trim()?;
             let rest = (started.elapsed() * 100).min(300 * SECOND);
             stalled = (!is_done).then(|| (stood, started + rest));
             Ok(is_done)
@@ -112,25 +103,17 @@ impl Upkeep {
     }
 
     /// One round of uploads, or of asking a remote that is down whether it is back.
-    pub fn upload(&mut self, wait: Wait, cache: &Cache, may_upload: bool) {
-        let Some(remote) = cache.upstream.remote() else { return };
+    pub fn upload(&mut self, cache: &Cache, may_upload: bool) {
+        let Some(remote) = cache.remote() else { return };
         self.paced("uploading", || {
-            if remote.outage().is_some() && remote.probe(wait).is_err() {
+            if remote.outage().is_some() && remote.probe().is_err() {
                 return Ok(false);
             }
-            if may_upload
-                && cache.store.settings.get().upload
-                && cache.store.areas.entries(Area::Uploads) > 0
-            {
-                cache.uploader.round(wait, None, &())?;
+            if may_upload && cache.store.config().upload && cache.store.entries(Area::Uploads) > 0 {
+                cache.upload_round(None, &())?;
             }
             Ok(true)
         });
-    }
-
-    /// One round of refreshing the names that were served stale.
-    pub fn refresh(&mut self, wait: Wait, cache: &Cache) {
-        cache.loader.refresh(wait);
     }
 
     /// Runs `work`, less often while it fails: each failure may have cost a scan or a timeout.
@@ -156,35 +139,16 @@ impl Upkeep {
 
 impl Cache {
     /// The upkeep of a command that is about to exit, since no mount may be running.
-    pub(crate) fn settle(&self, wait: Wait) -> Result<()> {
-        self.loader.refresh(wait);
-        if self.store.settings.get().max_size.is_some() {
-            self.store.events.fit();
-            self.store.areas.audit_all(wait)?;
+    pub(crate) fn settle(&self) -> Result<()> {
+        self.refresh_names();
+        if self.store.config().max_size.is_some() {
+            self.store.trim_events();
+            self.store.audit_all()?;
         }
         // A process that had to evict has paid for a scan, and spares the next few that cost.
-        if self.collector.has_evicted() || self.store.limits.space()?.shortfall(0) > 0 {
-            self.collector.trim(wait)?;
+        if self.collector.has_evicted() || self.store.space()?.shortfall(0) > 0 {
+            self.collector.trim()?;
         }
-        self.collector.leave_half(wait, Duration::from_secs(600))
-    }
-
-    /// Sends what a command has just stored and named, unless a mount or a server drains the queue.
-    pub(crate) fn upload_own(
-        &self,
-        wait: Wait,
-        ids: &[Id],
-        names: &[NameKey],
-        progress: &dyn Progress,
-    ) -> Result<()> {
-        let session = &self.store.session;
-        if !self.upstream.takes_uploads()
-            || session.mounts()?.iter().any(|mount| !mount.read_only)
-            || session.servers()?.iter().any(|server| !server.read_only)
-        {
-            return Ok(());
-        }
-        self.uploader.send_ids(wait, ids, progress)?;
-        names.iter().try_for_each(|name| self.uploader.send_now(wait, name))
+        self.collector.leave_half(Duration::from_secs(600))
     }
 }

@@ -1,148 +1,208 @@
-//! The remote that the settings name, whether to ask it, and how it is doing.
+//! The remote that the settings name: whether to ask it, how it is doing, and one transfer for all who want it.
 
+use std::collections::HashSet;
 use std::sync::Arc;
+use std::thread;
+use std::time::{Duration, Instant};
 
-use derive_new::new;
 use parking_lot::Mutex;
 
-use super::transfers::Direction;
-use crate::error::{Error, ErrorKind, Result};
+use super::Cache;
+use crate::backoff::Backoff;
+use crate::digest::Digest;
+use crate::error::{Error, ErrorKind, Result, err};
+use crate::names::NameKey;
 use crate::os::descriptor_limit;
-use crate::remote::Remote;
-use crate::store::{Area, Areas, Counter, Counters, Dir, RemoteItem, RemoteState, Settings};
-use crate::wait::{Asks, Budget, Wait};
+use crate::policy::{Asks, Policy};
+use crate::recent::Recent;
+use crate::remote::{BRIEF, Remote};
+use crate::semaphore::Semaphore;
+use crate::store::{Area, Counter, Domain, LockKey, RemoteItem};
 
 const DEFAULT_TRANSFERS: usize = 128;
+/// How long a transfer may show no sign of life before a waiter starts its own.
+const STALL: Duration = Duration::from_secs(10);
+const MAX_PAUSE: Duration = Duration::from_millis(100);
 
-/// A transfer takes up to five descriptors, and all together get half of those that the process may have.
-pub(super) fn most_transfers() -> usize {
-    let descriptors = descriptor_limit();
-    (descriptors / 10).clamp(1, 1024) as usize
+#[derive(Clone, Copy)]
+pub(super) enum Direction {
+    Down,
+    Up,
 }
 
-#[derive(new)]
-#[new(visibility = "pub(super)")]
-pub(crate) struct Upstream {
-    root: Arc<Dir>,
-    settings: Arc<Settings>,
-    areas: Arc<Areas>,
-    counters: Arc<Counters>,
-    remote_state: Arc<RemoteState>,
-    #[new(value = "most_transfers()")]
-    most_transfers: usize,
+pub(super) struct Upstream {
     /// With the `instance-credentials` that it was made with.
-    #[new(default)]
     current: Mutex<Option<(Arc<Remote>, bool)>>,
     /// Why the last request for a lookup or an upload failed, if it did.
-    #[new(default)]
     faults: Mutex<[Option<String>; 2]>,
+    /// A download that has its lock keeps descriptors, so a crowd waits here first.
+    downloads: Arc<Semaphore>,
+    /// How this process's latest transfers ended. Those who waited for one take its outcome, where
+    /// they would otherwise each try in turn, and fail as slowly.
+    outcomes: Recent<(Instant, Result<()>), 1024>,
+    /// What this process has downloaded, and nobody has read through it yet.
+    pub unread: Recent<(), 65_536>,
+    /// Names that were served although they are due to be loaded again.
+    pub stale: Mutex<HashSet<NameKey>>,
 }
 
-impl Upstream {
-    pub fn is_set(&self) -> bool {
-        self.settings.get().remote.is_some()
+impl Default for Upstream {
+    fn default() -> Self {
+        // A transfer takes up to five descriptors, and all together get half of those that the process may have.
+        let downloads = Semaphore::new((descriptor_limit() / 10).clamp(1, 1024) as usize);
+        let (current, faults, outcomes, unread, stale) = Default::default();
+        Self { current, faults, downloads, outcomes, unread, stale }
     }
+}
 
-    pub fn takes_uploads(&self) -> bool {
-        self.settings.get().uploads()
-    }
-
-    /// The right to wait for the remote if there is one, and else for the disk.
-    pub fn reach(&self, budget: Budget) -> Result<Wait> {
-        if self.is_set() { budget.remote() } else { budget.disk() }
+impl Cache {
+    pub(crate) fn has_remote(&self) -> bool {
+        self.store.config().remote.is_some()
     }
 
     /// The remote that the settings name at this moment.
-    pub fn remote(&self) -> Option<Arc<Remote>> {
-        let config = self.settings.get();
+    pub(crate) fn remote(&self) -> Option<Arc<Remote>> {
+        let (config, root) = (self.store.config(), &self.store.root);
         let (address, instance) = (config.remote.as_ref()?, config.instance_credentials);
-        let mut current = self.current.lock();
+        let mut current = self.upstream.current.lock();
         let replaced = current
             .take_if(|(remote, made_with)| remote.address() != address || *made_with != instance);
         if replaced.is_some() {
-            *self.faults.lock() = Default::default();
+            *self.upstream.faults.lock() = Default::default();
         }
-        let make = || {
-            Arc::new(Remote::new(
-                address.clone(),
-                instance,
-                self.root.owner().0,
-                self.root.number(),
-            ))
-        };
+        let make =
+            || Arc::new(Remote::new(address.clone(), instance, root.owner().0, self.store.number));
         let (remote, _) = current.get_or_insert_with(|| (make(), instance));
-        remote.set_transfers(self.width());
+        remote.set_transfers(self.transfers());
         Some(remote.clone())
     }
 
     /// How many requests to the remote may be under way at once.
-    pub fn width(&self) -> usize {
-        self.settings.get().transfers.unwrap_or(DEFAULT_TRANSFERS).min(self.most_transfers)
+    pub(crate) fn transfers(&self) -> usize {
+        self.store
+            .config()
+            .transfers
+            .unwrap_or(DEFAULT_TRANSFERS)
+            .min(self.upstream.downloads.limit())
     }
 
     /// Whether the remote would be asked about `item` now.
-    pub fn would_ask(&self, budget: Budget, item: RemoteItem) -> bool {
-        match budget.asks {
-            Asks::Never => false,
-            Asks::Sparingly => self.is_worth_asking(item),
-            Asks::Always => self.is_set(),
-        }
+    pub(super) fn would_ask(&self, policy: Policy, item: RemoteItem) -> bool {
+        policy.asks != Asks::Never
+            && self.has_remote()
+            && (policy.asks == Asks::Always || !self.store.is_noted_absent(item))
     }
 
-    pub fn is_worth_asking(&self, item: RemoteItem) -> bool {
-        self.is_set() && !self.remote_state.is_noted_absent(item)
-    }
-
-    /// Spares mounts the question for a few seconds: the remote lacks `item`, or it was removed here.
-    pub fn note_absence(&self, item: RemoteItem) {
-        if self.is_set() {
-            self.remote_state.note_absence(item);
-        }
-    }
-
-    /// Runs `request`, remembers a miss, and applies the rule on outages.
-    pub fn ask<T>(
+    /// Runs `request` if the policy allows it, remembers a miss, and applies the rule on outages.
+    pub(super) fn ask<T>(
         &self,
-        wait: Wait,
+        policy: Policy,
         item: RemoteItem,
         request: impl FnOnce(&Remote) -> Result<Option<T>>,
     ) -> Result<Option<T>> {
-        let Some(remote) = self.remote() else { return Ok(None) };
+        let Some(remote) = self.would_ask(policy, item).then(|| self.remote()).flatten() else {
+            return Ok(None);
+        };
+        let _blocking = crate::wait::remote(policy)?;
         let (was_down, answer) = (remote.outage().is_some(), request(&remote));
         let is_fault =
             |error: &&Error| matches!(error.kind(), ErrorKind::Unavailable | ErrorKind::Refused);
         let fault = answer.as_ref().err().filter(is_fault);
         self.note_request(Direction::Down, fault);
-        if let Some(fault) = fault.filter(|_| wait.is_brief) {
+        if let Some(fault) = fault.filter(|_| policy.is_brief) {
             let level = if was_down { log::Level::Debug } else { log::Level::Warn };
             log::log!(level, "a lookup counts as a miss: {fault}");
             return Ok(None);
         }
-        if matches!(answer, Ok(None)) && (wait.asks == Asks::Sparingly || wait.is_brief) {
-            self.note_absence(item);
+        if matches!(answer, Ok(None)) && (policy.asks == Asks::Sparingly || policy.is_brief) {
+            self.store.note_absence(item);
         }
         answer
     }
 
     /// Takes note of how a request to the remote has ended.
     pub(super) fn note_request(&self, direction: Direction, fault: Option<&Error>) {
-        self.counters.add(Counter::RemoteErrors, fault.is_some().into());
+        self.store.count(Counter::RemoteErrors, fault.is_some().into());
         // An outage is reported as such, and only while it lasts.
         let is_outage = self.outage().is_some();
-        self.faults.lock()[direction as usize] =
+        self.upstream.faults.lock()[direction as usize] =
             fault.filter(|_| !is_outage).map(ToString::to_string);
     }
 
-    pub fn outage(&self) -> Option<String> {
+    /// Why the remote is down, if this process knows that it is.
+    pub(crate) fn outage(&self) -> Option<String> {
         self.remote()?.outage()
     }
 
     /// What is wrong with the remote, as far as this process has seen. A refusal of credentials is
     /// no outage, but an operator needs to hear of it all the same.
-    pub fn trouble(&self) -> Option<String> {
+    pub(crate) fn trouble(&self) -> Option<String> {
         let outage = self.remote()?.outage();
-        let [down, up] = self.faults.lock().clone();
+        let [down, up] = self.upstream.faults.lock().clone();
         // Another process may have sent what this one could not.
-        outage.or(down).or(up.filter(|_| self.areas.entries(Area::Uploads) > 0))
+        outage.or(down).or(up.filter(|_| self.store.entries(Area::Uploads) > 0))
+    }
+
+    /// Runs `transfer`, unless `is_done` or that of another thread or process makes it needless. Waits for others
+    /// as long as they get on, or briefly if the policy says so.
+    pub(super) fn transfer_once(
+        &self,
+        policy: Policy,
+        (direction, item): (Direction, RemoteItem),
+        is_done: impl Fn() -> Result<bool>,
+        transfer: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
+        let (store, Upstream { downloads, outcomes, .. }) = (&self.store, &*self.upstream);
+        let key = |turn: u64| {
+            let words = [direction as u64, item.hash(), turn].map(u64::to_le_bytes);
+            Digest::of(words.as_flattened())
+        };
+        let (id, began) = (key(0), Instant::now());
+        let mut backoff = Backoff::new(if policy.is_brief {
+            BRIEF
+        } else {
+            Duration::from_secs(u32::MAX.into())
+        });
+        // A stopped process keeps its lock, so taking over means moving on to the next turn's.
+        let (mut turn, mut last_heartbeat) = (0, (store.last_heartbeat(item), began));
+        let _rights = loop {
+            let permit = match direction {
+                Direction::Up => None,
+                Direction::Down if let Some(permit) = downloads.try_enter() => Some(permit),
+                Direction::Down if is_done()? => return Ok(()),
+                Direction::Down => Some(downloads.enter(policy.is_brief)),
+            };
+            let lock = store.locks.try_lock(LockKey::of(Domain::Task, key(turn)))?;
+            if is_done()? {
+                return Ok(());
+            }
+            if let (Direction::Down, Some((ended, outcome))) = (direction, outcomes.get(id))
+                && ended > began
+            {
+                return outcome;
+            }
+            if let Some(lock) = lock {
+                break (lock, permit);
+            }
+            drop(permit);
+            let heartbeat = store.last_heartbeat(item);
+            if heartbeat.is_some() && heartbeat != last_heartbeat.0 {
+                last_heartbeat = (heartbeat, Instant::now());
+            } else if last_heartbeat.1.elapsed() > STALL {
+                (turn, last_heartbeat.1) = (turn + 1, Instant::now());
+            }
+            if !backoff.wait() {
+                return Err(err!(Unavailable, "the remote is slow to answer"));
+            }
+            // Hundreds may wait for one long download, and must leave it the processor.
+            thread::sleep((began.elapsed() / 32).min(MAX_PAUSE));
+        };
+        store.heartbeat(item);
+        let result = transfer();
+        // What is too long for a tree may still do for a waiter that wants it as a file.
+        if !result.as_ref().is_err_and(|error| error.kind() == ErrorKind::NotATree) {
+            outcomes.put(id, (Instant::now(), result.clone()), 1);
+        }
+        result
     }
 }

@@ -1,22 +1,22 @@
 //! The two ways for a command to reach a cache: its store, or a mount of it.
 
-use std::ffi::OsString;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
+use super::Globals;
 use super::client::Client;
 use super::output::Bar;
-use super::{Globals, WAIT};
-use crate::cache::{Cache, Caller, Request, Response, SaveRequest, Session};
+use crate::cache::requests::{self, Has, IsWhole, Request};
+use crate::cache::{Cache, Caller, Session};
 use crate::daemon;
 use crate::digest::Digest;
 use crate::error::{Context, Error, ErrorKind, Result, err};
+use crate::files::{Sink, Source};
 use crate::id::Id;
-use crate::namespace::{NameKey, Namespace};
+use crate::names::NameKey;
 use crate::parallel;
 use crate::progress::Progress;
-use crate::store::IfAbsent;
-use crate::transfer::{Sink, Source};
+use crate::store::{IfAbsent, OTHER_FORMAT};
 
 /// Whatever is held through it stays held until it is dropped.
 pub(super) enum Access {
@@ -33,10 +33,14 @@ impl Access {
         })
     }
 
-    /// `None` if there is no store yet, or if another process is just making it.
+    /// `None` if there is no store yet, if another process is just making it, or if one of another format has it.
     pub fn if_present(globals: &Globals) -> anyhow::Result<Option<Self>> {
         match Self::open(globals, IfAbsent::Fail) {
             Err(error) if error.downcast_ref().and_then(Error::errno) == Some(libc::ENOENT) => {
+                Ok(None)
+            }
+            Err(error) if error.downcast_ref().and_then(Error::errno) == Some(OTHER_FORMAT) => {
+                log::warn!("{error}");
                 Ok(None)
             }
             opened => opened.map(Some),
@@ -57,7 +61,7 @@ impl Access {
         if let Some(mount) = daemon::mount_at(&globals.location()?)?
             && mount.store.metadata().is_ok_and(|store| store.uid() != Caller::own().uid)
             && let Ok(client) = Client::connect(mount)
-            && matches!(client.hello(), Ok(Response::Hello { read_only: false, .. }))
+            && !client.is_read_only
         {
             return Ok(Self::Mounted(client));
         }
@@ -78,7 +82,7 @@ impl Access {
     /// The most that the cache could hold.
     pub fn capacity(&self) -> Result<u64> {
         match self {
-            Self::Direct(cache, _) => Ok(cache.store.limits.space()?.capacity()),
+            Self::Direct(cache, _) => Ok(cache.store.space()?.capacity()),
             Self::Mounted(client) => {
                 let space = rustix::fs::statvfs(&client.mount.mount_point)
                     .cannot(|| "measure the mount")?;
@@ -90,7 +94,7 @@ impl Access {
     /// Fails if collectors cannot see what is held through this.
     pub fn check_holds(&self) -> Result<()> {
         match self {
-            Self::Direct(cache, _) => cache.store.presence.check_locks_shared(),
+            Self::Direct(cache, _) => cache.store.check_locks_shared(),
             Self::Mounted(client) if client.is_connected() => Ok(()),
             Self::Mounted(client) => {
                 Err(err!(Io, "the daemon of {:?} has ended", client.mount.mount_point))
@@ -101,35 +105,30 @@ impl Access {
     /// How many requests about a list of IDs are worth having under way at once.
     pub fn width(&self) -> usize {
         match self {
-            Self::Direct(cache, _) if cache.upstream.is_set() => cache.upstream.width(),
+            Self::Direct(cache, _) if cache.has_remote() => cache.transfers(),
             Self::Direct(..) => parallel::cores(),
             Self::Mounted(_) => 128,
         }
     }
 
     pub fn has(&self, id: Id, local: bool) -> Result<bool> {
-        Ok(matches!(self.request(Request::Has { id, local }, &())?, Response::Found(true)))
-    }
-
-    /// With `local`, it asks no remote.
-    pub fn about_saves(&self, request: SaveRequest, local: bool) -> Result<Response> {
-        self.request(Request::Save { request, local }, &())
-    }
-
-    /// Whether the answer to `request` is yes.
-    pub fn confirms(&self, request: SaveRequest, local: bool) -> Result<bool> {
-        Ok(matches!(self.about_saves(request, local)?, Response::Found(true)))
+        self.ask(Has { id, local })
     }
 
     pub fn check_whole(&self, save: Digest, local: bool) -> Result<()> {
-        let is_whole = self.confirms(SaveRequest::IsWhole(save), local)?;
-        is_whole.then_some(()).ok_or_else(|| err!(Mismatch, "it has lost a part"))
+        self.ask(IsWhole { save, local })?
+            .then_some(())
+            .ok_or_else(|| err!(Mismatch, "it has lost a part"))
     }
 
-    pub fn request(&self, request: Request, progress: &dyn Progress) -> Result<Response> {
+    pub fn ask<R: Request>(&self, request: R) -> Result<R::Reply> {
+        self.request(request, &())
+    }
+
+    pub fn request<R: Request>(&self, request: R, progress: &dyn Progress) -> Result<R::Reply> {
         match self {
             Self::Direct(cache, session) => {
-                cache.parts.operations.run(WAIT, session, Caller::own(), &request, progress)
+                request.run(&requests::Context { cache, caller: Caller::own(), session, progress })
             }
             Self::Mounted(client) => client.request(request),
         }
@@ -138,9 +137,7 @@ impl Access {
     /// With `keep_all`, nothing that it takes is evicted while it and `self` exist.
     pub fn import(&self, keep_all: bool) -> Result<Box<dyn Sink>> {
         Ok(match self {
-            Self::Direct(cache, _) => {
-                Box::new(cache.parts.imports.begin(WAIT, Some(Caller::own()), keep_all)?)
-            }
+            Self::Direct(cache, _) => Box::new(cache.import(Some(Caller::own()), keep_all)?),
             Self::Mounted(client) => Box::new(client.import(keep_all)?),
         })
     }
@@ -152,24 +149,13 @@ impl Access {
         }
     }
 
-    /// The names that may be refs on this host, in order.
-    pub fn ref_names(&self) -> Result<Vec<OsString>> {
-        let mut names = match self {
-            Self::Direct(cache, _) => {
-                let names = cache.parts.resolver.stored(WAIT, Namespace::REFS, 0)?;
-                names.iter().map(|name| name.as_os_str().to_owned()).collect()
-            }
-            Self::Mounted(client) => client.ref_names()?,
-        };
-        names.sort();
-        Ok(names)
-    }
-
     /// Sends what this command has stored and named, unless a daemon will. In an outage it stays queued.
     pub fn upload(&self, ids: &[Id], names: &[NameKey]) -> Result<()> {
         let Self::Direct(cache, _) = self else { return Ok(()) };
-        let sent = cache.upload_own(WAIT, ids, names, &Bar::new("uploading"));
-        match sent {
+        if cache.has_uploader()? {
+            return Ok(());
+        }
+        match cache.upload_now(ids, names, &Bar::new("uploading")) {
             Err(error) if error.kind() == ErrorKind::Unavailable => {
                 log::warn!("it stays queued for a mount or `digestfs push` to upload: {error}");
                 Ok(())
@@ -181,7 +167,7 @@ impl Access {
     /// Has a silent remote cost one wait of ten seconds, since the command's work does not depend on it.
     pub fn give_up_soon(self) -> Self {
         if let Self::Direct(cache, _) = &self {
-            cache.upstream.remote().inspect(|remote| remote.give_up_soon());
+            cache.remote().inspect(|remote| remote.give_up_soon());
         }
         self
     }
@@ -189,7 +175,7 @@ impl Access {
     /// Does the upkeep that a mount would do in the background. The command's own work is done.
     pub fn settle(&self) {
         if let Self::Direct(cache, _) = self
-            && let Err(error) = cache.settle(WAIT)
+            && let Err(error) = cache.settle()
         {
             log::warn!("{error}");
         }

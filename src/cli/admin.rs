@@ -8,8 +8,8 @@ use serde_json::{Value, json};
 
 use super::access::Access;
 use super::output::{self, Bar};
-use super::{Globals, WAIT, YES, complain};
-use crate::cache::Request;
+use super::{Globals, YES, complain};
+use crate::cache::requests::{Push, ReportFailures};
 use crate::config;
 use crate::gc::GcOptions;
 use crate::store::{IfAbsent, Store};
@@ -24,7 +24,7 @@ pub(super) fn collect(globals: &Globals, options: &GcOptions) -> Result<u8> {
     let chosen = RefCell::new(Vec::new());
     let choose =
         |digest, disk| chosen.borrow_mut().extend(options.dry_run.then_some((digest, disk)));
-    let report = cache.collector.collect(WAIT, options, &choose, &bar)?;
+    let report = cache.collector.collect(options, &choose, &bar)?;
     drop(bar);
 
     let (mut out, chosen) = (output::stdout(), chosen.into_inner());
@@ -103,15 +103,15 @@ pub(super) fn config(globals: &Globals, key: Option<&str>, value: Option<&str>) 
         // A typo should not leave a new store behind.
         config::edit("", key, value)?;
         let store = Store::open(&path, IfAbsent::Create)?;
-        let before = store.settings.load().ok().map(|()| store.settings.get());
-        store.settings.set(WAIT, key, value)?;
-        match store.settings.load() {
-            Ok(()) => store.events.fit(),
+        let before = store.load_config().ok().map(|()| store.config());
+        store.set_config(key, value)?;
+        match store.load_config() {
+            Ok(()) => store.trim_events(),
             Err(error) => log::warn!("{key} is set, but another setting is faulty: {error}"),
         }
-        let now = store.settings.get();
+        let now = store.config();
         let uploaded_there = before.is_some_and(|it| it.uploads() && it.remote == now.remote);
-        if now.uploads() && !uploaded_there && store.areas.object_count() > 0 {
+        if now.uploads() && !uploaded_there && store.object_count() > 0 {
             log::warn!(
                 "only what is published from now on is uploaded; to send what is here already, \
                  run `digestfs push --all`"
@@ -119,7 +119,7 @@ pub(super) fn config(globals: &Globals, key: Option<&str>, value: Option<&str>) 
         }
         return Ok(YES);
     }
-    let config = globals.cache()?.store.settings.get();
+    let config = globals.cache()?.store.config();
     let show = |key: &str| -> Result<String> {
         Ok(match config.get(key)? {
             Value::Null => "none".to_owned(),
@@ -148,10 +148,7 @@ pub(super) fn config(globals: &Globals, key: Option<&str>, value: Option<&str>) 
 
 pub(super) fn push(globals: &Globals, all: bool) -> Result<u8> {
     let access = Access::for_transfer(globals)?;
-    if all {
-        access.request(Request::QueueAll, &())?;
-    }
-    access.request(Request::Push, &Bar::new("uploading"))?;
-    access.request(Request::ReportFailures, &())?;
+    access.request(Push { all }, &Bar::new("uploading"))?;
+    access.ask(ReportFailures {})?;
     Ok(YES)
 }

@@ -11,7 +11,7 @@ use clap::{Args, Parser, Subcommand, ValueEnum};
 
 use super::locator::Locator;
 use crate::id::Name;
-use crate::namespace::{SaveKey, Space};
+use crate::names::{SaveKey, Space};
 use crate::units::{parse_size, parse_time};
 
 const AFTER_HELP: &str = "\
@@ -72,7 +72,7 @@ pub(super) enum Command {
         credentials: bool,
     },
 
-    /// Serve a mount for its keeper, which starts this
+    /// Serve a mount for its supervisor, which starts this
     #[command(hide = true)]
     Worker { mount_point: PathBuf },
 
@@ -386,6 +386,9 @@ pub(super) struct Put {
     /// Fail, and set no name, unless the archive itself hashes to this
     #[arg(long, value_name = "HEX", requires = "tar")]
     pub archive_sha256: Option<Locator>,
+    /// Also upload each file and directory of a tree under its own digest, for tools that ask for them so
+    #[arg(long)]
+    pub loose: bool,
     /// Leave the upload to a mount, a server or `push`
     #[arg(long)]
     pub no_wait: bool,

@@ -16,13 +16,13 @@ use super::restore::Taken;
 use super::save::save_as;
 use super::search::Search;
 use super::{Globals, YES, complain, output};
-use crate::cache::SaveRequest;
+use crate::cache::requests::LockKey;
 use crate::error::{Error, ErrorKind};
-use crate::namespace::SaveKey;
+use crate::files::save::{Exclusions, Restore, read_manifest};
+use crate::names::SaveKey;
+use crate::pack::{Input, Manifest};
 use crate::store::IfAbsent;
-use crate::transfer::save::{Exclusions, Restore, read_manifest};
-use crate::tree::save::{Input, Manifest};
-use crate::{clock, seam};
+use crate::{clock, failpoint};
 
 /// For another job that is making the same key.
 const MAX_WAIT: Duration = Duration::from_secs(600);
@@ -154,12 +154,12 @@ fn look_up(
 fn claim_key(globals: &Globals, key: &SaveKey, deadline: SystemTime) -> (Option<Access>, bool) {
     let Ok(access) = Access::open(globals, IfAbsent::Fail) else { return (None, false) };
     let (began, mut has_waited) = (Instant::now(), false);
-    while access.confirms(SaveRequest::Claim(key.clone()), true).is_ok_and(|is_free| !is_free)
+    while access.ask(LockKey { key: key.clone() }).is_ok_and(|is_free| !is_free)
         && clock::now() < deadline
     {
         if !std::mem::replace(&mut has_waited, true) {
             output::note(format_args!("digestfs: waiting for the job that is making {key}"));
-            seam::reach("key-awaited");
+            failpoint::reach("key-awaited");
         }
         thread::sleep(
             (began.elapsed() / 8).clamp(Duration::from_millis(5), Duration::from_millis(250)),

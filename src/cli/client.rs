@@ -1,7 +1,6 @@
 //! A cache as reached through a mount, by any user that it admits.
 
-use std::ffi::OsString;
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::{self, BufWriter, Read, Write};
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -9,27 +8,33 @@ use std::sync::Arc;
 use rustix::fs::{FallocateFlags, fallocate};
 use rustix::io::Errno;
 use rustix::ioctl::{Updater, ioctl};
+use serde::de::DeserializeOwned;
 use tempfile::NamedTempFile;
 
-use crate::cache::{Request, Response, missing};
+use crate::cache::missing;
+use crate::cache::requests::{Fetch, Request};
 use crate::daemon::TableEntry;
 use crate::digest::{Blob, Digest};
 use crate::error::{Context, Error, Result, err};
-use crate::fs::{
-    COMMAND_PREFIX, CONTROL_BUFFER, CONTROL_IOCTL, CONTROL_VERSION, ControlReply, ControlRequest,
-};
-use crate::store::Origin;
-use crate::transfer::{Sink, Source, Verified};
+use crate::files::{Sink, Source, Verified};
+use crate::mount::{COMMAND_PREFIX, CONTROL_BUFFER, CONTROL_IOCTL, ControlReply, ControlRequest};
+use crate::store::{FORMAT, OTHER_FORMAT, Origin};
 use crate::tree::{Directory, MAX_MESSAGE};
 
 pub(super) struct Client {
     pub mount: TableEntry,
+    pub is_read_only: bool,
     /// The mount's root. Holds and batches belong to this handle.
     root: File,
 }
 
 impl Client {
     pub fn connect(mount: TableEntry) -> Result<Self> {
+        let client = Self::open(mount)?;
+        Ok(Self { is_read_only: client.send(&ControlRequest::Hello)?, ..client })
+    }
+
+    fn open(mount: TableEntry) -> Result<Self> {
         let mount_point = &mount.mount_point;
         let root = File::open(mount_point).cannot(|| format!("open the mount {mount_point:?}"));
         let root = root.map_err(|error| match error.errno() {
@@ -37,7 +42,7 @@ impl Client {
             Some(libc::ENOTCONN) => error.cure("its daemon has died, so mount it again"),
             _ => error,
         })?;
-        Ok(Self { mount, root })
+        Ok(Self { mount, root, is_read_only: false })
     }
 
     /// Whether its daemon still runs. The kernel never answers a `statfs` itself.
@@ -45,7 +50,7 @@ impl Client {
         !matches!(rustix::fs::fstatfs(&self.root), Err(Errno::NOTCONN | Errno::CONNABORTED))
     }
 
-    fn send(&self, request: &ControlRequest) -> Result<Response> {
+    fn send<T: DeserializeOwned>(&self, request: &ControlRequest) -> Result<T> {
         let mount_point = &self.mount.mount_point;
         let json = match self.exchange(request) {
             Err(Errno::NOTTY) => {
@@ -54,15 +59,24 @@ impl Client {
                     "{mount_point:?} serves a single tree; give --store a mount of the whole cache"
                 ));
             }
-            Err(Errno::INVAL) if !matches!(request, ControlRequest::Hello) => {
-                return Err(self.too_old());
+            Err(Errno::INVAL) => {
+                let process = self
+                    .mount
+                    .started_by()
+                    .map_or(String::new(), |pid| format!(", process {pid},"));
+                let error = err!(
+                    Invalid,
+                    "the daemon of {mount_point:?}{process} is not of this program's format {FORMAT}; use the digestfs \
+                     that it runs, or stop it and start it again with this one"
+                );
+                return Err(error.with_errno(OTHER_FORMAT));
             }
             Err(Errno::NOTCONN | Errno::CONNABORTED) => {
                 return Err(err!(Io, "the daemon of {mount_point:?} has ended; mount it again"));
             }
             json => json.cannot(|| format!("ask the mount {mount_point:?}"))?,
         };
-        let reply: ControlReply =
+        let reply: ControlReply<T> =
             serde_json::from_slice(&json).cannot(|| format!("understand {mount_point:?}"))?;
         reply.map_err(|(kind, message)| Error::new(kind, message))
     }
@@ -72,7 +86,8 @@ impl Client {
         let mut reply = Vec::new();
         for request in std::iter::once(request).chain(std::iter::repeat(&ControlRequest::More)) {
             let mut buffer = [0; CONTROL_BUFFER];
-            serde_json::to_writer(&mut buffer[..], request).map_err(|_| Errno::TOOBIG)?;
+            serde_json::to_writer(&mut buffer[..], &(FORMAT, request))
+                .map_err(|_| Errno::TOOBIG)?;
             // SAFETY: the opcode says that the kernel reads and writes one buffer of exactly this size.
             unsafe { ioctl(&self.root, Updater::<CONTROL_IOCTL, _>::new(&mut buffer)) }?;
             let end = buffer.iter().position(|&byte| byte == 0);
@@ -84,32 +99,13 @@ impl Client {
         Ok(reply)
     }
 
-    /// Fails for a daemon of the first release.
-    pub fn hello(&self) -> Result<Response> {
-        self.send(&ControlRequest::Hello)
-    }
-
-    fn too_old(&self) -> Error {
-        let (version, pid) = match self.hello() {
-            Ok(Response::Hello { version, pid, .. }) => (version, Some(pid)),
-            _ => (1, self.mount.started_by()),
-        };
-        err!(
-            Invalid,
-            "the daemon of {:?}{} has version {version} of the control protocol, and this command \
-             needs {CONTROL_VERSION}; restart it with this release",
-            self.mount.mount_point,
-            pid.map_or(String::new(), |pid| format!(", process {pid},")),
-        )
-    }
-
-    pub fn request(&self, request: Request) -> Result<Response> {
-        self.send(&ControlRequest::Cache(request))
+    pub fn request<R: Request>(&self, request: R) -> Result<R::Reply> {
+        self.send(&ControlRequest::Cache(request.into()))
     }
 
     pub fn import(&self, keep_all: bool) -> Result<Self> {
-        let import = Self::connect(self.mount.clone())?;
-        import.send(&ControlRequest::Begin { keep_all }).map(|_| import)
+        let import = Self::open(self.mount.clone())?;
+        import.send(&ControlRequest::Begin { keep_all }).map(|()| import)
     }
 
     /// With room for `size` bytes, so that what cannot fit is refused before anything is evicted.
@@ -137,7 +133,7 @@ impl Client {
         let mut opened = File::open(&path);
         if opened.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::NotFound) {
             // A lookup there takes an outage for a miss, and a command must not.
-            self.request(Request::Hold(digest.into()))?;
+            self.request(Fetch { id: digest.into(), holds: true })?;
             opened = File::open(&path);
         }
         match opened {
@@ -145,18 +141,11 @@ impl Client {
             opened => opened.cannot(|| format!("open {path:?}")),
         }
     }
-
-    pub fn ref_names(&self) -> Result<Vec<OsString>> {
-        let refs = self.mount.mount_point.join("refs");
-        let names = fs::read_dir(&refs)
-            .and_then(|entries| entries.map(|entry| Ok(entry?.file_name())).collect());
-        names.cannot(|| format!("list {refs:?}"))
-    }
 }
 
 impl Sink for Client {
     fn reuse(&self, digest: Digest, origin: Origin) -> Result<bool> {
-        Ok(matches!(self.send(&ControlRequest::Reuse { digest, origin })?, Response::Found(true)))
+        self.send(&ControlRequest::Reuse { digest, origin })
     }
 
     fn add(
@@ -174,22 +163,19 @@ impl Sink for Client {
         io::copy(content, &mut writer).and_then(|_| writer.flush()).cannot(|| self.copying())?;
         // Before the close, which would sync this one file alone.
         let name = scratch.path().file_name().unwrap_or_default().to_owned();
-        match self.send(&ControlRequest::Adopt { name, origin, expected })? {
-            Response::Stored(blob) => Ok(blob),
-            other => Err(other.unexpected()),
-        }
+        self.send(&ControlRequest::Adopt { name, origin, expected })
     }
 
-    fn has_room(&self, size: u64) -> bool {
+    fn has_space(&self, size: u64) -> bool {
         rustix::fs::fstatvfs(&self.root).is_ok_and(|space| space.f_bavail * space.f_frsize > size)
     }
 
-    fn make_room(&self, size: u64) -> Result<()> {
+    fn make_space(&self, size: u64) -> Result<()> {
         self.commit().and_then(|()| self.scratch_file(size)).map(drop)
     }
 
     fn commit(&self) -> Result<()> {
-        self.send(&ControlRequest::Commit).map(drop)
+        self.send(&ControlRequest::Commit)
     }
 }
 

@@ -13,8 +13,9 @@ use super::access::Access;
 use super::args::Tool;
 use super::{Globals, YES, output};
 use crate::backoff::Backoff;
-use crate::cache::{Grant, Request, Response, ToolRequest};
-use crate::seam;
+use crate::cache::Grant;
+use crate::cache::requests::{GetToken, RenewToken};
+use crate::failpoint;
 use crate::store::IfAbsent;
 
 const BY_VARIABLES: [Tool; 6] =
@@ -23,11 +24,12 @@ const BY_VARIABLES: [Tool; 6] =
 type Variables = Vec<(&'static str, OsString)>;
 
 fn grant(globals: &Globals, if_absent: IfAbsent, read_only: bool, renew: bool) -> Result<Grant> {
-    let request = Request::Tool(ToolRequest::Token { read_only, renew });
-    let grant = match Access::open(globals, if_absent)?.request(request, &())? {
-        Response::Grant(grant) => grant,
-        other => return Err(other.unexpected().into()),
-    };
+    let access = Access::open(globals, if_absent)?;
+    let grant = if renew {
+        access.ask(RenewToken { read_only })
+    } else {
+        access.ask(GetToken { read_only })
+    }?;
     // `env` asks again while there is no server.
     if grant.read_only && !read_only && (grant.server.is_some() || if_absent == IfAbsent::Create) {
         log::warn!("this is read-only, since the mount has no --trust-users");
@@ -115,7 +117,7 @@ impl Server {
         let mut backoff = Backoff::new(Duration::from_secs(2));
         loop {
             match Self::look(globals, read_only) {
-                Err(_) if backoff.wait() => seam::reach("no-server-yet"),
+                Err(_) if backoff.wait() => failpoint::reach("no-server-yet"),
                 found => return found,
             }
         }

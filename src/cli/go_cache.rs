@@ -6,12 +6,13 @@ use std::path::PathBuf;
 
 use super::access::Access;
 use super::{Globals, YES};
-use crate::cache::{Body, Origin, Request, Response, ToolRequest};
+use crate::cache::Body;
+use crate::cache::requests::{GetKey, SetKey};
 use crate::digest::{Blob, CHUNK, Digest};
 use crate::error::Result;
 use crate::go::{self, Keys};
-use crate::namespace::ToolKey;
-use crate::store::{IfAbsent, object_path};
+use crate::names::ToolKey;
+use crate::store::{IfAbsent, Origin, object_path};
 
 struct Reached {
     access: Access,
@@ -22,7 +23,10 @@ pub(super) fn go_cache(globals: &Globals, read_only: bool) -> anyhow::Result<u8>
     let access = Access::open(globals, IfAbsent::Create)
         .inspect_err(|error| log::warn!("Go gets no cache: {error:#}"));
     let cache = access.ok().map(|access| {
-        let ask = || access.request(Request::Tool(ToolRequest::MayWrite), &());
+        if let Access::Direct(cache, _) = &access {
+            cache.store.syncs.share();
+        }
+        let ask = || access.ask(SetKey { entry: None });
         let may_write = !read_only
             && ask().inspect_err(|error| log::warn!("Go only reads the cache: {error}")).is_ok();
         Reached { access, may_write }
@@ -35,20 +39,17 @@ pub(super) fn go_cache(globals: &Globals, read_only: bool) -> anyhow::Result<u8>
 
 impl Keys for Reached {
     fn get(&self, key: ToolKey) -> Result<Option<Body>> {
-        match self.access.request(Request::Tool(ToolRequest::Get(key)), &())? {
-            Response::Body(body) => Ok(body),
-            other => Err(other.unexpected()),
-        }
+        self.access.ask(GetKey { key })
     }
 
     fn put(&self, key: ToolKey, mut body: &File, blob: Blob) -> Result<bool> {
         if self.may_write {
             let import = self.access.import(false)?;
-            if !import.reuse(blob.digest, Origin::Name)? {
-                import.add(&mut body, Some(blob.size), Origin::Name, Some(blob.digest))?;
+            if !import.reuse(blob.digest, Origin::Part)? {
+                import.add(&mut body, Some(blob.size), Origin::Part, Some(blob.digest))?;
             }
             import.commit()?;
-            self.access.request(Request::Tool(ToolRequest::Put(key, blob)), &())?;
+            self.access.ask(SetKey { entry: Some((key, blob.digest)) })?;
         }
         Ok(self.may_write)
     }

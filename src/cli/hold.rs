@@ -10,8 +10,9 @@ use crossbeam_channel::{Receiver, RecvTimeoutError, bounded};
 use super::access::Access;
 use super::locator::Locator;
 use super::output::Bar;
+use super::resolve::Reach;
 use super::{Globals, child};
-use crate::cache::Request;
+use crate::cache::requests::Fetch;
 use crate::id::Id;
 use crate::store::IfAbsent;
 
@@ -22,12 +23,12 @@ const LAST_CHECK: Duration = Duration::from_secs(1);
 pub(super) fn hold(globals: &Globals, ids: &[Locator], command: &[OsString]) -> Result<u8> {
     let access = Access::open(globals, IfAbsent::Fail)?;
     let bar = Bar::new("fetching");
-    let (resolver, mut held) = (access.resolver(false), Vec::new());
+    let mut held = Vec::new();
     for id in ids {
         // A path into a tree works only while all of the tree is there.
-        let whole = resolver.find(id)?.whole;
+        let whole = access.locate(id, Reach::Remote)?.whole;
         if held.last() != Some(&whole) {
-            access.request(Request::Hold(whole), &bar)?;
+            access.request(Fetch { id: whole, holds: true }, &bar)?;
             held.push(whole);
         }
     }
@@ -66,7 +67,7 @@ fn keep(globals: &Globals, mut access: Access, ids: &[Id], ended: &Receiver<()>)
                     _ => return,
                 }
             };
-            let outcomes = ids.iter().map(|&id| access.request(Request::Hold(id), &()));
+            let outcomes = ids.iter().map(|&id| access.ask(Fetch { id, holds: true }));
             let lost = outcomes.filter_map(Result::err);
             let lost = lost.inspect(|error| log::warn!("no longer held: {error}")).count();
             log::warn!("{} of {} held again", ids.len() - lost, ids.len());

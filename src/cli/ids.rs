@@ -10,7 +10,7 @@ use super::args::Ids;
 use super::locator::Locator;
 
 /// Room for a digest and the longest path, escaped.
-const LONGEST_LINE: u64 = 16 << 10;
+const MAX_LINE: u64 = 16 << 10;
 
 impl Ids {
     /// Reads them all first, so that a bad one stops the command before it has done anything.
@@ -31,12 +31,12 @@ fn read_lines(mut input: impl BufRead, ids: &mut Vec<Locator>) -> Result<()> {
     for number in 1.. {
         let mut line = Vec::new();
         match (&mut input)
-            .take(LONGEST_LINE)
+            .take(MAX_LINE)
             .read_until(b'\n', &mut line)
             .context("cannot read standard input")?
         {
             0 => break,
-            read if read as u64 == LONGEST_LINE => {
+            read if read as u64 == MAX_LINE => {
                 bail!(
                     "standard input, line {number}: longer than the limit of 16 KiB; give one ID a line"
                 )

@@ -11,12 +11,12 @@ use super::access::Access;
 use super::args::Subject;
 use super::{Globals, output};
 use crate::daemon;
+use crate::files::save::{Exclusions, Index, Inputs, Pattern, Selection, Tracked, Workspace};
 use crate::id::Id;
-use crate::namespace::SaveKey;
+use crate::names::SaveKey;
 use crate::os::real_path;
+use crate::pack::Input;
 use crate::store::indexes;
-use crate::transfer::save::{Exclusions, Index, Inputs, Pattern, Selection, Tracked, Workspace};
-use crate::tree::save::Input;
 
 pub(super) struct Job<'a> {
     pub subject: &'a Subject,

@@ -7,8 +7,8 @@ use anyhow::Result;
 use super::access::Access;
 use super::args::Key;
 use super::{Globals, YES, output};
-use crate::cache::{Request, Response, SaveRequest, ToolRequest};
-use crate::namespace::{Space, ToolKey};
+use crate::cache::requests::{ListKeys, RemoveKey};
+use crate::names::Space;
 use crate::store::IfAbsent;
 use crate::units::{age, size};
 
@@ -17,30 +17,16 @@ pub(super) fn key(globals: &Globals, command: Key) -> Result<u8> {
     let (prefix, space) = match command {
         Key::Ls { prefix, space } => (prefix, space.space),
         Key::Rm { key, space } => {
-            match space.space.as_str() {
-                Space::SAVES => access.about_saves(SaveRequest::Remove(key.parse()?), true)?,
-                space => access
-                    .request(Request::Tool(ToolRequest::Remove(ToolKey::new(space, &key)?)), &())?,
-            };
-            return Ok(YES);
+            return Ok(access.ask(RemoveKey { space: space.space, key }).map(|()| YES)?);
         }
-    };
-    let list = |shard| {
-        Request::Tool(ToolRequest::List { space: space.clone(), prefix: prefix.clone(), shard })
-    };
-    let requests = match space.as_str() {
-        Space::SAVES => vec![Request::Save {
-            request: SaveRequest::List { prefix: prefix.clone() },
-            local: true,
-        }],
-        _ => (0..=u8::MAX).map(list).collect(),
     };
     let mut keys = Vec::new();
-    for request in requests {
-        match access.request(request, &())? {
-            Response::Keys(listed) => keys.extend(listed),
-            other => return Err(other.unexpected().into()),
-        }
+    for shard in 0..=if space.as_str() == Space::SAVES { 0 } else { u8::MAX } {
+        keys.extend(access.ask(ListKeys {
+            space: space.clone(),
+            prefix: prefix.clone(),
+            shard,
+        })?);
     }
     keys.sort_by(|a, b| a.key.cmp(&b.key));
     let mut out = output::stdout();

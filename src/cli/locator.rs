@@ -4,11 +4,11 @@ use std::ffi::{OsStr, OsString};
 use std::fmt;
 use std::path::{Path, PathBuf};
 
+use crate::cache::requests::Link;
 use crate::daemon::{self, TableEntry};
 use crate::digest::Digest;
 use crate::error::Result;
-use crate::id::Id;
-use crate::namespace::{NameKey, Namespace};
+use crate::id::{Id, Name};
 
 #[derive(Clone)]
 pub(super) enum Locator {
@@ -27,7 +27,7 @@ pub(super) struct Route {
 
 #[derive(Clone)]
 pub(super) enum Start {
-    Name(NameKey),
+    Name(Link),
     Tree(Digest),
 }
 
@@ -78,8 +78,8 @@ const TOP: [&str; 5] = ["by-digest", "exec", "trees", "pins", "refs"];
 fn start_of(parts: &[&OsStr]) -> Option<Start> {
     let [directory, name, ..] = parts else { return None };
     Some(match directory.to_str()? {
-        "pins" => Start::Name(Namespace::PINS.key(name)?),
-        "refs" => Start::Name(Namespace::REFS.key(name)?),
+        "pins" => Start::Name(Link::Pin(Name::new(*name).ok()?)),
+        "refs" => Start::Name(Link::Ref(Name::new(*name).ok()?)),
         "trees" => Start::Tree(Digest::from_hex(name.to_str()?.to_ascii_lowercase())?),
         _ => return None,
     })

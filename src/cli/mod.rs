@@ -38,12 +38,10 @@ use clap::{CommandFactory, FromArgMatches};
 use args::{Cli, Command};
 
 use crate::cache::Cache;
+use crate::cache::requests::Link;
 use crate::daemon;
 use crate::error::{Error, ErrorKind, shorten};
 use crate::store::IfAbsent;
-use crate::wait::Wait;
-
-const WAIT: Wait = Wait::COMMAND;
 
 const YES: u8 = 0;
 const NO: u8 = 1;
@@ -160,7 +158,7 @@ fn run(Cli { store, json, command }: Cli) -> Result<u8> {
         &Globals { store: store.filter(|store| !store.is_empty()).map(PathBuf::from), json };
     match command {
         Command::Mount(arguments) => mount::mount(globals, arguments),
-        Command::Unmount { mount_point } => Ok(daemon::unmount(&mount_point).map(|()| YES)?),
+        Command::Unmount { mount_point } => mount::unmount(&mount_point),
         Command::Reload { mount_point, credentials } => {
             Ok(daemon::reload(&mount_point, credentials).map(|()| YES)?)
         }
@@ -185,7 +183,7 @@ fn run(Cli { store, json, command }: Cli) -> Result<u8> {
         Command::Fetch(ids) => objects::fetch(globals, &ids.read()?),
         Command::Hold { ids, command } => hold::hold(globals, &ids.read()?, &command),
         Command::Pin { name, id, ttl } => names::pin(globals, name.name, &id, ttl.ttl),
-        Command::Unpin(name) => names::unpin(globals, name.name),
+        Command::Unpin(name) => names::remove(globals, Link::Pin(name.name)),
         Command::Ref(command) => names::reference(globals, command),
         Command::Gc { max_size, max_age, dry_run } => {
             admin::collect(globals, &crate::GcOptions { max_size, max_age, dry_run })

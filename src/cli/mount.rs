@@ -9,9 +9,9 @@ use nix::unistd::{Group, User, getuid, initgroups, setgid, setuid};
 use super::access::Access;
 use super::args::{Mount, Serve};
 use super::{Globals, YES, output};
-use crate::cache::Owner;
 use crate::daemon::{self, Addresses, MountOptions};
-use crate::{fs, overlay};
+use crate::tree::Owner;
+use crate::{erofs, mount, store};
 
 pub(super) fn mount(globals: &Globals, arguments: Mount) -> Result<u8> {
     if arguments.fake {
@@ -25,19 +25,19 @@ pub(super) fn mount(globals: &Globals, arguments: Mount) -> Result<u8> {
     }
     arguments.setuid.as_deref().map(become_user).transpose()?;
     if arguments.kernel {
-        overlay::check_support()?;
+        erofs::check_support()?;
     } else if daemon::is_detached() {
         daemon::leave_parent();
     } else if !arguments.foreground {
         return Ok(daemon::spawn_detached()?);
     }
-    let resolve = |id| anyhow::Ok(Access::to(globals.cache()?).resolve(id)?.digest());
+    let resolve = |id| anyhow::Ok(Access::to(globals.cache()?).fetched(id)?.digest());
     let tree = arguments.tree.as_ref().map(resolve).transpose()?;
     // Like mount(8), drop the labels where the kernel would refuse them.
     let has_selinux = Path::new("/sys/fs/selinux/enforce").exists();
     let options = MountOptions {
         mount_point: arguments.mount_point,
-        fs: fs::Options {
+        fs: mount::Options {
             read_only: arguments.read_only || tree.is_some(),
             bazel: arguments.bazel,
             tree,
@@ -62,6 +62,21 @@ pub(super) fn mount(globals: &Globals, arguments: Mount) -> Result<u8> {
             &output::Bar::new("checking"),
         )?,
         None => daemon::keep(&globals.store_path()?, options)?,
+    }
+    Ok(YES)
+}
+
+pub(super) fn unmount(mount_point: &Path) -> Result<u8> {
+    let mount = daemon::mount_at(mount_point)?.filter(|mount| mount.has_daemon);
+    daemon::unmount(mount_point)?;
+    // A job's host may be gone a moment later, and its queue with it.
+    if let Some(mount) = mount
+        && let Ok(queued @ 1..) = store::count_queued_uploads(&mount.store)
+    {
+        log::warn!(
+            "{queued} uploads are still queued in {:?}; `digestfs push` sends them",
+            mount.store
+        );
     }
     Ok(YES)
 }

@@ -11,11 +11,11 @@ use super::args::Ref;
 use super::locator::Locator;
 use super::output::{self, Bar};
 use super::{Globals, YES};
-use crate::cache::{Condition, NameWrite, Request, Response};
+use crate::cache::Condition;
+use crate::cache::requests::{GetName, Link, ListRefs, RemoveName, SetName};
 use crate::clock;
 use crate::error::err;
 use crate::id::Name;
-use crate::namespace::{NameKey, Namespace};
 use crate::store::{IfAbsent, Record};
 
 pub(super) fn pin(
@@ -24,15 +24,23 @@ pub(super) fn pin(
     id: &Locator,
     ttl: Option<Duration>,
 ) -> Result<u8> {
-    change(globals, |access| {
-        let (key, target) =
-            (NameKey::new(Namespace::PINS, name), access.resolver(false).fetched(id)?);
-        Ok(Request::WriteName(NameWrite { key, target, ttl, condition: Condition::None }))
-    })
+    let access = Access::open(globals, IfAbsent::Fail)?;
+    let request = SetName {
+        link: Link::Pin(name),
+        target: access.fetched(id)?,
+        ttl,
+        condition: Condition::None,
+    };
+    access.request(request, &Bar::new("fetching"))?;
+    access.settle();
+    Ok(YES)
 }
 
-pub(super) fn unpin(globals: &Globals, name: Name) -> Result<u8> {
-    change(globals, |_| Ok(Request::RemoveName(NameKey::new(Namespace::PINS, name))))
+pub(super) fn remove(globals: &Globals, link: Link) -> Result<u8> {
+    let access = Access::open(globals, IfAbsent::Fail)?;
+    access.ask(RemoveName { link })?;
+    access.settle();
+    Ok(YES)
 }
 
 pub(super) fn reference(globals: &Globals, command: Ref) -> Result<u8> {
@@ -44,35 +52,18 @@ pub(super) fn reference(globals: &Globals, command: Ref) -> Result<u8> {
                 None if if_absent => Condition::Absent,
                 None => Condition::None,
             };
-            let (key, target) = (NameKey::new(Namespace::REFS, name.name), access.resolve(&id)?);
-            let write = NameWrite { key: key.clone(), target, ttl: ttl.ttl, condition };
-            access.request(Request::WriteName(write), &Bar::new("fetching"))?;
-            let sent = if no_wait { Ok(()) } else { access.upload(&[], &[key]) };
+            let (link, target) = (Link::Ref(name.name), access.fetched(&id)?);
+            access.request(
+                SetName { link: link.clone(), target, ttl: ttl.ttl, condition },
+                &Bar::new("fetching"),
+            )?;
+            let sent = if no_wait { Ok(()) } else { access.upload(&[], &[link.key()]) };
             access.settle();
             Ok(sent.map(|()| YES)?)
         }
-        Ref::Rm(name) => {
-            change(globals, |_| Ok(Request::RemoveName(NameKey::new(Namespace::REFS, name.name))))
-        }
+        Ref::Rm(name) => remove(globals, Link::Ref(name.name)),
         Ref::Get(name) => get(globals, &name.name),
         Ref::Ls => list(globals),
-    }
-}
-
-fn change(globals: &Globals, request: impl FnOnce(&Access) -> Result<Request>) -> Result<u8> {
-    let access = Access::open(globals, IfAbsent::Fail)?;
-    access.request(request(&access)?, &Bar::new("fetching"))?;
-    access.settle();
-    Ok(YES)
-}
-
-fn read(access: &Access, name: &Name, local: bool) -> Result<Option<Record>> {
-    match access.request(
-        Request::ReadName { key: NameKey::new(Namespace::REFS, name.clone()), local },
-        &(),
-    )? {
-        Response::Name(record) => Ok(record),
-        _ => Ok(None),
     }
 }
 
@@ -83,8 +74,9 @@ fn describe(name: &Name, record: &Record) -> serde_json::Value {
 
 fn get(globals: &Globals, name: &Name) -> Result<u8> {
     let access = Access::open(globals, IfAbsent::Fail)?;
-    let record =
-        read(&access, name, false)?.ok_or_else(|| err!(Missing, "there is no ref \"{name}\""))?;
+    let record = access
+        .ask(GetName { link: Link::Ref(name.clone()), local: false })?
+        .ok_or_else(|| err!(Missing, "there is no ref \"{name}\""))?;
     if globals.json {
         output::print_json(&describe(name, &record))?;
     } else {
@@ -95,12 +87,8 @@ fn get(globals: &Globals, name: &Name) -> Result<u8> {
 }
 
 fn list(globals: &Globals) -> Result<u8> {
-    let access = Access::open(globals, IfAbsent::Fail)?;
-    let mut refs = Vec::new();
-    for name in access.ref_names()? {
-        let name = Name::new(name)?;
-        refs.extend(read(&access, &name, true)?.map(|record| (name, record)));
-    }
+    let mut refs = Access::open(globals, IfAbsent::Fail)?.ask(ListRefs {})?;
+    refs.sort_by(|one, other| one.0.cmp(&other.0));
     let mut out = output::stdout();
     if globals.json {
         output::json_line(

@@ -12,13 +12,15 @@ use serde_json::json;
 use super::access::Access;
 use super::locator::Locator;
 use super::output::{self, Bar};
+use super::resolve::{Found, Reach};
 use super::{Globals, NO, YES, complain};
-use crate::cache::{Listed, Request, Response};
+use crate::cache::Listed;
+use crate::cache::requests::{Fetch, HasTrouble, ListObjects};
 use crate::error::ErrorKind;
 use crate::id::Id;
 use crate::progress::Progress;
 use crate::store::IfAbsent;
-use crate::{parallel, transfer};
+use crate::{files, parallel};
 
 pub(super) fn get(
     globals: &Globals,
@@ -28,9 +30,9 @@ pub(super) fn get(
 ) -> Result<u8> {
     let destination = destination.filter(|path| path.as_os_str() != "-");
     // First, while no descriptor is one of the store's.
-    let stream = destination.as_deref().map(transfer::open_descriptor).transpose()?.flatten();
+    let stream = destination.as_deref().map(files::open_descriptor).transpose()?.flatten();
     let access = Access::open(globals, IfAbsent::Fail)?;
-    let id = access.resolver(false).fetched(id)?;
+    let id = access.fetched(id)?;
     let stdout = || io::stdout().as_fd().try_clone_to_owned().map(File::from);
     match (id, destination) {
         (Id::Object(_), _) if tar => {
@@ -41,10 +43,10 @@ pub(super) fn get(
         }
         (Id::Tree(root), destination) if tar => {
             let bar = Bar::new("archiving");
-            access.request(Request::Hold(id), &bar)?;
-            let write = |out: &File| transfer::tar::export(access.source(), root, out, &bar);
+            access.request(Fetch { id, holds: true }, &bar)?;
+            let write = |out: &File| files::tar::export(access.source(), root, out, &bar);
             let written = match (stream, destination) {
-                (None, Some(destination)) => transfer::write_whole(&destination, write),
+                (None, Some(destination)) => files::write_whole(&destination, write),
                 (stream, _) => write(&stream.map_or_else(stdout, Ok)?),
             };
             // Whoever reads it has seen enough.
@@ -57,12 +59,12 @@ pub(super) fn get(
         }
         (Id::Tree(root), Some(destination)) => {
             let bar = Bar::new("copying");
-            access.request(Request::Hold(id), &bar)?;
-            transfer::export_tree(access.source(), root, &destination, &bar)?;
+            access.request(Fetch { id, holds: true }, &bar)?;
+            files::export_tree(access.source(), root, &destination, &bar)?;
         }
         (Id::Object(digest), Some(destination)) if stream.is_none() => {
             let _bar = Bar::new("copying");
-            transfer::export_file(access.source(), digest, &destination)?;
+            files::export_file(access.source(), digest, &destination)?;
         }
         (Id::Object(digest), destination) => {
             let object = access.source().open(digest)?;
@@ -77,11 +79,14 @@ pub(super) fn get(
 
 pub(super) fn has(globals: &Globals, ids: &[Locator], local: bool) -> Result<u8> {
     let access = Access::open(globals, IfAbsent::Fail)?;
-    let resolver = access.resolver(local);
     let missing = parallel::map(access.width(), ids, |id| {
-        let is_found = match resolver.id(id) {
+        let is_found = match access.locate(id, if local { Reach::Local } else { Reach::Remote }) {
             Err(error) if error.kind() == ErrorKind::Missing => false,
-            id => access.has(id?, local)?,
+            Err(error) => return Err(error),
+            // A member may be only in the packs of its tree.
+            Ok(Found { id, whole }) => {
+                access.has(id, local)? || id != whole && access.has(whole, local)?
+            }
         };
         Ok((!is_found).then(|| id.to_string()))
     })?;
@@ -102,10 +107,7 @@ pub(super) fn has(globals: &Globals, ids: &[Locator], local: bool) -> Result<u8>
 pub(super) fn list(globals: &Globals) -> Result<u8> {
     let (access, mut out) = (Access::for_report(globals)?, output::stdout());
     for shard in 0..=u8::MAX {
-        let objects = match access.request(Request::List(shard), &())? {
-            Response::Objects(objects) => objects,
-            other => return Err(other.unexpected().into()),
-        };
+        let objects = access.ask(ListObjects { shard })?;
         for object @ Listed { digest, size, last_used } in &objects {
             match globals.json {
                 true => output::json_line(&mut out, &json!(object))?,
@@ -120,9 +122,9 @@ pub(super) fn list(globals: &Globals) -> Result<u8> {
 pub(super) fn remove(globals: &Globals, ids: &[Locator]) -> Result<u8> {
     let cache = globals.cache()?;
     let access = Access::to(cache.clone());
-    let resolver = access.resolver(true);
     // All first, since one removal may take away the way to the next.
-    let ids = Vec::from_iter(ids.iter().map(|id| resolver.id(id)));
+    let ids =
+        Vec::from_iter(ids.iter().map(|id| access.locate(id, Reach::Local).map(|found| found.id)));
     let codes = ids.into_iter().map(|id| match id.and_then(|id| cache.remove(id.digest())) {
         Ok(()) => YES,
         Err(error) if error.kind() == ErrorKind::Denied => complain(&error.into()).min(NO),
@@ -135,11 +137,9 @@ pub(super) fn fetch(globals: &Globals, ids: &[Locator]) -> Result<u8> {
     let access = Access::for_transfer(globals)?;
     let (bar, code) = (Bar::new("fetching"), AtomicU8::new(YES));
     bar.expect(ids.len() as u64);
-    let resolver = access.resolver(false);
-    let has_trouble =
-        || matches!(access.request(Request::HasTrouble, &()), Ok(Response::Found(true)));
+    let has_trouble = || access.ask(HasTrouble {}).unwrap_or(false);
     parallel::for_each(access.width(), ids, |id| {
-        match resolver.fetched(id).and_then(|id| access.request(Request::Fetch(id), &bar)) {
+        match access.fetched(id).and_then(|id| access.request(Fetch { id, holds: false }, &bar)) {
             // The rest would only fail as slowly.
             Err(error) if error.kind() == ErrorKind::Unavailable && has_trouble() => {
                 return Err(error);

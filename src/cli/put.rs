@@ -13,26 +13,26 @@ use super::access::Access;
 use super::args::Put;
 use super::output::{self, Bar};
 use super::{Globals, YES, complain};
-use crate::cache::{Condition, NameWrite, Request};
+use crate::cache::Condition;
+use crate::cache::requests::{Link, SetName};
 use crate::digest::Digest;
 use crate::error::Context;
+use crate::files::tar::Expected;
+use crate::files::{self, Sink, TreeOptions};
 use crate::id::Id;
-use crate::namespace::{NameKey, Namespace};
 use crate::parallel;
 use crate::progress::Progress;
 use crate::store::IfAbsent;
-use crate::transfer::tar::Expected;
-use crate::transfer::{self, Sink};
 
 /// Fewer files than this are published in the order given.
 const MANY: usize = 64;
 
 pub(super) fn put(globals: &Globals, arguments: &Put) -> Result<u8> {
-    let Put { expect, pin, reference, ttl, preserve, tar, archive_sha256, no_wait, paths } =
+    let Put { expect, pin, reference, ttl, preserve, tar, archive_sha256, loose, no_wait, paths } =
         arguments;
-    let names: Vec<_> = (pin.clone().map(|name| NameKey::new(Namespace::PINS, name)).into_iter())
-        .chain(reference.clone().map(|name| NameKey::new(Namespace::REFS, name)))
-        .collect();
+    let names = Vec::from_iter(
+        pin.clone().map(Link::Pin).into_iter().chain(reference.clone().map(Link::Ref)),
+    );
     if paths.len() > 1 && (expect.is_some() || archive_sha256.is_some() || !names.is_empty()) {
         bail!(
             "--expect, --archive-sha256, --pin and --ref take one PATH, not {}; run put once for each",
@@ -49,10 +49,13 @@ pub(super) fn put(globals: &Globals, arguments: &Put) -> Result<u8> {
         archive_sha256.as_ref().map(|id| access.resolve(id)).transpose()?.map(|id| id.digest());
     // The import still holds what it took, so nothing can come between publishing and naming.
     let name = |target: Id| {
-        names.iter().try_for_each(|key| {
-            let write =
-                NameWrite { key: key.clone(), target, ttl: ttl.ttl, condition: Condition::None };
-            access.request(Request::WriteName(write), &()).map(drop)
+        names.iter().try_for_each(|link| {
+            access.ask(SetName {
+                link: link.clone(),
+                target,
+                ttl: ttl.ttl,
+                condition: Condition::None,
+            })
         })
     };
 
@@ -62,9 +65,6 @@ pub(super) fn put(globals: &Globals, arguments: &Put) -> Result<u8> {
         .iter()
         .zip(&outcomes)
         .partition(|(path, _)| *tar || path.as_os_str() != "-" && path.is_dir());
-    if (*preserve || *tar) && !trees.is_empty() {
-        access.request(Request::Upgrade, &())?;
-    }
     if *preserve && !files.is_empty() {
         log::warn!("a single file has no time or mode in the cache; --preserve is for directories");
     }
@@ -90,9 +90,16 @@ pub(super) fn put(globals: &Globals, arguments: &Put) -> Result<u8> {
                     &*import,
                     path,
                     &Expected { archive, tree: expected, limit: access.capacity()? },
+                    *loose,
                     &bar,
                 )?,
-                false => transfer::import_path(&*import, path, *preserve, expected, &bar)?,
+                false => files::import_path(
+                    &*import,
+                    path,
+                    TreeOptions { preserve: *preserve, is_loose: *loose },
+                    expected,
+                    &bar,
+                )?,
             };
             import.commit().and_then(|()| name(id)).map(|()| id)
         });
@@ -110,7 +117,9 @@ pub(super) fn put(globals: &Globals, arguments: &Put) -> Result<u8> {
     if !no_wait && !stored.is_empty() {
         let ids = Vec::from_iter(stored.iter().map(|&(id, _)| id));
         code = code.max(
-            access.upload(&ids, &names).map_or_else(|error| complain(&error.into()), |()| YES),
+            access
+                .upload(&ids, &Vec::from_iter(names.iter().map(Link::key)))
+                .map_or_else(|error| complain(&error.into()), |()| YES),
         );
     }
     access.settle();
@@ -129,9 +138,9 @@ pub(super) fn put(globals: &Globals, arguments: &Put) -> Result<u8> {
 
 fn put_file(import: &dyn Sink, path: &Path, expected: Option<Digest>) -> crate::Result<Id> {
     if path.as_os_str() != "-" {
-        return transfer::import_path(import, path, false, expected, &());
+        return files::import_path(import, path, TreeOptions::default(), expected, &());
     }
-    let blob = transfer::import_file(import, &standard_input()?, expected)
+    let blob = files::import_file(import, &standard_input()?, expected)
         .map_err(|error| error.about("standard input"))?;
     Ok(blob.digest.into())
 }
@@ -140,13 +149,14 @@ fn put_archive(
     import: &dyn Sink,
     path: &Path,
     expected: &Expected,
+    is_loose: bool,
     bar: &Bar,
 ) -> crate::Result<Id> {
     let (archive, name) = match path.as_os_str() == "-" {
         true => (standard_input()?, "standard input".to_owned()),
         false => (File::open(path).cannot(|| format!("open {path:?}"))?, format!("{path:?}")),
     };
-    transfer::tar::import(import, archive, expected, bar)
+    files::tar::import(import, archive, expected, is_loose, bar)
         .map(Id::Tree)
         .map_err(|error| error.about(name))
 }

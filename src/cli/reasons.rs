@@ -9,14 +9,11 @@ use super::access::Access;
 use super::locator::Locator;
 use super::status::{describe_event, describe_holder, describe_pin};
 use super::{Globals, YES, output};
-use crate::cache::{Request, Response, Why};
+use crate::cache::{Why, requests};
 use crate::units::size;
 
 pub(super) fn pins(globals: &Globals) -> Result<u8> {
-    let pins = match Access::for_report(globals)?.request(Request::Pins, &())? {
-        Response::Pins(pins) => pins,
-        other => return Err(other.unexpected().into()),
-    };
+    let pins = Access::for_report(globals)?.ask(requests::Pins {})?;
     if globals.json {
         return Ok(output::print_json(&pins).map(|()| YES)?);
     }
@@ -43,10 +40,7 @@ fn user_name(uid: u32) -> String {
 
 pub(super) fn why(globals: &Globals, id: &Locator) -> Result<u8> {
     let access = Access::for_transfer(globals)?;
-    let why = match access.request(Request::Why(access.resolve(id)?), &())? {
-        Response::Why(why) => why,
-        other => return Err(other.unexpected().into()),
-    };
+    let why = access.ask(requests::Why { id: access.resolve(id)? })?;
     if globals.json { output::print_json(&why) } else { print_why(&why) }?;
     Ok(YES)
 }

@@ -12,13 +12,13 @@ use super::job::{Job, Key, print_save};
 use super::output::{self, Bar};
 use super::search::Search;
 use super::{Globals, NO, YES};
-use crate::cache::{Disk, SaveRequest};
+use crate::cache::requests::{CountRestore, FreeDisk, HoldPart};
 use crate::digest::Blob;
+use crate::files::Source;
+use crate::files::save::{Parts, Policy, Restore, Restored};
 use crate::id::Id;
-use crate::namespace::SaveKey;
-use crate::transfer::Source;
-use crate::transfer::save::{Parts, Policy, Restore, Restored};
-use crate::tree::save::Manifest;
+use crate::names::SaveKey;
+use crate::pack::Manifest;
 
 /// What was taken, if anything.
 #[derive(Default, Serialize)]
@@ -125,7 +125,7 @@ impl Restoring {
     ) -> crate::Result<Taken> {
         let access = search.access;
         if let (Ok(taken), false) = (&taken, self.check) {
-            let _ = access.about_saves(SaveRequest::Count(taken.stored_size), true);
+            let _ = access.ask(CountRestore { size: taken.stored_size });
             taken.id.inspect(|_| job.store_index(access));
         }
         access.settle();
@@ -155,12 +155,12 @@ impl Parts for Reach<'_> {
     }
 
     fn hold(&self, part: Blob) -> crate::Result<bool> {
-        self.access.confirms(SaveRequest::HoldPart(part), self.local)
+        self.access.ask(HoldPart { part, local: self.local })
     }
 
     fn free_disk(&self, path: &Path, bytes: u64) -> bool {
-        let request = |disk| SaveRequest::FreeDisk { disk: Disk::from(disk), bytes };
-        rustix::fs::statvfs(path)
-            .is_ok_and(|disk| self.access.confirms(request(disk), true).unwrap_or(false))
+        rustix::fs::statvfs(path).is_ok_and(|disk| {
+            self.access.ask(FreeDisk { disk: disk.into(), bytes }).unwrap_or(false)
+        })
     }
 }

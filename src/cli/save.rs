@@ -9,13 +9,14 @@ use super::job::{Job, Key, print_save};
 use super::output::{self, Bar};
 use super::search::Search;
 use super::{Globals, YES};
-use crate::cache::{Request, Response, SaveRequest};
+use crate::cache::Lookup;
+use crate::cache::requests::{CheckSpace, FindSaves, SendSave, SetSave};
 use crate::error::{ErrorKind, err};
+use crate::files::save::{Capture, Captured, Exclusions, read_manifest};
 use crate::id::Id;
-use crate::namespace::SaveKey;
+use crate::names::SaveKey;
+use crate::pack::{Manifest, unpacked_size};
 use crate::store::IfAbsent;
-use crate::transfer::save::{Capture, Captured, Exclusions, read_manifest};
-use crate::tree::save::{Manifest, unpacked_size};
 
 #[derive(Serialize)]
 pub(super) struct Saved {
@@ -54,12 +55,11 @@ pub(super) fn save_as(
                 return Err(err!(Conflict, "the key has a save already").into());
             }
         }
-        access.request(Request::Upgrade, &())?;
         let import = access.import(true)?;
         let capture = Capture {
             sink: &*import,
             source: access.source(),
-            check_room: &|bytes| match access.about_saves(SaveRequest::CheckRoom(bytes), true) {
+            check_space: &|bytes| match access.ask(CheckSpace { bytes }) {
                 Err(error) if error.kind() == ErrorKind::Full => Err(error),
                 // Without an answer, the writes will tell.
                 _ => Ok(()),
@@ -75,8 +75,7 @@ pub(super) fn save_as(
         let key = &manifest.key;
         // This save's packs may have made those whole again, here but not on the remote.
         let only_over = saving.if_absent.then(|| search.tried.into_iter().collect());
-        let name = SaveRequest::Name { save: digest, only_over };
-        let shared = access.confirms(name, false)?;
+        let shared = access.ask(SetSave { save: digest, only_over })?;
         job.store_index(access);
         // The import still keeps every part from eviction.
         if shared && !saving.no_wait {
@@ -96,18 +95,14 @@ pub(super) fn save_as(
 }
 
 fn similar_saves(access: &Access, key: &SaveKey) -> Result<Vec<Manifest>> {
-    match access.about_saves(SaveRequest::Similar(key.clone()), true)? {
-        Response::Saves { found, .. } => Ok(found
-            .into_iter()
-            .filter_map(|save| read_manifest(access.source(), save).ok())
-            .collect()),
-        other => Err(other.unexpected().into()),
-    }
+    let (found, _) =
+        access.ask(FindSaves { key: key.clone(), lookup: Lookup::Similar, local: true })?;
+    Ok(found.into_iter().filter_map(|save| read_manifest(access.source(), save).ok()).collect())
 }
 
 fn upload(access: &Access, key: &SaveKey) -> Result<()> {
     let bar = Bar::new("uploading");
-    match access.about_saves(SaveRequest::Send(key.clone()), false) {
+    match access.request(SendSave { key: key.clone() }, &bar) {
         Err(error) if error.kind() == ErrorKind::Unavailable => {
             bar.aside(|| {
                 log::warn!(
@@ -115,7 +110,7 @@ fn upload(access: &Access, key: &SaveKey) -> Result<()> {
                 )
             });
         }
-        sent => drop(sent?),
+        sent => sent?,
     }
     Ok(())
 }

@@ -3,12 +3,13 @@
 use std::collections::HashSet;
 
 use super::access::Access;
-use crate::cache::{Response, SaveRequest};
+use crate::cache::Lookup;
+use crate::cache::requests::{FindSaves, UseSave};
 use crate::digest::Digest;
 use crate::error::{Error, ErrorKind};
-use crate::namespace::SaveKey;
-use crate::transfer::save::read_manifest;
-use crate::tree::save::Manifest;
+use crate::files::save::read_manifest;
+use crate::names::SaveKey;
+use crate::pack::Manifest;
 
 /// Goes through saves until one is of use. Once the remote has failed, it is not asked again.
 pub(super) struct Search<'a> {
@@ -34,10 +35,11 @@ impl<'a> Search<'a> {
         is_prefix: bool,
         local: bool,
     ) -> crate::Result<(Vec<Digest>, Option<String>)> {
-        match self.access.about_saves(SaveRequest::Find { key: key.clone(), is_prefix }, local)? {
-            Response::Saves { found, outage } => Ok((found, outage)),
-            other => Err(other.unexpected()),
-        }
+        self.access.ask(FindSaves {
+            key: key.clone(),
+            lookup: if is_prefix { Lookup::Prefix } else { Lookup::Exact },
+            local,
+        })
     }
 
     /// The first save that `take` does not find damaged. That is told whether to ask no remote.
@@ -53,7 +55,7 @@ impl<'a> Search<'a> {
         for save in found.into_iter().filter(|&save| self.tried.insert(save)) {
             let local = self.outage.is_some();
             let attempt = || {
-                if !self.access.confirms(SaveRequest::Use(save), local)? {
+                if !self.access.ask(UseSave { save, local })? {
                     return Ok(None);
                 }
                 let manifest = read_manifest(self.access.source(), save)?;

@@ -7,16 +7,13 @@ use anyhow::Result;
 
 use super::access::Access;
 use super::{Globals, YES, output};
-use crate::cache::{Holder, Pin, Request, Response, Status};
+use crate::cache::{Holder, Pin, Status, requests};
 use crate::os::has_hung_up;
 use crate::store::{Event, EventKind, SpaceCounts};
 use crate::units::size;
 
 pub(super) fn status(globals: &Globals) -> Result<u8> {
-    let status = match Access::for_report(globals)?.request(Request::Status, &())? {
-        Response::Status(status) => status,
-        other => return Err(other.unexpected().into()),
-    };
+    let status = Access::for_report(globals)?.ask(requests::Status {})?;
     if globals.json { output::print_json(&status) } else { print_status(&status) }?;
     Ok(YES)
 }
@@ -139,10 +136,7 @@ pub(super) fn describe_holder(holder: &Holder) -> String {
 pub(super) fn events(globals: &Globals, follow: bool) -> Result<u8> {
     let (access, mut out) = (Access::for_report(globals)?, output::stdout());
     loop {
-        let events = match access.request(Request::Events, &())? {
-            Response::Events(events) => events,
-            other => return Err(other.unexpected().into()),
-        };
+        let events = access.ask(requests::Events {})?;
         for event in events {
             if globals.json {
                 output::json_line(&mut out, &event)

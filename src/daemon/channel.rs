@@ -12,7 +12,7 @@ use rustix::net::{
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-const LONGEST: usize = 128 << 10;
+const MAX_LEN: usize = 128 << 10;
 const CONTROL_SPACE: usize = rustix::cmsg_space!(ScmRights(64));
 
 /// A connected `SOCK_SEQPACKET` socket.
@@ -38,7 +38,7 @@ impl Channel {
 
     /// Fails with `UnexpectedEof` when the other end is closed.
     pub fn receive<T: DeserializeOwned>(&self) -> io::Result<(T, Vec<OwnedFd>)> {
-        let (mut json, mut space) = (vec![0; LONGEST], [MaybeUninit::uninit(); CONTROL_SPACE]);
+        let (mut json, mut space) = (vec![0; MAX_LEN], [MaybeUninit::uninit(); CONTROL_SPACE]);
         let mut control = RecvAncillaryBuffer::new(&mut space);
         let received = retry_on_intr(|| {
             recvmsg(

@@ -1,13 +1,13 @@
 //! Mounting a tree that the kernel serves, which leaves no process behind.
 
 use super::{MountOptions, mount_point};
-use crate::cache::{Cache, Owner, Parts};
+use crate::cache::Cache;
 use crate::digest::Digest;
+use crate::erofs::{Detached, Settings};
 use crate::error::Result;
-use crate::overlay::{Detached, Settings};
+use crate::failpoint;
 use crate::progress::Progress;
-use crate::seam;
-use crate::wait::Wait;
+use crate::tree::Owner;
 
 pub(crate) fn mount_in_kernel(
     cache: &Cache,
@@ -15,12 +15,12 @@ pub(crate) fn mount_in_kernel(
     options: MountOptions,
     progress: &dyn Progress,
 ) -> Result<()> {
-    let Parts { exports, owner, .. } = &*cache.parts;
-    let path = &mount_point::check(&options.mount_point, exports.store_path())?;
-    let export = exports.export(Wait::COMMAND, root, path, progress)?;
+    let store = &cache.store.root;
+    let path = &mount_point::check(&options.mount_point, store.path())?;
+    let export = cache.export(root, path, progress)?;
     let (source, owner) = (
-        exports.store_path().to_string_lossy().into(),
-        options.fs.owner.unwrap_or(Owner::read_only(*owner)),
+        store.path().to_string_lossy().into(),
+        options.fs.owner.unwrap_or(Owner::read_only(store.owner())),
     );
     let settings = Settings {
         source,
@@ -29,8 +29,8 @@ pub(crate) fn mount_in_kernel(
         labels: options.labels,
     };
     mount_point::occupy(path, || {
-        let mount = Detached::of(exports, &export, owner, path, &settings)?;
-        seam::reach("overlay-made");
+        let mount = Detached::of(cache, &export, owner, path, &settings)?;
+        failpoint::reach("overlay-made");
         mount.attach(path)
     })
 }

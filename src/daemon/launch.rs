@@ -16,7 +16,7 @@ use std::time::Duration;
 use crossbeam_channel::{Receiver, after, select_biased, unbounded};
 
 use super::channel::Channel;
-use super::protocol::{Order, Report};
+use super::protocol::{Message, Report};
 use crate::error::{Context, Error, Result, err};
 use crate::remote::is_credential;
 
@@ -44,9 +44,9 @@ pub(super) type Credentials = Vec<(String, String)>;
 #[derive(Clone)]
 pub(super) struct Launcher {
     pub program: Program,
-    /// In place of those in the keeper's environment.
+    /// In place of those in the supervisor's environment.
     pub credentials: Option<Credentials>,
-    /// Disconnected once the keeper is asked to stop, which ends every wait for a worker.
+    /// Disconnected once the supervisor is asked to stop, which ends every wait for a worker.
     pub signalled: Receiver<()>,
 }
 
@@ -102,19 +102,19 @@ impl Worker {
     }
 
     /// If it cannot hear, its reports will tell why.
-    pub fn tell(&self, order: &Order, descriptors: &[BorrowedFd]) {
-        let _ = self.channel.send(order, descriptors);
+    pub fn tell(&self, message: &Message, descriptors: &[BorrowedFd]) {
+        let _ = self.channel.send(message, descriptors);
     }
 
-    /// Gives an order, and waits until it is carried out. Gives the descriptors of the report.
+    /// Gives a message, and waits until it is carried out. Gives the descriptors of the report.
     pub fn ask(
         &mut self,
-        order: &Order,
+        message: &Message,
         descriptors: &[BorrowedFd],
-        patience: Duration,
+        timeout: Duration,
     ) -> Result<Vec<OwnedFd>> {
-        self.tell(order, descriptors);
-        match self.next_report(patience)? {
+        self.tell(message, descriptors);
+        match self.next_report(timeout)? {
             Some((Report::Prepared | Report::TakenOver | Report::Serving, descriptors)) => {
                 Ok(descriptors)
             }
@@ -124,12 +124,12 @@ impl Worker {
     }
 
     /// `None` if it has died.
-    pub fn next_report(&self, patience: Duration) -> Result<Option<(Report, Vec<OwnedFd>)>> {
+    pub fn next_report(&self, timeout: Duration) -> Result<Option<(Report, Vec<OwnedFd>)>> {
         select_biased! {
             recv(self.reports) -> report => Ok(report.ok()),
             recv(self.signalled) -> _ => Err(err!(Io, "the mount is being stopped")),
-            recv(after(patience)) -> _ => {
-                Err(err!(Stuck, "the worker, process {}, has not answered within {patience:?}", self.pid()))
+            recv(after(timeout)) -> _ => {
+                Err(err!(Stuck, "the worker, process {}, has not answered within {timeout:?}", self.pid()))
             }
         }
     }

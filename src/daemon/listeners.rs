@@ -3,11 +3,10 @@
 use std::thread;
 use std::time::Duration;
 
-use crate::cache::{Cache, Role};
+use crate::cache::Cache;
 use crate::error::{Context, Result, err};
-use crate::http::{self, Listener, Serving};
-use crate::store::ServerInfo;
-use crate::wait::Wait;
+use crate::server::{self, Listener, Serving};
+use crate::store::{Role, ServerInfo};
 
 pub(crate) struct Addresses {
     pub cache: Option<String>,
@@ -44,19 +43,15 @@ impl Addresses {
 pub(super) fn serve_tools(
     listener: Listener,
     cache: &Cache,
-    options: http::Options,
+    options: server::Options,
     pid: u32,
 ) -> Result<Serving> {
-    let http::Options { read_only, no_auth } = options;
+    let server::Options { read_only, no_auth } = options;
     let info = ServerInfo { address: listener.address, pid, read_only, no_auth };
-    let serving = http::serve(listener, cache.parts.clone(), options)?;
+    let serving = server::serve(listener, cache.clone(), options)?;
     let (store, described) = (cache.store.clone(), info.clone());
-    let describe = move || {
-        store
-            .tokens
-            .get(Wait::COMMAND, Role::Reader, false)
-            .and_then(|_| store.session.describe_server(&described))
-    };
+    let describe =
+        move || store.token(Role::Reader, false).and_then(|_| store.describe_server(&described));
     if let Err(error) = describe() {
         log::warn!("`digestfs env` will not find this server until that is cured: {error}");
         let retry = move || {

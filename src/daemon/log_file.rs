@@ -8,7 +8,7 @@ use crate::store::Store;
 
 /// Sends all output to the store's log, and gives its path. If it cannot be opened, the output is lost.
 pub(super) fn log_to(store: &Store) -> Result<Option<PathBuf>> {
-    let (log, path) = match store.session.open_log() {
+    let (log, path) = match store.open_log() {
         Ok((log, path)) => (log, Some(path)),
         Err(error) => {
             log::warn!("the daemon will log nothing: {error}");
@@ -20,7 +20,7 @@ pub(super) fn log_to(store: &Store) -> Result<Option<PathBuf>> {
 
 /// Follows the log when it has been moved aside.
 pub(super) fn reopen_log(store: &Store) {
-    let _ = store.session.open_log().map(|(log, _)| redirect_output(&log));
+    let _ = store.open_log().map(|(log, _)| redirect_output(&log));
 }
 
 fn redirect_output(to: &File) -> rustix::io::Result<()> {

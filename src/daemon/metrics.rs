@@ -15,9 +15,9 @@ use prometheus_client::registry::Registry;
 
 use crate::cache::Cache;
 use crate::error::Result;
-use crate::fs::Fs;
 use crate::fuse::Observer;
-use crate::http::{Listener, Reply, Serving, line, reply};
+use crate::mount::Fs;
+use crate::server::{Listener, Reply, Serving, line, reply};
 use crate::store::{Area, Cause, Counter, Domain, SpaceCounts};
 
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
@@ -105,7 +105,7 @@ fn metrics(registry: &Registry) -> Reply {
 
 /// A remote that is down does not stop builds, so it is mentioned but is no failure.
 fn health(cache: &Cache) -> Reply {
-    match (cache.store.presence.check_alive(), cache.upstream.trouble()) {
+    match (cache.store.check_alive(), cache.trouble()) {
         (Err(error), _) => line(StatusCode::SERVICE_UNAVAILABLE, error),
         (Ok(()), Some(_)) => line(StatusCode::OK, "ok, but the remote is failing"),
         (Ok(()), None) => line(StatusCode::OK, "ok"),
@@ -129,16 +129,16 @@ impl Collector for Readings {
         let store = &self.cache.store;
         for (name, help, counter) in COUNTERS {
             let encoder = encoder.encode_descriptor(name, help, None, MetricType::Counter)?;
-            ConstCounter::new(store.counters.get(counter)).encode(encoder)?;
+            ConstCounter::new(store.counter(counter)).encode(encoder)?;
         }
         let mut evictions =
             encoder.encode_descriptor("evictions", "Objects removed", None, MetricType::Counter)?;
         for cause in Cause::ALL {
-            let count = ConstCounter::new(store.counters.get(Counter::Removed(cause)));
+            let count = ConstCounter::new(store.counter(Counter::Removed(cause)));
             count.encode(evictions.encode_family(&[("cause", cause.name())])?)?;
         }
 
-        let spaces = store.spaces.all();
+        let spaces = store.space_counts();
         for (name, help, read) in SPACE_COUNTERS {
             let mut family = encoder.encode_descriptor(name, help, None, MetricType::Counter)?;
             for (space, counts) in &spaces {
@@ -147,26 +147,25 @@ impl Collector for Readings {
             }
         }
 
-        let space = store.limits.space().map_err(|_| fmt::Error)?;
+        let space = store.space().map_err(|_| fmt::Error)?;
         let holds = |domain| {
             store.locks.holders(domain).map(|holders| holders.len() as u64).map_err(|_| fmt::Error)
         };
-        let kernel_mounts = store.anchors.mounts().map_err(|_| fmt::Error)?.len() as u64;
-        let remote_up =
-            self.cache.upstream.is_set().then(|| self.cache.upstream.trouble().is_none().into());
+        let kernel_mounts = store.kernel_mounts().map_err(|_| fmt::Error)?.len() as u64;
+        let remote_up = self.cache.has_remote().then(|| self.cache.trouble().is_none().into());
         let gauges = [
             ("usage_bytes", "Disk used", Some(space.usage)),
             ("max_size_bytes", "The limit on disk used", space.max_size),
             ("free_bytes", "Free space on the store's filesystem", Some(space.free)),
-            ("staged_bytes", "Space reserved by writers", Some(store.limits.staged_bytes())),
-            ("objects", "Local objects", Some(store.areas.object_count())),
+            ("staged_bytes", "Space reserved by writers", Some(store.staged_bytes())),
+            ("objects", "Local objects", Some(store.object_count())),
             (
                 "holds",
                 "Holds on objects and trees",
                 Some(holds(Domain::Object)? + holds(Domain::Tree)? + kernel_mounts),
             ),
-            ("pins", "Pins and leases", Some(store.areas.entries(Area::PINS))),
-            ("upload_queue_depth", "Uploads that wait", Some(store.areas.entries(Area::Uploads))),
+            ("pins", "Pins and leases", Some(store.entries(Area::PINS))),
+            ("upload_queue_depth", "Uploads that wait", Some(store.entries(Area::Uploads))),
             ("remote_up", "Whether this mount's requests to the remote succeed", remote_up),
             (
                 "inodes",

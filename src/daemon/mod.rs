@@ -1,14 +1,12 @@
 //! The life of a mount's or a server's processes: starting, readiness, background work and stopping.
 //!
-//! A mount is a keeper and its workers. The keeper is the process that was started. It owns all that must
+//! A mount is a supervisor and its workers. The supervisor is the process that was started. It owns all that must
 //! outlast an upgrade or a crash, and answers no request. One worker serves the kernel, and with
 //! `--listen` another serves HTTP.
 
 mod background;
 mod channel;
-mod custody;
 mod detach;
-mod keeper;
 mod kernel_tree;
 mod launch;
 mod listeners;
@@ -23,11 +21,11 @@ mod reload;
 mod restarts;
 mod server;
 mod signals;
+mod state;
+mod supervisor;
 mod worker;
 
-pub(crate) use custody::MountOptions;
 pub(crate) use detach::{is_detached, leave_parent, spawn_detached};
-pub(crate) use keeper::keep;
 pub(crate) use kernel_tree::mount_in_kernel;
 pub(crate) use listeners::Addresses;
 pub(crate) use mount_point::unmount;
@@ -35,4 +33,6 @@ pub(crate) use mount_table::{TableEntry, mount_at};
 pub(crate) use reload::reload;
 pub(crate) use server::serve_http;
 pub(crate) use signals::is_ignored;
+pub(crate) use state::MountOptions;
+pub(crate) use supervisor::keep;
 pub(crate) use worker::work;

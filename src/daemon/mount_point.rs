@@ -16,7 +16,7 @@ use rustix::mount::UnmountFlags;
 use super::mount_table::{TableEntry, mount_at, mount_at_resolved, require_mount, resolve};
 use crate::backoff::Backoff;
 use crate::error::{Context, Error, Result, err};
-use crate::store::LOCK_PATIENCE;
+use crate::store::LOCK_TIMEOUT;
 use crate::store::MOUNT_POINT_MARK;
 
 const FUSERMOUNT: &str = "fusermount3";
@@ -126,7 +126,7 @@ pub(crate) fn unmount(path: &Path) -> Result<()> {
         }
     }
     let Ok(covered) = File::open(path) else { return Ok(()) };
-    let mut backoff = Backoff::new(LOCK_PATIENCE);
+    let mut backoff = Backoff::new(LOCK_TIMEOUT);
     while let Err(TryLockError::WouldBlock) = covered.try_lock() {
         if !backoff.wait() {
             return Err(err!(

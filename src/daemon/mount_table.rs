@@ -5,10 +5,10 @@ use std::fs;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 
+use crate::erofs::TREE_LAYER;
 use crate::error::{Context, Result, err};
 use crate::fuse::FILESYSTEM_TYPE;
 use crate::os::real_path;
-use crate::overlay::TREE_LAYER;
 
 #[derive(Clone)]
 pub(crate) struct TableEntry {
@@ -30,7 +30,7 @@ impl TableEntry {
     }
 
     /// The process whose command line made this mount, if that can be seen. It is for naming a daemon
-    /// of the first release, which cannot be asked.
+    /// of another format, which cannot be asked.
     pub fn started_by(&self) -> Option<u32> {
         fs::read_dir("/proc").ok()?.flatten().find_map(|process| {
             let line = fs::read(process.path().join("cmdline")).ok()?;

@@ -22,19 +22,19 @@ pub(super) fn raise_descriptor_limit() {
 
 pub(super) fn leave(cache: Cache) {
     within(CLEARING_UP, move || {
-        cache.store.uses.flush();
-        cache.store.session.leave();
+        cache.store.flush_uses();
+        cache.store.leave();
     });
 }
 
 /// Runs `work` on a thread, because it may meet a stopped process's lock, and waits only so long for it.
-pub(super) fn within(patience: Duration, work: impl FnOnce() + Send + 'static) {
+pub(super) fn within(timeout: Duration, work: impl FnOnce() + Send + 'static) {
     let (_tell, done) = bounded::<()>(0);
     let _ = thread::Builder::new().spawn(move || {
         let _tell = _tell;
         work();
     });
-    let _ = done.recv_timeout(patience);
+    let _ = done.recv_timeout(timeout);
 }
 
 /// Takes `CAP_SYS_ADMIN` from this thread, and from those that it starts. What answers a network needs none.

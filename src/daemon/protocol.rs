@@ -1,31 +1,29 @@
-//! What a keeper and its workers say to each other.
+//! What a supervisor and its workers say to each other.
 //!
-//! A keeper is never replaced, so the workers of every later release must understand these orders, and
-//! answer with these reports.
+//! A supervisor is never replaced, so these belong to the store's format. A worker of another format fails at the first, when
+//! it opens the store.
 
 use std::ffi::OsString;
 
 use serde::{Deserialize, Serialize};
 
 use crate::error::ErrorRecord;
-use crate::fs::{self, Loss};
 use crate::fuse::Terms;
-use crate::http;
+use crate::mount::{self, Loss};
+use crate::server;
 use crate::store::Seat;
 
-pub(super) const VERSION: u32 = 1;
-
 #[derive(Debug, Serialize, Deserialize)]
-pub(super) enum Order {
+pub(super) enum Message {
     /// Check all that can be checked while another worker serves. It comes with the ledger and any
     /// metrics listener, or with the HTTP listener.
     Prepare(Brief),
-    /// Read the ledger; the worker before has exited. It comes with the keeper's lock files.
+    /// Read the ledger; the worker before has exited. It comes with the supervisor's lock files.
     TakeOver {
         seat: Seat,
         loss: Loss,
     },
-    /// The point of no return. It comes with the lane and the bookmarks.
+    /// The point of no return. It comes with the lane and the in-flight table.
     ServeKernel {
         terms: Terms,
         device_number: Option<u64>,
@@ -39,7 +37,6 @@ pub(super) enum Order {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) struct Brief {
-    pub version: u32,
     pub store: OsString,
     /// Whether to log to the store once it serves.
     pub is_detached: bool,
@@ -50,8 +47,8 @@ pub(super) struct Brief {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) enum Job {
-    Kernel { mount_point: OsString, options: fs::Options },
-    Http(http::Options),
+    Kernel { mount_point: OsString, options: mount::Options },
+    Http(server::Options),
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -62,11 +59,8 @@ pub(super) enum Report {
     Serving,
     /// With each of the others, the worker exits.
     Retired,
-    /// The kernel has ended the connection, or the keeper has said [`Order::Stop`].
+    /// The kernel has ended the connection, or the supervisor has said [`Message::Stop`].
     Ended,
     StoreLost(ErrorRecord),
     Failed(ErrorRecord),
 }
-
-#[cfg(test)]
-mod tests;

@@ -1,6 +1,6 @@
 //! Both ends of `digestfs reload`.
 //!
-//! A keeper listens on an abstract socket, which needs no room on any disk. Anyone can take such a name,
+//! A supervisor listens on an abstract socket, which needs no room on any disk. Anyone can take such a name,
 //! so it ends in a random part, and each end checks the other's uid.
 
 use std::collections::BTreeSet;
@@ -23,15 +23,15 @@ use crate::fuse::Connection;
 use crate::os::has_hung_up;
 use crate::remote::is_credential;
 
-/// The keeper says this first, to admit or refuse the caller, and again at the end.
-type Verdict = Result<(), String>;
+/// The supervisor says this first, to admit or refuse the caller, and again at the end.
+type Answer = Result<(), String>;
 
 #[derive(serde::Serialize, serde::Deserialize)]
 struct Request {
     credentials: Option<Credentials>,
 }
 
-/// A request that a keeper has admitted.
+/// A request that a supervisor has admitted.
 pub(super) struct Reload {
     pub credentials: Option<Credentials>,
     caller: Channel,
@@ -44,8 +44,8 @@ impl Reload {
     }
 
     pub fn answer(self, outcome: Result<()>) {
-        let verdict: Verdict = outcome.map_err(|error| error.to_string());
-        let _ = self.caller.send(&verdict, &[]);
+        let answer: Answer = outcome.map_err(|error| error.to_string());
+        let _ = self.caller.send(&answer, &[]);
     }
 }
 
@@ -94,15 +94,15 @@ fn admit(caller: Channel, owner: u32, tell: &Sender<Reload>) -> io::Result<()> {
     let uid = socket_peercred(&caller.0)?.uid.as_raw();
     if ![0, owner, geteuid().as_raw()].contains(&uid) {
         let refusal = format!("only root and the store's owner, uid {owner}, can reload a mount");
-        return caller.send(&Verdict::Err(refusal), &[]);
+        return caller.send(&Answer::Err(refusal), &[]);
     }
-    caller.send(&Verdict::Ok(()), &[])?;
+    caller.send(&Answer::Ok(()), &[])?;
     set_socket_timeout(&caller.0, Timeout::Recv, Some(Duration::from_secs(5)))?;
     let (Request { credentials }, _) = caller.receive()?;
     tell.send(Reload { credentials, caller }).map_err(io::Error::other)
 }
 
-/// Has the keeper of the mount at `path` replace its workers, and returns once the new ones serve.
+/// Has the supervisor of the mount at `path` replace its workers, and returns once the new ones serve.
 pub(crate) fn reload(path: &Path, with_credentials: bool) -> Result<()> {
     let mount = require_mount(path)?;
     if !mount.has_daemon {
@@ -114,45 +114,48 @@ pub(crate) fn reload(path: &Path, with_credentials: bool) -> Result<()> {
     let credentials =
         with_credentials.then(|| variables.filter(|(name, _)| is_credential(name)).collect());
     let request = Request { credentials };
-    for (keeper, pid) in find_keepers(&mount)? {
-        let hear = |patience| {
-            set_socket_timeout(&keeper.0, Timeout::Recv, Some(patience))?;
-            keeper.receive::<Verdict>().map(|(verdict, _)| verdict)
+    for (supervisor, pid) in find_supervisors(&mount)? {
+        let hear = |timeout| {
+            set_socket_timeout(&supervisor.0, Timeout::Recv, Some(timeout))?;
+            supervisor.receive::<Answer>().map(|(answer, _)| answer)
         };
-        let verdict = match hear(Duration::from_secs(30)) {
-            Ok(Ok(())) => keeper.send(&request, &[]).and_then(|()| hear(Duration::from_secs(300))),
+        let answer = match hear(Duration::from_secs(30)) {
+            Ok(Ok(())) => {
+                supervisor.send(&request, &[]).and_then(|()| hear(Duration::from_secs(300)))
+            }
             // Its own mount has ended.
             Err(cause) if cause.kind() != io::ErrorKind::WouldBlock => continue,
             refusal => refusal,
         };
-        let verdict = verdict.map_err(|cause| match cause.kind() {
+        let answer = answer.map_err(|cause| match cause.kind() {
             io::ErrorKind::WouldBlock => {
                 err!(Stuck, "the keeper of {path:?}, process {pid}, does not answer; see whether it is stopped")
             }
             _ => err!(Io, "the keeper of {path:?}, process {pid}, has ended; mount it again"),
         })?;
-        return verdict.map_err(|complaint| err!(Io, "{complaint}"));
+        return answer.map_err(|complaint| err!(Io, "{complaint}"));
     }
     Err(err!(
         Invalid,
-        "no keeper of {path:?} takes reloads here; run this in its network namespace, or if it has died or is \
-         of the first release, unmount it and mount it again"
+        "no keeper of {path:?} takes reloads here; run this in its network namespace, or if it has died, \
+         unmount it and mount it again"
     ))
 }
 
 /// The sockets that are named for the mount and belong to its user, each with its process.
-fn find_keepers(mount: &TableEntry) -> Result<Vec<(Channel, i32)>> {
+fn find_supervisors(mount: &TableEntry) -> Result<Vec<(Channel, i32)>> {
     let sockets = fs::read("/proc/net/unix").cannot(|| "list the sockets in /proc")?;
     let (sockets, prefix) = (String::from_utf8_lossy(&sockets), name_prefix(mount));
     let names = sockets.lines().filter_map(|line| Some(line.split_once(" @")?.1));
     let connect = |name: &str| {
         // Another user's socket may never accept.
-        let keeper = socket(SocketFlags::NONBLOCK).ok()?;
-        net::connect(&keeper.0, &SocketAddrUnix::new_abstract_name(name.as_bytes()).ok()?).ok()?;
-        rustix::io::ioctl_fionbio(&keeper.0, false).ok()?;
-        let peer = socket_peercred(&keeper.0).ok()?;
+        let supervisor = socket(SocketFlags::NONBLOCK).ok()?;
+        net::connect(&supervisor.0, &SocketAddrUnix::new_abstract_name(name.as_bytes()).ok()?)
+            .ok()?;
+        rustix::io::ioctl_fionbio(&supervisor.0, false).ok()?;
+        let peer = socket_peercred(&supervisor.0).ok()?;
         let is_trusted = peer.uid == geteuid() || Some(peer.uid.as_raw()) == mount.mounted_by;
-        is_trusted.then_some((keeper, peer.pid.as_raw_pid()))
+        is_trusted.then_some((supervisor, peer.pid.as_raw_pid()))
     };
     // Each connection shows under its listener's name too.
     let names = BTreeSet::from_iter(names.filter(|name| name.starts_with(&prefix)));

@@ -9,9 +9,9 @@ const SOME_LIFE: Duration = Duration::from_secs(1);
 const SOME_REQUESTS: u64 = 64;
 
 const FREE_STRIKES: u32 = 3;
-pub(super) const MOST_STRIKES: u32 = 20;
+pub(super) const MAX_STRIKES: u32 = 20;
 const FIRST_PAUSE: Duration = Duration::from_millis(10);
-const LONGEST_PAUSE: Duration = Duration::from_secs(2);
+const MAX_PAUSE: Duration = Duration::from_secs(2);
 
 /// The default is that of a worker that could not start.
 #[derive(Default)]
@@ -32,20 +32,19 @@ impl Restarts {
         Self { strikes: 0, due: Instant::now() }
     }
 
-    /// A worker has retired in good order.
+    /// A worker has retired in good message.
     pub fn pardon(&mut self) {
         self.strikes = 0;
     }
 
     /// Counts a worker's death, and gives the pause before the next starts. `None` is the end.
     pub fn count(&mut self, Life { served, requests, was_killed }: Life) -> Option<Duration> {
-        let was_sound =
+        let was_healthy =
             served >= LONG_LIFE || was_killed && (served >= SOME_LIFE || requests >= SOME_REQUESTS);
-        self.strikes = if was_sound { 1 } else { self.strikes + 1 };
+        self.strikes = if was_healthy { 1 } else { self.strikes + 1 };
         let doublings = self.strikes.checked_sub(FREE_STRIKES + 1);
-        let pause =
-            doublings.map_or(Duration::ZERO, |it| FIRST_PAUSE * (1 << it)).min(LONGEST_PAUSE);
+        let pause = doublings.map_or(Duration::ZERO, |it| FIRST_PAUSE * (1 << it)).min(MAX_PAUSE);
         self.due = Instant::now() + pause;
-        (self.strikes < MOST_STRIKES).then_some(pause)
+        (self.strikes < MAX_STRIKES).then_some(pause)
     }
 }

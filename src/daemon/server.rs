@@ -10,7 +10,7 @@ use super::process::{drop_mounting, leave, raise_descriptor_limit};
 use super::{background, notify, signals};
 use crate::cache::Cache;
 use crate::error::{Context, Result};
-use crate::http;
+use crate::server;
 use crate::store::IfAbsent;
 
 /// Serves the store until it is removed, or a signal comes. The process must exit afterwards.
@@ -22,7 +22,7 @@ pub(crate) fn serve_http(store: &Path, addresses: &Addresses, read_only: bool) -
     let (tell_lost, lost) = bounded(1);
     background::start(&cache, !read_only, None, &tell_lost)?;
     listeners.metrics.map(|it| Metrics::new(it).serve(cache.clone(), None)).transpose()?;
-    let options = http::Options { read_only, no_auth: addresses.no_auth };
+    let options = server::Options { read_only, no_auth: addresses.no_auth };
     listeners.cache.map(|it| serve_tools(it, &cache, options, std::process::id())).transpose()?;
     notify::notify("READY=1");
     log::info!("serving {:?}", cache.store.root.path());
@@ -33,7 +33,7 @@ pub(crate) fn serve_http(store: &Path, addresses: &Addresses, read_only: bool) -
     notify::notify("STOPPING=1");
     match outcome {
         Ok(()) => leave(cache),
-        Err(_) => cache.store.presence.leave_usable()?,
+        Err(_) => cache.store.leave_usable()?,
     }
     outcome
 }

@@ -1,4 +1,4 @@
-//! A worker from start to end. Its standard input is the channel to its keeper.
+//! A worker from start to end. Its standard input is the channel to its supervisor.
 
 use std::fs::File;
 use std::mem::ManuallyDrop;
@@ -16,17 +16,16 @@ use super::launch::own_program;
 use super::listeners::serve_tools;
 use super::metrics::Metrics;
 use super::process::{CLEARING_UP, drop_mounting, leave, within};
-use super::protocol::{Brief, Job, Order, Report, VERSION};
+use super::protocol::{Brief, Job, Message, Report};
 use super::{background, log_file, signals};
 use crate::cache::Cache;
 use crate::error::{Context, Error, Result, err};
-use crate::fs::{self, Fs, Ledger, Takeover};
 use crate::fuse::{Device, Session};
-use crate::http::{self, Listener};
 use crate::id::Id;
+use crate::mount::{self, Fs, Ledger, Takeover};
+use crate::server::{self, Listener};
 use crate::store::{IfAbsent, Loan, MountInfo, Store};
-use crate::wait::Wait;
-use crate::{handover, seam};
+use crate::{failpoint, handover};
 
 /// After a signal: how long open files get to be closed.
 pub(super) const GRACE: Duration = Duration::from_secs(2);
@@ -35,85 +34,86 @@ const MOMENT: Duration = Duration::from_millis(250);
 /// How long a retired worker goes on with its HTTP connections.
 const LINGERING: Duration = Duration::from_secs(600);
 
-/// An order, with the descriptors that it lends.
-type Received = (Order, Vec<OwnedFd>);
+/// A message, with the descriptors that it lends.
+type Received = (Message, Vec<OwnedFd>);
 
-/// Does as the keeper says. The process must exit afterwards.
+/// Does as the supervisor says. The process must exit afterwards.
 pub(crate) fn work() -> Result<()> {
-    let (keeper, brief) = Keeper::connect()?;
-    let report = obey(&keeper, brief).unwrap_or_else(|error| Report::Failed(error.into()));
-    keeper.report(&report);
+    let (supervisor, brief) = Supervisor::connect()?;
+    let report = obey(&supervisor, brief).unwrap_or_else(|error| Report::Failed(error.into()));
+    supervisor.report(&report);
     Ok(())
 }
 
-fn obey(keeper: &Keeper, first: Option<Received>) -> Result<Report> {
-    let Some((Order::Prepare(brief), descriptors)) = first else {
+fn obey(supervisor: &Supervisor, first: Option<Received>) -> Result<Report> {
+    let Some((Message::Prepare(brief), descriptors)) = first else {
         return Err(out_of_turn());
     };
-    if brief.version > VERSION {
-        return Err(err!(
-            Invalid,
-            "this program is older than the mount's keeper; install a newer one"
-        ));
-    }
     let mut descriptors = descriptors.into_iter();
     let (first, second) = (descriptors.next().ok_or_else(out_of_turn)?, descriptors.next());
     match &brief.job {
         Job::Kernel { mount_point, options } => {
             let metrics = second.map(Listener::inherit).transpose()?.map(Metrics::new);
-            serve_kernel(keeper, &brief, (mount_point.as_ref(), *options), first.into(), metrics)
+            serve_kernel(
+                supervisor,
+                &brief,
+                (mount_point.as_ref(), *options),
+                first.into(),
+                metrics,
+            )
         }
-        &Job::Http(options) => serve_http(keeper, &brief, Listener::inherit(first)?, options),
+        &Job::Http(options) => serve_http(supervisor, &brief, Listener::inherit(first)?, options),
     }
 }
 
 fn serve_kernel(
-    keeper: &Keeper,
+    supervisor: &Supervisor,
     brief: &Brief,
-    (mount_point, options): (&Path, fs::Options),
+    (mount_point, options): (&Path, mount::Options),
     ledger: File,
     metrics: Option<Metrics>,
 ) -> Result<Report> {
     if brief.is_trial {
-        Ledger::check(&ledger)?;
         Cache::at(brief.store.as_ref(), IfAbsent::Fail)?;
+        Ledger::check(&ledger)?;
     }
-    let (Order::TakeOver { seat, loss }, lock_files) = keeper.report_prepared()? else {
+    let (Message::TakeOver { seat, loss }, lock_files) = supervisor.report_prepared()? else {
         return Err(out_of_turn());
     };
-    seam::reach("taking-over");
+    failpoint::reach("taking-over");
     let cache = Cache::over(Store::borrow(brief.store.as_ref(), Loan { seat, lock_files })?)?;
     let device = Arc::new(Device::default());
     let takeover =
         Takeover { ledger, first_number: seat.first_number, loss, kernel: device.clone() };
-    let (fs, unfinished) = Fs::new(Wait::COMMAND, &cache.parts, options, takeover)?;
+    let (fs, unfinished) = Fs::new(cache.clone(), options, takeover)?;
     // Whatever becomes of this worker, what is open stays so.
     let (fs, unfinished) = (ManuallyDrop::new(Arc::new(fs)), ManuallyDrop::new(unfinished));
     let fs = Arc::clone(&fs);
-    seam::reach("taken-over");
-    keeper.report(&Report::TakenOver);
+    failpoint::reach("taken-over");
+    supervisor.report(&Report::TakenOver);
 
-    let (Order::ServeKernel { terms, device_number }, descriptors) = keeper.next_order()? else {
+    let (Message::ServeKernel { terms, device_number }, descriptors) = supervisor.next_message()?
+    else {
         return Err(out_of_turn());
     };
-    let [lane, bookmarks] = <[OwnedFd; 2]>::try_from(descriptors).map_err(|_| out_of_turn())?;
+    let [lane, in_flight] = <[OwnedFd; 2]>::try_from(descriptors).map_err(|_| out_of_turn())?;
     device.connect(lane.into(), terms, device_number);
     let (requests, observer) =
-        (ManuallyDrop::into_inner(unfinished).accept(), metrics.as_ref().map(Metrics::observer));
+        (ManuallyDrop::into_inner(unfinished).accept(&fs), metrics.as_ref().map(Metrics::observer));
     let serving = || format!("serve {mount_point:?}");
-    let session = Session::start(fs.clone(), device, &bookmarks.into(), &requests, observer)
+    let session = Session::start(fs.clone(), device, &in_flight.into(), &requests, observer)
         .cannot(serving)?;
     let (tell_lost, lost) = bounded(1);
     let info = announce(&cache.store, brief, mount_point, options)?;
     background::start(&cache, !options.read_only, Some((fs.clone(), info)), &tell_lost)?;
     let metrics =
         metrics.map(|metrics| metrics.serve(cache.clone(), Some(fs.clone()))).transpose()?;
-    if let Err(error) = cache.store.session.settle_inheritance(Wait::COMMAND) {
+    if let Err(error) = cache.store.settle_inheritance() {
         log::warn!("cannot clear what the worker before has left: {error}");
     }
-    keeper.report(&Report::Serving);
+    supervisor.report(&Report::Serving);
 
-    match keeper.serve_until(&session.ended, &lost) {
+    match supervisor.serve_until(&session.ended, &lost) {
         End::Retire | End::Dismissed => {
             metrics.map(|metrics| metrics.retire().recv_timeout(MOMENT));
             // Most uses are flushed while it still serves.
@@ -122,7 +122,7 @@ fn serve_kernel(
             fs.hand_over(session.pause().cannot(|| "stop serving")?);
             flush_uses(&cache, MOMENT);
             handover::end_edits(MOMENT);
-            seam::reach("handed-over");
+            failpoint::reach("handed-over");
             return Ok(Report::Retired);
         }
         End::StoreLost(cause) => return Ok(Report::StoreLost(cause.into())),
@@ -130,51 +130,51 @@ fn serve_kernel(
         End::Done(outcome) => outcome.cannot(serving)?,
     }
     within(CLEARING_UP, move || {
-        if cache.store.presence.check_present().is_ok() {
-            fs.shut_down(Wait::BACKGROUND);
-            cache.store.uses.flush();
+        if cache.store.check_present().is_ok() {
+            fs.shut_down();
+            cache.store.flush_uses();
         }
     });
     Ok(Report::Ended)
 }
 
-/// Tells `status` of this worker, and turns to the log that the keeper uses.
+/// Tells `status` of this worker, and turns to the log that the supervisor uses.
 fn announce(
     store: &Store,
     brief: &Brief,
     mount_point: &Path,
-    options: fs::Options,
+    options: mount::Options,
 ) -> Result<MountInfo> {
     let log = brief.is_detached.then(|| log_file::log_to(store)).transpose()?.flatten();
     let info = MountInfo {
         path: mount_point.to_string_lossy().into_owned(),
-        pid: Some(store.session.pid()),
+        pid: Some(store.pid()),
         worker: Some(std::process::id()),
         read_only: options.read_only,
         tree: options.tree.map(Id::Tree),
         log: log.map(|path| path.to_string_lossy().into_owned()),
         remote_outage: None,
     };
-    if let Err(error) = store.session.describe_mount(&info) {
+    if let Err(error) = store.describe_mount(&info) {
         log::warn!("`digestfs status` will not show this mount: {error}");
     }
     Ok(info)
 }
 
-fn flush_uses(cache: &Cache, patience: Duration) {
+fn flush_uses(cache: &Cache, timeout: Duration) {
     let store = cache.store.clone();
-    within(patience, move || store.uses.flush());
+    within(timeout, move || store.flush_uses());
 }
 
 /// This one has a session of its own in the store, since two of them can serve at once.
 fn serve_http(
-    keeper: &Keeper,
+    supervisor: &Supervisor,
     brief: &Brief,
     listener: Listener,
-    options: http::Options,
+    options: server::Options,
 ) -> Result<Report> {
     let cache = Cache::at(brief.store.as_ref(), IfAbsent::Fail)?;
-    let (Order::ServeHttp, _) = keeper.report_prepared()? else { return Err(out_of_turn()) };
+    let (Message::ServeHttp, _) = supervisor.report_prepared()? else { return Err(out_of_turn()) };
     let (tell_lost, lost) = bounded(1);
     background::start(&cache, false, None, &tell_lost)?;
     let serving =
@@ -183,14 +183,14 @@ fn serve_http(
         log_file::log_to(&cache.store)?;
         background::follow_log(&cache, &tell_lost)?;
     }
-    keeper.report(&Report::Serving);
+    supervisor.report(&Report::Serving);
 
-    let report = match keeper.serve_until(&never::<()>(), &lost) {
+    let report = match supervisor.serve_until(&never::<()>(), &lost) {
         End::StoreLost(cause) => return Ok(Report::StoreLost(cause.into())),
         End::Retire => {
             select_biased! {
                 recv(serving.retire()) -> _ => {}
-                recv(keeper.orders) -> _ => {}
+                recv(supervisor.messages) -> _ => {}
                 recv(after(LINGERING)) -> _ => {}
             }
             Report::Retired
@@ -211,24 +211,24 @@ fn out_of_turn() -> Error {
     err!(Invalid, "the keeper has given an order that this worker does not expect")
 }
 
-struct Keeper {
+struct Supervisor {
     channel: Arc<Channel>,
-    orders: Receiver<Received>,
+    messages: Receiver<Received>,
     signalled: Receiver<()>,
 }
 
 /// Why a worker stops serving.
 enum End<T> {
     Retire,
-    /// It has had a signal, and its keeper has not.
+    /// It has had a signal, and its supervisor has not.
     Dismissed,
     Stop,
     StoreLost(Error),
     Done(T),
 }
 
-impl Keeper {
-    /// Also gives the first order.
+impl Supervisor {
+    /// Also gives the first message.
     fn connect() -> Result<(Self, Option<Received>)> {
         let connect = || {
             let channel = Arc::new(Channel(std::io::stdin().as_fd().try_clone_to_owned()?));
@@ -238,20 +238,20 @@ impl Keeper {
             rustix::thread::set_name(c"digestfs")?;
             let first = channel.receive().ok();
             // Before there are other threads, since each has capabilities of its own.
-            if matches!(&first, Some((Order::Prepare(brief), _)) if matches!(brief.job, Job::Http(_)))
+            if matches!(&first, Some((Message::Prepare(brief), _)) if matches!(brief.job, Job::Http(_)))
             {
                 drop_mounting()?;
             }
-            let ((tell, orders), from_keeper) = (unbounded(), channel.clone());
+            let ((tell, messages), from_supervisor) = (unbounded(), channel.clone());
             thread::Builder::new().name("orders".into()).spawn(move || {
-                // It ends if the keeper has died, which may have been too early for the signal.
-                while from_keeper.receive().is_ok_and(|order| tell.send(order).is_ok()) {}
+                // It ends if the supervisor has died, which may have been too early for the signal.
+                while from_supervisor.receive().is_ok_and(|message| tell.send(message).is_ok()) {}
             })?;
-            std::io::Result::Ok((channel, orders, first))
+            std::io::Result::Ok((channel, messages, first))
         };
-        let (channel, orders, first) =
+        let (channel, messages, first) =
             connect().cannot(|| "hear a keeper").map_err(|it| it.cure("run `digestfs mount`"))?;
-        Ok((Self { channel, orders, signalled: signals::watch()? }, first))
+        Ok((Self { channel, messages, signalled: signals::watch()? }, first))
     }
 
     fn report(&self, report: &Report) {
@@ -260,23 +260,23 @@ impl Keeper {
 
     fn report_prepared(&self) -> Result<Received> {
         let _ = self.channel.send(&Report::Prepared, &[own_program()?.as_fd()]);
-        self.next_order()
+        self.next_message()
     }
 
-    fn next_order(&self) -> Result<Received> {
-        self.orders.recv().map_err(|_| out_of_turn())
+    fn next_message(&self) -> Result<Received> {
+        self.messages.recv().map_err(|_| out_of_turn())
     }
 
     fn serve_until<T>(&self, done: &Receiver<T>, lost: &Receiver<Error>) -> End<T> {
         let (mut signalled, mut dismissed) = (self.signalled.clone(), never());
         loop {
             select_biased! {
-                recv(self.orders) -> order => {
-                    return if let Ok((Order::Retire, _)) = order { End::Retire } else { End::Stop };
+                recv(self.messages) -> message => {
+                    return if let Ok((Message::Retire, _)) = message { End::Retire } else { End::Stop };
                 }
                 recv(done) -> outcome => return outcome.map_or(End::Stop, End::Done),
                 recv(lost) -> cause => return cause.map_or(End::Stop, End::StoreLost),
-                // A terminal and systemd signal the keeper too, and its order is on its way.
+                // A terminal and systemd signal the supervisor too, and its message is on its way.
                 recv(signalled) -> _ => (signalled, dismissed) = (never(), after(4 * MOMENT)),
                 recv(dismissed) -> _ => return End::Dismissed,
             }

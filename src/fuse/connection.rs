@@ -1,4 +1,4 @@
-//! The keeper's end of a mount: mounting, and failing what a dead worker has left unanswered.
+//! The supervisor's end of a mount: mounting, and failing what a dead worker has left unanswered.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -13,15 +13,15 @@ use fuser::{Config, Filesystem, InitFlags, KernelConfig, MountOption, Request, S
 use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::ioctl::{Opcode, Setter, ioctl, opcode};
 
-use super::bookmarks::Bookmarks;
+use super::in_flight::InFlightTable;
 use super::messages;
-use crate::fs::{Loss, Options};
+use crate::mount::{Loss, Options};
 use crate::os::has_hung_up;
 
 /// As the mount table shows it.
 pub(crate) const FILESYSTEM_TYPE: &str = "fuse.digestfs";
 
-/// How far from the latest bookmark a request's id may be that was read, but not yet noted.
+/// How far from the latest entry a request's id may be that was read, but not yet noted.
 const UNNOTED: u64 = 2048;
 
 pub(crate) struct Settings {
@@ -49,7 +49,7 @@ pub(crate) struct Connection {
     pub terms: Terms,
     /// The descriptor that workers read. Closing it fails all requests that were read from it.
     lane: File,
-    bookmarks: (File, Bookmarks),
+    in_flight: (File, InFlightTable),
 }
 
 impl Connection {
@@ -78,19 +78,19 @@ impl Connection {
         config.acl = if settings.allow_other { SessionACL::All } else { SessionACL::Owner };
 
         let file = File::from(memfd_create("bookmarks", MemfdFlags::CLOEXEC)?);
-        let bookmarks = Bookmarks::map(&file).map(|bookmarks| (file, bookmarks))?;
+        let in_flight = InFlightTable::map(&file).map(|in_flight| (file, in_flight))?;
         let agreed = Arc::new(OnceLock::new());
         let passthrough = settings.passthrough && options.tree.is_none();
         let handshake = Handshake { passthrough, agreed: agreed.clone() };
         let session = fuser::Session::new(handshake, mount_point, &config)?;
         let (terms, lane) =
             (*agreed.get().ok_or(io::ErrorKind::NotConnected)?, new_lane(&session)?);
-        Ok(Self { session: ManuallyDrop::new(session), terms, lane, bookmarks })
+        Ok(Self { session: ManuallyDrop::new(session), terms, lane, in_flight })
     }
 
-    /// What a worker needs: the lane, and the bookmarks.
+    /// What a worker needs: the lane, and the in-flight table.
     pub fn descriptors(&self) -> [BorrowedFd<'_>; 2] {
-        [self.lane.as_fd(), self.bookmarks.0.as_fd()]
+        [self.lane.as_fd(), self.in_flight.0.as_fd()]
     }
 
     /// Tells from any thread whether the kernel has ended the connection.
@@ -101,16 +101,16 @@ impl Connection {
 
     /// About how many requests workers have read so far.
     pub fn requests(&self) -> u64 {
-        self.bookmarks.1.latest_id() / 2
+        self.in_flight.1.latest_id() / 2
     }
 
     /// Fails the requests that a dead worker has read, whose callers not even SIGKILL would free.
     /// With `ESTALE`, the kernel repeats a call by path.
     pub fn sweep(&mut self) -> Loss {
-        let (bookmarks, latest) = (&self.bookmarks.1, self.bookmarks.1.latest_id());
+        let (in_flight, latest) = (&self.in_flight.1, self.in_flight.1.latest_id());
         let nearby = (latest.saturating_sub(UNNOTED).max(2) & !1..latest + UNNOTED).step_by(2);
         let mut lost = BTreeMap::from_iter(nearby.map(|id| (id, Loss::Anything)));
-        lost.extend(bookmarks.all().map(|it| (it.id(), it.at_stake())));
+        lost.extend(in_flight.all().map(|it| (it.id(), it.at_stake())));
         lost.retain(|&id, _| self.lane.write(&messages::failure(id, libc::ESTALE)).is_ok());
         // Any that are left get `ECONNABORTED`.
         if let Ok(lane) = new_lane(&*self.session) {

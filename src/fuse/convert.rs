@@ -3,7 +3,7 @@
 use fuser::{Errno, FileAttr, FileType, INodeNo};
 
 use crate::error::ErrorKind;
-use crate::fs::{Attr, Fail, FileKind};
+use crate::mount::{Attr, Fail, FileKind};
 
 pub(super) fn file_attr(attr: &Attr) -> FileAttr {
     FileAttr {

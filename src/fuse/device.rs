@@ -13,7 +13,7 @@ use rustix::ioctl::{Opcode, Setter, ioctl, opcode};
 
 use super::Terms;
 use super::messages::{Fields, Notification};
-use crate::fs::Kernel;
+use crate::mount::Kernel;
 
 /// A worker makes its filesystem first, so this is connected only later.
 #[derive(Default)]

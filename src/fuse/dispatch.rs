@@ -8,16 +8,17 @@ use fuser::{Errno, Request, RequestId};
 use parking_lot::Mutex;
 
 use super::Device;
-use super::bookmarks::{Bookmark, Bookmarks};
 use super::convert::errno;
-use super::lines::Lines;
+use super::in_flight::{InFlight, InFlightTable};
 use super::linger::Linger;
 use super::pool::Pool;
+use super::queues::KeyedQueues;
 use super::replay::Replay;
 use super::waiting::Waiting;
-use crate::error::{Error, ErrorKind, Line, Need};
-use crate::fs::{Answer, Fail, Fs, Op};
-use crate::{handover, seam};
+use crate::error::{Error, ErrorKind, Need, Queue};
+use crate::mount::{Answer, Fail, Fs, Op};
+use crate::wait::Allowance;
+use crate::{failpoint, handover};
 
 /// How many of one user's reads, and how many of their other requests, are at the disk at once.
 const THREADS_FOR_A_USER: usize = 128;
@@ -57,9 +58,9 @@ pub(super) struct Dispatcher {
     remote: Pool,
     lookups: Pool,
     /// Each user has their own, or one user's backlog would hold up a line for all.
-    lines: Lines<(u32, Line), Job>,
+    queues: KeyedQueues<(u32, Queue), Job>,
     /// By uid, and by whether the work is for a read.
-    users: Lines<(u32, bool), Box<dyn FnOnce() + Send>>,
+    users: KeyedQueues<(u32, bool), Box<dyn FnOnce() + Send>>,
 }
 
 /// One request on its way.
@@ -67,6 +68,7 @@ pub(super) struct Call {
     name: &'static str,
     id: RequestId,
     pub op: Op,
+    allowance: Allowance,
     /// The request as the kernel has sent it, if it has to wait and the next worker may run it again.
     message: Option<Vec<u8>>,
     began: Option<Instant>,
@@ -76,7 +78,7 @@ impl Dispatcher {
     pub fn new(
         fs: Arc<Fs>,
         device: Arc<Device>,
-        bookmarks: Bookmarks,
+        in_flight: InFlightTable,
         observer: Option<Observer>,
     ) -> Self {
         Self {
@@ -88,14 +90,14 @@ impl Dispatcher {
             disk: Pool::new("disk", 2048),
             remote: Pool::new("remote", 1024),
             lookups: Pool::new("remote", 512),
-            lines: Lines::new(1),
-            users: Lines::new(THREADS_FOR_A_USER),
-            waiting: Arc::new(Waiting::new(bookmarks)),
+            queues: KeyedQueues::new(1),
+            users: KeyedQueues::new(THREADS_FOR_A_USER),
+            waiting: Arc::new(Waiting::new(in_flight)),
         }
     }
 
     pub fn note_read(&self, name: &'static str, request: &Request) {
-        self.waiting.bookmarks.note_read(Bookmark::new(request.request_id(), name));
+        self.waiting.in_flight.note_read(InFlight::new(request.request_id(), name));
     }
 
     pub fn call(&self, name: &'static str, request: &Request) -> Call {
@@ -105,6 +107,7 @@ impl Dispatcher {
             name,
             id: request.request_id(),
             op,
+            allowance: Allowance::NONE,
             message: None,
             began: self.observer.as_ref().map(|_| Instant::now()),
         }
@@ -127,7 +130,7 @@ impl Dispatcher {
             self.replay.hold(move || _ = this.start(call, || message, reply, work, answer));
         } else if self.start(call, message, reply, work, answer) {
             let took = began.elapsed();
-            self.fs.read_ahead.prepare_next();
+            Allowance::NONE.run(|| self.fs.cache.read_ahead());
             self.linger.for_next_request(&self.device, caller, took);
         }
     }
@@ -153,8 +156,8 @@ impl Dispatcher {
     /// A panic fails its own request only.
     pub fn attempt<T>(&self, call: &Call, work: impl FnOnce(&Fs, &Op) -> Answer<T>) -> Answer<T> {
         let work = || {
-            seam::reach(call.name);
-            work(&self.fs, &call.op)
+            failpoint::reach(call.name);
+            call.allowance.run(|| work(&self.fs, &call.op))
         };
         catch_unwind(AssertUnwindSafe(work)).unwrap_or(Err(rustix::io::Errno::IO.into()))
     }
@@ -191,7 +194,7 @@ impl Dispatcher {
         // Nothing would ever close the file that an abandoned `create` has opened.
         let abort = (call.name != "create").then(|| Box::new(abort) as _);
         self.waiting.add(
-            Bookmark::new(call.id, call.name),
+            InFlight::new(call.id, call.name),
             call.op.thread,
             call.message.take(),
             abort,
@@ -210,11 +213,11 @@ impl Dispatcher {
         work: impl Fn(&Fs, &Op) -> Answer<T> + Send + 'static,
         answer: impl FnOnce(&Fs, R, T) + Send + 'static,
     ) {
-        call.op.budget = call.op.budget.allowing(need);
+        call.allowance = call.allowance.meeting(need);
         let (this, id, uid) = (self.clone(), call.id, call.op.caller.uid);
         let run = move |stuck: Option<&Error>| {
             reply.lock().as_ref()?;
-            seam::reach(format_args!("deferred-{}", call.name));
+            failpoint::reach(format_args!("deferred-{}", call.name));
             // A release has to happen, and nobody waits for it.
             let result = match stuck.filter(|_| call.name != "release") {
                 Some(error) => Err(error.clone().into()),
@@ -243,11 +246,11 @@ impl Dispatcher {
                 pool.run(move || drop(job(None)));
             }
             Need::Disk => self.run_for((uid, false), move || drop(job(None))),
-            Need::Turn(line) => {
-                let Some(first) = self.lines.join((uid, line), job) else { return };
+            Need::Turn(queue) => {
+                let Some(first) = self.queues.join((uid, queue), job) else { return };
                 let this = self.clone();
-                let is_read = !matches!(line, Line::Draft(_));
-                self.run_for((uid, is_read), move || this.work_through((uid, line), first));
+                let is_read = !matches!(queue, Queue::StagedInode(_));
+                self.run_for((uid, is_read), move || this.work_through((uid, queue), first));
             }
         }
     }
@@ -262,10 +265,13 @@ impl Dispatcher {
         });
     }
 
-    fn work_through(&self, line: (u32, Line), first: Job) {
-        for job in std::iter::once(first).chain(std::iter::from_fn(|| self.lines.next(line))) {
+    fn work_through(&self, queue: (u32, Queue), first: Job) {
+        for job in std::iter::once(first).chain(std::iter::from_fn(|| self.queues.next(queue))) {
             if let Some(stuck) = job(None) {
-                self.lines.take_waiting(&line).into_iter().for_each(|job| drop(job(Some(&stuck))));
+                self.queues
+                    .take_waiting(&queue)
+                    .into_iter()
+                    .for_each(|job| drop(job(Some(&stuck))));
             }
         }
     }

@@ -1,19 +1,19 @@
-//! The adapter between the kernel and [`crate::fs`], and the only user of `fuser`.
+//! The adapter between the kernel and [`crate::mount`], and the only user of `fuser`.
 //!
-//! A mount's keeper has the [`Connection`], and each of its workers in turn has a [`Session`] on it.
+//! A mount's supervisor has the [`Connection`], and each of its workers in turn has a [`Session`] on it.
 
-mod bookmarks;
 mod connection;
 mod convert;
 mod device;
 mod dispatch;
-mod lines;
+mod in_flight;
 mod linger;
 mod messages;
 mod operations;
 mod outbox;
 mod pool;
 mod pruning;
+mod queues;
 mod replay;
 mod replies;
 mod session;

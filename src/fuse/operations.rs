@@ -17,7 +17,7 @@ use super::dispatch::{Dispatcher, Reply};
 use super::messages::{Fields, Opcode};
 use super::replies::{GENERATION, attributes, done, entry, lasting_miss, open_flags, opened_file};
 use crate::clock;
-use crate::fs::{Answer, AttrChange, Caching, Entry, Fail, Fs, Op};
+use crate::mount::{Answer, AttrChange, Caching, Entry, Fail, Fs, Op};
 
 /// The least that an entry takes in a listing with attributes.
 const LISTED_ENTRY: usize = 160;
@@ -55,7 +55,7 @@ impl Adapter {
     }
 
     fn refuse(&self, parent: INodeNo, reply: impl Reply) {
-        let refusal = self.0.fs.entries.refuse_change(parent.0).err();
+        let refusal = self.0.fs.refuse_change(parent.0).err();
         reply.fail(refusal.map_or(Errno::EPERM, |fail| errno("create", fail)));
     }
 }
@@ -67,7 +67,7 @@ impl Filesystem for Adapter {
 
     fn lookup(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
         let (sent, name) = ((Opcode::Lookup, parent, |it: Fields| it.name(name)), name.to_owned());
-        let work = move |fs: &Fs, op: &Op| fs.entries.lookup(op, parent.0, &name);
+        let work = move |fs: &Fs, op: &Op| fs.lookup(op, parent.0, &name);
         self.serve_repeatable(
             ("lookup", request),
             sent,
@@ -86,12 +86,7 @@ impl Filesystem for Adapter {
     }
 
     fn getattr(&self, request: &Request, ino: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
-        self.serve(
-            ("getattr", request),
-            reply,
-            move |fs, _| fs.metadata.getattr(ino.0),
-            attributes,
-        );
+        self.serve(("getattr", request), reply, move |fs, _| fs.getattr(ino.0), attributes);
     }
 
     fn setattr(
@@ -122,23 +117,18 @@ impl Filesystem for Adapter {
         self.serve(
             ("setattr", request),
             reply,
-            move |fs, op| fs.metadata.setattr(op, ino.0, change),
+            move |fs, op| fs.setattr(op, ino.0, change),
             attributes,
         );
     }
 
     fn access(&self, request: &Request, ino: INodeNo, mask: AccessFlags, reply: ReplyEmpty) {
         let (write, execute) = (mask.contains(AccessFlags::W_OK), mask.contains(AccessFlags::X_OK));
-        self.serve(
-            ("access", request),
-            reply,
-            move |fs, _| fs.metadata.access(ino.0, write, execute),
-            done,
-        );
+        self.serve(("access", request), reply, move |fs, _| fs.access(ino.0, write, execute), done);
     }
 
     fn readlink(&self, request: &Request, ino: INodeNo, reply: ReplyData) {
-        let work = move |fs: &Fs, _: &Op| fs.metadata.readlink(ino.0);
+        let work = move |fs: &Fs, _: &Op| fs.readlink(ino.0);
         self.serve(("readlink", request), reply, work, |_, reply, target| {
             reply.data(target.as_bytes())
         });
@@ -155,7 +145,7 @@ impl Filesystem for Adapter {
     ) {
         let sent = (Opcode::Symlink, parent, |it: Fields| it.name(name).name(target));
         let (name, target) = (name.to_owned(), target.to_owned());
-        let work = move |fs: &Fs, op: &Op| fs.entries.symlink(op, parent.0, &name, &target);
+        let work = move |fs: &Fs, op: &Op| fs.symlink(op, parent.0, &name, &target);
         self.serve_repeatable(("symlink", request), sent, reply, work, entry);
     }
 
@@ -196,7 +186,7 @@ impl Filesystem for Adapter {
     ) {
         let sent = (Opcode::Link, parent, |it: Fields| it.u64(ino.0).name(name));
         let name = name.to_owned();
-        let work = move |fs: &Fs, op: &Op| fs.entries.link(op, ino.0, parent.0, &name);
+        let work = move |fs: &Fs, op: &Op| fs.link(op, ino.0, parent.0, &name);
         self.serve_repeatable(("link", request), sent, reply, work, entry);
     }
 
@@ -206,7 +196,7 @@ impl Filesystem for Adapter {
 
     fn unlink(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
         let (sent, name) = ((Opcode::Unlink, parent, |it: Fields| it.name(name)), name.to_owned());
-        let work = move |fs: &Fs, op: &Op| fs.entries.unlink(op, parent.0, &name);
+        let work = move |fs: &Fs, op: &Op| fs.unlink(op, parent.0, &name);
         self.serve_repeatable(("unlink", request), sent, reply, work, done);
     }
 
@@ -225,7 +215,7 @@ impl Filesystem for Adapter {
             |it: Fields| it.u64(new_parent.0).u32(flags.bits()).zeros(4).name(name).name(new_name);
         let (name, new_name) = (name.to_owned(), new_name.to_owned());
         let work = move |fs: &Fs, op: &Op| {
-            fs.entries.rename(op, (parent.0, &name), (new_parent.0, &new_name), flags.bits())
+            fs.rename(op, (parent.0, &name), (new_parent.0, &new_name), flags.bits())
         };
         self.serve_repeatable(
             ("rename", request),
@@ -249,7 +239,7 @@ impl Filesystem for Adapter {
         reply: ReplyCreate,
     ) {
         let name = name.to_owned();
-        let work = move |fs: &Fs, op: &Op| fs.entries.create(op, (parent.0, &name), mode, flags);
+        let work = move |fs: &Fs, op: &Op| fs.create(op, (parent.0, &name), mode, flags);
         self.serve(("create", request), reply, work, |fs, reply, (found, opened)| {
             let (Entry { attr, name_ttl }, flags) =
                 (fs.inodes.remember(found), open_flags(&opened));
@@ -277,7 +267,7 @@ impl Filesystem for Adapter {
             return reply.error(Errno::ENOSYS);
         }
         let sent = (Opcode::Open, ino, |it: Fields| it.u32(flags.0 as u32).zeros(4));
-        let work = move |fs: &Fs, op: &Op| fs.files.open(op, ino.0, flags.0);
+        let work = move |fs: &Fs, op: &Op| fs.open(op, ino.0, flags.0);
         let answer = move |fs: &Fs, reply, opened| opened_file(fs, reply, ino.0, opened);
         self.serve_repeatable(("open", request), sent, reply, work, answer);
     }
@@ -294,9 +284,9 @@ impl Filesystem for Adapter {
         reply: ReplyData,
     ) {
         let is_stateless = self.is_stateless();
-        let work = move |fs: &Fs, op: &Op| match is_stateless {
-            true => fs.files.read_unopened(op, ino.0, offset, len as usize),
-            false => fs.files.read(op, handle.0, offset, len as usize),
+        let work = move |fs: &Fs, _: &Op| match is_stateless {
+            true => fs.read_unopened(ino.0, offset, len as usize),
+            false => fs.read(handle.0, offset, len as usize),
         };
         let sent = (Opcode::Read, ino, |it: Fields| it.read(handle, offset, len));
         self.serve_repeatable(("read", request), sent, reply, work, |_, reply, bytes| {
@@ -319,10 +309,10 @@ impl Filesystem for Adapter {
         let (call, len) = (self.0.call("write", request), bytes.len() as u32);
         let answer = move |_: &Fs, reply: ReplyWrite, ()| reply.written(len);
         // The bytes are copied only if the write has to wait.
-        match self.0.attempt(&call, |fs, op| fs.files.write(op, handle.0, offset, bytes)) {
+        match self.0.attempt(&call, |fs, _| fs.write(handle.0, offset, bytes)) {
             Err(Fail::Wait(need)) => {
                 let bytes = bytes.to_vec();
-                let work = move |fs: &Fs, op: &Op| fs.files.write(op, handle.0, offset, &bytes);
+                let work = move |fs: &Fs, _: &Op| fs.write(handle.0, offset, &bytes);
                 self.0.defer(call, need, reply, work, answer);
             }
             result => self.0.finish(&call, reply, result, answer),
@@ -339,7 +329,7 @@ impl Filesystem for Adapter {
         mode: i32,
         reply: ReplyEmpty,
     ) {
-        let work = move |fs: &Fs, op: &Op| fs.files.fallocate(op, handle.0, offset, len, mode);
+        let work = move |fs: &Fs, _: &Op| fs.fallocate(handle.0, offset, len, mode);
         self.serve(("fallocate", request), reply, work, done);
     }
 
@@ -355,7 +345,7 @@ impl Filesystem for Adapter {
             return reply.error(Errno::ENOSYS);
         }
         let sent = (Opcode::Flush, ino, |it: Fields| it.u64(handle.0).zeros(16));
-        let work = move |fs: &Fs, op: &Op| fs.files.flush(op, handle.0);
+        let work = move |fs: &Fs, op: &Op| fs.flush(op, handle.0);
         self.serve_repeatable(("flush", request), sent, reply, work, done);
     }
 
@@ -372,7 +362,7 @@ impl Filesystem for Adapter {
         }
         let sent =
             (Opcode::Fsync, ino, |it: Fields| it.u64(handle.0).u32(is_data_only.into()).zeros(4));
-        let work = move |fs: &Fs, op: &Op| fs.files.fsync(op, handle.0, is_data_only);
+        let work = move |fs: &Fs, op: &Op| fs.fsync(op, handle.0, is_data_only);
         self.serve_repeatable(("fsync", request), sent, reply, work, done);
     }
 
@@ -386,19 +376,14 @@ impl Filesystem for Adapter {
         _flush: bool,
         reply: ReplyEmpty,
     ) {
-        self.serve(
-            ("release", request),
-            reply,
-            move |fs, op| fs.files.release(op.budget, handle.0),
-            done,
-        );
+        self.serve(("release", request), reply, move |fs, _| fs.release(handle.0), done);
     }
 
     fn opendir(&self, request: &Request, ino: INodeNo, _: OpenFlags, reply: ReplyOpen) {
         if self.is_stateless() {
             return reply.error(Errno::ENOSYS);
         }
-        let work = move |fs: &Fs, op: &Op| fs.listings.open(op, ino.0);
+        let work = move |fs: &Fs, op: &Op| fs.open_directory(op, ino.0);
         let sent = (Opcode::Opendir, ino, |it: Fields| it.zeros(8));
         self.serve_repeatable(("opendir", request), sent, reply, work, move |fs, reply, opened| {
             let flags = match opened.caching {
@@ -421,10 +406,7 @@ impl Filesystem for Adapter {
         let sent = (Opcode::Readdirplus, ino, |it: Fields| it.read(handle, offset, room as u32));
         let most = (room / LISTED_ENTRY).max(1);
         let work = move |fs: &Fs, op: &Op| {
-            Ok((
-                fs.listings.dots(ino.0, offset)?,
-                fs.listings.list(op, ino.0, handle.0, offset, most)?,
-            ))
+            Ok((fs.dots(ino.0, offset)?, fs.list(op, ino.0, handle.0, offset, most)?))
         };
         self.serve_repeatable(
             ("readdir", request),
@@ -468,12 +450,7 @@ impl Filesystem for Adapter {
         _: OpenFlags,
         reply: ReplyEmpty,
     ) {
-        self.serve(
-            ("releasedir", request),
-            reply,
-            move |fs, op| fs.files.release(op.budget, handle.0),
-            done,
-        );
+        self.serve(("releasedir", request), reply, move |fs, _| fs.release(handle.0), done);
     }
 
     fn fsyncdir(&self, _: &Request, _: INodeNo, _: FileHandle, _: bool, reply: ReplyEmpty) {
@@ -486,7 +463,7 @@ impl Filesystem for Adapter {
         self.serve(
             ("statfs", request),
             reply,
-            |fs, _| fs.metadata.capacity(),
+            |fs, _| fs.capacity(),
             |_, reply, capacity| {
                 let [total, used, available] = [capacity.total, capacity.used, capacity.available]
                     .map(|bytes| bytes / u64::from(BLOCK));
@@ -506,7 +483,7 @@ impl Filesystem for Adapter {
     ) {
         let sent = (Opcode::Getxattr, ino, |it: Fields| it.u32(room).zeros(4).name(name));
         let name = name.to_owned();
-        let work = move |fs: &Fs, op: &Op| fs.metadata.getxattr(op, ino.0, &name);
+        let work = move |fs: &Fs, _: &Op| fs.getxattr(ino.0, &name);
         self.serve_repeatable(("getxattr", request), sent, reply, work, move |_, reply, value| {
             match room {
                 0 => reply.size(value.len() as u32),
@@ -558,7 +535,7 @@ impl Filesystem for Adapter {
                 .bytes(input)
         };
         let input = input.to_vec();
-        let work = move |fs: &Fs, op: &Op| fs.control.ioctl(op, handle.0, command, &input);
+        let work = move |fs: &Fs, op: &Op| fs.ioctl(op, handle.0, command, &input);
         self.serve_repeatable(
             ("ioctl", request),
             (Opcode::Ioctl, ino, fields),

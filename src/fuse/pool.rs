@@ -14,7 +14,7 @@ type Job = Box<dyn FnOnce() + Send>;
 
 pub(super) struct Pool {
     name: &'static str,
-    most_threads: usize,
+    max_threads: usize,
     jobs: (Sender<Job>, Receiver<Job>),
     load: Arc<Mutex<Load>>,
 }
@@ -27,8 +27,8 @@ struct Load {
 }
 
 impl Pool {
-    pub fn new(name: &'static str, most_threads: usize) -> Self {
-        Self { name, most_threads, jobs: unbounded(), load: Arc::default() }
+    pub fn new(name: &'static str, max_threads: usize) -> Self {
+        Self { name, max_threads, jobs: unbounded(), load: Arc::default() }
     }
 
     /// `job` must not panic.
@@ -36,7 +36,7 @@ impl Pool {
         let mut load = self.load.lock();
         load.jobs += 1;
         let _ = self.jobs.0.send(Box::new(job));
-        if load.jobs > load.threads && load.threads < self.most_threads {
+        if load.jobs > load.threads && load.threads < self.max_threads {
             let (jobs, shared_load) = (self.jobs.1.clone(), self.load.clone());
             match thread::Builder::new()
                 .name(self.name.into())

@@ -4,20 +4,20 @@ use std::thread;
 use std::time::Duration;
 
 use super::Device;
-use crate::fs::Fs;
+use crate::mount::Fs;
 
 /// Returns when the kernel has no such notification, or the mount is gone.
 pub(super) fn keep_pruning(fs: &Fs, device: &Device) {
     // The most that there have been since memory was last given back.
-    let mut most_inodes = 0;
+    let mut max_inodes = 0;
     loop {
         thread::sleep(Duration::from_millis(200));
-        most_inodes = fs.inodes.count().max(most_inodes);
+        max_inodes = fs.inodes.count().max(max_inodes);
         if fs.inodes.surplus().try_for_each(|inodes| device.prune(&inodes)).is_err() {
             return;
         }
-        if fs.inodes.count() + 4096 < most_inodes {
-            most_inodes = 0;
+        if fs.inodes.count() + 4096 < max_inodes {
+            max_inodes = 0;
             return_free_memory();
         }
     }

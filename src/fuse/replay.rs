@@ -33,8 +33,8 @@ impl Replay {
 
     /// False if fewer than `count` have arrived in good time.
     pub fn wait_for(&self, count: usize) -> bool {
-        let (mut held, patience) = (self.held.lock(), Duration::from_secs(10));
-        self.arrived.wait_while_for(&mut held, |held| held.len() < count, patience);
+        let (mut held, timeout) = (self.held.lock(), Duration::from_secs(10));
+        self.arrived.wait_while_for(&mut held, |held| held.len() < count, timeout);
         held.len() >= count
     }
 

@@ -5,7 +5,7 @@ use std::time::UNIX_EPOCH;
 use fuser::{FileHandle, FopenFlags, Generation, ReplyAttr, ReplyEmpty, ReplyEntry, ReplyOpen};
 
 use super::convert::file_attr;
-use crate::fs::{Attr, Caching, Entry, FOREVER, FileKind, Found, Fs, Opened};
+use crate::mount::{Attr, Caching, Entry, FOREVER, FileKind, Found, Fs, Opened};
 
 pub(super) const GENERATION: Generation = Generation(0);
 

@@ -13,14 +13,14 @@ use rustix::net::{
     AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, recv, send, socketpair,
 };
 
-use super::bookmarks::Bookmarks;
 use super::dispatch::{Dispatcher, Observer};
+use super::in_flight::InFlightTable;
 use super::operations::Adapter;
 use super::outbox::Outbox;
 use super::pruning::keep_pruning;
 use super::{Device, messages};
-use crate::fs::Fs;
-use crate::{handover, parallel, seam};
+use crate::mount::Fs;
+use crate::{failpoint, handover, parallel};
 
 /// How long a retiring worker goes on with a request that the next could start again.
 const FINISHING: Duration = Duration::from_secs(1);
@@ -56,12 +56,12 @@ impl Session {
     pub fn start(
         fs: Arc<Fs>,
         device: Arc<Device>,
-        bookmarks: &File,
+        in_flight: &File,
         requests: &[Vec<u8>],
         observer: Option<Observer>,
     ) -> io::Result<Self> {
-        let bookmarks = Bookmarks::map(bookmarks)?;
-        let dispatcher = Arc::new(Dispatcher::new(fs.clone(), device.clone(), bookmarks, observer));
+        let in_flight = InFlightTable::map(in_flight)?;
+        let dispatcher = Arc::new(Dispatcher::new(fs.clone(), device.clone(), in_flight, observer));
         let (stand_in, socket) =
             socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
         let ask = |request: &[u8]| send(&stand_in, request, SendFlags::NOSIGNAL).map(drop);
@@ -106,7 +106,7 @@ impl Session {
                 && !waiting.oldest(false).into_iter().chain(handover::oldest_commit()).any(is_slow)
         };
         while !is_due() {
-            seam::reach("winding-down");
+            failpoint::reach("winding-down");
             thread::sleep(5 * POLL);
         }
     }
@@ -120,7 +120,7 @@ impl Session {
         let mut outbox = Outbox::new()?;
         self.descriptor.redirect(&outbox.slot)?;
         interrupt_readers()?;
-        seam::reach("readers-interrupted");
+        failpoint::reach("readers-interrupted");
         while self.ended.recv_timeout(POLL).is_err_and(|error| error.is_timeout()) {
             outbox.relay(device)?;
             // A listing of the threads may miss one while others end.

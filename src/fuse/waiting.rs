@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use fuser::RequestId;
 use parking_lot::Mutex;
 
-use super::bookmarks::{Bookmark, Bookmarks};
+use super::in_flight::{InFlight, InFlightTable};
 use super::signals::{Fate, fate_of};
 use crate::handover;
 
@@ -19,13 +19,13 @@ const WATCH_EVERY: Duration = Duration::from_millis(50);
 
 pub(super) struct Waiting {
     state: Mutex<State>,
-    pub bookmarks: Bookmarks,
+    pub in_flight: InFlightTable,
 }
 
 #[derive(Default)]
 struct State {
     requests: HashMap<RequestId, Request>,
-    /// Places among the bookmarks that requests have had, and none has now.
+    /// Places in the in-flight table that requests have had, and none has now.
     free_places: Vec<usize>,
     has_watcher: bool,
 }
@@ -51,20 +51,20 @@ struct Request {
 }
 
 impl Waiting {
-    pub fn new(bookmarks: Bookmarks) -> Self {
-        Self { state: Mutex::default(), bookmarks }
+    pub fn new(in_flight: InFlightTable) -> Self {
+        Self { state: Mutex::default(), in_flight }
     }
 
     pub fn add(
         &self,
-        bookmark: Bookmark,
+        entry: InFlight,
         thread: u32,
         message: Option<Vec<u8>>,
         abort: Option<Box<dyn FnOnce() + Send>>,
     ) {
         let State { requests, free_places, .. } = &mut *self.state.lock();
         let place = free_places.pop().unwrap_or(requests.len());
-        self.bookmarks.note_waiting(place, bookmark);
+        self.in_flight.note_waiting(place, entry);
         let request = Request {
             thread,
             since: Instant::now(),
@@ -75,7 +75,7 @@ impl Waiting {
             is_for_remote: false,
             abort,
         };
-        requests.insert(RequestId(bookmark.id()), request);
+        requests.insert(RequestId(entry.id()), request);
     }
 
     /// Since when the oldest request waits, of those that can or cannot be run again.

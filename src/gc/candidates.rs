@@ -8,10 +8,9 @@ use super::protection::Protections;
 use super::view::Keeper;
 use crate::digest::Digest;
 use crate::error::Result;
-use crate::namespace::NameKey;
-use crate::store::{Area, Meta, Protector, Store, Upload};
-use crate::tree::save::Manifest;
-use crate::wait::Wait;
+use crate::names::{NameKey, NameKind};
+use crate::pack::{Index, Manifest};
+use crate::store::{Area, Meta, Protector, Record, Store, Upload};
 
 /// Candidates sort in the order of their eviction.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -50,7 +49,6 @@ impl Victim {
 
 /// Goes through areas, and keeps the first so many candidates.
 pub(super) struct Scan<'a> {
-    wait: Wait,
     store: &'a Store,
     protections: &'a Protections,
     capacity: usize,
@@ -69,45 +67,38 @@ pub(super) struct Scan<'a> {
 }
 
 impl<'a> Scan<'a> {
-    pub fn new(
-        wait: Wait,
-        store: &'a Store,
-        protections: &'a Protections,
-        capacity: usize,
-    ) -> Result<Self> {
+    pub fn new(store: &'a Store, protections: &'a Protections, capacity: usize) -> Result<Self> {
         let mut contents = HashSet::new();
-        let carries = |area: Area| area.namespace().is_some_and(|it| it.travels && !it.is_link());
-        if Area::all().any(|area| carries(area) && store.areas.entries(area) > 0) {
-            for upload in store.uploads.all()? {
-                if let upload @ Upload::Name(namespace, _) = upload?
-                    && !namespace.is_link()
-                    && let Some(key) = store.uploads.queued_key(upload)?
-                    && let Some(record) = store.names.read(&key)?
+        let has_contents = |kind| !matches!(kind, NameKind::Pin | NameKind::Ref);
+        if Area::all().any(|area| area.kind().is_some_and(has_contents) && store.entries(area) > 0)
+        {
+            for upload in store.queued_uploads()? {
+                if let Upload::Name(kind, hash) = upload?
+                    && has_contents(kind)
+                    && let Some(record) = store.read_name(&kind.at(hash))?
                 {
                     let target = record.target.digest();
-                    contents.insert(target);
-                    if namespace.is_save()
-                        && let Some(save) = Manifest::load(&store.objects, target)?
-                    {
-                        contents.extend(save.packs().map(|pack| pack.digest));
-                    }
+                    let parts = match kind {
+                        NameKind::Save => Manifest::load(store, target)?.map(|it| it.parts()),
+                        NameKind::Index => Index::load(store, target)?.map(|it| it.parts()),
+                        _ => None,
+                    };
+                    contents.extend(parts.iter().flatten().map(|part| part.digest).chain([target]));
                 }
             }
         }
-        let scan = Self::without_uploads(wait, store, protections, capacity);
+        let scan = Self::without_uploads(store, protections, capacity);
         Ok(Self { queued_contents: Some(contents), ..scan })
     }
 
     /// A scan that does not look at the upload queue, and takes every object to be on it.
     pub fn without_uploads(
-        wait: Wait,
         store: &'a Store,
         protections: &'a Protections,
         capacity: usize,
     ) -> Self {
         protections.drop_ended_holds();
         Self {
-            wait,
             store,
             protections,
             capacity,
@@ -125,7 +116,7 @@ impl<'a> Scan<'a> {
     pub fn add(&mut self, area: Area) -> Result<()> {
         let mut entries = Vec::new();
         if area != Area::Uploads {
-            self.store.areas.scan(area, |name, meta| {
+            self.store.scan_area(area, |name, meta| {
                 let victim = match area {
                     Area::Quarantine => Some(Victim::Quarantined(name)),
                     Area::Objects(shard) => Digest::in_shard(shard, &name)
@@ -137,7 +128,7 @@ impl<'a> Scan<'a> {
                 Ok(())
             })?;
         }
-        let (mut kept, mut kept_bytes) = (entries.len(), self.store.areas.bytes(area));
+        let (mut kept, mut kept_bytes) = (entries.len(), self.store.area_bytes(area));
         if matches!(area, Area::Objects(_)) && !entries.is_empty() {
             self.drop_protected(&mut entries)?;
         }
@@ -165,7 +156,7 @@ impl<'a> Scan<'a> {
 
     /// Only to keep the list useful: each removal checks again, under the digest's lock.
     fn drop_protected(&mut self, entries: &mut Vec<(Victim, Meta)>) -> Result<()> {
-        let view = self.protections.current(self.wait, self.store)?;
+        let view = self.protections.current(self.store)?;
         entries.retain(|(victim, meta)| {
             let Victim::Object(digest) = victim else { return true };
             match view.keeper(*digest) {
@@ -184,17 +175,17 @@ impl<'a> Scan<'a> {
             Victim::Quarantined(name) => {
                 // A damaged message is all that tells what its directory holds.
                 let is_needed = match Digest::from_stem(name) {
-                    Some(digest) if !self.store.objects.has(digest)? => {
-                        self.protections.current(self.wait, self.store)?.needs_directory(digest)
+                    Some(digest) if !self.store.has_object(digest)? => {
+                        self.protections.current(self.store)?.needs_directory(digest)
                     }
                     _ => false,
                 };
                 return Ok((!is_needed).then_some(Class::Quarantined));
             }
-            Victim::Object(digest) if is_kept_for_upload(self.store, *digest)? => return Ok(None),
+            Victim::Object(digest) if self.store.is_kept_for_upload(*digest)? => return Ok(None),
             Victim::Object(digest) => {
                 self.queued_contents.as_ref().is_none_or(|contents| contents.contains(digest))
-                    || self.store.uploads.has_object(*digest)?
+                    || self.store.awaits_upload(*digest)?
             }
             Victim::Name(key) => {
                 match standing(self.store, key)? {
@@ -202,9 +193,7 @@ impl<'a> Scan<'a> {
                     Standing::Dead => return Ok(Some(Class::Dead)),
                     Standing::Dispensable => {}
                 }
-                let upload =
-                    Upload::of(key).filter(|_| self.store.areas.entries(Area::Uploads) > 0);
-                upload.map_or(Ok(false), |upload| self.store.uploads.is_queued(upload))?
+                self.store.entries(Area::Uploads) > 0 && self.store.is_queued(key.into())?
             }
         };
         Ok(Some(if waiting { Class::AwaitingUpload } else { Class::Ordinary }))
@@ -221,11 +210,6 @@ impl<'a> Scan<'a> {
     }
 }
 
-/// What somebody has put stays until the remote has it, or uploads are turned off.
-fn is_kept_for_upload(store: &Store, digest: Digest) -> Result<bool> {
-    Ok(store.settings.get().uploads() && store.uploads.keeps(digest)?)
-}
-
 #[derive(PartialEq)]
 pub(super) enum Standing {
     Needed,
@@ -233,33 +217,29 @@ pub(super) enum Standing {
     Dead,
 }
 
-/// Whether a name may be evicted. A link stays as long as its target does, or until it expires if
-/// it protects.
+/// Whether a name may be evicted. Those of build tools go by their last use, as objects do. The others stay as long as
+/// their targets do, and a pin until it expires.
 pub(super) fn standing(store: &Store, key: &NameKey) -> Result<Standing> {
-    if key.namespace.content().is_some() {
+    if key.kind == NameKind::Action {
         return Ok(Standing::Dispensable);
     }
-    if key.namespace.is_entry() {
-        let is_lost = store
-            .names
-            .read(key)?
-            .map_or(Ok(false), |it| store.objects.has(it.target.digest()).map(|it| !it))?;
-        // What another host has sent may lead to something that only the remote has.
-        let is_dead = is_lost
-            && !Upload::of(key).map_or(Ok(false), |upload| store.uploads.is_queued(upload))?;
-        return Ok(if is_dead { Standing::Dead } else { Standing::Dispensable });
-    }
+    let live = if key.kind == NameKind::Tool { Standing::Dispensable } else { Standing::Needed };
     // A record that cannot be read is left for `verify` to report.
-    let Some(record) = store.names.read(key)? else { return Ok(Standing::Needed) };
-    let target = record.target.digest();
-    let protects = key.namespace.protects;
-    if !record.is_expired() && (protects || store.objects.has(target)?) {
-        return Ok(Standing::Needed);
+    let Some(record) = store.read_name(key)? else { return Ok(live) };
+    let has_target = |record: &Record| store.has_object(record.target.digest());
+    if !record.is_expired() && (key.kind == NameKind::Pin || has_target(&record)?) {
+        return Ok(live);
+    }
+    for &(_, save) in &record.saves {
+        if store.live_name(&NameKind::Save.at(save))?.map_or(Ok(false), |it| has_target(&it))? {
+            return Ok(live);
+        }
     }
     // With a remote, the target may be there; and an expired ref keeps its value from coming back.
-    Ok(if !key.namespace.travels || store.settings.get().remote.is_none() {
-        Standing::Dead
-    } else {
-        Standing::Dispensable
-    })
+    let may_matter = match key.kind {
+        NameKind::Ref | NameKind::Save => store.config().remote.is_some() && !record.is_private,
+        NameKind::Tool | NameKind::Index => store.is_queued(key.into())?,
+        _ => false,
+    };
+    Ok(if may_matter { Standing::Dispensable } else { Standing::Dead })
 }

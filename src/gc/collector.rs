@@ -13,10 +13,9 @@ use crate::clock;
 use crate::digest::Digest;
 use crate::error::Result;
 use crate::store::{Area, Cause, Domain, LockKey, Protector, Removal, Space, Store};
-use crate::wait::Wait;
 
 /// How long a remover waits for a hold to end. The kernel reports a close a little after it returns.
-pub(super) const HOLD_PATIENCE: Duration = Duration::from_millis(100);
+pub(super) const HOLD_TIMEOUT: Duration = Duration::from_millis(100);
 /// Before it evicts for more than this, a writer makes sure that enough can go.
 const LARGE: u64 = 1 << 20;
 
@@ -80,20 +79,14 @@ impl Collector {
     }
 
     /// Removes one object because someone asked for that.
-    pub fn remove(&self, wait: Wait, digest: Digest) -> Result<Removal> {
+    pub fn remove(&self, digest: Digest) -> Result<Removal> {
         let (store, mut backoff) = (&self.store, None);
         loop {
-            let outcome = self.protections.remove(
-                wait,
-                store,
-                digest,
-                Cause::Request,
-                None,
-                Duration::ZERO,
-            )?;
+            let outcome =
+                self.protections.remove(store, digest, Cause::Request, None, Duration::ZERO)?;
             match outcome {
                 Removal::Protected(_)
-                    if backoff.get_or_insert_with(|| Backoff::new(HOLD_PATIENCE)).wait() => {}
+                    if backoff.get_or_insert_with(|| Backoff::new(HOLD_TIMEOUT)).wait() => {}
                 Removal::Protected(protector) => {
                     return Ok(Removal::Protected(self.name_the_job(digest, protector)));
                 }
@@ -118,35 +111,35 @@ impl Collector {
     }
 
     /// Evicts until `wanted` more bytes fit. False if they cannot be made to.
-    pub fn make_room(&self, wait: Wait, wanted: u64) -> Result<bool> {
+    pub fn make_space(&self, wanted: u64) -> Result<bool> {
         // Emptying the cache for something that then does not fit would be all loss.
-        if wanted > LARGE.min(self.store.limits.space()?.capacity() / 8) {
+        if wanted > LARGE.min(self.store.space()?.capacity() / 8) {
             // Holds may be about to end, and staged files to become objects.
-            let mut backoff = Backoff::new(2 * HOLD_PATIENCE);
-            while !self.could_make_room(wait, wanted)? {
+            let mut backoff = Backoff::new(2 * HOLD_TIMEOUT);
+            while !self.could_make_space(wanted)? {
                 if !backoff.wait() {
                     return Ok(false);
                 }
-                self.store.session.sweep_leftovers(false)?;
-                self.store.areas.audit_all(wait)?;
+                self.store.sweep_leftovers(false)?;
+                self.store.audit_all()?;
             }
         }
-        self.evict_until(wait, Goal::Room(wanted), 2 * HOLD_PATIENCE)
+        self.evict_until(Goal::Room(wanted), 2 * HOLD_TIMEOUT)
     }
 
     /// Looks at as many areas as it takes to find enough that can be evicted.
-    pub fn could_make_room(&self, wait: Wait, wanted: u64) -> Result<bool> {
+    pub fn could_make_space(&self, wanted: u64) -> Result<bool> {
         let store = &*self.store;
-        store.freeing.show(wait)?;
-        let mut owed = store.limits.space()?.shortfall(wanted);
-        let mut scan = Scan::without_uploads(wait, store, &self.protections, usize::MAX);
-        for area in Area::all().filter(|&area| store.areas.entries(area) > 0) {
+        store.show_freed()?;
+        let mut owed = store.space()?.shortfall(wanted);
+        let mut scan = Scan::without_uploads(store, &self.protections, usize::MAX);
+        for area in Area::all().filter(|&area| store.entries(area) > 0) {
             if owed == 0 {
                 break;
             }
             scan.add(area)?;
             let (candidates, mut going) = (scan.take(), 0);
-            let mut rest = store.areas.bytes(area);
+            let mut rest = store.area_bytes(area);
             for Candidate { victim, disk, .. } in candidates {
                 if owed > 0 && !self.is_in_use(&victim)? {
                     (owed, rest) = (owed.saturating_sub(disk), rest.saturating_sub(disk));
@@ -154,7 +147,7 @@ impl Collector {
                 }
             }
             // An area's directory goes with its last entry.
-            if going == store.areas.entries(area) {
+            if going == store.entries(area) {
                 owed = owed.saturating_sub(rest);
             }
         }
@@ -166,41 +159,39 @@ impl Collector {
         let (store, &Victim::Object(digest)) = (&self.store, victim) else { return Ok(false) };
         Ok(store.locks.holder(LockKey::of(Domain::Object, digest))?.is_some()
             || store
-                .objects
-                .stat(digest)?
-                .map_or(Ok(false), |meta| store.remover.is_mapped(digest, &meta))?)
+                .stat_object(digest)?
+                .map_or(Ok(false), |meta| store.is_mapped(digest, &meta))?)
     }
 
     /// A sentence for each pin that may not protect all that it should.
-    pub fn broken_pins(&self, wait: Wait) -> Result<Vec<String>> {
-        self.protections.current(wait, &self.store)?.broken_pins(&self.store)
+    pub fn broken_pins(&self) -> Result<Vec<String>> {
+        self.protections.current(&self.store)?.broken_pins(&self.store)
     }
 
     /// Evicts at least `bytes`, whatever the limits say. False if nothing could go.
-    pub fn free_disk(&self, wait: Wait, bytes: u64) -> Result<bool> {
-        let before = self.store.limits.usage();
-        Ok(self.evict_until(wait, Goal::Freed(bytes), HOLD_PATIENCE)?
-            || self.store.limits.usage() < before)
+    pub fn free_disk(&self, bytes: u64) -> Result<bool> {
+        let before = self.store.usage();
+        Ok(self.evict_until(Goal::Freed(bytes), HOLD_TIMEOUT)? || self.store.usage() < before)
     }
 
     /// Gets back within the limits, and then frees a little more, so that writers need not wait.
     /// False if that could not be done.
-    pub fn trim(&self, wait: Wait) -> Result<bool> {
-        let within = self.evict_until(wait, Goal::Room(0), Duration::ZERO)?;
-        let space = self.store.limits.space()?;
+    pub fn trim(&self) -> Result<bool> {
+        let within = self.evict_until(Goal::Room(0), Duration::ZERO)?;
+        let space = self.store.space()?;
         if !within || space.shortfall(headroom(&space, self.queue.kept_bytes())) == 0 {
             return Ok(within);
         }
-        self.evict_until(wait, Goal::Headroom, Duration::ZERO)
+        self.evict_until(Goal::Headroom, Duration::ZERO)
     }
 
     /// Evicts for `max-size = auto`. That refuses no write, so it spares what this process may have just been
     /// told to store: all that was used since it began, up to this long ago.
-    pub fn leave_half(&self, wait: Wait, recent: Duration) -> Result<()> {
-        let (limits, since) = (&self.store.limits, clock::now() - recent.min(self.began.elapsed()));
+    pub fn leave_half(&self, recent: Duration) -> Result<()> {
+        let (limits, since) = (&self.store, clock::now() - recent.min(self.began.elapsed()));
         match limits.beyond_half(&limits.space()?) {
             0 => Ok(()),
-            _ => self.evict_until(wait, Goal::Half(since), Duration::ZERO).map(drop),
+            _ => self.evict_until(Goal::Half(since), Duration::ZERO).map(drop),
         }
     }
 
@@ -215,17 +206,18 @@ impl Collector {
         self.protections.forget_idle(&self.store)
     }
 
-    /// False if `goal` is out of reach, even after waiting `patience` for holds and writes to end.
-    fn evict_until(&self, wait: Wait, goal: Goal, patience: Duration) -> Result<bool> {
-        let mut eviction = Eviction::new(self, goal, patience);
+    /// False if `goal` is out of reach, even after waiting `timeout` for holds and writes to end.
+    fn evict_until(&self, goal: Goal, timeout: Duration) -> Result<bool> {
+        crate::wait::assert_allowed();
+        let mut eviction = Eviction::new(self, goal, timeout);
         loop {
-            let space = self.store.limits.space()?;
+            let space = self.store.space()?;
             let (owed, cause) = goal.owed(&space, eviction.freed, self.queue.kept_bytes());
             if owed == 0 {
                 return Ok(true);
             }
-            let may_have_room = cause == Cause::MinFree && self.store.freeing.show(wait)?;
-            if !may_have_room && !eviction.step(wait, &space, cause)? {
+            let may_have_space = cause == Cause::MinFree && self.store.show_freed()?;
+            if !may_have_space && !eviction.step(&space, cause)? {
                 return Ok(false);
             }
         }
@@ -236,7 +228,7 @@ impl Collector {
 struct Eviction<'a> {
     collector: &'a Collector,
     goal: Goal,
-    patience: Duration,
+    timeout: Duration,
     freed: u64,
     /// A scan from before this is worth repeating.
     changed_at: Instant,
@@ -245,26 +237,24 @@ struct Eviction<'a> {
 }
 
 impl<'a> Eviction<'a> {
-    fn new(collector: &'a Collector, goal: Goal, patience: Duration) -> Self {
-        Self { collector, goal, patience, freed: 0, changed_at: Instant::now(), waiting: None }
+    fn new(collector: &'a Collector, goal: Goal, timeout: Duration) -> Self {
+        Self { collector, goal, timeout, freed: 0, changed_at: Instant::now(), waiting: None }
     }
 
     /// Tries one candidate, scans for more, or waits a moment. False if it is time to give up.
-    fn step(&mut self, wait: Wait, space: &Space, cause: Cause) -> Result<bool> {
+    fn step(&mut self, space: &Space, cause: Cause) -> Result<bool> {
         let Collector { queue, protections, .. } = self.collector;
-        match queue
-            .next(wait, protections, self.changed_at, |next| self.goal.is_worth(next, space))?
-        {
-            Next::Candidate(candidate) => self.evict(wait, &candidate, cause).map(|()| true),
+        match queue.next(protections, self.changed_at, |next| self.goal.is_worth(next, space))? {
+            Next::Candidate(candidate) => self.evict(&candidate, cause).map(|()| true),
             Next::Rescanned => Ok(true),
             Next::TooDear => Ok(false),
             Next::Nothing => Ok(self.wait()),
         }
     }
 
-    fn evict(&mut self, wait: Wait, candidate: &Candidate, cause: Cause) -> Result<()> {
+    fn evict(&mut self, candidate: &Candidate, cause: Cause) -> Result<()> {
         let Collector { store, protections, has_evicted, .. } = self.collector;
-        match evict(wait, store, protections, candidate, cause, Duration::ZERO)? {
+        match evict(store, protections, candidate, cause, Duration::ZERO)? {
             Outcome::Evicted => {
                 has_evicted.store(true, Ordering::Relaxed);
                 self.freed += candidate.disk;
@@ -278,7 +268,7 @@ impl<'a> Eviction<'a> {
 
     /// All that is left is held or being written, and some of that may be about to end.
     fn wait(&mut self) -> bool {
-        let has_waited = self.waiting.get_or_insert_with(|| Backoff::new(self.patience)).wait();
+        let has_waited = self.waiting.get_or_insert_with(|| Backoff::new(self.timeout)).wait();
         self.changed_at = Instant::now();
         has_waited
     }

@@ -1,14 +1,14 @@
 //! Evicting one candidate, if it still deserves it.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::candidates::{Candidate, Standing, Victim, standing};
 use super::protection::Protections;
 use crate::error::Result;
-use crate::namespace::NameKey;
-use crate::seam;
-use crate::store::{Cause, Removal, Store};
-use crate::wait::Wait;
+use crate::failpoint;
+use crate::names::NameKey;
+use crate::store::{Cause, Removal, Store, Update};
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Outcome {
@@ -20,38 +20,42 @@ pub(super) enum Outcome {
     Spared,
 }
 
-/// Waits up to `patience` for a hold to end.
+/// Waits up to `timeout` for a hold to end.
 pub(super) fn evict(
-    wait: Wait,
-    store: &Store,
+    store: &Arc<Store>,
     protections: &Protections,
     candidate: &Candidate,
     cause: Cause,
-    patience: Duration,
+    timeout: Duration,
 ) -> Result<Outcome> {
-    seam::reach("victim-chosen");
+    failpoint::reach("victim-chosen");
     match &candidate.victim {
-        &Victim::Object(digest) => Ok(
-            match protections.remove(wait, store, digest, cause, Some(candidate.used), patience)? {
+        &Victim::Object(digest) => {
+            Ok(match protections.remove(store, digest, cause, Some(candidate.used), timeout)? {
                 Removal::Removed => Outcome::Evicted,
                 Removal::Absent => Outcome::Gone,
                 Removal::Protected(_) => Outcome::Protected,
                 Removal::Used => Outcome::Spared,
-            },
-        ),
-        Victim::Quarantined(name) => {
-            Ok(store.quarantine.discard(wait, name)?.map_or(Outcome::Gone, |_| Outcome::Evicted))
+            })
         }
-        Victim::Name(key) => evict_name(wait, store, key, candidate),
+        Victim::Quarantined(name) => {
+            Ok(store.discard_quarantined(name)?.map_or(Outcome::Gone, |_| Outcome::Evicted))
+        }
+        Victim::Name(key) => evict_name(store, key, candidate),
     }
 }
 
-fn evict_name(wait: Wait, store: &Store, key: &NameKey, candidate: &Candidate) -> Result<Outcome> {
-    let version = store.names.version(key);
-    let Some(used) = store.names.last_use(key)? else { return Ok(Outcome::Gone) };
-    if used > candidate.used || standing(store, key)? == Standing::Needed {
-        return Ok(Outcome::Spared);
-    }
-    let is_gone = store.names.discard(wait, key, version, "it was evicted before its turn")?;
-    Ok(if is_gone { Outcome::Evicted } else { Outcome::Spared })
+fn evict_name(store: &Arc<Store>, key: &NameKey, candidate: &Candidate) -> Result<Outcome> {
+    let mut outcome = Outcome::Gone;
+    store.update_name(key, None, |_| {
+        outcome = match store.last_use_of_name(key)? {
+            None => Outcome::Gone,
+            Some(used) if used > candidate.used => Outcome::Spared,
+            Some(_) if standing(store, key)? == Standing::Needed => Outcome::Spared,
+            Some(_) => Outcome::Evicted,
+        };
+        let discard = Update::Discard("it was evicted before its turn");
+        Ok(if outcome == Outcome::Evicted { discard } else { Update::Keep })
+    })?;
+    Ok(outcome)
 }

@@ -8,18 +8,17 @@ use std::time::{Duration, SystemTime};
 
 use parking_lot::{Mutex, MutexGuard};
 
-use super::cover::{Cover, Pin};
+use super::closure::{Closure, Pin};
 use super::view::{Lack, View};
 use crate::digest::Digest;
 use crate::error::Result;
-use crate::seam;
+use crate::failpoint;
 use crate::store::{Area, Cause, Look, PinReader, Protector, Removal, Store};
-use crate::wait::Wait;
 
 /// How long a last look waits for the view.
 const GLANCE: Duration = Duration::from_millis(10);
 /// An object counts as busy if the protections change under this many last looks in a row.
-const MOST_LOOKS: usize = 1000;
+const MAX_LOOKS: usize = 1000;
 
 #[derive(Default)]
 pub(super) struct Protections {
@@ -31,29 +30,33 @@ pub(super) struct Protections {
 impl Protections {
     /// Every protection that began before this call and has not ended, and perhaps holds on trees
     /// that have.
-    pub fn current(&self, wait: Wait, store: &Store) -> Result<MutexGuard<'_, View>> {
+    pub fn current(&self, store: &Store) -> Result<MutexGuard<'_, View>> {
         loop {
             // Each thread waits for a stopped editor by itself, so that the waits do not add up.
-            store.areas.audit(wait, Area::PINS)?;
+            store.audit(Area::PINS)?;
             let mut reader = self.reader.lock();
             let mut view = self.view.lock();
             let Some(lack) = view.refresh(store)? else { return Ok(view) };
             drop(view);
             match lack {
-                Lack::Pins => self.read_pins(wait, store, &mut reader)?,
+                Lack::Pins => self.read_pins(store, &mut reader)?,
+                Lack::Uploads => {
+                    let (version, roots) = (store.kept_trees_version(), store.kept_trees()?);
+                    self.view.lock().adopt_uploads(version, roots);
+                }
                 Lack::Trees(roots) => {
                     for root in roots {
-                        let cover = Cover::of(wait, store, root)?;
-                        self.view.lock().adopt_tree(root, cover);
+                        let closure = Closure::of(store, root)?;
+                        self.view.lock().adopt_tree(root, closure);
                     }
                 }
             }
         }
     }
 
-    fn read_pins(&self, wait: Wait, store: &Store, reader: &mut PinReader) -> Result<()> {
-        let (version, changes) = reader.changes(wait, &store.names)?;
-        seam::reach("pins-read");
+    fn read_pins(&self, store: &Store, reader: &mut PinReader) -> Result<()> {
+        let (version, changes) = reader.changes(store)?;
+        failpoint::reach("pins-read");
         let pins = changes.iter().map(|(name, bytes)| {
             let pin = bytes.as_ref().map(|bytes| Pin::from_record(store, bytes));
             Ok((name.clone(), pin.transpose()?))
@@ -68,24 +71,23 @@ impl Protections {
         self.view.lock().relist_holds();
     }
 
-    /// As the store's remover does, with a look at what claims, held trees and pins protect.
+    /// As the store's remover does, with a look at what temporary roots, held trees and pins protect.
     pub fn remove(
         &self,
-        wait: Wait,
         store: &Store,
         digest: Digest,
         cause: Cause,
         last_used: Option<SystemTime>,
-        patience: Duration,
+        timeout: Duration,
     ) -> Result<Removal> {
         let look = || match self.view.try_lock_for(GLANCE) {
-            Some(mut view) => view.last_look(store, digest),
+            Some(mut view) => view.last_look(store, digest, cause),
             None => Ok(Look::Unsure),
         };
-        for _ in 0..MOST_LOOKS {
-            match store.remover.remove(wait, digest, cause, last_used, patience, look)? {
+        for _ in 0..MAX_LOOKS {
+            match store.remove_object(digest, cause, last_used, timeout, look)? {
                 Some(removal) => return Ok(removal),
-                None => drop(self.current(wait, store)?),
+                None => drop(self.current(store)?),
             }
         }
         Ok(Removal::Protected(Protector::Hold(None)))

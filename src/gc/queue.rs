@@ -9,9 +9,8 @@ use parking_lot::{Mutex, MutexGuard};
 use super::candidates::{Candidate, Class, Scan};
 use super::protection::Protections;
 use crate::error::{Error, ErrorKind, Result};
-use crate::namespace::Namespace;
+use crate::names::NameKind;
 use crate::store::{Area, Counter, Store};
-use crate::wait::Wait;
 
 /// Up to this many objects, every one is looked at, and the order of eviction is exact.
 const EXACT_UP_TO: u64 = 50_000;
@@ -21,7 +20,7 @@ const SAMPLE: usize = 16_384;
 /// With more uploads than this, and nothing else to evict, a sample of this size does. An outage
 /// would otherwise cost every writer a scan, since no upload is given up for headroom.
 const SAMPLE_OF_UPLOADS: usize = 512;
-const LONGEST_QUEUE: usize = 65_536;
+const MAX_QUEUE: usize = 65_536;
 
 pub(super) struct Queue {
     store: Arc<Store>,
@@ -77,7 +76,6 @@ impl Queue {
     /// `since`.
     pub fn next(
         &self,
-        wait: Wait,
         protections: &Protections,
         since: Instant,
         may_go: impl Fn(&Candidate) -> bool,
@@ -85,8 +83,7 @@ impl Queue {
         self.in_turn(|state| {
             let is_empty = state.candidates.is_empty();
             if !state.was_scanned_after(since) && (is_empty || !state.is_current(&self.store)) {
-                self.kept_bytes
-                    .store(state.rescan(wait, &self.store, protections)?, Ordering::Relaxed);
+                self.kept_bytes.store(state.rescan(&self.store, protections)?, Ordering::Relaxed);
                 return Ok(Next::Rescanned);
             }
             Ok(match state.candidates.pop_if(|candidate| may_go(candidate)) {
@@ -141,10 +138,10 @@ impl State {
     fn is_current(&self, store: &Store) -> bool {
         let next = self.candidates.last().map(|next| next.class);
         self.scanned.is_some_and(|scanned| {
-            let something_may_come_first = scanned.pin_edits != store.areas.edits(Area::PINS)
-                || next == Some(Class::AwaitingUpload);
-            let newly_quarantined = store.areas.entries(Area::Quarantine) > 0
-                && scanned.quarantine_edits != store.areas.edits(Area::Quarantine)
+            let something_may_come_first =
+                scanned.pin_edits != store.edits(Area::PINS) || next == Some(Class::AwaitingUpload);
+            let newly_quarantined = store.entries(Area::Quarantine) > 0
+                && scanned.quarantine_edits != store.edits(Area::Quarantine)
                 && next.is_none_or(|next| next > Class::Quarantined);
             !(newly_quarantined
                 || scanned.is_older_than(Duration::from_secs(1), 100)
@@ -153,19 +150,19 @@ impl State {
     }
 
     /// Returns how many bytes no eviction can free.
-    fn rescan(&mut self, wait: Wait, store: &Store, protections: &Protections) -> Result<u64> {
+    fn rescan(&mut self, store: &Store, protections: &Protections) -> Result<u64> {
         let started = Instant::now();
         self.candidates = Vec::new();
-        store.uses.flush();
-        store.events.fit();
-        store.session.sweep_leftovers(false)?;
-        store.areas.audit_all(wait)?;
+        store.flush_uses();
+        store.trim_events();
+        store.sweep_leftovers(false)?;
+        store.audit_all()?;
         let (pin_edits, quarantine_edits) =
-            (store.areas.edits(Area::PINS), store.areas.edits(Area::Quarantine));
-        let (candidates, kept_bytes) = search(wait, store, protections)?;
+            (store.edits(Area::PINS), store.edits(Area::Quarantine));
+        let (candidates, kept_bytes) = search(store, protections)?;
         self.candidates = candidates;
         self.candidates.reverse();
-        let broken = protections.current(wait, store)?.broken_pins(store)?;
+        let broken = protections.current(store)?.broken_pins(store)?;
         for pin in broken.iter().filter(|pin| self.broken_pins.binary_search(pin).is_err()) {
             log::error!("{pin}");
         }
@@ -177,15 +174,15 @@ impl State {
 }
 
 /// The next candidates in their order, and about how many bytes no eviction can free.
-fn search(wait: Wait, store: &Store, protections: &Protections) -> Result<(Vec<Candidate>, u64)> {
+fn search(store: &Store, protections: &Protections) -> Result<(Vec<Candidate>, u64)> {
     let started = Instant::now();
-    let has_many_uploads = store.areas.entries(Area::Uploads) > SAMPLE_OF_UPLOADS as u64;
-    let has_only_uploads = has_many_uploads && store.backlog.has_only_uploads();
-    let keys = (0..=u8::MAX).map(|shard| store.areas.entries(Area::Names(Namespace::KEYS, shard)));
-    let is_large = keys.fold(0, u64::saturating_add).max(store.areas.object_count()) > EXACT_UP_TO;
+    let has_many_uploads = store.entries(Area::Uploads) > SAMPLE_OF_UPLOADS as u64;
+    let has_only_uploads = has_many_uploads && store.has_only_uploads();
+    let keys = (0..=u8::MAX).map(|shard| store.entries(Area::Names(NameKind::Tool, shard)));
+    let is_large = keys.fold(0, u64::saturating_add).max(store.object_count()) > EXACT_UP_TO;
     let mut scan = match has_only_uploads {
-        true => Scan::without_uploads(wait, store, protections, LONGEST_QUEUE),
-        false => Scan::new(wait, store, protections, LONGEST_QUEUE)?,
+        true => Scan::without_uploads(store, protections, MAX_QUEUE),
+        false => Scan::new(store, protections, MAX_QUEUE)?,
     };
     let is_enough = |scan: &Scan<'_>| {
         has_only_uploads && scan.found >= SAMPLE_OF_UPLOADS || is_large && scan.ready >= SAMPLE
@@ -193,15 +190,15 @@ fn search(wait: Wait, store: &Store, protections: &Protections) -> Result<(Vec<C
     scan.add(Area::Quarantine)?;
     // Each sample starts where the last one ended, in whatever process. Otherwise short-lived
     // commands would all evict from the same few shards.
-    let (first, mut shards) = (store.counters.get(Counter::SampledShards) as u8, 0);
+    let (first, mut shards) = (store.counter(Counter::SampledShards) as u8, 0);
     while shards == 0 || shards < 256 && !is_enough(&scan) {
         let areas = Area::in_shard(first.wrapping_add(shards as u8));
-        areas.filter(|&area| store.areas.entries(area) > 0).try_for_each(|area| scan.add(area))?;
+        areas.filter(|&area| store.entries(area) > 0).try_for_each(|area| scan.add(area))?;
         shards += 1;
     }
-    store.counters.add(Counter::SampledShards, shards);
+    store.count(Counter::SampledShards, shards);
     if has_many_uploads && !has_only_uploads && scan.ready == 0 {
-        store.backlog.note_only_uploads(started.elapsed() * 100);
+        store.note_only_uploads(started.elapsed() * 100);
     }
     let kept_bytes = (scan.kept_bytes / shards).saturating_mul(256);
     let mut candidates = scan.finish();

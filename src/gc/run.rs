@@ -4,14 +4,14 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use super::candidates::{Candidate, Class, Scan, Victim};
-use super::collector::{Collector, HOLD_PATIENCE, cause_of};
+use super::collector::{Collector, HOLD_TIMEOUT, cause_of};
 use super::evict::{Outcome, evict};
 use crate::clock;
 use crate::digest::Digest;
 use crate::error::Result;
+use crate::names::NameKind;
 use crate::progress::Progress;
 use crate::store::{Area, Cause, Space};
-use crate::wait::Wait;
 
 /// How many candidates one pass over the store keeps in memory.
 const PASS: usize = 100_000;
@@ -69,56 +69,51 @@ impl Collector {
     /// Calls `on_object` with the digest and disk use of each object that it evicts.
     pub fn collect(
         &self,
-        wait: Wait,
         options: &GcOptions,
         on_object: &dyn Fn(Digest, u64),
         progress: &dyn Progress,
     ) -> Result<GcReport> {
         let store = &self.store;
         if !options.dry_run {
-            store.anchors.sweep()?;
+            store.sweep_mount_roots()?;
         }
-        let (removed_other, freed_bytes) = store.session.sweep_leftovers(options.dry_run)?;
-        Area::all().try_for_each(|area| store.areas.recount(wait, area))?;
+        let (removed_other, freed_bytes) = store.sweep_leftovers(options.dry_run)?;
+        Area::all().try_for_each(|area| store.recount(area))?;
         if !options.dry_run {
-            store.events.fit();
+            store.trim_events();
         }
         let mut run = Run::new(self, options, on_object);
         run.report = GcReport { removed_other, freed_bytes, ..GcReport::default() };
-        let dead_writers = store.session.reserved_by_the_dead()?;
+        let dead_writers = store.reserved_by_the_dead()?;
         run.pretended_bytes = dead_writers;
-        run.passes(wait, Area::all(), progress)?;
+        run.passes(Area::all(), progress)?;
         if !options.dry_run {
             // Links whose targets have just gone.
             let kept = (run.report.pinned_bytes, run.report.held_bytes);
-            run.passes(
-                wait,
-                Area::all().filter(|&area| has_links(area) && area != Area::PINS),
-                &(),
-            )?;
+            run.passes(Area::all().filter(|&area| has_links(area) && area != Area::PINS), &())?;
             (run.report.pinned_bytes, run.report.held_bytes) = kept;
         }
         let space = run.space()?;
         Ok(GcReport {
             usage_bytes: space.usage,
             shortfall_bytes: space.shortfall(0),
-            staged_bytes: store.limits.staged_bytes().saturating_sub(dead_writers),
-            broken_pins: self.broken_pins(wait)?,
+            staged_bytes: store.staged_bytes().saturating_sub(dead_writers),
+            broken_pins: self.broken_pins()?,
             ..run.report
         })
     }
 
     /// Clears dead names, and evicts what is past `max-age`.
-    pub fn sweep(&self, wait: Wait) -> Result<()> {
-        let has_max_age = self.store.settings.get().max_age.is_some();
+    pub fn sweep(&self) -> Result<()> {
+        let has_max_age = self.store.config().max_age.is_some();
         // Of a great many keys, each sweep takes the shards that follow a random one.
         let (first, mut names) = (fastrand::u8(..), 0);
         let shards = (0..=u8::MAX).flat_map(|step| Area::in_shard(first.wrapping_add(step)));
         let links = Vec::from_iter(shards.filter(|&area| has_links(area)).filter(|&area| {
-            let is_sharded = area.namespace().is_some_and(|it| it.is_sharded);
+            let is_sharded = area.kind().is_some_and(NameKind::is_sharded);
             let is_in_reach = !is_sharded || names < SWEPT_KEYS;
-            names += if is_sharded { self.store.areas.entries(area) } else { 0 };
-            is_in_reach && self.store.areas.entries(area) > 0
+            names += if is_sharded { self.store.entries(area) } else { 0 };
+            is_in_reach && self.store.entries(area) > 0
         }));
         let areas = Area::all().filter(|area| has_max_age || links.contains(area));
         let mut run = Run::new(
@@ -127,12 +122,12 @@ impl Collector {
             &|_, _| {},
         );
         run.holds_end_by = Some(Instant::now());
-        run.passes(wait, areas, &())
+        run.passes(areas, &())
     }
 }
 
 fn has_links(area: Area) -> bool {
-    area.namespace().is_some_and(|namespace| namespace.content().is_none())
+    area.kind().is_some_and(|kind| kind != NameKind::Action)
 }
 
 impl<'a> Run<'a> {
@@ -141,7 +136,7 @@ impl<'a> Run<'a> {
         options: &GcOptions,
         on_object: &'a dyn Fn(Digest, u64),
     ) -> Self {
-        let max_age = options.max_age.or(collector.store.settings.get().max_age);
+        let max_age = options.max_age.or(collector.store.config().max_age);
         let options = GcOptions { max_age, ..options.clone() };
         let (report, pretended) = Default::default();
         Self {
@@ -156,7 +151,7 @@ impl<'a> Run<'a> {
     }
 
     fn space(&self) -> Result<Space> {
-        let space = self.collector.store.limits.space()?;
+        let space = self.collector.store.space()?;
         Ok(Space {
             max_size: self.options.max_size.or(space.max_size),
             // The log is sized for the setting, and no eviction makes it smaller.
@@ -169,28 +164,27 @@ impl<'a> Run<'a> {
 
     fn passes(
         &mut self,
-        wait: Wait,
         areas: impl Iterator<Item = Area> + Clone,
         progress: &dyn Progress,
     ) -> Result<()> {
         let Collector { store, protections, .. } = self.collector;
-        store.uses.flush();
+        store.flush_uses();
         let (mut after, mut found_held) = (None, 0);
         loop {
-            let mut scan = Scan::new(wait, store, protections, PASS)?;
+            let mut scan = Scan::new(store, protections, PASS)?;
             scan.after = after;
             areas.clone().try_for_each(|area| scan.add(area))?;
             self.report.pinned_bytes = scan.pinned_bytes;
             self.report.held_bytes = scan.held_bytes + found_held;
             let candidates = scan.finish();
             for candidate in &candidates {
-                let Some(cause) = self.cause(wait, candidate)? else {
+                let Some(cause) = self.cause(candidate)? else {
                     match candidate.class {
                         Class::Quarantined => continue,
                         _ => return Ok(()),
                     }
                 };
-                match self.evict(wait, candidate, cause)? {
+                match self.evict(candidate, cause)? {
                     Outcome::Evicted => self.count(candidate),
                     Outcome::Protected => {
                         found_held += candidate.disk;
@@ -208,28 +202,27 @@ impl<'a> Run<'a> {
     }
 
     /// Why `candidate` has to go, if it does.
-    fn cause(&self, wait: Wait, candidate: &Candidate) -> Result<Option<Cause>> {
+    fn cause(&self, candidate: &Candidate) -> Result<Option<Cause>> {
         let is_old = self.options.max_age.is_some_and(|age| clock::since(candidate.used) >= age);
         if candidate.class == Class::Dead || is_old && candidate.class != Class::AwaitingUpload {
             return Ok(Some(Cause::MaxAge));
         }
         let mut space = self.space()?;
-        if space.shortfall(0) > space.over_max_size(0) && self.collector.store.freeing.show(wait)? {
+        if space.shortfall(0) > space.over_max_size(0) && self.collector.store.show_freed()? {
             space = self.space()?;
         }
         let is_spare = self.options.max_size.is_none() && candidate.class != Class::AwaitingUpload;
-        let is_beyond_half = is_spare && self.collector.store.limits.beyond_half(&space) > 0;
+        let is_beyond_half = is_spare && self.collector.store.beyond_half(&space) > 0;
         Ok((space.shortfall(0) > 0)
             .then(|| cause_of(&space, 0))
             .or(is_beyond_half.then_some(Cause::MaxSize)))
     }
 
-    fn evict(&mut self, wait: Wait, candidate: &Candidate, cause: Cause) -> Result<Outcome> {
+    fn evict(&mut self, candidate: &Candidate, cause: Cause) -> Result<Outcome> {
         let Collector { store, protections, .. } = self.collector;
-        let deadline = *self.holds_end_by.get_or_insert_with(|| Instant::now() + HOLD_PATIENCE);
+        let deadline = *self.holds_end_by.get_or_insert_with(|| Instant::now() + HOLD_TIMEOUT);
         if !self.options.dry_run {
             return evict(
-                wait,
                 store,
                 protections,
                 candidate,
@@ -244,9 +237,9 @@ impl<'a> Run<'a> {
         let (entries, bytes) = self.pretended.entry(area).or_default();
         *entries += 1;
         // An area's directory goes with its last entry.
-        let is_last = *entries == store.areas.entries(area);
+        let is_last = *entries == store.entries(area);
         let freed =
-            if is_last { store.areas.bytes(area).saturating_sub(*bytes) } else { candidate.disk };
+            if is_last { store.area_bytes(area).saturating_sub(*bytes) } else { candidate.disk };
         *bytes += freed;
         self.pretended_bytes += freed;
         Ok(Outcome::Evicted)

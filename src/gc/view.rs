@@ -1,14 +1,15 @@
-//! What claims, held or mounted trees, and pins protect. Holds on single objects are the store's affair.
+//! What temporary roots, held or mounted trees, pins and the upload queue protect. Holds on single objects are the store's affair.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::time::{Duration, Instant};
 
-use super::cover::{Cover, Pin};
+use super::closure::{Closure, Pin, index_of};
 use crate::digest::Digest;
 use crate::error::Result;
 use crate::id::{Id, Name};
+use crate::names::NameKind;
 use crate::store::{
-    Area, ClaimReader, Domain, FileId, HoldCursor, LockKey, Look, Protector, Store,
+    Area, Cause, Domain, FileId, HoldCursor, LockKey, Look, Protector, Store, TempRootReader,
 };
 
 /// How long a tree's members are remembered after it was last protected.
@@ -17,16 +18,20 @@ const LINGER: Duration = Duration::from_secs(60);
 /// A copy of the protections. Bringing it up to date costs as much as has changed.
 #[derive(Default)]
 pub(super) struct View {
-    claims: ClaimReader,
+    temp_roots: TempRootReader,
     hold_cursor: Option<HoldCursor>,
     /// The roots that each held key stands for. A hold that has ended stays until that is noticed.
     held: HashMap<u64, Vec<Digest>>,
     /// Held keys that stand for no local object, each with its shard's edits at the last look.
     rootless: HashMap<u64, (LockKey, Option<u64>)>,
-    /// What [`crate::store::Areas::edits`] said of the pins when they were read.
+    /// What [`Store::edits`] said of the pins when they were read.
     pins_version: Option<u64>,
     pins: HashMap<Name, Pin>,
     pins_of: HashMap<Id, BTreeSet<Name>>,
+    /// The trees that wait for upload, with [`Store::kept_trees_version`] from before they were listed.
+    queued: (Option<u64>, HashSet<Digest>),
+    /// The edits of the indexes when those of the held trees were last read.
+    index_edits: Option<u64>,
     /// Protected trees that have yet to be walked, or to be walked again.
     unwalked: HashSet<Digest>,
     trees: HashMap<Digest, Tree>,
@@ -41,6 +46,7 @@ pub(super) struct View {
 struct Tree {
     number: u64,
     directories: Vec<Digest>,
+    index: Option<Digest>,
     needed: Instant,
 }
 
@@ -54,6 +60,7 @@ struct Gap {
 /// The slow work that the view needs before it is up to date.
 pub(super) enum Lack {
     Pins,
+    Uploads,
     Trees(Vec<Digest>),
 }
 
@@ -66,15 +73,17 @@ pub(super) enum Keeper {
 impl View {
     /// Takes in all that is quick to find out.
     pub fn refresh(&mut self, store: &Store) -> Result<Option<Lack>> {
-        // A protection is handed on from claim to hold to pin. Looking in that same order cannot
+        // A protection is handed on from temporary root to hold to pin or queue. Looking in that same order cannot
         // miss it in between.
-        self.claims.refresh(&store.claims)?;
+        self.temp_roots.refresh(store)?;
         self.refresh_holds(store)?;
-        if store.areas.is_stale(Area::PINS)?
-            || self.pins_version != Some(store.areas.edits(Area::PINS))
-        {
+        if store.is_stale(Area::PINS)? || self.pins_version != Some(store.edits(Area::PINS)) {
             return Ok(Some(Lack::Pins));
         }
+        if self.queued.0 != Some(store.kept_trees_version()) {
+            return Ok(Some(Lack::Uploads));
+        }
+        self.refresh_indexes(store)?;
         for (&root, gaps) in &mut self.gaps {
             for gap in gaps {
                 if gap.is_filled(store)? {
@@ -85,9 +94,16 @@ impl View {
         Ok((!self.unwalked.is_empty()).then(|| Lack::Trees(Vec::from_iter(self.unwalked.clone()))))
     }
 
-    pub fn last_look(&mut self, store: &Store, digest: Digest) -> Result<Look> {
+    /// What waits for upload may be removed on request.
+    pub fn last_look(&mut self, store: &Store, digest: Digest, cause: Cause) -> Result<Look> {
         while self.refresh(store)?.is_none() {
             let root = match self.keeper(digest) {
+                None | Some(Keeper::Other(Protector::Upload)) if cause == Cause::Request => {
+                    return Ok(Look::Clear);
+                }
+                None if store.is_kept_for_upload(digest)? => {
+                    return Ok(Look::Protected(Protector::Upload));
+                }
                 None => return Ok(Look::Clear),
                 Some(Keeper::Other(protector)) => return Ok(Look::Protected(protector)),
                 Some(Keeper::Held(root)) => root,
@@ -96,7 +112,7 @@ impl View {
             if let Some(process) = store.locks.holder(key)? {
                 return Ok(Look::Protected(Protector::Tree(root, process)));
             }
-            if let Some(mount) = store.anchors.mounts_with(key)?.pop() {
+            if let Some(mount) = store.kernel_mounts_with(key)?.pop() {
                 return Ok(Look::Protected(Protector::Mount(mount)));
             }
             // It may have been handed on to a pin, so look again.
@@ -107,13 +123,17 @@ impl View {
 
     pub fn keeper(&self, digest: Digest) -> Option<Keeper> {
         let entries = self.members.range((digest.prefix(), 0)..=(digest.prefix(), u64::MAX));
-        let mut roots = entries.filter_map(|(_, number)| self.roots.get(number).copied());
+        let roots = entries.filter_map(|(_, number)| self.roots.get(number).copied());
         let mut ids = [Id::Object(digest)].into_iter().chain(roots.clone().map(Id::Tree));
         let pin = ids.find_map(|id| self.pin_of(id)).cloned().map(Protector::Pin);
         (pin.map(Keeper::Other))
-            .or_else(|| roots.find(|&root| self.is_held(root)).map(Keeper::Held))
+            .or_else(|| roots.clone().find(|&root| self.is_held(root)).map(Keeper::Held))
             .or_else(|| {
-                self.claims.claimant(digest).map(|it| Keeper::Other(Protector::Hold(Some(it))))
+                self.temp_roots.claimant(digest).map(|it| Keeper::Other(Protector::Hold(Some(it))))
+            })
+            .or_else(|| {
+                let is_queued = roots.clone().any(|root| self.queued.1.contains(&root));
+                is_queued.then_some(Keeper::Other(Protector::Upload))
             })
     }
 
@@ -128,7 +148,7 @@ impl View {
     }
 
     fn is_protected(&self, root: Digest) -> bool {
-        self.is_held(root) || self.pin_of(Id::Tree(root)).is_some()
+        self.is_held(root) || self.queued.1.contains(&root) || self.pin_of(Id::Tree(root)).is_some()
     }
 
     /// Whether `digest` is a directory of a protected tree.
@@ -143,7 +163,7 @@ impl View {
         for (name, pin) in self.pins.iter().filter(|(_, pin)| !pin.is_expired()) {
             let problem = match pin.target {
                 None => "its record is damaged; pin it again".to_owned(),
-                Some(id) if !store.objects.has(id.digest())? => {
+                Some(id) if !store.has_object(id.digest())? => {
                     format!("its target {id} is missing; put it and pin it again")
                 }
                 Some(id @ Id::Tree(root)) if self.gaps.contains_key(&root) => {
@@ -184,18 +204,44 @@ impl View {
         }
     }
 
+    pub fn adopt_uploads(&mut self, version: u64, roots: Vec<Digest>) {
+        roots.iter().for_each(|&root| self.need(root));
+        (self.queued, self.index_edits) = ((Some(version), HashSet::from_iter(roots)), None);
+    }
+
+    /// A tree that was walked before may have got other packs since.
+    fn refresh_indexes(&mut self, store: &Store) -> Result<()> {
+        let edits = store.settled_edits(Area::Names(NameKind::Index, 0));
+        if edits.is_none() || edits != self.index_edits {
+            for &root in self.held.values().flatten().chain(&self.queued.1) {
+                if let Some(tree) = self.trees.get(&root)
+                    && tree.index != index_of(store, root)?
+                {
+                    self.unwalked.insert(root);
+                }
+            }
+            self.index_edits = edits;
+        }
+        Ok(())
+    }
+
     /// Adds to what was known of the tree, so that later damage takes nothing away.
-    pub fn adopt_tree(&mut self, root: Digest, cover: Cover) {
+    pub fn adopt_tree(&mut self, root: Digest, closure: Closure) {
         self.trees_seen += 1;
-        let new = Tree { number: self.trees_seen, directories: Vec::new(), needed: Instant::now() };
+        let new = Tree {
+            number: self.trees_seen,
+            directories: Vec::new(),
+            index: None,
+            needed: Instant::now(),
+        };
         let tree = self.trees.entry(root).or_insert(new);
-        tree.directories = cover.directories;
+        (tree.directories, tree.index) = (closure.directories, closure.index);
         self.roots.insert(tree.number, root);
-        self.members.extend(cover.members.iter().map(|digest| (digest.prefix(), tree.number)));
+        self.members.extend(closure.members.iter().map(|digest| (digest.prefix(), tree.number)));
         let gap = |(digest, damaged_copy)| Gap { digest, damaged_copy, edits: None };
-        match cover.unread.is_empty() {
+        match closure.unread.is_empty() {
             true => self.gaps.remove(&root),
-            false => self.gaps.insert(root, cover.unread.into_iter().map(gap).collect()),
+            false => self.gaps.insert(root, closure.unread.into_iter().map(gap).collect()),
         };
         self.unwalked.remove(&root);
     }
@@ -217,11 +263,8 @@ impl View {
             None => {
                 let (cursor, holds) = store.locks.held_trees()?;
                 // A mount begins under a hold, so it is announced like one, and comes second here.
-                let mounted = store
-                    .anchors
-                    .mounts()?
-                    .into_iter()
-                    .map(|it| LockKey::of(Domain::Tree, it.root));
+                let mounted =
+                    store.kernel_mounts()?.into_iter().map(|it| LockKey::of(Domain::Tree, it.root));
                 let keys = Vec::from_iter(holds.into_iter().map(|(key, _)| key).chain(mounted));
                 let numbers: HashSet<u64> = keys.iter().map(|key| key.number()).collect();
                 self.held.retain(|number, _| numbers.contains(number));
@@ -234,19 +277,20 @@ impl View {
             self.rootless.entry(key.number()).or_insert((key, None));
         }
         for (key, seen) in Vec::from_iter(self.rootless.values().copied()) {
-            let edits = store.areas.settled_edits(Area::Objects(key.shard()));
+            let edits = store.settled_edits(Area::Objects(key.shard()));
             if edits.is_some() && edits == seen {
                 continue;
             }
             // A mount goes on without its root's message, which may be in quarantine.
-            let mut roots = store.objects.with_key(key)?;
-            roots.extend(store.anchors.mounts_with(key)?.iter().map(|mount| mount.root));
+            let mut roots = store.objects_with_key(key)?;
+            roots.extend(store.kernel_mounts_with(key)?.iter().map(|mount| mount.root));
             if roots.is_empty() {
                 self.rootless.insert(key.number(), (key, edits));
             } else {
                 roots.iter().for_each(|&root| self.need(root));
                 self.rootless.remove(&key.number());
                 self.held.insert(key.number(), roots);
+                self.index_edits = None;
             }
         }
         Ok(())
@@ -277,11 +321,11 @@ impl View {
 impl Gap {
     /// Whether a copy has arrived, which may name further members.
     fn is_filled(&mut self, store: &Store) -> Result<bool> {
-        let edits = store.areas.settled_edits(Area::Objects(self.digest.shard()));
+        let edits = store.settled_edits(Area::Objects(self.digest.shard()));
         if edits.is_some() && edits == self.edits {
             return Ok(false);
         }
-        let copy = store.objects.stat(self.digest)?.map(|meta| meta.id);
+        let copy = store.stat_object(self.digest)?.map(|meta| meta.id);
         self.edits = edits;
         Ok(copy.is_some() && copy != self.damaged_copy)
     }

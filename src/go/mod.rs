@@ -1,4 +1,4 @@
-//! The door for Go: its `GOCACHEPROG` protocol, on standard input and output.
+//! Go's `GOCACHEPROG` protocol, on standard input and output.
 
 mod paths;
 mod protocol;
@@ -21,7 +21,7 @@ use crate::cache::Body;
 use crate::clock;
 use crate::digest::{Blob, Digest};
 use crate::error::{Context, Error, ErrorKind, Result, err};
-use crate::namespace::ToolKey;
+use crate::names::ToolKey;
 
 /// Most of them wait for the remote or the disk.
 const THREADS: usize = 64;
@@ -136,7 +136,7 @@ impl Helper<'_> {
     }
 
     fn get(&self, id: i64, key: ToolKey) -> Result<Response> {
-        if let Some((blob, path)) = self.unstored.lock().get(&key.name().hash()).cloned() {
+        if let Some((blob, path)) = self.unstored.lock().get(&key.name().hash).cloned() {
             return Ok(Response::hit(id, blob, clock::format(clock::now()), path));
         }
         let found = self.tolerate(self.keys.map(|keys| keys.get(key))).flatten();
@@ -148,7 +148,7 @@ impl Helper<'_> {
     }
 
     fn put(&self, key: ToolKey, body: NamedTempFile, blob: Blob) -> Result<PathBuf> {
-        let (file, hash) = (body.reopen().cannot(|| "read a temporary file")?, key.name().hash());
+        let (file, hash) = (body.reopen().cannot(|| "read a temporary file")?, key.name().hash);
         if self.tolerate(self.keys.map(|keys| keys.put(key, &file, blob))) == Some(true) {
             self.unstored.lock().remove(&hash);
             return self.path_of(blob.digest);

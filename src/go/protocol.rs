@@ -10,9 +10,9 @@ use tempfile::NamedTempFile;
 
 use crate::digest::{Blob, CHUNK, Hasher};
 use crate::error::{Context, Error, Result, err};
-use crate::namespace::ToolKey;
+use crate::names::ToolKey;
 
-const LONGEST_LINE: u64 = 64 << 10;
+const MAX_LINE: u64 = 64 << 10;
 
 pub(super) struct Request {
     pub id: i64,
@@ -54,7 +54,7 @@ impl<'a, R: BufRead> Requests<'a, R> {
         let mut line = Vec::new();
         while line.trim_ascii().is_empty() {
             line.clear();
-            let read = self.input.by_ref().take(LONGEST_LINE).read_until(b'\n', &mut line);
+            let read = self.input.by_ref().take(MAX_LINE).read_until(b'\n', &mut line);
             if read.cannot(|| "read Go's request")? == 0 {
                 return Ok(None);
             }

@@ -10,7 +10,7 @@ use futures_util::TryStreamExt;
 
 use super::backend::{Attempt, Backend, Download, Failure, Key, Span};
 use super::pace::Pace;
-use super::ranges::Stretch;
+use super::ranges::PackRange;
 use super::retry::Attempts;
 use super::runtime::STALL;
 use crate::error::{Result, err};
@@ -32,8 +32,8 @@ pub struct Body<'a> {
     size: Option<u64>,
     takes_ranges: bool,
     has_restarted: bool,
-    current: Stretch,
-    ahead: VecDeque<Stretch>,
+    current: PackRange,
+    ahead: VecDeque<PackRange>,
     received: u64,
     /// The bytes and the time of waiting since the last progress.
     trickle: (u64, Duration),
@@ -56,7 +56,7 @@ impl<'a> Body<'a> {
             size,
             takes_ranges: takes_ranges && matches!(key, Key::Object(_)),
             has_restarted: false,
-            current: Stretch::new(Some(chunks), None),
+            current: PackRange::new(Some(chunks), None),
             ahead: VecDeque::new(),
             received: 0,
             trickle: Default::default(),
@@ -113,7 +113,7 @@ impl<'a> Body<'a> {
     /// A name's value may change in between, so only an object is pieced together.
     fn may_resume(&mut self, failure: &Failure) -> bool {
         let (broken, end) = (std::mem::take(&mut self.current), self.size);
-        self.current = Stretch::new(None, broken.end.or(end));
+        self.current = PackRange::new(None, broken.end.or(end));
         self.trickle = Default::default();
         if broken.is_range && broken.delivered >= LEAST_PROGRESS {
             self.attempts.renew();
@@ -126,7 +126,7 @@ impl<'a> Body<'a> {
             match self.ahead.pop_front() {
                 Some(next) => self.current = next,
                 None if self.size == Some(self.received) => return Ok(None),
-                None => self.current = Stretch::new(None, self.size),
+                None => self.current = PackRange::new(None, self.size),
             }
         }
         if self.current.chunks.is_none() {
@@ -164,8 +164,8 @@ impl<'a> Body<'a> {
         }
         let Some(chunks) = &mut self.current.chunks else { return Ok(None) };
         let ((bytes, waited), began) = (&mut self.trickle, Instant::now());
-        let patience = STALL.saturating_sub(*waited);
-        let chunk = self.attempts.deadline.wait_at_most(patience, chunks.try_next());
+        let timeout = STALL.saturating_sub(*waited);
+        let chunk = self.attempts.deadline.wait_at_most(timeout, chunks.try_next());
         *waited += began.elapsed();
         let chunk = chunk.map_err(|failure| match *bytes > 0 && *waited >= STALL {
             true => Failure::Transient(format!("{failure}, which sent under 1 KiB in 10 seconds")),
@@ -179,7 +179,7 @@ impl<'a> Body<'a> {
         Ok(chunk)
     }
 
-    /// Asks for what is left of the current stretch.
+    /// Asks for what is left of the current range.
     fn ask_for_current(&mut self) -> Attempt<()> {
         let (start, deadline) = (self.received, self.attempts.deadline);
         self.pace.sit_out_pause(deadline)?;
@@ -210,7 +210,12 @@ impl<'a> Body<'a> {
                 break;
             };
             let range = (start, size.min(start + RANGE));
-            self.ahead.push_back(Stretch::prefetch(self.backend.clone(), self.key, range, passes)?);
+            self.ahead.push_back(PackRange::prefetch(
+                self.backend.clone(),
+                self.key,
+                range,
+                passes,
+            )?);
             self.current.end = Some(own_end);
         }
         Ok(())

@@ -17,13 +17,13 @@ use parking_lot::Mutex;
 
 use super::backend::{Attempt, Backend, Download, Failure, Head, Key, Receipt, Span, Stat};
 use super::cloud_transport::{Transport, failure, verdict};
-use super::pace::LONGEST_PAUSE;
+use super::pace::MAX_PAUSE;
 use super::retry::Effort;
 use super::runtime::within;
 use super::upload::{PART, Source};
 use crate::route::Route;
 
-const MOST_PARTS: u64 = 10_000;
+const MAX_PARTS: u64 = 10_000;
 const ABORT_WITHIN: Duration = Duration::from_secs(3);
 /// How long a bucket is taken to exist after it was last seen.
 const BUCKET_TRUSTED: Duration = Duration::from_secs(5);
@@ -70,7 +70,7 @@ impl<S: ObjectStore + MultipartStore, C> Cloud<S, C> {
         source: Source<'_>,
         width: usize,
     ) -> Attempt<()> {
-        let pieces = source.pieces(PART.max(source.size().div_ceil(MOST_PARTS))).enumerate();
+        let pieces = source.pieces(PART.max(source.size().div_ceil(MAX_PARTS))).enumerate();
         let uploads = pieces.map(|(index, piece)| async move {
             let piece = PutPayload::from(piece?);
             persist(|| self.store.put_part(path, id, index, piece.clone())).await
@@ -90,7 +90,7 @@ async fn persist<T, F: Future<Output = object_store::Result<T>>>(
             Err(Failure::Throttled(_, asked)) => asked,
             outcome => return outcome,
         };
-        tokio::time::sleep(asked.unwrap_or(Duration::from_millis(pause)).min(LONGEST_PAUSE)).await;
+        tokio::time::sleep(asked.unwrap_or(Duration::from_millis(pause)).min(MAX_PAUSE)).await;
     }
     step().await.map_err(failure)
 }

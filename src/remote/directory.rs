@@ -25,7 +25,7 @@ use crate::digest::CHUNK;
 use crate::route::Route;
 
 /// Bounds the threads that a hung filesystem can swallow.
-const MOST_THREADS: usize = 128;
+const MAX_THREADS: usize = 128;
 
 pub(super) struct Directory {
     root: Arc<Path>,
@@ -35,7 +35,7 @@ pub(super) struct Directory {
 
 impl Directory {
     pub fn new(root: &Path, other_owner: Option<OtherOwner>) -> Self {
-        Self { root: root.into(), other_owner, threads: Arc::new(Semaphore::new(MOST_THREADS)) }
+        Self { root: root.into(), other_owner, threads: Arc::new(Semaphore::new(MAX_THREADS)) }
     }
 
     /// Starts `job` on the open root.

@@ -22,7 +22,7 @@ use crate::route::Route;
 const ACCESS: &str = "check the user and password in the remote's URL, or DIGESTFS_TOKEN";
 const RIGHT_TO_WRITE: &str = "give a user in the remote's URL, or a DIGESTFS_TOKEN, that may write there; \
     a digestfs takes refs and saves only with its owner's token";
-const MOST_REDIRECTS: usize = 5;
+const MAX_REDIRECTS: usize = 5;
 /// How bazel-remote words the 500 with which it rejects bytes that do not match their key.
 const MISMATCHES: [&str; 2] = ["sums don't match", "expected hash"];
 const CURABLE: [&str; 4] =
@@ -95,7 +95,7 @@ impl HttpCache {
         span: Option<Span>,
         source: Option<Source<'_>>,
     ) -> Attempt<Response> {
-        for _ in 0..=MOST_REDIRECTS {
+        for _ in 0..=MAX_REDIRECTS {
             let mut request = Request::new(method.clone(), url.clone());
             if let Some(value) = &self.authorization
                 && url.origin() == self.base.origin()

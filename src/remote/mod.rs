@@ -47,7 +47,7 @@ use self::trust::Trusted;
 pub use self::upload::Source;
 use crate::address::Address;
 use crate::error::{Error, ErrorKind, Result};
-use crate::wait::Wait;
+use crate::policy::Policy;
 
 /// Only a few uploads beyond this size are under way at once, each with up to this many requests.
 const LARGE: u64 = 1 << 20;
@@ -104,24 +104,24 @@ impl Remote {
     }
 
     /// The size that the remote claims for `key`, or `None` for a miss.
-    pub fn size(&self, wait: Wait, key: Key) -> Result<Option<u64>> {
-        Ok(self.stat(wait, key)?.map(|stat| stat.size))
+    pub fn size(&self, policy: Policy, key: Key) -> Result<Option<u64>> {
+        Ok(self.stat(policy, key)?.map(|stat| stat.size))
     }
 
     /// As [`Self::size`], with the time of the upload if the remote tells it.
-    pub fn stat(&self, wait: Wait, key: Key) -> Result<Option<Stat>> {
-        self.call(wait, key, |link, attempts| link.stat(key, &self.pace, attempts))
+    pub fn stat(&self, policy: Policy, key: Key) -> Result<Option<Stat>> {
+        self.call(policy, key, |link, attempts| link.stat(key, &self.pace, attempts))
     }
 
     /// Hands the bytes of `key` to `receive`, or returns `None` for a miss. The errors of `receive`
     /// are returned as they are. For a name, it is called anew after a failure of the body.
     pub fn get<T>(
         &self,
-        wait: Wait,
+        policy: Policy,
         key: Key,
         mut receive: impl FnMut(&mut Body) -> Result<T>,
     ) -> Result<Option<T>> {
-        let received = self.call(wait, key, |link, attempts| {
+        let received = self.call(policy, key, |link, attempts| {
             let Some(download) =
                 attempts.deadline.wait(link.backend.get(key, None, attempts.route))?
             else {
@@ -144,10 +144,10 @@ impl Remote {
 
     /// Stores `source` under `key`, replacing what was there. It succeeds only once the remote has
     /// shown that it is a cache, and has it.
-    pub fn put(&self, wait: Wait, key: Key, source: Source<'_>) -> Result<()> {
-        let (wait, is_large) = (wait.afresh(), source.size() > LARGE);
+    pub fn put(&self, policy: Policy, key: Key, source: Source<'_>) -> Result<()> {
+        let (policy, is_large) = (policy.afresh(), source.size() > LARGE);
         let turn = is_large.then(|| self.pace.large_uploads.enter(false));
-        let receipt = self.call(wait, key, |link, attempts| {
+        let receipt = self.call(policy, key, |link, attempts| {
             attempts.is_upload = true;
             let more = (1..WIDEST).filter(|_| source.size() > upload::PART);
             let more = Vec::from_iter(more.map_while(|_| self.pace.spare()));
@@ -156,7 +156,7 @@ impl Remote {
         drop(turn);
         // A server may rewrite a name's value.
         let is_it = |size| !matches!(key, Key::Object(_)) || size == source.size();
-        self.call(wait, key, |link, attempts| {
+        self.call(policy, key, |link, attempts| {
             if receipt == Receipt::Stored {
                 return link.vouch(attempts.deadline);
             }
@@ -181,7 +181,7 @@ impl Remote {
     }
 
     /// Asks the remote, even during an outage, to see whether it answers as a cache does.
-    pub fn probe(&self, _: Wait) -> Result<()> {
+    pub fn probe(&self) -> Result<()> {
         if let Some(cause) = self.outage().filter(|_| self.has_given_up.load(Relaxed)) {
             return Err(self.explain(Failure::Unusable(cause)));
         }
@@ -212,27 +212,28 @@ impl Remote {
 
     fn call<T>(
         &self,
-        wait: Wait,
+        policy: Policy,
         key: Key,
         mut attempt: impl FnMut(&Trusted, &mut Attempts) -> Attempt<T>,
     ) -> Result<T> {
-        let effort = if wait.is_brief { Effort::Brief } else { Effort::Full };
+        crate::wait::assert_allowed();
+        let effort = if policy.is_brief { Effort::Brief } else { Effort::Full };
         let admit =
-            || match self.outage().filter(|_| wait.is_brief || self.has_given_up.load(Relaxed)) {
+            || match self.outage().filter(|_| policy.is_brief || self.has_given_up.load(Relaxed)) {
                 Some(cause) => Err(Failure::Unusable(format!("it is down: {cause}"))),
                 None => Ok(()),
             };
         let (refuse, mut attempts) =
             (|failure| self.explain(failure).about(key), Attempts::new(effort));
-        attempts.route = wait.route.through(self.store);
+        attempts.route = policy.route.through(self.store);
         loop {
-            let pass =
-                admit().and_then(|()| self.pace.enter(wait.is_brief, &mut attempts.deadline));
-            let pass = pass.and_then(|pass| admit().map(|()| pass)).map_err(refuse)?;
+            let permit =
+                admit().and_then(|()| self.pace.enter(policy.is_brief, &mut attempts.deadline));
+            let permit = permit.and_then(|permit| admit().map(|()| permit)).map_err(refuse)?;
             attempts.progressed();
             let (began, outcome) =
                 (Instant::now(), self.link().and_then(|link| attempt(link, &mut attempts)));
-            drop(pass);
+            drop(permit);
             match outcome {
                 Ok(value) => {
                     self.record(None);

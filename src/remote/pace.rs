@@ -8,20 +8,20 @@ use parking_lot::Mutex;
 
 use super::backend::{Attempt, Failure};
 use super::runtime::Deadline;
-use crate::turnstile::{Pass, Turnstile};
+use crate::semaphore::{Permit, Semaphore};
 
 /// A longer `Retry-After` fails the request, and counts as this long.
-pub(super) const LONGEST_PAUSE: Duration = Duration::from_secs(60);
+pub(super) const MAX_PAUSE: Duration = Duration::from_secs(60);
 /// After this long without throttling, each success allows one more request at once.
 const CALM: Duration = Duration::from_secs(5);
 /// The refusals of one burst of requests come within this time, and count once.
 const BURST: Duration = Duration::from_millis(250);
 
 pub(super) struct Pace {
-    requests: Arc<Turnstile>,
+    requests: Arc<Semaphore>,
     /// These two bound the memory that transfers of large objects take.
-    ranges_ahead: Arc<Turnstile>,
-    pub large_uploads: Arc<Turnstile>,
+    ranges_ahead: Arc<Semaphore>,
+    pub large_uploads: Arc<Semaphore>,
     state: Mutex<State>,
 }
 
@@ -36,9 +36,9 @@ struct State {
 impl Pace {
     pub fn new(most: usize) -> Self {
         Self {
-            requests: Turnstile::new(most),
-            ranges_ahead: Turnstile::new(12),
-            large_uploads: Turnstile::new(8),
+            requests: Semaphore::new(most),
+            ranges_ahead: Semaphore::new(12),
+            large_uploads: Semaphore::new(8),
             state: Mutex::new(State { most, throttled: None, last_success: None }),
         }
     }
@@ -51,23 +51,23 @@ impl Pace {
 
     /// Waits for a pause to end, and for a turn. A crowd says nothing about the remote, so unless that
     /// is throttling, the wait for a turn moves `deadline` back.
-    pub fn enter(&self, is_urgent: bool, deadline: &mut Deadline) -> Attempt<Pass> {
+    pub fn enter(&self, is_urgent: bool, deadline: &mut Deadline) -> Attempt<Permit> {
         self.sit_out_pause(*deadline)?;
         let began = Instant::now();
-        let pass = self.requests.enter(is_urgent);
+        let permit = self.requests.enter(is_urgent);
         if self.state.lock().throttled.is_none_or(|at| at.elapsed() > CALM) {
             deadline.postpone(began.elapsed());
         }
-        self.sit_out_pause(*deadline).map(|()| pass)
+        self.sit_out_pause(*deadline).map(|()| permit)
     }
 
     /// The right to a further request for the same transfer, if one is spare.
-    pub fn spare(&self) -> Option<Pass> {
+    pub fn spare(&self) -> Option<Permit> {
         self.pause_left().is_zero().then(|| self.requests.try_enter()).flatten()
     }
 
     /// As [`Self::spare`], with the right to keep its answer in memory.
-    pub fn spare_range(&self) -> Option<(Pass, Pass)> {
+    pub fn spare_range(&self) -> Option<(Permit, Permit)> {
         let memory = self.ranges_ahead.try_enter()?;
         Some((self.spare()?, memory))
     }
@@ -100,8 +100,7 @@ impl Pace {
         } else if pause.is_none() {
             return;
         }
-        state.throttled =
-            state.throttled.max(Some(now + pause.unwrap_or_default().min(LONGEST_PAUSE)));
+        state.throttled = state.throttled.max(Some(now + pause.unwrap_or_default().min(MAX_PAUSE)));
     }
 
     pub fn note_success(&self) {

@@ -1,4 +1,4 @@
-//! The stretches of a download, and receiving them ahead of their reader.
+//! The ranges of a download, and receiving them ahead of their reader.
 
 use std::sync::Arc;
 
@@ -8,13 +8,13 @@ use tokio::sync::mpsc;
 use super::backend::{Attempt, Backend, Chunks, Failure, Key, Span};
 use super::runtime;
 use crate::route::Route;
-use crate::turnstile::Pass;
+use crate::semaphore::Permit;
 
 const CHUNKS_AHEAD: usize = 8;
 
-/// A stretch of an object that comes as the answer to one request.
+/// A range of an object that comes as the answer to one request.
 #[derive(Default)]
-pub(super) struct Stretch {
+pub(super) struct PackRange {
     /// `None` until it is asked for, and again after a failure.
     pub chunks: Option<Chunks>,
     /// `None` is the object's end.
@@ -25,10 +25,10 @@ pub(super) struct Stretch {
     pub is_range: bool,
     pub delivered: u64,
     reads_ahead: bool,
-    _memory: Option<Pass>,
+    _memory: Option<Permit>,
 }
 
-impl Stretch {
+impl PackRange {
     pub fn new(chunks: Option<Chunks>, end: Option<u64>) -> Self {
         Self { chunks, end, ..Self::default() }
     }
@@ -38,7 +38,7 @@ impl Stretch {
         backend: Arc<dyn Backend>,
         key: Key,
         (start, end): (u64, u64),
-        (request, memory): (Pass, Pass),
+        (request, memory): (Permit, Permit),
     ) -> Attempt<Self> {
         let download = async move {
             match backend.get(key, Some(Span { start, end: Some(end) }), Route::END).await? {

@@ -3,15 +3,15 @@
 use std::time::{Duration, Instant};
 
 use super::backend::Failure;
-use super::pace::{LONGEST_PAUSE, Pace};
+use super::pace::{MAX_PAUSE, Pace};
 use super::runtime::{Deadline, STALL};
 use crate::route::Route;
 
 /// Attempts stop once this long has passed without progress: a stall is tried again only once.
-const MOST_IDLE: Duration = Duration::from_secs(12);
+const MAX_IDLE: Duration = Duration::from_secs(12);
 /// A call that is throttled gives up once no request at all has succeeded for this long.
-const MOST_THROTTLED: Duration = Duration::from_secs(30);
-const MOST_THROTTLES: u32 = 20;
+const MAX_THROTTLED: Duration = Duration::from_secs(30);
+const MAX_THROTTLES: u32 = 20;
 pub(crate) const BRIEF: Duration = Duration::from_millis(1750);
 
 /// How hard a call tries.
@@ -103,7 +103,7 @@ impl Attempts {
     fn after_fault(&mut self) -> Option<Duration> {
         self.idle += self.last_progress.elapsed();
         self.retries += 1;
-        let longest = self.effort.pauses().get(self.retries - 1).filter(|_| self.idle <= MOST_IDLE);
+        let longest = self.effort.pauses().get(self.retries - 1).filter(|_| self.idle <= MAX_IDLE);
         longest.copied().map(Duration::from_millis)
     }
 
@@ -112,11 +112,11 @@ impl Attempts {
         self.throttles += 1;
         let in_vain = pace.last_success().map_or(self.began, |at| at.max(self.began)).elapsed();
         let pause = match asked {
-            Some(asked) if asked > LONGEST_PAUSE.min(self.deadline.left()) => return None,
+            Some(asked) if asked > MAX_PAUSE.min(self.deadline.left()) => return None,
             // The next attempt sits out the rest, along with all others.
             Some(_) => Duration::from_millis(200),
             None => Duration::from_millis(100 << self.throttles.min(6)),
         };
-        (in_vain < MOST_THROTTLED && self.throttles <= MOST_THROTTLES).then_some(pause)
+        (in_vain < MAX_THROTTLED && self.throttles <= MAX_THROTTLES).then_some(pause)
     }
 }

@@ -20,7 +20,7 @@ use super::runtime::{STALL, within};
 use super::upload::Source;
 
 /// The most that is read of an answer that is not an object.
-const LONGEST_NOTE: usize = 64 << 10;
+const MAX_NOTE: usize = 64 << 10;
 
 const CA_BUNDLE: &str = "AWS_CA_BUNDLE";
 
@@ -151,7 +151,7 @@ impl Wire {
 pub(super) async fn note(response: &mut Response) -> Attempt<String> {
     // S3 sends spaces for as long as it takes to put a large object together.
     let (mut note, end) = (Vec::new(), Instant::now() + 12 * STALL);
-    while note.len() < LONGEST_NOTE
+    while note.len() < MAX_NOTE
         && Instant::now() < end
         && let Some(chunk) = within(STALL, async { response.chunk().await.map_err(broken) }).await?
     {

@@ -7,37 +7,33 @@
 use std::collections::BTreeSet;
 use std::ffi::{OsStr, OsString};
 use std::path::PathBuf;
-use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use derive_new::new;
-
+use super::Store;
 use super::dir::{Dir, Meta};
 use super::locks::{Domain, Lock, LockKey};
 use super::shared::Count;
-use super::{Freeing, Locks, Mapping, Session, Settings, Syncs};
-use crate::digest::Digest;
 use crate::error::Result;
 use crate::handover::{self, Pass};
-use crate::namespace::{NameKey, Namespace};
-use crate::wait::Wait;
-use crate::{clock, seam};
+use crate::names::{NameKey, NameKind};
+use crate::{clock, failpoint};
 
 /// The stamp of an area that has no directory. An empty area has none, and so takes no space.
 const NO_DIRECTORY: u64 = 1;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Area {
-    /// A namespace without shards has only shard 0.
-    Names(Namespace, u8),
+    /// A kind without shards has only shard 0.
+    Names(NameKind, u8),
     Objects(u8),
     Quarantine,
     Uploads,
 }
 
 impl Area {
-    /// The names that protect their targets.
-    pub const PINS: Self = Self::Names(Namespace::PINS, 0);
+    pub const PINS: Self = Self::Names(NameKind::Pin, 0);
+    /// How many there are.
+    pub(super) const COUNT: usize = 3 * 256 + 7;
 
     pub fn all() -> impl Iterator<Item = Self> + Clone {
         [Self::Quarantine, Self::Uploads].into_iter().chain((0..=255).flat_map(Self::in_shard))
@@ -45,31 +41,26 @@ impl Area {
 
     /// The names and objects of one shard. Names without shards go with the first.
     pub fn in_shard(shard: u8) -> impl Iterator<Item = Self> + Clone {
-        let namespaces = Namespace::all().filter(move |it| it.is_sharded || shard == 0);
-        namespaces.map(move |it| Self::Names(it, shard)).chain([Self::Objects(shard)])
+        let kinds = NameKind::ALL.into_iter().filter(move |it| it.is_sharded() || shard == 0);
+        kinds.map(move |it| Self::Names(it, shard)).chain([Self::Objects(shard)])
     }
 
-    /// Where the name with this hash lies.
-    pub fn of_name(namespace: Namespace, hash: Digest) -> Self {
-        Self::Names(namespace, if namespace.is_sharded { hash.shard() } else { 0 })
-    }
-
-    pub fn namespace(self) -> Option<Namespace> {
-        if let Self::Names(namespace, _) = self { Some(namespace) } else { None }
+    pub fn kind(self) -> Option<NameKind> {
+        if let Self::Names(kind, _) = self { Some(kind) } else { None }
     }
 
     /// The name that the file `name` stands for, if one belongs here.
     pub fn key(self, name: &OsStr) -> Option<NameKey> {
-        self.namespace()?.key(name).filter(|key| Self::from(key) == self)
+        self.kind()?.filed_as(name).filter(|key| Self::from(key) == self)
     }
 
     /// The directory, from the store's root.
     pub fn path(self) -> PathBuf {
         match self {
-            Self::Names(it, shard) if it.is_sharded => {
-                format!("{}/{shard:02x}", it.directory).into()
+            Self::Names(it, shard) if it.is_sharded() => {
+                format!("{}/{shard:02x}", it.directory()).into()
             }
-            Self::Names(namespace, _) => namespace.directory.into(),
+            Self::Names(kind, _) => kind.directory().into(),
             Self::Objects(shard) => format!("cas/{shard:02x}").into(),
             Self::Quarantine => "quarantine".into(),
             Self::Uploads => "uploads".into(),
@@ -82,24 +73,25 @@ impl Area {
 
     fn index(self) -> usize {
         match self {
-            Self::Names(namespace, shard) => namespace.first_count + usize::from(shard),
             Self::Objects(shard) => shard.into(),
-            Self::Quarantine => 514,
-            Self::Uploads => 515,
+            Self::Names(NameKind::Action, shard) => 256 + usize::from(shard),
+            Self::Names(NameKind::Tool, shard) => 512 + usize::from(shard),
+            Self::Quarantine => 768,
+            Self::Uploads => 769,
+            Self::Names(kind, _) => 770 + kind as usize,
         }
     }
 }
 
 impl From<&NameKey> for Area {
-    fn from(key: &NameKey) -> Self {
-        let is_sharded = key.namespace.is_sharded;
-        Self::Names(key.namespace, if is_sharded { key.hash().shard() } else { 0 })
+    fn from(&NameKey { kind, hash, .. }: &NameKey) -> Self {
+        Self::Names(kind, if kind.is_sharded() { hash.shard() } else { 0 })
     }
 }
 
 /// The right to change one area. Nothing slow, and no sync, happens while one exists.
 pub(super) struct Edit<'a> {
-    areas: &'a Areas,
+    store: &'a Store,
     area: Area,
     /// The directory, and the disk that it took itself when last counted.
     dir: Option<(Dir, u64)>,
@@ -116,28 +108,16 @@ enum State {
     Uncertain,
 }
 
-#[derive(new)]
-#[new(visibility = "pub(super)")]
-pub(crate) struct Areas {
-    root: Arc<Dir>,
-    shared: Arc<Mapping>,
-    locks: Arc<Locks>,
-    session: Arc<Session>,
-    settings: Arc<Settings>,
-    freeing: Arc<Freeing>,
-    syncs: Arc<Syncs>,
-}
-
-impl Areas {
+impl Store {
     fn count_of(&self, area: Area) -> &Count {
-        self.shared.count(area.index())
+        &self.shared.counts[area.index()]
     }
 
     pub fn entries(&self, area: Area) -> u64 {
         self.count_of(area).entries.get()
     }
 
-    pub fn bytes(&self, area: Area) -> u64 {
+    pub fn area_bytes(&self, area: Area) -> u64 {
         self.count_of(area).bytes.get()
     }
 
@@ -151,7 +131,7 @@ impl Areas {
     }
 
     /// The change time of the area's directory, or the stamp of one that has none.
-    pub fn changed(&self, area: Area) -> Result<u64> {
+    pub fn area_changed(&self, area: Area) -> Result<u64> {
         let dir = self.root.stat(area.path())?.filter(|meta| meta.kind.is_dir());
         Ok(dir.map_or(NO_DIRECTORY, |meta| meta.changed))
     }
@@ -167,49 +147,44 @@ impl Areas {
         (count.stamp.get() != 0 || edits == 0).then_some(edits)
     }
 
-    pub fn dir(&self, area: Area) -> Result<Option<Dir>> {
+    pub fn area_dir(&self, area: Area) -> Result<Option<Dir>> {
         self.root.dir(area.path())
     }
 
     /// The names in `area`, in no order.
-    pub fn names(&self, area: Area) -> Result<impl Iterator<Item = Result<OsString>> + use<>> {
-        Ok(self.dir(area)?.map(|dir| dir.names()).transpose()?.into_iter().flatten())
+    pub fn list_area(&self, area: Area) -> Result<impl Iterator<Item = Result<OsString>> + use<>> {
+        Ok(self.area_dir(area)?.map(|dir| dir.names()).transpose()?.into_iter().flatten())
     }
 
     /// Visits each entry of `area`. One whose last use is still to come is marked as used now.
-    pub fn scan(
+    pub fn scan_area(
         &self,
         area: Area,
         mut visit: impl FnMut(OsString, Meta) -> Result<()>,
     ) -> Result<()> {
-        let (Some(dir), began) = (self.dir(area)?, clock::now()) else { return Ok(()) };
+        let (Some(dir), began) = (self.area_dir(area)?, clock::now()) else { return Ok(()) };
         dir.scan(|name, meta| {
             let used = if meta.used > began { use_by_now(&dir, &name, &meta) } else { meta.used };
             visit(name, Meta { used, ..meta })
         })
     }
 
-    pub(super) fn edit(&self, wait: Wait, area: Area) -> Result<Edit<'_>> {
-        self.edit_under(area, self.locks.lock(wait, area.lock_key())?)
+    pub(super) fn edit(&self, area: Area) -> Result<Edit<'_>> {
+        self.edit_under(area, self.locks.lock(area.lock_key())?)
     }
 
-    /// As [`Self::edit`], unless another keeps the lock for longer than `patience`.
-    pub(super) fn edit_within(
-        &self,
-        wait: Wait,
-        area: Area,
-        patience: Duration,
-    ) -> Result<Option<Edit<'_>>> {
-        let lock = self.locks.lock_within(wait, area.lock_key(), patience)?;
+    /// As [`Self::edit`], unless another keeps the lock for longer than `timeout`.
+    pub(super) fn edit_within(&self, area: Area, timeout: Duration) -> Result<Option<Edit<'_>>> {
+        let lock = self.locks.lock_within(area.lock_key(), timeout)?;
         lock.map(|lock| self.edit_under(area, lock)).transpose()
     }
 
     fn edit_under(&self, area: Area, lock: Lock) -> Result<Edit<'_>> {
-        let (_editing, dir) = (handover::editing(), self.dir(area)?);
+        let (_editing, dir) = (handover::editing(), self.area_dir(area)?);
         let meta = dir.as_ref().map(Dir::meta).transpose()?;
         let dir = dir.zip(meta.map(|meta| meta.disk));
         let mut edit =
-            Edit { areas: self, area, dir, state: State::Unchanged, _lock: lock, _editing };
+            Edit { store: self, area, dir, state: State::Unchanged, _lock: lock, _editing };
         // The edit ends by stamping the count as right. So it must first take in what it has not
         // seen, or that would stay uncounted for good.
         if self.count_of(area).stamp.get() != meta.map_or(NO_DIRECTORY, |meta| meta.changed) {
@@ -220,52 +195,52 @@ impl Areas {
 
     /// Whether `area` has changed behind its count, or is being changed.
     pub fn is_stale(&self, area: Area) -> Result<bool> {
-        Ok(self.changed(area)? != self.count_of(area).stamp.get())
+        Ok(self.area_changed(area)? != self.count_of(area).stamp.get())
     }
 
     /// Recounts `area` if its directory has changed behind its count. One `stat` if not.
-    pub fn audit(&self, wait: Wait, area: Area) -> Result<()> {
+    pub fn audit(&self, area: Area) -> Result<()> {
         if self.is_stale(area)? {
-            self.edit(wait, area)?;
+            self.edit(area)?;
         }
         Ok(())
     }
 
     /// Audits every area, but leaves one that stays locked to its editor, who recounts it anyway.
     /// So a process that is stopped in mid-edit holds up neither `status` nor all eviction.
-    pub fn audit_all(&self, wait: Wait) -> Result<()> {
-        const PATIENCE: Duration = Duration::from_millis(250);
-        self.session.mend_state();
+    pub fn audit_all(&self) -> Result<()> {
+        const TIMEOUT: Duration = Duration::from_millis(250);
+        self.mend_state();
         for area in Area::all() {
             if self.is_stale(area)? {
-                self.edit_within(wait, area, PATIENCE)?;
+                self.edit_within(area, TIMEOUT)?;
             }
         }
         Ok(())
     }
 
     /// Recounts `area` in any case, which also finds files that were changed in place.
-    pub fn recount(&self, wait: Wait, area: Area) -> Result<()> {
-        self.edit(wait, area)?.recount()
+    pub fn recount(&self, area: Area) -> Result<()> {
+        self.edit(area)?.recount()
     }
 
     /// A lost use only makes eviction less exact, and must not fail a read.
     pub(super) fn set_used(&self, area: Area, name: &OsStr, time: SystemTime) {
-        if let Ok(Some(dir)) = self.dir(area) {
+        if let Ok(Some(dir)) = self.area_dir(area) {
             let _ = dir.set_used(name, time);
         }
     }
 
     /// Makes the changes so far survive power loss, if the settings ask for that.
-    pub(super) fn sync(&self, wait: Wait, areas: &BTreeSet<Area>) -> Result<()> {
-        if areas.is_empty() || !self.settings.get().sync {
+    pub(super) fn sync_areas(&self, areas: &BTreeSet<Area>) -> Result<()> {
+        if areas.is_empty() || !self.config().sync {
             return Ok(());
         }
-        self.syncs.sync(wait, || areas.iter().try_for_each(|&area| self.sync_area(area)))
+        self.syncs.sync(|| areas.iter().try_for_each(|&area| self.sync_area(area)))
     }
 
     fn sync_area(&self, area: Area) -> Result<()> {
-        let dir = self.dir(area)?;
+        let dir = self.area_dir(area)?;
         dir.as_ref().map_or(Ok(()), Dir::sync)?;
         // Whoever made the directory may not have got as far as syncing its parent.
         let count = self.count_of(area);
@@ -286,7 +261,7 @@ impl Areas {
 
 impl Edit<'_> {
     fn count(&self) -> &Count {
-        self.areas.count_of(self.area)
+        self.store.count_of(self.area)
     }
 
     pub fn stat(&self, name: &OsStr) -> Result<Option<Meta>> {
@@ -330,7 +305,7 @@ impl Edit<'_> {
     fn parent(&self) -> Result<(Dir, OsString)> {
         let path = self.area.path();
         let parent = path.parent().filter(|parent| !parent.as_os_str().is_empty());
-        let parent = self.areas.root.require_dir(parent.unwrap_or(".".as_ref()))?;
+        let parent = self.store.root.require_dir(parent.unwrap_or(".".as_ref()))?;
         Ok((parent, path.file_name().unwrap_or_default().to_owned()))
     }
 
@@ -347,7 +322,7 @@ impl Edit<'_> {
                 }
             };
             let new = make(dir)?;
-            seam::reach("entry-made");
+            failpoint::reach("entry-made");
             edit.count().bytes.add(new.disk);
             edit.count().entries.add(1);
             old.inspect(|old| edit.uncount(old));
@@ -369,7 +344,7 @@ impl Edit<'_> {
     /// Unlinks `name`, and says what it was.
     pub fn remove(&mut self, name: &OsStr) -> Result<Option<Meta>> {
         let Some(meta) = self.stat(name)? else { return Ok(None) };
-        self.areas.freeing.expect(meta.disk)?;
+        self.store.note_freeing(meta.disk)?;
         self.extract(&meta, |dir| dir.remove(name))?;
         Ok(Some(meta))
     }

@@ -5,13 +5,13 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use super::Store;
 use super::limits::reservation_for;
 use super::locks::{Domain, Hold, LockKey};
-use super::publish::{Origin, Publisher};
-use super::staged::{Staged, StagedRecord, Staging};
+use super::publish::Origin;
+use super::staged::{Staged, StagedRecord};
 use crate::digest::Digest;
 use crate::error::{Result, err};
-use crate::wait::Wait;
 
 /// Objects that are published together, for two syncs in all.
 #[derive(Default)]
@@ -29,7 +29,7 @@ struct Member {
 
 enum Source {
     Staged(Box<Staged>),
-    /// A sound copy is in the store already. With the user who waits for its upload.
+    /// A valid copy is in the store already. With the user who waits for its upload.
     Stored(Option<u32>),
 }
 
@@ -61,20 +61,16 @@ impl Batch {
         BatchRecord { members: members.collect(), bytes: self.bytes }
     }
 
-    pub fn resume(
-        record: BatchRecord,
-        publisher: &Publisher,
-        staging: &Arc<Staging>,
-    ) -> Result<Self> {
+    pub fn resume(record: BatchRecord, store: &Arc<Store>) -> Result<Self> {
         let members = record.members.into_iter().map(|(digest, origin, source)| {
             let lost = || err!(Io, "the staged copy of {digest} is gone; put it again");
             let source = match source {
                 SourceRecord::Staged(staged) => {
-                    Source::Staged(staging.resume(&staged).ok_or_else(lost)?.into())
+                    Source::Staged(store.resume_staged(&staged).ok_or_else(lost)?.into())
                 }
                 SourceRecord::Stored(user) => Source::Stored(user),
             };
-            let _hold = publisher.locks.resume_hold(LockKey::of(Domain::Object, digest));
+            let _hold = store.locks.resume_hold(LockKey::of(Domain::Object, digest));
             Ok(Member { digest, origin, source, _hold })
         });
         Ok(Self { members: members.collect::<Result<_>>()?, bytes: record.bytes })
@@ -98,12 +94,6 @@ impl Batch {
         self.bytes += other.bytes;
     }
 
-    /// Takes note that its one member is a tree's root.
-    pub fn into_root(mut self) -> Self {
-        self.members.iter_mut().for_each(|member| member.origin = Origin::Root);
-        self
-    }
-
     /// Lets go of all members but the last.
     pub fn keep_last(mut self) -> Self {
         let last =
@@ -112,27 +102,21 @@ impl Batch {
     }
 
     /// A batch of the one object that `staged` hashes to.
-    pub fn of_staged(
-        wait: Wait,
-        publisher: &Publisher,
-        mut staged: Staged,
-        origin: Origin,
-    ) -> Result<Self> {
-        let blob = staged.verify(wait)?.blob;
+    pub fn of_staged(store: &Store, mut staged: Staged, origin: Origin) -> Result<Self> {
+        let blob = staged.verify()?.blob;
         if blob.digest == Digest::EMPTY {
             return Ok(Self::default());
         }
         staged.park();
         let (source, _hold) =
-            (Source::Staged(Box::new(staged)), publisher.locks.hold_object(*wait, blob.digest)?);
+            (Source::Staged(Box::new(staged)), store.locks.hold_object(blob.digest)?);
         let members = vec![Member { digest: blob.digest, origin, source, _hold }];
         Ok(Self { members, bytes: reservation_for(blob.size) })
     }
 
-    /// A batch of the one object `digest`, if the store has a sound copy of it.
+    /// A batch of the one object `digest`, if the store has a valid copy of it.
     pub fn of_stored(
-        wait: Wait,
-        publisher: &Publisher,
+        store: &Store,
         digest: Digest,
         origin: Origin,
         user: Option<u32>,
@@ -140,19 +124,19 @@ impl Batch {
         if digest == Digest::EMPTY {
             return Ok(Some(Self::default()));
         }
-        let _hold = publisher.locks.hold_object(*wait, digest)?;
+        let _hold = store.locks.hold_object(digest)?;
         let member = Member { digest, origin, source: Source::Stored(user), _hold };
-        Ok(publisher
-            .sound_copy(wait, digest)?
+        Ok(store
+            .valid_copy(digest)?
             .map(|copy| Self { members: vec![member], bytes: copy.meta.disk }))
     }
 
     /// Publishes the members in order. They stay held until the batch is dropped. After an error
     /// it can be called again.
-    pub fn commit(&mut self, wait: Wait, publisher: &Publisher) -> Result<()> {
-        let sync_at_once = self.len() >= Self::MANY && publisher.settings.get().sync;
+    pub fn commit(&mut self, store: &Store) -> Result<()> {
+        let sync_at_once = self.len() >= Self::MANY && store.config().sync;
         if sync_at_once {
-            let synced = publisher.root.sync_filesystem();
+            let synced = store.root.sync_filesystem();
             for member in &mut self.members {
                 if let Source::Staged(staged) = &mut member.source {
                     staged.note_sync(synced.is_ok());
@@ -164,27 +148,27 @@ impl Batch {
         for Member { digest, origin, source, .. } in &mut self.members {
             match source {
                 Source::Staged(staged) => {
-                    let mut file = staged.verify(wait)?;
+                    let mut file = staged.verify()?;
                     if file.blob.digest != *digest {
                         return Err(err!(
                             Io,
                             "the staged copy of {digest} has changed; put it again"
                         ));
                     }
-                    publisher.link(wait, &mut file, *origin)?;
+                    store.link(&mut file, *origin)?;
                 }
                 Source::Stored(user) => {
-                    if !sync_at_once && let Some(copy) = publisher.objects.open(*digest)? {
-                        publisher.sync_copy(&copy)?;
+                    if !sync_at_once && let Some(copy) = store.open_copy(*digest)? {
+                        store.sync_copy(&copy)?;
                     }
-                    publisher.republish(wait, *digest, *origin, *user)?;
+                    store.republish(*digest, *origin, *user)?;
                 }
             }
-            changed.extend(publisher.areas_changed_by(*digest, *origin));
+            changed.extend(store.areas_changed_by(*digest, *origin));
         }
         match sync_at_once {
-            true if !changed.is_empty() => publisher.root.sync_filesystem(),
-            _ => publisher.areas.sync(wait, &changed),
+            true if !changed.is_empty() => store.root.sync_filesystem(),
+            _ => store.sync_areas(&changed),
         }
     }
 }

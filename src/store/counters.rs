@@ -1,10 +1,6 @@
 //! The counters that all processes add to.
 
-use std::sync::Arc;
-
-use derive_new::new;
-
-use super::Mapping;
+use super::Store;
 use super::events::Cause;
 
 /// Totals over all processes, since the store was made.
@@ -56,22 +52,16 @@ impl Counter {
     }
 }
 
-#[derive(new)]
-#[new(visibility = "pub(super)")]
-pub(crate) struct Counters {
-    shared: Arc<Mapping>,
-}
-
-impl Counters {
-    pub fn add(&self, counter: Counter, amount: u64) {
+impl Store {
+    pub fn count(&self, counter: Counter, amount: u64) {
         self.shared.counters[counter.index()].add(amount);
     }
 
-    pub fn get(&self, counter: Counter) -> u64 {
+    pub fn counter(&self, counter: Counter) -> u64 {
         self.shared.counters[counter.index()].get()
     }
 
-    pub(super) fn set(&self, counter: Counter, value: u64) {
+    pub(super) fn set_counter(&self, counter: Counter, value: u64) {
         self.shared.counters[counter.index()].set(value);
     }
 }

@@ -18,7 +18,7 @@ use crate::backoff::Backoff;
 use crate::clock;
 use crate::digest::Digest;
 use crate::error::{Context, Error, Result, err};
-use crate::seam;
+use crate::failpoint;
 
 /// Tells one copy of an object from a later one. Inode numbers alone are reused at once.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
@@ -102,7 +102,7 @@ pub(super) fn attempt<T, E: Into<io::Error>>(
     path: impl Fn() -> PathBuf,
     operation: impl FnOnce() -> Result<T, E>,
 ) -> Result<T> {
-    let allowed = if cfg!(debug_assertions) { seam::disk(verb, &path()) } else { Ok(()) };
+    let allowed = if cfg!(debug_assertions) { failpoint::disk(verb, &path()) } else { Ok(()) };
     let outcome = allowed.and_then(|()| operation().map_err(Into::into));
     // The kernel reports a failed sync once, so the success of a second would prove nothing.
     let settle = if verb.starts_with("sync") { Error::into_final } else { std::convert::identity };

@@ -9,27 +9,26 @@ use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 
-use derive_new::new;
-use parking_lot::Mutex;
 use rustix::fs::OFlags;
 use serde::{Deserialize, Serialize};
 
+use super::Store;
 use super::counters::Counter;
 use super::dir::{Dir, attempt};
 
-use super::{Counters, EVENTS, Mapping, Session, Settings};
+use super::EVENTS;
 use crate::clock;
 use crate::digest::Digest;
 use crate::error::{Context, Result};
 
 const SEGMENTS_KEPT: u64 = 4;
 const SHORTEST_SEGMENT: u64 = 64 << 10;
-const LONGEST_SEGMENT: u64 = 1 << 20;
+const MAX_SEGMENT: u64 = 1 << 20;
 /// The log of a small cache stays within this, and takes nothing from `max-size`.
 const ALLOWANCE: u64 = (SEGMENTS_KEPT + 1) * SHORTEST_SEGMENT;
 /// No log has more segments or longer ones, whatever its writers' races. A reader takes no more.
-const MOST_SEGMENTS_READ: usize = 4 * SEGMENTS_KEPT as usize;
-const MOST_READ: u64 = 2 * LONGEST_SEGMENT;
+const MAX_SEGMENTS_READ: usize = 4 * SEGMENTS_KEPT as usize;
+const MAX_READ: u64 = 2 * MAX_SEGMENT;
 
 /// Why an object was removed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -125,22 +124,9 @@ fn segment_bytes(events: &Dir, number: u64) -> Result<u64> {
     Ok(events.stat(number.to_string())?.map_or(0, |meta| meta.size))
 }
 
-#[derive(new)]
-#[new(visibility = "pub(super)")]
-pub(crate) struct Events {
-    root: Arc<Dir>,
-    shared: Arc<Mapping>,
-    session: Arc<Session>,
-    settings: Arc<Settings>,
-    counters: Arc<Counters>,
-    /// The segment that this process last wrote to.
-    #[new(default)]
-    segment: Mutex<Option<(u64, File)>>,
-}
-
-impl Events {
+impl Store {
     /// Counts and logs `what`. A log that cannot be written fails nothing else.
-    pub fn record(&self, what: EventKind) {
+    pub fn log_event(&self, what: EventKind) {
         let (counter, bytes) = match what {
             EventKind::Published { size, .. } => {
                 (Counter::Published, Some((Counter::PublishedBytes, size)))
@@ -154,15 +140,15 @@ impl Events {
             EventKind::Quarantined { .. } => (Counter::Quarantined, None),
             EventKind::Removed { cause, .. } => (Counter::Removed(cause), None),
         };
-        self.counters.add(counter, 1);
-        bytes.inspect(|&(counter, size)| self.counters.add(counter, size));
-        let event = Event { time: clock::format(clock::now()), pid: self.session.pid(), what };
-        if let Err(error) = self.append(&event) {
+        self.count(counter, 1);
+        bytes.inspect(|&(counter, size)| self.count(counter, size));
+        let event = Event { time: clock::format(clock::now()), pid: self.pid(), what };
+        if let Err(error) = self.append_event(&event) {
             log::warn!("an event is lost: {error}");
         }
     }
 
-    fn append(&self, event: &Event) -> Result<()> {
+    fn append_event(&self, event: &Event) -> Result<()> {
         // The newline goes first too, so that a line torn by a crash spoils no other.
         let line = format!("\n{}\n", serde_json::to_string(event).cannot(|| "encode an event")?);
         let current = &self.shared.event_segment;
@@ -178,7 +164,7 @@ impl Events {
             file.write_all(line.as_bytes())?;
             file.stream_position()
         })?;
-        self.counters.add(Counter::LogBytes, line.len() as u64);
+        self.count(Counter::LogBytes, line.len() as u64);
         if size >= self.segment_size() {
             current.replace_if(number, number + 1);
         }
@@ -186,29 +172,29 @@ impl Events {
         Ok(())
     }
 
-    pub fn reader(&self) -> EventReader {
-        EventReader { root: self.root.clone(), segments: BTreeMap::new() }
+    pub fn event_reader(self: &Arc<Self>) -> EventReader {
+        EventReader { store: self.clone(), segments: BTreeMap::new() }
     }
 
     /// A reader that goes on where another has stopped.
-    pub fn reader_at(&self, cursor: &EventCursor) -> EventReader {
+    pub fn event_reader_at(self: &Arc<Self>, cursor: &EventCursor) -> EventReader {
         let open = |&(number, offset): &(u64, u64)| {
             let (mut file, _) = self.root.open(format!("{EVENTS}/{number}")).ok()??;
             file.seek(SeekFrom::Start(offset)).ok()?;
             Some((number, (file, Vec::new())))
         };
-        EventReader { root: self.root.clone(), segments: cursor.iter().filter_map(open).collect() }
+        EventReader { store: self.clone(), segments: cursor.iter().filter_map(open).collect() }
     }
 
     /// The log takes under a hundredth of `max-size`, or else fits its allowance.
     fn segment_size(&self) -> u64 {
-        let share = self.settings.get().max_size.map_or(u64::MAX, |max| max / 512);
-        share.clamp(SHORTEST_SEGMENT, LONGEST_SEGMENT)
+        let share = self.config().max_size.map_or(u64::MAX, |max| max / 512);
+        share.clamp(SHORTEST_SEGMENT, MAX_SEGMENT)
     }
 
-    pub(super) fn bytes_beyond_allowance(&self) -> u64 {
+    pub(super) fn log_beyond_allowance(&self) -> u64 {
         // Any more is garbage, or about to be cut, and no reason to evict.
-        self.counters.get(Counter::LogBytes).min(self.longest_log()).saturating_sub(ALLOWANCE)
+        self.counter(Counter::LogBytes).min(self.longest_log()).saturating_sub(ALLOWANCE)
     }
 
     fn longest_log(&self) -> u64 {
@@ -216,8 +202,8 @@ impl Events {
     }
 
     /// Cuts down a log that was written under a higher `max-size`.
-    pub fn fit(&self) {
-        if self.counters.get(Counter::LogBytes) > self.longest_log()
+    pub fn trim_events(&self) {
+        if self.counter(Counter::LogBytes) > self.longest_log()
             && let Err(error) = self.open_segment()
         {
             log::warn!("cannot shorten the event log: {error}");
@@ -258,14 +244,14 @@ impl Events {
                 events.remove(number.to_string())?;
             }
         }
-        self.counters.set(Counter::LogBytes, kept + segment_bytes(events, current)?);
+        self.set_counter(Counter::LogBytes, kept + segment_bytes(events, current)?);
         Ok(())
     }
 }
 
 /// Reads the log from its oldest event, and then whatever is added.
 pub(crate) struct EventReader {
-    root: Arc<Dir>,
+    store: Arc<Store>,
     /// Each open segment, and the start of a line that is not complete yet.
     segments: BTreeMap<u64, (File, Vec<u8>)>,
 }
@@ -283,10 +269,10 @@ impl EventReader {
 
     /// The events since the last call.
     pub fn read(&mut self) -> Result<Vec<Event>> {
-        let Some(events) = self.root.dir(EVENTS)? else { return Ok(Vec::new()) };
+        let Some(events) = self.store.root.dir(EVENTS)? else { return Ok(Vec::new()) };
         let mut numbers = segment_numbers(&events)?;
         numbers.sort_unstable();
-        numbers.drain(..numbers.len().saturating_sub(MOST_SEGMENTS_READ));
+        numbers.drain(..numbers.len().saturating_sub(MAX_SEGMENTS_READ));
         let newest_seen = self.segments.last_key_value().map(|(&number, _)| number);
         for &number in numbers.iter().filter(|&&number| Some(number) > newest_seen) {
             if let Some((file, _)) = events.open(number.to_string())? {
@@ -315,10 +301,10 @@ impl EventReader {
 
 /// Adds what is new in `file` to `unread`. Of more than a segment can hold, it takes only the end.
 fn read_more(file: &mut File, unread: &mut Vec<u8>) -> io::Result<usize> {
-    let tail = file.metadata()?.len().saturating_sub(MOST_READ);
+    let tail = file.metadata()?.len().saturating_sub(MAX_READ);
     if file.stream_position()?.saturating_sub(unread.len() as u64) < tail {
         unread.clear();
         file.seek(SeekFrom::Start(tail))?;
     }
-    file.take(MOST_READ).read_to_end(unread)
+    file.take(MAX_READ).read_to_end(unread)
 }

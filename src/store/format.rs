@@ -6,20 +6,28 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::Path;
 
-use super::IfAbsent;
 use super::dir::Dir;
 use crate::error::{Context, Result, err};
 
-/// A store has the oldest format that can hold what is in it, so that older releases can share it.
-pub(super) const FIRST: u64 = 1;
-pub(super) const NEWEST: u64 = 2;
-pub(super) const FORMAT: &str = "format";
+/// Programs of one format work together. So it covers `run/state`, the locks, and all that a mount's processes and
+/// its commands tell each other.
+pub(crate) const FORMAT: u64 = 3;
+/// The number of the error for a process of another format.
+pub(crate) const OTHER_FORMAT: i32 = libc::EPROTO;
+pub(super) const FILE: &str = "format";
 const TAG: &str = "CACHEDIR.TAG";
 const TAG_TEXT: &str = "Signature: 8a477f597d28d172789f06886806bc55
 # This is a digestfs store. Backup tools skip it for as long as this file is here.
 ";
 /// How the name of either file starts while it is being written.
 const UNFINISHED: &str = ".format.";
+
+/// What to do about a directory that is not a store yet.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum IfAbsent {
+    Create,
+    Fail,
+}
 
 pub(super) fn open_root(path: &Path, if_absent: IfAbsent) -> Result<Dir> {
     let absent = || {
@@ -82,14 +90,14 @@ pub(super) fn has_format(root: &Dir) -> Result<bool> {
 }
 
 pub(super) fn version(root: &Dir) -> Result<Option<u64>> {
-    let Some(bytes) = root.read(FORMAT, 64)? else { return Ok(None) };
+    let Some(bytes) = root.read(FILE, 64)? else { return Ok(None) };
     let path = root.path();
     match String::from_utf8_lossy(&bytes).trim().parse::<u64>() {
-        Ok(version @ FIRST..=NEWEST) => Ok(Some(version)),
-        Ok(newer) if newer > NEWEST => Err(err!(
+        Ok(version @ 1..=FORMAT) => Ok(Some(version)),
+        Ok(newer) if newer > FORMAT => Err(err!(
             Invalid,
             "the store {path:?} has format {newer}, which is newer than this program's format \
-             {NEWEST}; upgrade digestfs"
+             {FORMAT}; upgrade digestfs"
         )),
         _ => Err(err!(
             Invalid,
@@ -110,7 +118,7 @@ pub(super) fn restore(root: &Dir) -> Result<()> {
 }
 
 pub(super) fn set_version(root: &Dir, version: u64) -> Result<()> {
-    write(root, FORMAT, &format!("{version}\n")).and_then(|()| root.sync())
+    write(root, FILE, &format!("{version}\n")).and_then(|()| root.sync())
 }
 
 fn write(root: &Dir, name: &str, text: &str) -> Result<()> {
@@ -119,7 +127,7 @@ fn write(root: &Dir, name: &str, text: &str) -> Result<()> {
 
 fn write_format(root: &Dir) -> Result<()> {
     root.make_private()?;
-    write(root, FORMAT, &format!("{FIRST}\n"))?;
+    write(root, FILE, &format!("{FORMAT}\n"))?;
     // Second, because a directory with anything but a `format` in it is refused.
     write(root, TAG, TAG_TEXT)?;
     // This also covers the root's own entry, in parents that we may not be able to open.

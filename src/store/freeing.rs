@@ -4,14 +4,10 @@
 //! space is taken to have moved against the usage, by no more than was removed.
 
 use std::path::Path;
-use std::sync::Arc;
 
-use derive_new::new;
-
-use super::{Dir, Mapping};
+use super::Store;
 use crate::clock;
 use crate::error::Result;
-use crate::wait::Wait;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Lag {
@@ -34,7 +30,7 @@ impl Lag {
     }
 
     /// For how many milliseconds a count is believed. It may hide other programs' writes.
-    fn patience(self) -> u64 {
+    fn timeout(self) -> u64 {
         match self {
             Self::AtOnce => 0,
             Self::Soon => 100,
@@ -43,23 +39,14 @@ impl Lag {
     }
 }
 
-#[derive(new)]
-#[new(visibility = "pub(super)")]
-pub(crate) struct Freeing {
-    #[new(value = "Lag::at(root.path())")]
-    lag: Lag,
-    root: Arc<Dir>,
-    shared: Arc<Mapping>,
-}
-
-impl Freeing {
+impl Store {
     fn is_counting_freed(&self) -> bool {
         let since = self.shared.freed.since.get();
-        self.lag != Lag::AtOnce && clock::millis().wrapping_sub(since) < self.lag.patience()
+        self.lag != Lag::AtOnce && clock::millis().wrapping_sub(since) < self.lag.timeout()
     }
 
     /// Takes note of `bytes` that are about to be removed.
-    pub(super) fn expect(&self, bytes: u64) -> Result<()> {
+    pub(super) fn note_freeing(&self, bytes: u64) -> Result<()> {
         let freed = &self.shared.freed;
         if self.lag != Lag::AtOnce && !self.is_counting_freed() {
             let disk = self.root.filesystem()?;
@@ -74,7 +61,7 @@ impl Freeing {
     }
 
     /// The free space, given what the filesystem shows.
-    pub(super) fn free(&self, shown: u64, usage: u64) -> u64 {
+    pub(super) fn free_space(&self, shown: u64, usage: u64) -> u64 {
         if !self.is_counting_freed() {
             return shown;
         }
@@ -84,7 +71,7 @@ impl Freeing {
     }
 
     /// Makes the filesystem show removals that are no longer counted. True if there were any.
-    pub fn show(&self, _: Wait) -> Result<bool> {
+    pub fn show_freed(&self) -> Result<bool> {
         let freed = &self.shared.freed.bytes;
         let bytes = freed.get();
         if self.lag != Lag::AtCommit || bytes == 0 || self.is_counting_freed() {

@@ -1,10 +1,6 @@
 //! Usage, and reserving space within the limits.
 
-use std::sync::Arc;
-
-use derive_new::new;
-
-use super::{Dir, Events, Freeing, Mapping, Session, Settings};
+use super::Store;
 use crate::config::Config;
 use crate::error::{Result, err};
 use crate::units::size;
@@ -57,7 +53,7 @@ impl Space {
         by_disk.min(self.most_usage())
     }
 
-    fn check_room(&self, wanted: u64) -> Result<()> {
+    fn check_space(&self, wanted: u64) -> Result<()> {
         match self.shortfall(wanted) {
             0 => Ok(()),
             _ => Err(err!(Full, "no space left: {}", self.obstacle(wanted))),
@@ -84,18 +80,7 @@ impl Space {
     }
 }
 
-#[derive(new)]
-#[new(visibility = "pub(super)")]
-pub(crate) struct Limits {
-    root: Arc<Dir>,
-    shared: Arc<Mapping>,
-    session: Arc<Session>,
-    settings: Arc<Settings>,
-    events: Arc<Events>,
-    freeing: Arc<Freeing>,
-}
-
-impl Limits {
+impl Store {
     pub fn staged_bytes(&self) -> u64 {
         self.shared.staged_bytes()
     }
@@ -105,16 +90,16 @@ impl Limits {
     }
 
     pub fn space(&self) -> Result<Space> {
-        let Config { max_size, min_free, .. } = *self.settings.get();
+        let Config { max_size, min_free, .. } = *self.config();
         let disk = self.root.filesystem()?;
-        self.session.mend_state();
+        self.mend_state();
         let usage = self.usage();
         let min_free = min_free.unwrap_or((disk.f_blocks * disk.f_frsize / 20).min(1 << 30));
         Ok(Space {
             usage,
-            log: self.events.bytes_beyond_allowance(),
+            log: self.log_beyond_allowance(),
             max_size,
-            free: self.freeing.free(disk.f_bavail * disk.f_frsize, usage),
+            free: self.free_space(disk.f_bavail * disk.f_frsize, usage),
             min_free,
             inodes: disk.f_files,
             free_inodes: disk.f_favail,
@@ -125,7 +110,7 @@ impl Limits {
     /// it. A store that is a filesystem of its own has nobody to leave room for.
     pub fn beyond_half(&self, space: &Space) -> u64 {
         let beyond = space.beyond_half();
-        if beyond > 0 && self.settings.get().is_size_auto && !self.root.is_filesystem() {
+        if beyond > 0 && self.config().is_size_auto && !self.root.is_filesystem() {
             beyond
         } else {
             0
@@ -148,26 +133,54 @@ impl Limits {
     }
 
     pub fn check_min_free(&self) -> Result<()> {
-        Space { max_size: None, ..self.space()? }.check_room(0)
+        Space { max_size: None, ..self.space()? }.check_space(0)
     }
 
     /// Counts `bytes` as used, if the limits allow it. Evicts nothing.
     pub(super) fn reserve(&self, bytes: u64) -> Result<()> {
         // Look first, or others would evict for the sake of bytes that are then refused.
         let space = self.space()?;
-        space.check_room(bytes)?;
+        space.check_space(bytes)?;
         // Add, then look: of two writers that race for the last space, at least one sees the other.
-        self.session.change_reserved(|reserved| reserved.saturating_add(bytes));
+        self.change_reserved(|reserved| reserved.saturating_add(bytes));
         let space = Space { usage: self.usage().saturating_sub(bytes), ..space };
-        space.check_room(bytes).inspect_err(|_| self.unreserve(bytes))
+        space.check_space(bytes).inspect_err(|_| self.unreserve(bytes))
     }
 
     pub(super) fn unreserve(&self, bytes: u64) {
-        self.session.change_reserved(|reserved| reserved.saturating_sub(bytes));
+        self.change_reserved(|reserved| reserved.saturating_sub(bytes));
     }
 }
 
 /// What a staged file of this size counts as. The extra block is for the directory that it joins.
 pub(super) fn reservation_for(size: u64) -> u64 {
     size.div_ceil(BLOCK).saturating_add(1).saturating_mul(BLOCK)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const ROOMY: Space = Space {
+        usage: 600,
+        log: 0,
+        max_size: None,
+        free: 1000,
+        min_free: 100,
+        inodes: 0,
+        free_inodes: 0,
+    };
+
+    #[test]
+    fn the_tightest_limit_decides_what_has_to_go() {
+        assert_eq!([900, 950].map(|wanted| ROOMY.shortfall(wanted)), [0, 50]);
+        let limited = Space { max_size: Some(800), log: 50, ..ROOMY };
+        assert_eq!((limited.shortfall(200), limited.capacity(), ROOMY.capacity()), (50, 750, 1500));
+        assert_eq!(Space { inodes: 200, free_inodes: 7, ..ROOMY }.shortfall(0), 3 * BLOCK);
+    }
+
+    #[test]
+    fn the_default_size_leaves_as_much_free_as_it_takes() {
+        assert_eq!([1000, 600, 200].map(|free| Space { free, ..ROOMY }.beyond_half()), [0, 0, 200]);
+    }
 }

@@ -2,30 +2,23 @@
 
 use std::collections::HashSet;
 use std::io::Write;
-use std::sync::Arc;
 
-use derive_new::new;
 use rustix::fs::OFlags;
 
-use super::{Locks, Meta};
+use super::Meta;
+use super::Store;
 use crate::digest::Digest;
 use crate::error::{Context, Result};
 
 const FILE: &str = "checked";
 /// When the file has grown to this, it starts anew.
-const MOST_BYTES: u64 = 4 << 20;
+const MAX_BYTES: u64 = 4 << 20;
 
 /// Stands for one copy of one object, until power is lost.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) struct Mark([u8; 16]);
 
-#[derive(new)]
-#[new(visibility = "pub(super)")]
-pub(crate) struct Marks {
-    locks: Arc<Locks>,
-}
-
-impl Marks {
+impl Store {
     /// Gives the mark of a copy.
     pub fn marker(&self) -> Result<impl Fn(Digest, &Meta) -> Mark + use<>> {
         const BOOT: &str = "/proc/sys/kernel/random/boot_id";
@@ -40,22 +33,22 @@ impl Marks {
     /// Takes those out of `marks` that are on record.
     pub fn strike_known(&self, marks: &mut HashSet<Mark>) -> Result<()> {
         let bytes =
-            self.locks.run.read(FILE, MOST_BYTES + 16 * marks.len() as u64)?.unwrap_or_default();
+            self.locks.run.read(FILE, MAX_BYTES + 16 * marks.len() as u64)?.unwrap_or_default();
         bytes.as_chunks().0.iter().for_each(|&known| _ = marks.remove(&Mark(known)));
         Ok(())
     }
 
-    pub fn forget_all(&self) -> Result<()> {
+    pub fn forget_marks(&self) -> Result<()> {
         let run = &self.locks.run;
         run.stat(FILE)?.map_or(Ok(()), |_| run.remove(FILE))
     }
 
     /// Records `new`. If that takes starting anew, `kept` stay on record.
-    pub fn record(&self, new: &[Mark], kept: &[Mark]) -> Result<()> {
+    pub fn record_marks(&self, new: &[Mark], kept: &[Mark]) -> Result<()> {
         let run = &self.locks.run;
         // A write that failed halfway would put all later marks out of step.
         let is_spent =
-            run.stat(FILE)?.is_some_and(|meta| meta.size >= MOST_BYTES || meta.size % 16 != 0);
+            run.stat(FILE)?.is_some_and(|meta| meta.size >= MAX_BYTES || meta.size % 16 != 0);
         let (flags, kept) =
             if is_spent { (OFlags::TRUNC, kept) } else { (OFlags::empty(), &[][..]) };
         let bytes = Vec::from_iter(kept.iter().chain(new).flat_map(|mark| mark.0));

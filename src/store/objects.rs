@@ -3,18 +3,16 @@
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
-use std::sync::Arc;
 use std::time::Duration;
 
-use derive_new::new;
-
+use super::Dir;
+use super::Store;
 use super::areas::Area;
 use super::dir::{Meta, attempt};
 use super::locks::LockKey;
-use super::{Areas, Dir, Quarantine};
 use crate::digest::{Blob, Digest, Hasher};
-use crate::error::{Line, Result};
-use crate::wait::{Budget, Wait};
+use crate::error::{Queue, Result};
+use crate::wait;
 
 /// From this size on, a mount may hand the kernel the object's file itself. A mapping of such a
 /// file outlives its descriptor unseen by the mount, so removers look for one themselves.
@@ -41,7 +39,7 @@ pub(crate) fn object_path(digest: Digest) -> PathBuf {
     format!("cas/{}", path_in_shard(digest)).into()
 }
 
-/// An object's path, from [`Objects::directory`].
+/// An object's path, from [`Store::objects_dir`].
 pub(crate) fn path_in_shard(digest: Digest) -> String {
     format!("{:02x}/{digest}", digest.shard())
 }
@@ -71,10 +69,10 @@ impl StoredFile {
         Ok(bytes)
     }
 
-    /// Hashes the whole file. Only a small one takes no budget.
-    pub fn check(&self, budget: Budget) -> Result<Health> {
+    /// Hashes the whole file. Any thread may do that for a small one.
+    pub fn check(&self) -> Result<Health> {
         if self.meta.size >= MAPPABLE_SIZE {
-            budget.turn(Line::Check(self.digest.prefix()))?;
+            drop(wait::turn(Queue::Check(self.digest.prefix()))?);
         }
         let actual = with_second_try(|| {
             let mut hasher = Hasher::default();
@@ -85,85 +83,72 @@ impl StoredFile {
     }
 }
 
-#[derive(new)]
-#[new(visibility = "pub(super)")]
-pub(crate) struct Objects {
-    root: Arc<Dir>,
-    areas: Arc<Areas>,
-    quarantine: Arc<Quarantine>,
-}
-
-impl Objects {
+impl Store {
     /// The regular file under `digest`, if there is one.
-    pub fn stat(&self, digest: Digest) -> Result<Option<Meta>> {
+    pub fn stat_object(&self, digest: Digest) -> Result<Option<Meta>> {
         Ok(self.root.stat(object_path(digest))?.filter(Meta::is_file))
     }
 
     /// Whether a file lies under `digest`, or needs not.
-    pub fn has(&self, digest: Digest) -> Result<bool> {
-        Ok(digest == Digest::EMPTY || self.stat(digest)?.is_some())
+    pub fn has_object(&self, digest: Digest) -> Result<bool> {
+        Ok(digest == Digest::EMPTY || self.stat_object(digest)?.is_some())
     }
 
-    /// As [`Self::stat`] for each of `digests`, which share a shard, in a third of the system calls.
+    /// As [`Self::stat_object`] for each of `digests`, which share a shard, in a third of the system calls.
     pub fn stat_in_shard(&self, digests: &[Digest]) -> Result<Vec<Option<Meta>>> {
         let shard = digests
             .first()
-            .map_or(Ok(None), |first| self.areas.dir(Area::Objects(first.shard())))?;
+            .map_or(Ok(None), |first| self.area_dir(Area::Objects(first.shard())))?;
         let stat =
             |digest: &Digest| shard.as_ref().map_or(Ok(None), |dir| dir.stat(digest.to_string()));
         digests.iter().map(|digest| Ok(stat(digest)?.filter(Meta::is_file))).collect()
     }
 
     /// The directory of the shards.
-    pub fn directory(&self) -> Result<Dir> {
+    pub fn objects_dir(&self) -> Result<Dir> {
         self.root.require_dir("cas")
     }
 
-    pub fn open(&self, digest: Digest) -> Result<Option<StoredFile>> {
+    pub fn open_copy(&self, digest: Digest) -> Result<Option<StoredFile>> {
         let opened = with_second_try(|| self.root.open(object_path(digest)))?;
         Ok(opened.map(|(file, meta)| StoredFile { digest, file, meta }))
     }
 
     /// The object's size if it is here. The empty object always is. Any other that is empty is
     /// damaged, as power loss leaves it.
-    pub fn size(&self, budget: Budget, digest: Digest) -> Result<Option<u64>> {
+    pub fn object_size(&self, digest: Digest) -> Result<Option<u64>> {
         if digest == Digest::EMPTY {
             return Ok(Some(0));
         }
-        let Some(meta) = self.stat(digest)? else { return Ok(None) };
+        let Some(meta) = self.stat_object(digest)? else { return Ok(None) };
         if meta.size == 0 {
-            let wait = budget.turn(Line::Check(digest.prefix()))?;
+            let _blocking = wait::turn(Queue::Check(digest.prefix()))?;
             // It is a miss in any case, so it is not worth a long wait. The next look tries again.
-            if let Ok(Some(shard)) =
-                self.areas.edit_within(wait, Area::Objects(digest.shard()), GLANCE)
-            {
+            if let Ok(Some(shard)) = self.edit_within(Area::Objects(digest.shard()), GLANCE) {
                 log_failure(
                     digest,
-                    self.quarantine.add_from(wait, shard, digest, &meta, Some(Digest::EMPTY)),
+                    self.quarantine_from(shard, digest, &meta, Some(Digest::EMPTY)),
                 );
             }
         }
         Ok(Some(meta.size).filter(|&size| size > 0))
     }
 
-    /// Hashes `copy`, and quarantines it if it is damaged. True if it is sound.
-    pub fn vet(&self, wait: Wait, copy: &StoredFile) -> Result<bool> {
-        match copy.check(*wait)? {
+    /// Hashes `copy`, and quarantines it if it is damaged. True if it is valid.
+    pub fn verify_copy(&self, copy: &StoredFile) -> Result<bool> {
+        match copy.check()? {
             Health::Sound => Ok(true),
             Health::Damaged(actual) => {
-                log_failure(
-                    copy.digest,
-                    self.quarantine.add(wait, copy.digest, &copy.meta, Some(actual)),
-                );
+                log_failure(copy.digest, self.quarantine(copy.digest, &copy.meta, Some(actual)));
                 Ok(false)
             }
         }
     }
 
     /// The digests that name files in one shard, in order.
-    pub fn in_shard(&self, shard: u8) -> Result<Vec<Digest>> {
+    pub fn list_shard(&self, shard: u8) -> Result<Vec<Digest>> {
         let mut digests = Vec::new();
-        for name in self.areas.names(Area::Objects(shard))? {
+        for name in self.list_area(Area::Objects(shard))? {
             digests.extend(Digest::in_shard(shard, &name?));
         }
         digests.sort_unstable();
@@ -171,8 +156,8 @@ impl Objects {
     }
 
     /// The local objects that a lock key stands for: almost always one, or none.
-    pub fn with_key(&self, key: LockKey) -> Result<Vec<Digest>> {
-        let mut digests = self.in_shard(key.shard())?;
+    pub fn objects_with_key(&self, key: LockKey) -> Result<Vec<Digest>> {
+        let mut digests = self.list_shard(key.shard())?;
         digests
             .retain(|&digest| LockKey::of(super::Domain::Object, digest).number() == key.number());
         Ok(digests)

@@ -1,12 +1,9 @@
 //! What processes tell each other about the remote. Each table is small, and a newer entry may
 //! push out an older one, which costs a request and nothing else.
 
-use std::sync::Arc;
 use std::time::Duration;
 
-use derive_new::new;
-
-use super::Mapping;
+use super::Store;
 use super::shared::{Word, word_for};
 use crate::address::Address;
 use crate::clock;
@@ -54,17 +51,12 @@ fn hash_of_tree(address: &Address, root: Digest) -> u64 {
     Digest::of(format!("{address} {root}")).prefix()
 }
 
-#[derive(new)]
-#[new(visibility = "pub(super)")]
-pub(crate) struct RemoteState {
-    shared: Arc<Mapping>,
-}
-
-impl RemoteState {
+impl Store {
     /// Notes that the remote lacks `item`, or that it was just removed here.
     pub fn note_absence(&self, item: RemoteItem) {
-        let hash = item.hash();
-        word_for(&self.shared.absences, hash).set(stamp(hash));
+        if self.config().remote.is_some() {
+            word_for(&self.shared.absences, item.hash()).set(stamp(item.hash()));
+        }
     }
 
     pub fn is_noted_absent(&self, item: RemoteItem) -> bool {

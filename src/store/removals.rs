@@ -1,10 +1,6 @@
 //! The latest removals by all processes, so that whoever holds a tree need not look at every member.
 
-use std::sync::Arc;
-
-use derive_new::new;
-
-use super::Mapping;
+use super::Store;
 use super::shared::word_for;
 use crate::digest::Digest;
 
@@ -15,26 +11,20 @@ pub(crate) struct RemovalCursor(u64);
 /// An entry of the ring of removals is the top of a digest's prefix, over the low bits of its number.
 const NUMBER_MASK: u64 = (1 << 24) - 1;
 
-#[derive(new)]
-#[new(visibility = "pub(super)")]
-pub(crate) struct Removals {
-    shared: Arc<Mapping>,
-}
-
-impl Removals {
-    pub(super) fn announce(&self, digest: Digest) {
+impl Store {
+    pub(super) fn announce_removal(&self, digest: Digest) {
         let number = self.shared.removal_count.add(1);
         let entry = digest.prefix() & !NUMBER_MASK | number & NUMBER_MASK;
         word_for(&self.shared.removals, number).set(entry);
     }
 
-    pub fn cursor(&self) -> RemovalCursor {
+    pub fn removal_cursor(&self) -> RemovalCursor {
         RemovalCursor(self.shared.removal_count.get())
     }
 
     /// Whether one of these sorted digests may have been removed from `since` up to `until`.
     /// True as well when the ring no longer tells.
-    pub fn may_include(
+    pub fn may_have_removed(
         &self,
         sorted: &[Digest],
         since: RemovalCursor,

@@ -1,24 +1,21 @@
-//! The way out of the store for a sound object, which respects every protection.
+//! The way out of the store for a valid object, which respects every protection.
 
 use std::fmt;
-use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use derive_new::new;
-
+use super::KernelMount;
+use super::Store;
 use super::areas::Area;
 use super::dir::Meta;
 use super::events::{Cause, EventKind};
 use super::lease::is_open_elsewhere;
 use super::locks::{Domain, LockKey, Process};
 use super::objects::MAPPABLE_SIZE;
-use super::{Areas, Events, KernelMount, Locks, Objects, Removals, Uploads};
 use crate::backoff::Backoff;
 use crate::digest::Digest;
 use crate::error::Result;
+use crate::failpoint;
 use crate::id::Name;
-use crate::seam;
-use crate::wait::Wait;
 
 /// Why an object has to stay.
 #[derive(Clone, Debug)]
@@ -28,6 +25,7 @@ pub(crate) enum Protector {
     Pin(Name),
     Tree(Digest, Process),
     Mount(KernelMount),
+    Upload,
 }
 
 impl fmt::Display for Protector {
@@ -35,6 +33,7 @@ impl fmt::Display for Protector {
         match self {
             Self::Hold(Some(process)) => write!(f, "it is open or held in {process}"),
             Self::Hold(None) => write!(f, "it is open or held"),
+            Self::Upload => write!(f, "it waits for upload"),
             Self::Mapping => write!(f, "a process has it mapped or open"),
             Self::Pin(name) => write!(f, "the pin \"{name}\" protects it"),
             Self::Tree(root, process) => write!(f, "it is in trees/{root}, which {process} holds"),
@@ -62,73 +61,56 @@ pub(crate) enum Look {
 }
 
 /// How long a remover waits for a shard while it keeps readers from the object.
-const SHARD_PATIENCE: Duration = Duration::from_millis(50);
+const SHARD_TIMEOUT: Duration = Duration::from_millis(50);
 
-#[derive(new)]
-#[new(visibility = "pub(super)")]
-pub(crate) struct Remover {
-    locks: Arc<Locks>,
-    events: Arc<Events>,
-    areas: Arc<Areas>,
-    uploads: Arc<Uploads>,
-    removals: Arc<Removals>,
-    objects: Arc<Objects>,
-}
-
-impl Remover {
+impl Store {
     /// Removes an object unless something protects it, or it was used after `last_used`.
     ///
     /// `look` is called under the digest's lock. A protection begins under a hold on the digest, or
     /// is followed by one, so either `look` sees it, or its maker sees the object gone.
     ///
     /// `None` means that something slow stood in the way, and that the caller should try again.
-    pub fn remove(
+    pub fn remove_object(
         &self,
-        wait: Wait,
         digest: Digest,
         cause: Cause,
         last_used: Option<SystemTime>,
-        patience: Duration,
+        timeout: Duration,
         look: impl Fn() -> Result<Look>,
     ) -> Result<Option<Removal>> {
         let key = LockKey::of(Domain::Object, digest);
-        let Some(lock) = self.locks.lock_within(wait, key, patience)? else {
+        let Some(lock) = self.locks.lock_within(key, timeout)? else {
             return Ok(Some(Removal::Protected(Protector::Hold(self.locks.holder(key)?))));
         };
-        let Some(meta) = self.objects.stat(digest)? else { return Ok(Some(Removal::Absent)) };
+        let Some(meta) = self.stat_object(digest)? else { return Ok(Some(Removal::Absent)) };
         if last_used.is_some_and(|used| meta.used > used) {
             return Ok(Some(Removal::Used));
         }
         // Before the last look at the protections: whoever holds a tree checks the members that
         // were announced, instead of all of them.
-        self.removals.announce(digest);
-        let mut backoff = Backoff::new(patience);
+        self.announce_removal(digest);
+        let mut backoff = Backoff::new(timeout);
         while self.is_mapped(digest, &meta)? {
             if !backoff.wait() {
                 return Ok(Some(Removal::Protected(Protector::Mapping)));
             }
         }
         match look()? {
-            Look::Clear => seam::reach("remove-checked"),
+            Look::Clear => failpoint::reach("remove-checked"),
             Look::Protected(protector) => return Ok(Some(Removal::Protected(protector))),
             Look::Unsure => return Ok(None),
         }
 
         let area = Area::Objects(digest.shard());
-        let Some(mut shard) = self.areas.edit_within(wait, area, SHARD_PATIENCE)? else {
+        let Some(mut shard) = self.edit_within(area, SHARD_TIMEOUT)? else {
             drop(lock);
-            return self.areas.edit(wait, area).map(|_| None);
+            return self.edit(area).map(|_| None);
         };
         let Some(meta) = shard.remove(digest.to_string().as_ref())? else {
             return Ok(Some(Removal::Absent));
         };
-        self.events.record(EventKind::Removed { digest, size: meta.size, cause });
-        self.uploads.abandon_object(
-            wait,
-            digest,
-            cause != Cause::Request,
-            "it was removed before its turn",
-        );
+        self.log_event(EventKind::Removed { digest, size: meta.size, cause });
+        self.abandon_uploads_of(digest, cause != Cause::Request, "it was removed before its turn");
         Ok(Some(Removal::Removed))
     }
 
@@ -138,8 +120,7 @@ impl Remover {
             return Ok(false);
         }
         Ok(self
-            .objects
-            .open(digest)?
+            .open_copy(digest)?
             .is_some_and(|copy| is_open_elsewhere(&copy.file).unwrap_or(false)))
     }
 }

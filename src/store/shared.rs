@@ -10,13 +10,12 @@ use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use memmap2::{MmapOptions, MmapRaw};
 use rustix::fs::{FallocateFlags, MemfdFlags, OFlags};
 
+use super::Area;
 use super::dir::{Dir, attempt};
 use crate::error::{Context, Result};
 
 /// How many processes can have one store open at once.
 pub(super) const SLOTS: usize = 2048;
-/// The first release has counts for this many areas.
-const FIRST_AREAS: usize = 2 * 256 + 4;
 
 /// One shared number. Several protocols store one word and then load another, so every access is
 /// sequentially consistent.
@@ -43,6 +42,11 @@ impl Word {
 
     pub fn raise_to(&self, value: u64) {
         self.0.fetch_max(value, SeqCst);
+    }
+
+    pub fn add_unless_zero(&self, amount: u64) {
+        let add = |value: u64| (value != 0).then(|| value.saturating_add(amount));
+        let _ = self.0.fetch_update(SeqCst, SeqCst, add);
     }
 
     pub fn take(&self) -> u64 {
@@ -75,47 +79,8 @@ pub(super) struct Slot {
     pub staged: Word,
     /// 1 if a wait on the process has run out, and it has got no lock since.
     pub stuck: Word,
-}
-
-/// Which version of this file the process in a slot follows.
-#[repr(C)]
-pub(super) struct Greeting {
-    /// Its own version, above the oldest that it can work beside.
-    versions: Word,
-    /// Ties that to the slot's token, so that neither garbage nor an earlier process's greeting counts.
-    seal: Word,
-}
-
-/// A version of the shared state and the rules for using it.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) struct Version {
-    pub number: u32,
-    pub oldest_peer: u32,
-}
-
-impl Version {
-    /// That of the first release, which writes no greeting.
-    pub const FIRST: Self = Self { number: 1, oldest_peer: 1 };
-    /// It adds all from `freed` on.
-    pub const OWN: Self = Self { number: 2, oldest_peer: 1 };
-}
-
-impl Greeting {
-    const SALT: u64 = u64::from_be_bytes(*b"digestfs");
-
-    pub fn write(&self, token: u64, Version { number, oldest_peer }: Version) {
-        let versions = u64::from(number) << 32 | u64::from(oldest_peer);
-        self.versions.set(versions);
-        self.seal.set(token ^ versions ^ Self::SALT);
-    }
-
-    pub fn read(&self, token: u64) -> Version {
-        let versions = self.versions.get();
-        match self.seal.get() == token ^ versions ^ Self::SALT {
-            true => Version { number: (versions >> 32) as u32, oldest_peer: versions as u32 },
-            false => Version::FIRST,
-        }
-    }
+    /// For a mount, the process id of its worker.
+    pub worker: Word,
 }
 
 /// Removals that the filesystem may not show as free space yet.
@@ -131,70 +96,51 @@ pub(super) struct Freed {
 /// The counters of one space of keys.
 #[repr(C)]
 pub(super) struct SpaceRow {
-    /// A hash of the name, which claims the row; 0 while it is free.
-    pub claim: Word,
+    /// A hash of the name, which temporary roots the row; 0 while it is free.
+    pub temp_root: Word,
     pub name: [Word; 4],
     pub counters: [Word; 5],
 }
 
 #[repr(C)]
 pub(super) struct State {
+    /// These three have had their places since format 1, so a migration keeps them.
     pub counters: [Word; 32],
     pub event_segment: Word,
     pub failed_uploads: Word,
+    pub counts: [Count; Area::COUNT],
     pub slots_used: Word,
-    pub removal_count: Word,
-    first_counts: [Count; FIRST_AREAS],
     pub slots: [Slot; SLOTS],
-    /// The latest removals, as a ring.
+    /// The latest removals, and the latest holds on trees, as rings.
+    pub removal_count: Word,
     pub removals: [Word; 4096],
-    /// These four are tables indexed by a hash of the digest or name.
+    pub tree_hold_count: Word,
+    pub tree_holds: [Word; 1024],
+    /// These five are tables indexed by a hash of the digest or name.
     pub name_versions: [Word; 1024],
     pub absences: [Word; 1024],
     pub heartbeats: [Word; 256],
     pub bad_remote_copies: [Word; 256],
-    /// The first release knows nothing from here on.
+    pub sent_trees: [Word; 1024],
     pub freed: Freed,
     /// The state of the store when a scan found only what waits for upload, and until when to
     /// believe that, in milliseconds.
     pub only_uploads: [Word; 2],
-    pub tree_hold_count: Word,
-    /// The latest holds on trees, as a ring.
-    pub tree_holds: [Word; 1024],
-    pub greetings: [Greeting; SLOTS],
-    pub sent_trees: [Word; 1024],
-    /// The threads for which mounts hold something.
-    pub openers: [Word; 8192],
-    further_counts: [Count; 3 + 256],
+    /// Above the disk that what is kept for upload takes, or 0 if that has to be counted.
+    pub kept_for_upload: Word,
+    /// Moves when a tree joins or leaves the upload queue.
+    pub tree_upload_changes: Word,
     /// Moves when a token is renewed.
     pub token_changes: Word,
+    /// The threads for which mounts hold something.
+    pub openers: [Word; 8192],
     pub spaces: [SpaceRow; 32],
-    /// For a mount's slot, the process id of its worker, below the random half of the slot's token.
-    pub workers: [Word; SLOTS],
-    /// The most disk that the objects which are kept for upload can take: the last count, and all that was queued since.
-    pub kept_for_upload: Word,
 }
 
 impl State {
-    pub fn count(&self, index: usize) -> &Count {
-        self.first_counts.get(index).unwrap_or_else(|| &self.further_counts[index - FIRST_AREAS])
-    }
-
-    pub fn counts(&self) -> impl Iterator<Item = &Count> {
-        self.first_counts.iter().chain(&self.further_counts)
-    }
-
     /// The slots that have ever been taken.
     pub fn used_slots(&self) -> &[Slot] {
         &self.slots[..self.slots_used.get().min(SLOTS as u64) as usize]
-    }
-
-    /// Each slot that has a token, with the version of the process that took it.
-    pub fn versions(&self) -> impl Iterator<Item = (usize, Version)> {
-        let tokens = self.used_slots().iter().map(|slot| slot.token.get()).enumerate();
-        tokens
-            .filter(|&(_, token)| token != 0)
-            .map(|(slot, token)| (slot, self.greetings[slot].read(token)))
     }
 
     pub fn staged_bytes(&self) -> u64 {
@@ -205,7 +151,7 @@ impl State {
     /// before it stops counting as staged, so reading in this order never misses it.
     pub fn usage(&self) -> u64 {
         let staged = self.staged_bytes();
-        self.counts().fold(staged, |sum, count| sum.saturating_add(count.bytes.get()))
+        self.counts.iter().fold(staged, |sum, count| sum.saturating_add(count.bytes.get()))
     }
 }
 

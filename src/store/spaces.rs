@@ -1,15 +1,13 @@
 //! Hits, misses and bytes for each space of keys, in a table that no client can grow.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 
-use derive_new::new;
 use serde::{Deserialize, Serialize};
 
-use super::Mapping;
+use super::Store;
 use super::shared::{SpaceRow, Word};
 use crate::digest::Digest;
-use crate::namespace::Space;
+use crate::names::Space;
 
 /// These have the first rows for good. The first counts for all spaces that have none.
 const BUILT_IN: [&str; 10] =
@@ -32,16 +30,11 @@ pub(crate) struct SpaceCounts {
     pub written_bytes: u64,
 }
 
-#[derive(new)]
-#[new(visibility = "pub(super)")]
-pub(crate) struct Spaces {
-    shared: Arc<Mapping>,
-}
-
-impl Spaces {
-    pub fn count(&self, space: &str, traffic: Traffic) {
+impl Store {
+    pub fn count_traffic(&self, space: &str, traffic: Traffic) {
         let is_in_use = !matches!(traffic, Traffic::Miss);
-        let [hits, misses, hit_bytes, writes, written_bytes] = &self.row(space, is_in_use).counters;
+        let [hits, misses, hit_bytes, writes, written_bytes] =
+            &self.space_row(space, is_in_use).counters;
         match traffic {
             Traffic::Hit(bytes) => drop((hits.add(1), hit_bytes.add(bytes))),
             Traffic::Miss => drop(misses.add(1)),
@@ -49,23 +42,23 @@ impl Spaces {
         }
     }
 
-    fn row(&self, space: &str, is_in_use: bool) -> &SpaceRow {
+    fn space_row(&self, space: &str, is_in_use: bool) -> &SpaceRow {
         let rows = &self.shared.spaces;
         if let Some(place) = BUILT_IN.iter().position(|&name| name == space) {
             return &rows[place];
         }
-        let (claim, mut name) = (Digest::of(space).prefix() | 1, [0; Space::LONGEST]);
+        let (temp_root, mut name) = (Digest::of(space).prefix() | 1, [0; Space::MAX_LEN]);
         name.iter_mut().zip(space.bytes()).for_each(|(place, byte)| *place = byte);
         // Anyone can miss under any name, so that never takes the last eight rows.
         let claimable = if is_in_use { rows.len() } else { rows.len() - 8 };
         for (place, row) in rows.iter().enumerate().skip(BUILT_IN.len()) {
-            if place < claimable && row.claim.replace_if(0, claim) {
+            if place < claimable && row.temp_root.replace_if(0, temp_root) {
                 row.name
                     .iter()
                     .zip(name.as_chunks().0)
                     .for_each(|(word, &bytes)| word.set(u64::from_be_bytes(bytes)));
             }
-            if row.claim.get() == claim {
+            if row.temp_root.get() == temp_root {
                 return row;
             }
         }
@@ -73,9 +66,9 @@ impl Spaces {
     }
 
     /// The spaces in which anything has happened.
-    pub fn all(&self) -> BTreeMap<String, SpaceCounts> {
+    pub fn space_counts(&self) -> BTreeMap<String, SpaceCounts> {
         let describe = |(place, row): (usize, &SpaceRow)| {
-            let claimed = || {
+            let in_temp_root = || {
                 let bytes = row.name.each_ref().map(|word| word.get().to_be_bytes());
                 let name: Space = str::from_utf8(bytes.as_flattened())
                     .ok()?
@@ -84,7 +77,7 @@ impl Spaces {
                     .ok()?;
                 Some(name.as_str().to_owned())
             };
-            let name = BUILT_IN.get(place).map(ToString::to_string).or_else(claimed)?;
+            let name = BUILT_IN.get(place).map(ToString::to_string).or_else(in_temp_root)?;
             let counts @ [hits, misses, hit_bytes, writes, written_bytes] =
                 row.counters.each_ref().map(Word::get);
             (counts != [0; 5])

@@ -6,20 +6,19 @@ use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 use std::{io, thread};
 
-use derive_new::new;
 use rustix::fs::OFlags;
 use serde::{Deserialize, Serialize};
 
+use super::Store;
 use super::areas::Edit;
 use super::dir::{FileId, Meta, attempt};
 use super::limits::reservation_for;
 use super::trailing::TrailingHasher;
 
-use super::{Dir, Limits, STAGING, Session, Settings, Syncs};
+use super::STAGING;
 use crate::digest::{Blob, Digest, Hasher};
 use crate::error::{Result, err};
-use crate::wait::Wait;
-use crate::{clock, seam};
+use crate::{clock, failpoint};
 
 /// Beyond this size, hashing moves to a thread of its own.
 const LARGE: u64 = 8 << 20;
@@ -28,7 +27,7 @@ const HUGE: u64 = 256 << 20;
 
 /// A file in `staging/`. Dropping it removes it, unless it was published.
 pub(crate) struct Staged {
-    staging: Arc<Staging>,
+    store: Arc<Store>,
     name: String,
     /// `None` while parked, so that closed scratch files cost no descriptors.
     file: Option<Arc<File>>,
@@ -43,7 +42,7 @@ pub(crate) struct Staged {
     digest: Option<Digest>,
     state: State,
     /// A stored copy that was found to have these very bytes.
-    pub(super) twin: Option<FileId>,
+    pub(super) duplicate: Option<FileId>,
     /// Who waits for its upload, unless that is root or the store's owner.
     pub(super) user: Option<u32>,
 }
@@ -55,14 +54,14 @@ pub(crate) struct StagedRecord {
     size: u64,
     reserved: u64,
     digest: Option<Digest>,
-    is_spoilt: bool,
+    is_poisoned: bool,
     user: Option<u32>,
 }
 
 impl StagedRecord {
     /// The object that the file has become, if it is gone because it was published.
     pub fn verified(&self) -> Option<Blob> {
-        self.digest.filter(|_| !self.is_spoilt).map(|digest| Blob { digest, size: self.size })
+        self.digest.filter(|_| !self.is_poisoned).map(|digest| Blob { digest, size: self.size })
     }
 }
 
@@ -72,7 +71,7 @@ enum State {
     Synced,
     /// A sync failed. The kernel reports that once and may drop the pages, so a later sync that
     /// succeeds proves nothing.
-    Spoilt,
+    Poisoned,
     Installed,
     InstalledUnsynced,
 }
@@ -89,33 +88,21 @@ impl Verified<'_> {
     }
 }
 
-#[derive(new)]
-#[new(visibility = "pub(super)")]
-pub(crate) struct Staging {
-    root: Arc<Dir>,
-    session: Arc<Session>,
-    settings: Arc<Settings>,
-    limits: Arc<Limits>,
-    syncs: Arc<Syncs>,
-}
-
-impl Staging {
+impl Store {
     /// A new, empty staged file.
-    pub fn create(self: &Arc<Self>, user: Option<u32>) -> Result<Staged> {
+    pub fn stage(self: &Arc<Self>, user: Option<u32>) -> Result<Staged> {
         let reserved = reservation_for(0);
-        self.limits.reserve(reserved)?;
-        let mut staged = self.unopened(self.session.new_file_name(), reserved, user);
-        let file = self
-            .session
-            .staging_dir()?
-            .open_writable(&staged.name, OFlags::CREATE | OFlags::EXCL)?;
+        self.reserve(reserved)?;
+        let mut staged = self.unopened(self.new_file_name(), reserved, user);
+        let file =
+            self.staging_dir()?.open_writable(&staged.name, OFlags::CREATE | OFlags::EXCL)?;
         staged.file = Some(Arc::new(file));
         Ok(staged)
     }
 
     fn unopened(self: &Arc<Self>, name: String, reserved: u64, user: Option<u32>) -> Staged {
         Staged {
-            staging: self.clone(),
+            store: self.clone(),
             name,
             file: None,
             size: 0,
@@ -125,23 +112,23 @@ impl Staging {
             written_since_hash: None,
             digest: None,
             state: State::Dirty,
-            twin: None,
+            duplicate: None,
             user,
         }
     }
 
     /// An earlier worker's file, if it is still there. Its bytes are hashed anew, so no digest rests on
     /// what that worker believed it had written.
-    pub fn resume(self: &Arc<Self>, record: &StagedRecord) -> Option<Staged> {
+    pub fn resume_staged(self: &Arc<Self>, record: &StagedRecord) -> Option<Staged> {
         let found = self.root.stat(format!("{STAGING}/{}", record.name)).ok()??.size;
-        self.session.resume_file(&record.name, record.reserved);
+        self.resume_file(&record.name, record.reserved);
         let mut staged = self.unopened(record.name.clone(), record.reserved, record.user);
         // What lies beyond the recorded size was never acknowledged.
         let size = found.min(record.size);
         let is_cut = found == size || staged.attempt("truncate", |file| file.set_len(size)).is_ok();
         (staged.size, staged.file) = (size, None);
-        if record.is_spoilt || !is_cut {
-            staged.spoil();
+        if record.is_poisoned || !is_cut {
+            staged.poison();
         }
         Some(staged)
     }
@@ -150,8 +137,8 @@ impl Staging {
 impl Staged {
     pub fn record(&self) -> StagedRecord {
         let &Self { size, reserved, digest, user, .. } = self;
-        let is_spoilt = matches!(self.state, State::Spoilt | State::InstalledUnsynced);
-        StagedRecord { name: self.name.clone(), size, reserved, digest, is_spoilt, user }
+        let is_poisoned = matches!(self.state, State::Poisoned | State::InstalledUnsynced);
+        StagedRecord { name: self.name.clone(), size, reserved, digest, is_poisoned, user }
     }
 
     pub fn size(&self) -> u64 {
@@ -161,16 +148,14 @@ impl Staged {
     fn file(&mut self) -> Result<Arc<File>> {
         let file = match self.file.take() {
             Some(file) => file,
-            None => Arc::new(
-                self.staging.session.staging_dir()?.open_writable(&self.name, OFlags::empty())?,
-            ),
+            None => Arc::new(self.store.staging_dir()?.open_writable(&self.name, OFlags::empty())?),
         };
         Ok(self.file.insert(file).clone())
     }
 
     fn attempt<T>(&mut self, verb: &str, run: impl FnOnce(&File) -> io::Result<T>) -> Result<T> {
         let file = self.file()?;
-        attempt(verb, || self.staging.root.path().join(STAGING).join(&self.name), || run(&file))
+        attempt(verb, || self.store.root.path().join(STAGING).join(&self.name), || run(&file))
     }
 
     /// Closes the descriptor until it is needed again.
@@ -179,14 +164,14 @@ impl Staged {
     }
 
     /// How much more space the file needs, to grow to `size`.
-    pub fn room_needed(&self, size: u64) -> u64 {
+    pub fn space_needed(&self, size: u64) -> u64 {
         reservation_for(size).saturating_sub(self.reserved)
     }
 
     /// Sets space aside for the file to grow to `size`.
     pub fn reserve(&mut self, size: u64) -> Result<()> {
-        if let more @ 1.. = self.room_needed(size) {
-            self.staging.limits.reserve(more)?;
+        if let more @ 1.. = self.space_needed(size) {
+            self.store.reserve(more)?;
             self.reserved += more;
         }
         Ok(())
@@ -198,10 +183,10 @@ impl Staged {
             State::Installed | State::InstalledUnsynced => {
                 return Err(err!(Denied, "the file is published, and sealed"));
             }
-            State::Spoilt => State::Spoilt,
+            State::Poisoned => State::Poisoned,
             State::Dirty | State::Synced => State::Dirty,
         };
-        (self.twin, self.digest) = (None, None);
+        (self.duplicate, self.digest) = (None, None);
         if self.trailing.as_ref().is_some_and(|trailing| offset < trailing.settled()) {
             self.trailing = None;
         }
@@ -213,15 +198,15 @@ impl Staged {
 
     /// A file that the disk failed to take is replaced once none of its bytes are wanted, so that
     /// it can be written again under the same scratch name.
-    fn start_over_if_spoilt(&mut self, bytes_kept: u64) -> Result<()> {
-        if bytes_kept == 0 && self.check_unspoilt().is_err() {
-            *self = self.staging.create(self.user)?;
+    fn start_over_if_poisoned(&mut self, bytes_kept: u64) -> Result<()> {
+        if bytes_kept == 0 && self.check_unpoisoned().is_err() {
+            *self = self.store.stage(self.user)?;
         }
         Ok(())
     }
 
     pub fn write(&mut self, offset: u64, bytes: &[u8]) -> Result<()> {
-        self.start_over_if_spoilt(self.size)?;
+        self.start_over_if_poisoned(self.size)?;
         let end = offset.saturating_add(bytes.len() as u64);
         self.reserve(end)?;
         self.change_from(offset)?;
@@ -229,7 +214,7 @@ impl Staged {
             // Part of it may have got through, beyond the size that will be hashed.
             let size = self.size;
             if self.attempt("truncate", |file| file.set_len(size)).is_err() {
-                self.state = State::Spoilt;
+                self.state = State::Poisoned;
             }
             return Err(error);
         }
@@ -238,7 +223,7 @@ impl Staged {
 
         let in_order = offset == self.hasher.len();
         if in_order && end > LARGE && self.trailing.is_none() {
-            let (file, write_back) = (self.file()?, self.staging.settings.get().sync);
+            let (file, write_back) = (self.file()?, self.store.config().sync);
             self.trailing = TrailingHasher::start(file, self.hasher.clone(), write_back);
         }
         match &self.trailing {
@@ -250,7 +235,7 @@ impl Staged {
     }
 
     pub fn set_size(&mut self, size: u64) -> Result<()> {
-        self.start_over_if_spoilt(size.min(self.size))?;
+        self.start_over_if_poisoned(size.min(self.size))?;
         if size == self.size {
             return Ok(());
         }
@@ -259,7 +244,7 @@ impl Staged {
         self.attempt("truncate", |file| file.set_len(size))?;
         self.size = size;
         let spare = self.reserved.saturating_sub(reservation_for(size));
-        self.staging.limits.unreserve(spare);
+        self.store.unreserve(spare);
         self.reserved -= spare;
         Ok(())
     }
@@ -291,12 +276,13 @@ impl Staged {
     }
 
     /// Finishes the hash of the bytes so far.
-    pub fn verify(&mut self, _: Wait) -> Result<Verified<'_>> {
+    pub fn verify(&mut self) -> Result<Verified<'_>> {
+        crate::wait::assert_allowed();
         if let Some(trailing) = self.trailing.take() {
             self.hasher = trailing.finish();
         }
         if self.hasher.len() < self.size {
-            seam::reach("staged-rehash");
+            failpoint::reach("staged-rehash");
             let (mut hasher, size) = (self.hasher.clone(), self.size);
             self.attempt("read", |file| hasher.catch_up(file, size))?;
             (self.hasher, self.written_since_hash) = (hasher, Some(0));
@@ -310,19 +296,18 @@ impl Staged {
     }
 
     /// Puts the bytes on disk, if the settings ask for that.
-    pub(super) fn sync(&mut self, wait: Wait) -> Result<()> {
-        if self.state == State::Dirty && self.staging.settings.get().sync {
-            let synced =
-                self.staging.syncs.clone().sync(wait, || self.attempt("sync", File::sync_all));
+    pub(super) fn sync(&mut self) -> Result<()> {
+        if self.state == State::Dirty && self.store.config().sync {
+            let synced = self.store.clone().syncs.sync(|| self.attempt("sync", File::sync_all));
             self.note_sync(synced.is_ok());
             synced?;
         }
-        self.check_unspoilt()
+        self.check_unpoisoned()
     }
 
-    pub(super) fn check_unspoilt(&self) -> Result<()> {
+    pub(super) fn check_unpoisoned(&self) -> Result<()> {
         match self.state {
-            State::Spoilt | State::InstalledUnsynced => {
+            State::Poisoned | State::InstalledUnsynced => {
                 Err(err!(Io, "the disk failed to take a staged file; write it again"))
             }
             _ => Ok(()),
@@ -330,20 +315,19 @@ impl Staged {
     }
 
     /// Takes note that a sync which publishing relies on has failed.
-    pub(super) fn spoil(&mut self) {
-        self.state = if self.is_installed() { State::InstalledUnsynced } else { State::Spoilt };
+    pub(super) fn poison(&mut self) {
+        self.state = if self.is_installed() { State::InstalledUnsynced } else { State::Poisoned };
     }
 
     /// Takes note of a sync that covered this file.
     pub(super) fn note_sync(&mut self, succeeded: bool) {
         if self.state == State::Dirty {
-            self.state = if succeeded { State::Synced } else { State::Spoilt };
+            self.state = if succeeded { State::Synced } else { State::Poisoned };
         }
     }
 
     pub(super) fn is_ready_to_install(&self) -> bool {
-        self.state == State::Synced
-            || self.state == State::Dirty && !self.staging.settings.get().sync
+        self.state == State::Synced || self.state == State::Dirty && !self.store.config().sync
     }
 
     /// Renames the file to `name` in an area, as just used. From here on it counts there.
@@ -357,11 +341,11 @@ impl Staged {
             file.set_modified(clock::now())?;
             Meta::of(file)
         })?;
-        let staging = self.staging.session.staging_dir()?;
+        let staging = self.store.staging_dir()?;
         area.insert(name, |dir| staging.rename(self.name.as_ref(), dir, name).map(|()| meta))?;
         self.state = State::Installed;
         self.file = None;
-        self.staging.limits.unreserve(std::mem::take(&mut self.reserved));
+        self.store.unreserve(std::mem::take(&mut self.reserved));
         Ok(meta)
     }
 
@@ -375,12 +359,11 @@ impl Drop for Staged {
         if !self.is_installed() {
             // The last close frees the blocks, which takes long enough to hold up a directory.
             let large = (self.size > HUGE).then(|| self.file().ok()).flatten();
-            let removed =
-                self.staging.session.staging_dir().and_then(|staging| staging.remove(&self.name));
+            let removed = self.store.staging_dir().and_then(|staging| staging.remove(&self.name));
             if let Err(error) = removed {
                 log::warn!("{error}");
             }
-            self.staging.limits.unreserve(self.reserved);
+            self.store.unreserve(self.reserved);
             self.file = None;
             if let Some(file) = large {
                 let _ = thread::Builder::new().name("closer".into()).spawn(move || drop(file));

@@ -2,12 +2,10 @@
 
 use std::time::{Duration, Instant};
 
-use derive_new::new;
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use super::Dir;
 use crate::error::{Error, Result};
-use crate::wait::Wait;
 
 /// From this many writers on, they share.
 const CROWD: usize = 4;
@@ -15,19 +13,16 @@ const CROWD: usize = 4;
 /// writers sync their own files for so many times as long.
 const SLOW: (Duration, u32) = (Duration::from_millis(100), 20);
 
-#[derive(new)]
-#[new(visibility = "pub(super)")]
 pub(crate) struct Syncs {
     /// Opened for this alone, since the kernel reports a failure once to each open file.
     root: Dir,
-    #[new(default)]
     state: Mutex<State>,
-    #[new(default)]
     has_ended: Condvar,
 }
 
 #[derive(Default)]
 struct State {
+    is_sharing: bool,
     writers: usize,
     begun: u64,
     ended: u64,
@@ -37,15 +32,22 @@ struct State {
 }
 
 impl Syncs {
+    pub(super) fn new(root: Dir) -> Self {
+        Self { root, state: Mutex::default(), has_ended: Condvar::new() }
+    }
+
+    /// For a process that serves build tools, which write many small files at once.
+    pub fn share(&self) {
+        self.state.lock().is_sharing = true;
+    }
+
     /// Runs `alone`, or else waits for a sync of the whole filesystem that began after this call.
-    pub(super) fn sync(&self, wait: Wait, alone: impl FnOnce() -> Result<()>) -> Result<()> {
-        if !wait.shares_syncs {
-            return alone();
-        }
+    pub(super) fn sync(&self, alone: impl FnOnce() -> Result<()>) -> Result<()> {
+        crate::wait::assert_allowed();
         let mut state = self.state.lock();
         state.writers += 1;
         let is_avoided = state.failure.is_some() || state.avoided_until > Some(Instant::now());
-        let synced = match state.writers < CROWD || is_avoided {
+        let synced = match !state.is_sharing || state.writers < CROWD || is_avoided {
             true => MutexGuard::unlocked(&mut state, alone),
             false => self.together(&mut state),
         };

@@ -1,16 +1,13 @@
 //! The tokens that clients of the HTTP server show.
 
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use derive_new::new;
 use parking_lot::RwLock;
 use subtle::ConstantTimeEq;
 
-use super::{Dir, Mapping, Session, Upgrade};
+use super::Store;
 use crate::digest::Digest;
 use crate::error::{Context, Result};
-use crate::wait::Wait;
 
 const FILE: &str = "token";
 /// For a change by hand.
@@ -30,29 +27,20 @@ const ROLES: [Role; 3] = [Role::Reader, Role::Writer, Role::Owner];
 /// One for each role, and one a line in the file.
 type Secrets = [Digest; 3];
 
-#[derive(new)]
-#[new(visibility = "pub(super)")]
-pub(crate) struct Tokens {
-    root: Arc<Dir>,
-    shared: Arc<Mapping>,
-    session: Arc<Session>,
-    upgrade: Arc<Upgrade>,
-    /// With the count of changes from before they were read, and when that was.
-    #[new(default)]
-    known: RwLock<Option<(Option<Secrets>, u64, Instant)>>,
-}
+/// With the count of changes from before they were read, and when that was.
+pub(super) type KnownTokens = RwLock<Option<(Option<Secrets>, u64, Instant)>>;
 
-impl Tokens {
-    fn read(&self) -> Result<Option<Secrets>> {
+impl Store {
+    fn read_tokens(&self) -> Result<Option<Secrets>> {
         let text = self.root.read(FILE, 1024)?.unwrap_or_default();
         let secrets = text.split(u8::is_ascii_whitespace).filter_map(Digest::from_hex);
         Ok(Vec::from_iter(secrets).try_into().ok())
     }
 
     /// The token for `role`, made if there is none. With `renew`, it and those of lesser roles are replaced.
-    pub fn get(&self, wait: Wait, role: Role, renew: bool) -> Result<String> {
-        let _editing = self.upgrade.lock(wait)?;
-        let old = self.read()?;
+    pub fn token(&self, role: Role, renew: bool) -> Result<String> {
+        let _editing = self.lock_settings()?;
+        let old = self.read_tokens()?;
         let mut secrets = old.unwrap_or([Digest::EMPTY; 3]);
         for replaced in ROLES.into_iter().filter(|&other| old.is_none() || renew && other <= role) {
             let mut bytes = [0; 32];
@@ -61,7 +49,7 @@ impl Tokens {
         }
         if old != Some(secrets) {
             let text = secrets.map(|secret| format!("{secret}\n")).concat();
-            self.session.write_file(text.as_bytes(), &self.root, FILE)?;
+            self.write_file(text.as_bytes(), &self.root, FILE)?;
             self.shared.token_changes.add(1);
             self.root.sync()?;
         }
@@ -72,12 +60,13 @@ impl Tokens {
     pub fn role_of(&self, token: &[u8]) -> Option<Role> {
         let changes = self.shared.token_changes.get();
         let known = self
-            .known
+            .tokens
             .read()
             .filter(|known| known.1 == changes && known.2.elapsed() < REREAD_AFTER);
         let (secrets, ..) = known.unwrap_or_else(|| {
-            let secrets = self.read().inspect_err(|error| log::error!("{error}")).ok().flatten();
-            *self.known.write().insert((secrets, changes, Instant::now()))
+            let secrets =
+                self.read_tokens().inspect_err(|error| log::error!("{error}")).ok().flatten();
+            *self.tokens.write().insert((secrets, changes, Instant::now()))
         });
         let (secrets, shown) = (secrets?, Digest::from_hex(token)?);
         ROLES

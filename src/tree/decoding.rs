@@ -4,12 +4,12 @@ use parking_lot::{Condvar, Mutex};
 
 use super::MAX_MESSAGE;
 use crate::digest::Blob;
-use crate::error::{Line, Result};
-use crate::wait::Budget;
+use crate::error::{Queue, Result};
+use crate::wait;
 
 /// Messages up to this size never wait.
 const SMALL_MESSAGE: u64 = 128 << 10;
-const MOST_BYTES: u64 = 2 * MAX_MESSAGE;
+const MAX_BYTES: u64 = 2 * MAX_MESSAGE;
 
 static IN_PROGRESS: Mutex<u64> = Mutex::new(0);
 static ENDED: Condvar = Condvar::new();
@@ -18,13 +18,13 @@ static ENDED: Condvar = Condvar::new();
 pub(super) struct Decoding(u64);
 
 impl Decoding {
-    pub fn admit(budget: Budget, Blob { digest, size }: Blob) -> Result<Option<Self>> {
+    pub fn admit(Blob { digest, size }: Blob) -> Result<Option<Self>> {
         if size <= SMALL_MESSAGE {
             return Ok(None);
         }
-        budget.turn(Line::Check(digest.prefix()))?;
+        drop(wait::turn(Queue::Check(digest.prefix()))?);
         let mut bytes = IN_PROGRESS.lock();
-        ENDED.wait_while(&mut bytes, |bytes| *bytes + size > MOST_BYTES);
+        ENDED.wait_while(&mut bytes, |bytes| *bytes + size > MAX_BYTES);
         *bytes += size;
         Ok(Some(Self(size)))
     }

@@ -1,16 +1,14 @@
 //! Trees: `Directory` messages of the Remote Execution API v2, and walks over them.
 
 mod decoding;
+mod flat_tree;
 mod message;
-mod outline;
-pub(crate) mod pack;
 mod properties;
-pub(crate) mod save;
 mod showing;
 mod walk;
 
+pub(crate) use flat_tree::{FlatTree, Member};
 pub(crate) use message::{Directory, Entry, Kind, MAX_MESSAGE, may_start_message};
-pub(crate) use outline::{Member, Outline};
 pub(crate) use properties::{Properties, Time};
 pub(crate) use showing::Owner;
 pub(crate) use walk::{Members, load, load_with, walk};

@@ -7,8 +7,7 @@ use super::message::{Directory, Kind, check_size};
 use super::{MAX_DEPTH, MAX_ENTRIES, Properties};
 use crate::digest::{Blob, Digest};
 use crate::error::{Error, Result, err};
-use crate::store::{Objects, StoredFile};
-use crate::wait::{Budget, Wait};
+use crate::store::{Store, StoredFile};
 
 /// The distinct objects of a tree, as far as its messages could be read.
 #[derive(Default)]
@@ -20,8 +19,8 @@ pub(crate) struct Members {
     pub heights: Vec<usize>,
     /// Directories whose messages are not at hand.
     pub unread: Vec<Digest>,
-    /// Whether any message records a time or a mode.
-    pub has_properties: bool,
+    /// With every use of a repeated subtree counted.
+    pub entries: u64,
     pub root_properties: Properties,
 }
 
@@ -36,27 +35,22 @@ impl Members {
 }
 
 /// Reads a directory and its message's size from the store. A damaged message is quarantined.
-pub(crate) fn load(
-    wait: Wait,
-    objects: &Objects,
-    digest: Digest,
-) -> Result<Option<(Directory, u64)>> {
-    load_with(*wait, objects, digest, |damaged| objects.vet(wait, damaged).map(drop))
+pub(crate) fn load(store: &Store, digest: Digest) -> Result<Option<(Directory, u64)>> {
+    load_with(store, digest, |damaged| store.verify_copy(damaged).map(drop))
 }
 
 pub(crate) fn load_with(
-    budget: Budget,
-    objects: &Objects,
+    store: &Store,
     digest: Digest,
     on_damage: impl FnOnce(&StoredFile) -> Result<()>,
 ) -> Result<Option<(Directory, u64)>> {
     if digest == Digest::EMPTY {
         return Ok(Some((Directory::default(), 0)));
     }
-    let Some(copy) = objects.open(digest)? else { return Ok(None) };
+    let Some(copy) = store.open_copy(digest)? else { return Ok(None) };
     let no_tree = |error: Error| error.about(format_args!("{digest} is not a tree"));
     check_size(copy.meta.size).map_err(no_tree)?;
-    let _room = Decoding::admit(budget, copy.blob())?;
+    let _room = Decoding::admit(copy.blob())?;
     let bytes = copy.read(0, usize::MAX)?;
     if Digest::of(&bytes) != digest {
         drop((bytes, _room));
@@ -72,7 +66,7 @@ pub(crate) fn walk(
 ) -> Result<Members> {
     let mut walk =
         Walk { root, load, seen: HashMap::new(), entries_read: 0, members: Members::default() };
-    walk.visit(root, 0)?;
+    walk.members.entries = walk.visit(root, 0)?.entries;
     let mut members = walk.members;
     members.files.sort_unstable_by_key(|blob| (blob.digest, blob.size));
     members.files.dedup();
@@ -124,7 +118,6 @@ impl<L: FnMut(Digest) -> Result<Option<(Directory, u64)>>> Walk<L> {
                 extent.message_size = Some(size);
                 extent.entries = directory.len() as u64;
                 self.entries_read += extent.entries;
-                self.members.has_properties |= directory.has_properties;
                 if depth == 0 {
                     self.members.root_properties = directory.properties;
                 }

@@ -17,7 +17,6 @@ use crate::id::Id;
 use crate::parallel;
 use crate::progress::Progress;
 use crate::store::{Area, Health, Store, object_path};
-use crate::wait::Wait;
 
 pub(crate) enum Mode<'a> {
     Check,
@@ -35,23 +34,22 @@ impl Mode<'_> {
 }
 
 pub(crate) fn verify(
-    wait: Wait,
     store: &Store,
     mode: &Mode<'_>,
     progress: &dyn Progress,
 ) -> Result<VerifyReport> {
     let findings = Findings::new(store, matches!(mode, Mode::Repair(_)));
     let (objects, bytes) = (AtomicU64::new(0), AtomicU64::new(0));
-    progress.expect(store.areas.object_count());
-    structure::check(wait, store, &findings)?;
+    progress.expect(store.object_count());
+    structure::check(store, &findings)?;
 
     // A shard at a time is listed, and the threads share its objects.
-    let digests = (0..=u8::MAX).flat_map(|shard| match store.objects.in_shard(shard) {
+    let digests = (0..=u8::MAX).flat_map(|shard| match store.list_shard(shard) {
         Ok(digests) => digests.into_iter().map(Ok).collect(),
         Err(error) => vec![Err(error)],
     });
     parallel::for_each(parallel::cores(), digests, |digest| {
-        if let Some(size) = check_object(wait, store, digest?, &findings)? {
+        if let Some(size) = check_object(store, digest?, &findings)? {
             objects.fetch_add(1, Ordering::Relaxed);
             bytes.fetch_add(size, Ordering::Relaxed);
         }
@@ -59,13 +57,13 @@ pub(crate) fn verify(
         Ok(())
     })?;
 
-    names::check(wait, store, mode, &findings)?;
-    mounts::check(wait, store, mode, &findings)?;
+    names::check(store, mode, &findings)?;
+    mounts::check(store, mode, &findings)?;
     if let Mode::Repair(_) = mode {
-        store.session.sweep_leftovers(false)?;
-        Area::all().try_for_each(|area| store.areas.recount(wait, area))?;
+        store.sweep_leftovers(false)?;
+        Area::all().try_for_each(|area| store.recount(area))?;
     }
-    let quarantined = store.areas.names(Area::Quarantine)?;
+    let quarantined = store.list_area(Area::Quarantine)?;
     Ok(VerifyReport {
         objects: objects.into_inner(),
         bytes: bytes.into_inner(),
@@ -77,22 +75,16 @@ pub(crate) fn verify(
 }
 
 /// Returns the object's size, unless it has gone.
-fn check_object(
-    wait: Wait,
-    store: &Store,
-    digest: Digest,
-    findings: &Findings<'_>,
-) -> Result<Option<u64>> {
-    let (meta, health) = match store.objects.open(digest) {
-        Ok(copy) => (
-            copy.as_ref().map(|copy| copy.meta),
-            copy.map_or(Ok(Health::Sound), |c| c.check(*wait)),
-        ),
+fn check_object(store: &Store, digest: Digest, findings: &Findings<'_>) -> Result<Option<u64>> {
+    let (meta, health) = match store.open_copy(digest) {
+        Ok(copy) => {
+            (copy.as_ref().map(|copy| copy.meta), copy.map_or(Ok(Health::Sound), |c| c.check()))
+        }
         // A stopped remover's lease, or a lack of descriptors, says nothing about the object.
         Err(error) if matches!(error.errno(), Some(libc::EAGAIN | libc::EMFILE | libc::ENFILE)) => {
             return Err(error);
         }
-        Err(error) => (store.objects.stat(digest)?, Err(error)),
+        Err(error) => (store.stat_object(digest)?, Err(error)),
     };
     let Some(meta) = meta else { return Ok(None) };
     let (fault, actual) = match health {
@@ -101,10 +93,10 @@ fn check_object(
         Err(error) => (Fault::Unreadable(error), None),
     };
     // Also without a repair, no later mount may rely on an earlier hash of this copy.
-    if let Err(error) = store.marks.forget_all() {
+    if let Err(error) = store.forget_marks() {
         log::warn!("a --kernel mount may still take {digest} for sound: {error}");
     }
     let path = object_path(digest);
-    findings.add(&path, &fault, || store.quarantine.add(wait, digest, &meta, actual));
+    findings.add(&path, &fault, || store.quarantine(digest, &meta, actual));
     Ok(Some(meta.size))
 }

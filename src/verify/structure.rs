@@ -6,14 +6,11 @@ use super::finding::{Fault, Findings};
 use crate::digest::Digest;
 use crate::error::Result;
 use crate::store::{Area, Dir, MOUNTS, Meta, Store, Upload, fixed_dirs, sharded_dirs};
-use crate::wait::Wait;
 
-pub(super) fn check(wait: Wait, store: &Store, findings: &Findings<'_>) -> Result<()> {
-    let root = &*store.root;
+pub(super) fn check(store: &Store, findings: &Findings<'_>) -> Result<()> {
+    let root = &store.root;
     let report = |dir: &Dir, name: &OsStr, meta: &Meta, fault: Fault| {
-        findings.add(&dir.path().join(name), &fault, || {
-            store.quarantine.set_aside(wait, dir, name, meta)
-        });
+        findings.add(&dir.path().join(name), &fault, || store.set_aside(dir, name, meta));
     };
 
     // Quarantine first, since the other repairs need it.
@@ -44,7 +41,7 @@ pub(super) fn check(wait: Wait, store: &Store, findings: &Findings<'_>) -> Resul
     }
 
     for area in Area::all().filter(|&area| area != Area::Quarantine) {
-        let Some(dir) = store.areas.dir(area)? else { continue };
+        let Some(dir) = store.area_dir(area)? else { continue };
         dir.scan(|name, meta| {
             let belongs = match area {
                 Area::Objects(shard) => Digest::in_shard(shard, &name).is_some(),

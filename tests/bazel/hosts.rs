@@ -42,13 +42,13 @@ fn a_ref_travels_as_an_action_result_under_the_hash_of_its_name() {
 #[test]
 fn a_name_goes_up_after_all_that_it_points_to() {
     let (test, server) = (Sandbox::begin(), HttpCache::start());
-    let (sandbox, seams) = test.steered();
+    let (sandbox, failpoints) = test.steered();
     let [file, stdout, member, target] = ["file", "stdout", "member", "target"].map(Blob::of);
     let node = [field(1, b"member"), field(2, &digest_of(&member))].concat();
     let tree = Blob::of(field(1, &field(1, &node)));
     let directory = field(3, &[field(1, b"out"), field(3, &digest_of(&tree))].concat());
     let result = [result_naming("file", &file), directory, field(6, &digest_of(&stdout))].concat();
-    seams.set_background(false);
+    failpoints.set_background(false);
     // They are published before there is a remote, so only the names can take them there.
     let mount = sandbox.mount(&["--bazel"]);
     for blob in [&file, &stdout, &member, &tree, &target] {
@@ -105,14 +105,14 @@ fn an_action_and_a_ref_never_pass_for_each_other() {
 #[test]
 fn pins_and_times_to_live_stay_on_their_host() {
     let (test, server, value) = (Sandbox::begin(), HttpCache::start(), Blob::of("value"));
-    let (sandbox, seams) = test.steered();
+    let (sandbox, failpoints) = test.steered();
     let [first, second] = two_hosts(&sandbox, &server.url());
     let put = ["put", "--pin", "kept", "--ref", "name", "--ttl", "1h", "-"];
     first.run_with_input(&put, &value.bytes).ok();
     first.run(&["push"]).ok();
     assert_eq!(server.count("PUT", "/ac/"), 1);
     second.run(&["unpin", "kept"]).exits(1);
-    seams.set_clock_ahead(EXPIRED);
+    failpoints.set_clock_ahead(EXPIRED);
     first.run(&["gc"]).ok();
     first.run(&["ref", "get", "name"]).exits(1);
     assert!(second.run(&["ref", "get", "--json", "name"]).ok().json()["expires"].is_null());
@@ -121,7 +121,7 @@ fn pins_and_times_to_live_stay_on_their_host() {
 #[test]
 fn conditions_hold_per_host_and_the_last_upload_wins() {
     let (test, server) = (Sandbox::begin(), HttpCache::start());
-    let (sandbox, seams) = test.steered();
+    let (sandbox, failpoints) = test.steered();
     let [first, second] = two_hosts(&sandbox, &server.url());
     let [early, late] = ["early", "late"].map(Blob::of);
     for (host, value) in [(&first, &early), (&second, &late)] {
@@ -130,7 +130,7 @@ fn conditions_hold_per_host_and_the_last_upload_wins() {
     }
     second.run(&["push"]).ok();
     first.run(&["push"]).ok();
-    seams.set_clock_ahead(STALE);
+    failpoints.set_clock_ahead(STALE);
     assert_eq!(get(&second, "name"), early.hex);
 
     // A host that has not seen the name loads it before it judges a condition.

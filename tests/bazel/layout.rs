@@ -149,7 +149,7 @@ fn action_entries_count_against_the_limit_and_are_evicted() {
 /// Of two objects and two entries that are two days old, those whose time `uid` sets stay.
 fn setting_the_time_is_a_use(uid: Option<u32>) {
     let test = Sandbox::begin();
-    let (sandbox, seams) = test.steered();
+    let (sandbox, failpoints) = test.steered();
     let flags = ["--bazel", "--allow-other"];
     let mount = sandbox.mount(&flags[..1 + uid.iter().len()]);
     let [used, idle, result, idle_result] = ["used", "idle", "result", "other"].map(Blob::of);
@@ -157,7 +157,7 @@ fn setting_the_time_is_a_use(uid: Option<u32>) {
     sandbox.put(&idle);
     ACTION.write(&sandbox, &mount, &result);
     Entry::Action("idle").write(&sandbox, &mount, &idle_result);
-    seams.set_clock_ahead(Duration::from_secs(2 * 86_400));
+    failpoints.set_clock_ahead(Duration::from_secs(2 * 86_400));
     let mut command = sandbox.program("touch");
     command.arg("-c").args([cas_path(&mount, &used), ACTION.path(&mount)]);
     if let Some(uid) = uid {

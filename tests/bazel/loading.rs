@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::entries::{Entry, STALE};
 use crate::servers::{Fault, HttpCache};
-use crate::support::{Blob, Mount, Sandbox, Seams, Test, errno, eventually};
+use crate::support::{Blob, Failpoints, Mount, Sandbox, Test, errno, eventually};
 
 const REF: Entry = Entry::Ref("name");
 const ACTION: Entry = Entry::Action("key");
@@ -14,29 +14,29 @@ const ACTION: Entry = Entry::Action("key");
 struct Host {
     mount: Mount,
     sandbox: Sandbox,
-    seams: Seams,
+    failpoints: Failpoints,
     server: HttpCache,
     _test: Test,
 }
 
 fn host() -> Host {
     let (_test, server) = (Sandbox::begin(), HttpCache::start());
-    let (sandbox, seams) = _test.steered();
+    let (sandbox, failpoints) = _test.steered();
     sandbox.configure("remote", &server.url());
-    Host { mount: sandbox.mount(&["--bazel"]), sandbox, seams, server, _test }
+    Host { mount: sandbox.mount(&["--bazel"]), sandbox, failpoints, server, _test }
 }
 
 #[test]
 fn a_name_is_loaded_once_for_all_who_ask() {
-    let (Host { mount, sandbox, seams, server, .. }, value) = (&host(), Blob::of("value"));
+    let (Host { mount, sandbox, failpoints, server, .. }, value) = (&host(), Blob::of("value"));
     REF.offer(server, &value);
-    let loaded = seams.pause("name-loaded");
+    let loaded = failpoints.pause("name-loaded");
     thread::scope(|scope| {
         let reader = scope.spawn(|| REF.read(mount));
         loaded.wait_until_reached();
         let commands = [(); 4].map(|()| {
-            let (asker, seams) = sandbox.steered();
-            let missed = seams.pause("name-missed");
+            let (asker, failpoints) = sandbox.steered();
+            let missed = failpoints.pause("name-missed");
             let command = asker.start(&["ref", "get", "name"]);
             missed.wait_until_reached();
             command
@@ -55,15 +55,15 @@ fn a_name_is_loaded_once_for_all_who_ask() {
 #[test]
 fn a_fresh_name_is_not_asked_for_and_a_stale_one_is_served_and_refreshed() {
     for entry in [REF, ACTION] {
-        let Host { mount, seams, server, .. } = &host();
+        let Host { mount, failpoints, server, .. } = &host();
         let [old, new] = ["old", "new"].map(Blob::of);
         entry.offer(server, &old);
         assert_eq!(entry.read(mount).unwrap(), old.hex);
         entry.offer(server, &new);
-        seams.set_clock_ahead(Duration::from_secs(20));
+        failpoints.set_clock_ahead(Duration::from_secs(20));
         assert_eq!(entry.read(mount).unwrap(), old.hex);
         assert_eq!(server.count("GET", "/ac/"), 1);
-        seams.set_clock_ahead(STALE);
+        failpoints.set_clock_ahead(STALE);
         assert_eq!(entry.read(mount).unwrap(), old.hex);
         eventually("the name is refreshed", || entry.read(mount).unwrap() == new.hex);
         assert_eq!(server.count("GET", "/ac/"), 2);
@@ -74,13 +74,13 @@ fn a_fresh_name_is_not_asked_for_and_a_stale_one_is_served_and_refreshed() {
 #[test]
 fn a_refresh_that_fails_or_finds_nothing_keeps_the_value() {
     let (test, server) = (Sandbox::begin(), HttpCache::start());
-    let ((sandbox, seams), value) = (test.steered(), Blob::of("value"));
+    let ((sandbox, failpoints), value) = (test.steered(), Blob::of("value"));
     sandbox.configure("remote", &server.url());
     sandbox.run_with_input(&["put", "--ref", "name", "-"], &value.bytes).ok();
     sandbox.run(&["push"]).ok();
     let faults = [Fault::Status(404), Fault::Status(403), Fault::Reply(200, "no ref".into())];
     for (fault, round) in faults.into_iter().zip(1..) {
-        seams.set_clock_ahead(STALE * round);
+        failpoints.set_clock_ahead(STALE * round);
         server.heal();
         server.fail("GET", "/ac/", fault);
         for _ in 0..2 {
@@ -93,19 +93,19 @@ fn a_refresh_that_fails_or_finds_nothing_keeps_the_value() {
 #[test]
 fn a_write_that_is_not_uploaded_is_never_replaced() {
     for entry in [REF, ACTION] {
-        let Host { mount, sandbox, seams, server, .. } = &host();
+        let Host { mount, sandbox, failpoints, server, .. } = &host();
         let [theirs, ours] = ["theirs", "ours"].map(Blob::of);
-        seams.set_background(false);
+        failpoints.set_background(false);
         server.fail("PUT", "/ac/", Fault::Status(503));
         entry.offer(server, &theirs);
         assert_eq!(entry.read(mount).unwrap(), theirs.hex);
         // The write finds a refresh of its name waiting.
-        seams.set_clock_ahead(STALE);
+        failpoints.set_clock_ahead(STALE);
         assert_eq!(entry.read(mount).unwrap(), theirs.hex);
         entry.write(sandbox, mount, &ours);
-        seams.set_clock_ahead(STALE * 2);
+        failpoints.set_clock_ahead(STALE * 2);
         assert_eq!(entry.read(mount).unwrap(), ours.hex);
-        seams.set_background(true);
+        failpoints.set_background(true);
         eventually("an upload has failed", || server.count("PUT", "/ac/") > 1);
         assert_eq!(entry.read(mount).unwrap(), ours.hex);
         assert_eq!(server.count("GET", "/ac/"), 1);
@@ -118,15 +118,15 @@ fn a_write_that_is_not_uploaded_is_never_replaced() {
 #[test]
 fn a_miss_and_a_removal_are_remembered_for_a_while() {
     for entry in [REF, ACTION] {
-        let (Host { mount, seams, server, .. }, value) = (&host(), Blob::of("value"));
+        let (Host { mount, failpoints, server, .. }, value) = (&host(), Blob::of("value"));
         assert_eq!(entry.read(mount), None);
         entry.offer(server, &value);
         assert_eq!(entry.read(mount), None);
-        seams.set_clock_ahead(Duration::from_secs(6));
+        failpoints.set_clock_ahead(Duration::from_secs(6));
         assert_eq!(entry.read(mount).unwrap(), value.hex);
         fs::remove_file(entry.path(mount)).unwrap();
         assert_eq!(entry.read(mount), None);
-        seams.set_clock_ahead(Duration::from_secs(12));
+        failpoints.set_clock_ahead(Duration::from_secs(12));
         assert_eq!(entry.read(mount).unwrap(), value.hex);
     }
 }
@@ -208,8 +208,8 @@ fn a_damaged_result_is_loaded_again() {
 
 #[test]
 fn an_entry_that_loses_its_result_before_its_upload_fails_the_push() {
-    let (Host { mount, sandbox, seams, .. }, result) = (&host(), Blob::of("result"));
-    seams.set_background(false);
+    let (Host { mount, sandbox, failpoints, .. }, result) = (&host(), Blob::of("result"));
+    failpoints.set_background(false);
     ACTION.write(sandbox, mount, &result);
     sandbox.damage(&result.hex);
     assert_eq!(ACTION.read(&sandbox.mount(&["--bazel"])), None);

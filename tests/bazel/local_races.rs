@@ -12,10 +12,10 @@ const REF: Entry = Entry::Ref("name");
 #[test]
 fn an_asker_that_is_overtaken_by_another_s_load_finds_the_name() {
     let (test, server, value) = (Sandbox::begin(), HttpCache::start(), Blob::of("value"));
-    let (sandbox, seams) = test.steered();
+    let (sandbox, failpoints) = test.steered();
     sandbox.configure("remote", &server.url());
     REF.offer(&server, &value);
-    let pause = seams.pause("name-missed");
+    let pause = failpoints.pause("name-missed");
     let mut slow = sandbox.start(&["ref", "get", "name"]);
     pause.wait_until_reached();
     sandbox.run(&["ref", "get", "name"]).ok();
@@ -43,14 +43,14 @@ fn a_ref_that_is_retargeted_is_not_absent_for_want_of_its_old_target() {
 #[test]
 fn a_condition_does_not_outlast_the_value_that_met_it() {
     let test = Sandbox::begin();
-    let (sandbox, seams) = test.steered();
+    let (sandbox, failpoints) = test.steered();
     let [old, new] = ["old", "new"].map(Blob::of);
     sandbox.put(&new);
     sandbox.run_with_input(&["put", "--ref", "name", "--ttl", "1h", "-"], &old.bytes).ok();
-    let pause = seams.pause("name-checked");
+    let pause = failpoints.pause("name-checked");
     let mut writer = sandbox.start(&["ref", "set", "name", &new.hex, "--if", &old.hex]);
     pause.wait_until_reached();
-    seams.set_clock_ahead(EXPIRED);
+    failpoints.set_clock_ahead(EXPIRED);
     sandbox.run(&["ref", "get", "name"]).exits(1);
     pause.resume();
     writer.wait().exits(1).says("absent");
@@ -59,11 +59,11 @@ fn a_condition_does_not_outlast_the_value_that_met_it() {
 #[test]
 fn a_rename_does_not_remove_a_later_write_to_its_source() {
     let test = Sandbox::begin();
-    let (sandbox, seams) = test.steered();
+    let (sandbox, failpoints) = test.steered();
     let (mount, [old, new]) = (sandbox.mount(&[]), ["old", "new"].map(Blob::of));
     let moved = Entry::Ref("moved");
     REF.write(&sandbox, &mount, &old);
-    let pause = seams.pause("name-checked");
+    let pause = failpoints.pause("name-checked");
     thread::scope(|scope| {
         scope.spawn(|| fs::rename(REF.path(&mount), moved.path(&mount)).unwrap());
         pause.wait_until_reached();
@@ -76,11 +76,11 @@ fn a_rename_does_not_remove_a_later_write_to_its_source() {
 #[test]
 fn a_write_during_the_upload_of_its_name_is_uploaded_too() {
     let (test, server) = (Sandbox::begin(), HttpCache::start());
-    let (sandbox, seams) = test.steered();
+    let (sandbox, failpoints) = test.steered();
     let [first, second] = ["first", "second"].map(Blob::of);
     sandbox.configure("remote", &server.url());
     sandbox.run_with_input(&["put", "--no-wait", "--ref", "name", "-"], &first.bytes).ok();
-    let pause = seams.pause("name-uploaded");
+    let pause = failpoints.pause("name-uploaded");
     let mut push = sandbox.start(&["push"]);
     pause.wait_until_reached();
     sandbox.run_with_input(&["put", "--no-wait", "--ref", "name", "-"], &second.bytes).ok();

@@ -32,7 +32,7 @@ enum Meanwhile {
 
 fn race(entry: Entry, transfer: Transfer, meanwhile: Meanwhile) {
     let (test, server) = (Sandbox::begin(), HttpCache::start());
-    let (sandbox, seams) = test.steered();
+    let (sandbox, failpoints) = test.steered();
     let [old, late, local] = ["old", "late", "local"].map(Blob::of);
     sandbox.configure("remote", &server.url());
     // A lookup that waits keeps its directory locked, so the other party has a mount of its own.
@@ -47,15 +47,15 @@ fn race(entry: Entry, transfer: Transfer, meanwhile: Meanwhile) {
             Entry::Action(_) => entry.write(&sandbox, &other, &old),
         }
         sandbox.run(&["push"]).ok();
-        seams.set_clock_ahead(STALE);
+        failpoints.set_clock_ahead(STALE);
     }
     entry.offer(&server, &late);
 
-    let pause = seams.pause("name-loaded");
+    let pause = failpoints.pause("name-loaded");
     let answer = thread::scope(|scope| {
         let asker = scope.spawn(|| entry.read(&loader));
         pause.wait_until_reached();
-        seams.set_background(false);
+        failpoints.set_background(false);
         server.remove(&entry.url_path());
         if transfer == Transfer::Refresh {
             eventually("the stale value is served", || asker.is_finished());
@@ -87,13 +87,15 @@ fn race(entry: Entry, transfer: Transfer, meanwhile: Meanwhile) {
                 if transfer == Transfer::Load {
                     write_with_ttl(&local);
                 }
-                seams.set_clock_ahead(EXPIRED);
+                failpoints.set_clock_ahead(EXPIRED);
             }
         }
+        let ended = failpoints.pause("load-ended");
         pause.resume();
+        ended.wait_until_reached();
+        ended.resume();
         asker.join().unwrap()
     });
-    eventually("the late record is applied or dropped", || sandbox.staged_files().is_empty());
 
     let expected = match meanwhile {
         Meanwhile::Nothing => Some(late.hex.clone()),
@@ -104,7 +106,7 @@ fn race(entry: Entry, transfer: Transfer, meanwhile: Meanwhile) {
     assert_eq!([entry.read(&loader), entry.read(&other)], [expected.clone(), expected]);
     if meanwhile == Meanwhile::Expiry {
         // An expired record is absent whatever it holds, so look at it from before its time.
-        seams.set_clock_ahead(STALE);
+        failpoints.set_clock_ahead(STALE);
         assert!(entry.read(&other).is_some_and(|value| value != late.hex));
     }
 }

@@ -26,8 +26,8 @@ impl Filesystem {
              mount -o loop,{options} image disk"
         );
         sandbox.shell(&script).ok();
-        let (sandbox, seams) = sandbox.with_store("disk/store").steered();
-        seams.set_background(false);
+        let (sandbox, failpoints) = sandbox.with_store("disk/store").steered();
+        failpoints.set_background(false);
         sandbox
     }
 

@@ -129,18 +129,18 @@ fn repairing_with_verify() {
 fn one_failed_read_does_not_condemn_a_sound_object() {
     keep_to_one_core();
     let test = Sandbox::begin();
-    let (sandbox, seams) = test.steered();
+    let (sandbox, failpoints) = test.steered();
     sandbox.write("file", subject().bytes);
     sandbox.run(&["put", "--pin", "name", "file"]).ok();
     for arguments in [["verify", "--repair"], ["put", "file"]] {
-        seams.watch_disk();
+        failpoints.watch_disk();
         sandbox.run(&arguments).ok();
-        let log = seams.disk_log();
+        let log = failpoints.disk_log();
         let looks = (1..=log.len()).filter(|nth| log[nth - 1].contains(&subject().hex));
         for nth in looks {
-            seams.fail_disk(nth, libc::EIO, "once");
+            failpoints.fail_disk(nth, libc::EIO, "once");
             sandbox.run(&arguments);
-            seams.heal_disk();
+            failpoints.heal_disk();
             assert_eq!(sandbox.status()["quarantined"], 0, "{arguments:?}: {}", log[nth - 1]);
         }
     }

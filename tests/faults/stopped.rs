@@ -5,14 +5,14 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use crate::servers::{Fault, HttpCache};
-use crate::support::{Blob, KIB, Process, Sandbox, Seams, errno, eventually};
+use crate::support::{Blob, Failpoints, KIB, Process, Sandbox, errno, eventually};
 
 const PROMISED: Duration = Duration::from_secs(30);
 
 /// Starts a command that stops itself just before the disk operation `step`.
 fn stopped_at(sandbox: &Sandbox, arguments: &[&str], step: &str) -> Process {
-    let (steered, seams) = sandbox.steered();
-    seams.fail_disk(0, 0, &format!("stop {step}"));
+    let (steered, failpoints) = sandbox.steered();
+    failpoints.fail_disk(0, 0, &format!("stop {step}"));
     let process = steered.start(arguments);
     let state = format!("/proc/{}/status", process.pid());
     eventually("it stops", || fs::read_to_string(&state).unwrap().contains("T (stopped)"));
@@ -25,8 +25,8 @@ fn dequeuing(sandbox: &Sandbox, blob: &Blob) -> String {
 }
 
 /// Each try for a lock opens a lock file.
-fn lock_attempts(seams: &Seams) -> usize {
-    seams.disk_log().iter().filter(|line| line.contains("/run/locks.")).count()
+fn lock_attempts(failpoints: &Failpoints) -> usize {
+    failpoints.disk_log().iter().filter(|line| line.contains("/run/locks.")).count()
 }
 
 #[test]

@@ -6,7 +6,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::time::Duration;
 
-use crate::support::{Blob, Mount, Sandbox, Seams, eventually};
+use crate::support::{Blob, Failpoints, Mount, Sandbox, eventually};
 
 const FAULTS: [(i32, &str); 5] = [
     (libc::EIO, "once"),
@@ -53,19 +53,19 @@ fn bystander() -> Blob {
 struct Run<'a> {
     scenario: &'a Scenario<'a>,
     sandbox: Sandbox,
-    seams: Seams,
+    failpoints: Failpoints,
     mount: Option<Mount>,
 }
 
 impl<'a> Run<'a> {
     fn new(scenario: &'a Scenario, prepared: &Sandbox) -> Self {
-        let (sandbox, seams) = prepared.with_store("copy").steered();
+        let (sandbox, failpoints) = prepared.with_store("copy").steered();
         prepared.shell("rm -rf copy; cp -a store copy").ok();
         // The copied counts are stale, and correcting them is not the work under test.
         sandbox.status();
-        seams.set_background(false);
+        failpoints.set_background(false);
         let mount = matches!(scenario.work, Work::Mounted(_)).then(|| sandbox.mount(&[]));
-        Self { scenario, sandbox, seams, mount }
+        Self { scenario, sandbox, failpoints, mount }
     }
 
     /// Does the work, and gives its complaint if it fails.
@@ -88,10 +88,10 @@ impl<'a> Run<'a> {
 
     fn suffer(mut self, nth: usize, (errno, mode): (i32, &str)) {
         let Scenario { is_done, starts_damaged, .. } = self.scenario;
-        self.seams.fail_disk(nth, errno, mode);
+        self.failpoints.fail_disk(nth, errno, mode);
         let outcome = self.work();
-        self.seams.heal_disk();
-        let log = self.seams.disk_log();
+        self.failpoints.heal_disk();
+        let log = self.failpoints.disk_log();
         let mut failed =
             log.iter().skip(nth - 1).take(if mode == "forever" { log.len() } else { 1 });
         if outcome.is_ok() {
@@ -131,8 +131,8 @@ fn usage_on_disk(store: &Path) -> u64 {
     fn with_all_below(path: &Path) -> u64 {
         fs::metadata(path).map_or(0, |meta| meta.blocks() * 512) + below(path)
     }
-    let bins =
-        ["pins", "refs", "quarantine", "uploads"].map(|bin| with_all_below(&store.join(bin)));
+    let bins = ["pins", "refs", "saves", "prefixes", "indexes", "quarantine", "uploads"]
+        .map(|bin| with_all_below(&store.join(bin)));
     bins.iter().sum::<u64>() + SHARDED.map(|it| below(&store.join(it))).iter().sum::<u64>()
 }
 
@@ -166,9 +166,9 @@ impl Scenario<'_> {
 
         let rehearsal = Run::new(self, &prepared);
         assert!(!(self.is_done)(&rehearsal.sandbox));
-        rehearsal.seams.watch_disk();
+        rehearsal.failpoints.watch_disk();
         rehearsal.work().unwrap();
-        let log = rehearsal.seams.disk_log();
+        let log = rehearsal.failpoints.disk_log();
         let points = points(&log, &rehearsal.sandbox.store);
         drop(rehearsal);
         assert!(points.len() > 10, "{log:#?}");

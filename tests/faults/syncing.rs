@@ -3,15 +3,15 @@
 use std::fs::{self, File};
 use std::io::Write;
 
-use crate::support::{Blob, KIB, Sandbox, Seams, close, errno};
+use crate::support::{Blob, Failpoints, KIB, Sandbox, close, errno};
 
 const ERRORS: [i32; 2] = [libc::EIO, libc::ENOSPC];
 
 /// Checks that a staged file was synced, then renamed to `path`, and that each directory from there
 /// up to the store's root was synced after that.
 #[track_caller]
-fn check_order(sandbox: &Sandbox, seams: &Seams, path: &str) {
-    let (log, path) = (seams.disk_log(), sandbox.store.join(path));
+fn check_order(sandbox: &Sandbox, failpoints: &Failpoints, path: &str) {
+    let (log, path) = (failpoints.disk_log(), sandbox.store.join(path));
     let rename = log.iter().position(|line| *line == format!("rename to {path:?}"));
     let (before, after) = log.split_at(rename.unwrap_or_else(|| panic!("no rename in {log:#?}")));
     let write = before.iter().rposition(|line| line.starts_with("write ")).unwrap();
@@ -30,13 +30,13 @@ fn place_of(blob: &Blob) -> String {
 #[test]
 fn the_file_is_synced_before_the_rename_and_the_directory_after() {
     let test = Sandbox::begin();
-    let (sandbox, seams) = test.steered();
-    seams.set_background(false);
+    let (sandbox, failpoints) = test.steered();
+    failpoints.set_background(false);
     let (mount, blobs) = (sandbox.mount(&[]), [1, 2, 3].map(|seed| Blob::seeded(seed, KIB)));
     let step = |path: &str, work: &dyn Fn()| {
-        seams.watch_disk();
+        failpoints.watch_disk();
         work();
-        check_order(&sandbox, &seams, path);
+        check_order(&sandbox, &failpoints, path);
     };
     step(&place_of(&blobs[0]), &|| sandbox.put(&blobs[0]));
     step(&place_of(&blobs[1]), &|| mount.publish(&blobs[1]).unwrap());
@@ -45,18 +45,20 @@ fn the_file_is_synced_before_the_rename_and_the_directory_after() {
         fs::rename(mount.path("staging/file"), mount.object(&blobs[2])).unwrap();
     });
     step("pins/name", &|| drop(sandbox.run(&["pin", "name", &blobs[0].hex]).ok()));
-    step("refs/name", &|| drop(sandbox.run(&["ref", "set", "name", &blobs[0].hex]).ok()));
+    step(&format!("refs/{}", Blob::of("digestfs ref\0name").hex), &|| {
+        drop(sandbox.run(&["ref", "set", "name", &blobs[0].hex]).ok())
+    });
 }
 
 #[test]
 fn a_pin_syncs_the_name_of_what_it_fetched() {
     let test = Sandbox::begin();
-    let ((sandbox, seams), blob) = (test.steered(), Blob::seeded(1, KIB));
+    let ((sandbox, failpoints), blob) = (test.steered(), Blob::seeded(1, KIB));
     sandbox.write(format!("remote/{}", place_of(&blob)), &blob.bytes);
     sandbox.configure("remote", &format!("file://{}", sandbox.path("remote").display()));
-    seams.watch_disk();
+    failpoints.watch_disk();
     sandbox.run(&["pin", "name", &blob.hex]).ok();
-    check_order(&sandbox, &seams, &place_of(&blob));
+    check_order(&sandbox, &failpoints, &place_of(&blob));
 }
 
 /// Calls `attempt` on a fresh store for each sync that it makes and each error, with a function that
@@ -64,14 +66,14 @@ fn a_pin_syncs_the_name_of_what_it_fetched() {
 fn with_each_sync_failing(attempt: impl Fn(&Sandbox, &dyn Fn(), Option<i32>)) {
     let test = Sandbox::begin();
     let run = |nth, error: Option<i32>| {
-        let (sandbox, seams) = test.with_store(test.fresh_path("store")).steered();
-        seams.set_background(false);
+        let (sandbox, failpoints) = test.with_store(test.fresh_path("store")).steered();
+        failpoints.set_background(false);
         // With something to evict, which must not pass for a cure for ENOSPC.
         sandbox.put(&Blob::of("evictable"));
-        attempt(&sandbox, &|| seams.fail_disk(nth, error.unwrap_or(0), "once"), error);
-        seams.heal_disk();
+        attempt(&sandbox, &|| failpoints.fail_disk(nth, error.unwrap_or(0), "once"), error);
+        failpoints.heal_disk();
         sandbox.run(&["verify"]).ok();
-        seams.disk_log()
+        failpoints.disk_log()
     };
     let log = run(0, None);
     let syncs = Vec::from_iter((1..=log.len()).filter(|nth| log[nth - 1].starts_with("sync")));

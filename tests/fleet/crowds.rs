@@ -88,9 +88,9 @@ fn renames_ask_no_remote_under_the_directorys_lock() {
     for sees_calls in [true, false] {
         let (host, server) = begin();
         host.configure("upload", "false");
-        let (steered, seams) = host.steered();
+        let (steered, failpoints) = host.steered();
         if !sees_calls {
-            seams.hide_system_calls();
+            failpoints.hide_system_calls();
         }
         let (mount, blobs) =
             (steered.mount(&["--bazel"]), [1, 2, 3, 4].map(|it| Blob::seeded(it, KIB)));

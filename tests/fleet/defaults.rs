@@ -40,7 +40,7 @@ fn in_an_outage_a_put_that_succeeds_is_kept_and_the_rest_are_refused() {
 fn a_size_that_the_tree_gives_bounds_the_download() {
     for is_announced in [true, false] {
         let (host, server) = begin();
-        let tree = offer_tree(&host, &server, &sample_tree(&host));
+        let tree = offer_loose_tree(&host, &server, &sample_tree(&host));
         let (member, resident) = (&sample_files()[0], Blob::seeded(1, 4 * MIB));
         host.configure("max-size", "20M");
         host.run_with_input(&["put", "-"], &resident.bytes).ok();
@@ -92,4 +92,60 @@ fn no_store_is_made_in_the_mount_point_of_a_mount_that_is_down() {
 
     host.with_store("other").put(&Blob::of("x"));
     host.run(&["mount", "other"]).exits(2).says("would hide");
+}
+
+#[test]
+fn an_archive_that_is_rejected_leaves_nothing_to_upload_or_to_keep() {
+    let (host, _server) = begin();
+    host.shell(&format!("tar -cf - -C {:?} . | gzip >tree.tgz", sample_tree(&host))).ok();
+    let script =
+        format!("cat tree.tgz | digestfs put --tar --archive-sha256 {} -", Blob::of("other").hex);
+    host.shell(&script).exits(1);
+    assert_eq!(host.status()["upload_queue"], 0);
+    host.run(&["gc", "--max-size", "1"]).ok();
+    assert_eq!(host.status()["objects"], 0);
+}
+
+#[test]
+fn a_writer_that_finds_the_backlog_full_sends_it_to_a_healthy_remote() {
+    let (host, server) = begin();
+    host.configure("max-size", "8M");
+    let blobs = [0, 1, 2, 3, 4].map(|seed| Blob::seeded(seed, 3 * MIB));
+    blobs.iter().for_each(|blob| host.put(blob));
+    host.run(&["push"]).ok();
+    assert!(blobs.iter().all(|blob| has(&server, blob)));
+}
+
+#[test]
+fn a_queued_ref_keeps_its_target() {
+    let (host, server) = (crate::support::Sandbox::begin(), crate::servers::HttpCache::start());
+    let (tree, blob) = (host.put_tree(sample_tree(&host)), Blob::of("app"));
+    host.put(&blob);
+    host.configure("remote", &server.url());
+    host.run(&["ref", "set", "--no-wait", "tree", &tree]).ok();
+    host.run(&["ref", "set", "--no-wait", "file", &blob.hex]).ok();
+    host.run(&["gc", "--max-size", "1"]).ok();
+    host.run(&["push"]).ok();
+    let read =
+        join(&host, &server.url()).shell("digestfs get refs/tree/a/inner; digestfs get refs/file");
+    assert_eq!(read.ok().stdout, "inner\napp");
+}
+
+#[test]
+fn a_condition_on_a_ref_is_checked_against_the_remote() {
+    let (host, server) = begin();
+    let [first, second, third] = ["first", "second", "third"].map(Blob::of);
+    host.run_with_input(&["put", "--ref", "name", "-"], &first.bytes).ok();
+    join(&host, &server.url()).run_with_input(&["put", "--ref", "name", "-"], &second.bytes).ok();
+    host.put(&third);
+    host.run(&["ref", "set", "--if", &first.hex, "name", &third.hex]).exits(1).says(&second.hex);
+}
+
+#[test]
+fn unmount_warns_of_uploads_that_are_still_queued() {
+    let (host, server) = begin();
+    server.fail("PUT", "", Fault::Status(403));
+    let mount = host.mount(&[]);
+    mount.publish(&Blob::of("app")).unwrap();
+    host.run(&["unmount", mount.path("").to_str().unwrap()]).ok().says("digestfs push");
 }

@@ -146,8 +146,8 @@ fn a_full_server_keeps_uploads_queued() {
 #[test]
 fn a_command_asks_for_an_old_ref_first_and_keeps_it_only_in_an_outage() {
     let (writer, server) = begin();
-    let (reader, seams) = join(&writer, &server.url()).steered();
-    seams.set_background(false);
+    let (reader, failpoints) = join(&writer, &server.url()).steered();
+    failpoints.set_background(false);
     let mount = reader.mount(&[]);
     let set = |value: &str| {
         writer.run_with_input(&["put", "--ref", "name", "-"], value).ok();
@@ -156,13 +156,13 @@ fn a_command_asks_for_an_old_ref_first_and_keeps_it_only_in_an_outage() {
     };
     for (way, round) in [reader.clone(), reader.with_store(&mount.root)].iter().zip(1..) {
         let get = || way.run(&["ref", "get", "name"]).ok().stdout;
-        seams.set_clock_ahead(Duration::from_secs(200 * round));
+        failpoints.set_clock_ahead(Duration::from_secs(200 * round));
         let old = set(&format!("old {round}"));
         assert_eq!(get(), old);
         reader.run(&["fetch", old.trim()]).ok();
         let new = set(&format!("new {round}"));
         assert_eq!(get(), old);
-        seams.set_clock_ahead(Duration::from_secs(200 * round + 61));
+        failpoints.set_clock_ahead(Duration::from_secs(200 * round + 61));
         server.fail("", "", Fault::Status(500));
         assert_eq!(get(), old);
         server.heal();

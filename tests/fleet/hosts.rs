@@ -72,10 +72,12 @@ pub fn sample_tree(host: &Sandbox) -> PathBuf {
     root
 }
 
-/// Publishes a directory on another host and uploads it. Gives its ID.
-pub fn offer_tree(sandbox: &Sandbox, server: &HttpCache, directory: &Path) -> String {
-    let publisher = join(sandbox, &server.url());
-    let tree = publisher.put_tree(directory);
+/// Uploads a directory from another host, as format 1 and other tools do: each member under its own key, and no packs.
+pub fn offer_loose_tree(sandbox: &Sandbox, server: &HttpCache, directory: &Path) -> String {
+    let (publisher, before) = (join(sandbox, &server.url()), server.paths());
+    let tree = publisher.put_loose_tree(directory);
     publisher.run(&["push"]).ok();
+    let is_index = |path: &&String| path.starts_with("/ac/") && !before.contains(path);
+    server.paths().iter().filter(is_index).for_each(|path| server.remove(path));
     tree
 }

@@ -24,7 +24,7 @@ fn a_ref_to_a_tree_that_grows_too_deep_is_dropped() {
     host.put(&levels[3999]);
     host.run(&["ref", "set", "--no-wait", "deep", &format!("trees/{}", levels[3999].hex)]).ok();
     levels.iter().for_each(|level| drop(host.write(host.object_file(&level.hex), &level.bytes)));
-    host.run(&["push"]).exits(2).says("1 of the uploads");
+    host.run(&["push"]).exits(2).says("2 of the uploads");
     assert!(host.events_of("upload-failed")[0]["reason"].as_str().unwrap().contains("256 levels"));
     assert_eq!(server.count("PUT", "/ac/"), 0);
     host.run(&["push"]).ok();
@@ -79,11 +79,11 @@ fn refs_are_listed_without_the_remote() {
 #[test]
 fn a_ref_goes_up_without_a_listing_unless_its_entry_is_empty() {
     let ((host, server), blob) = (begin(), Blob::of("value"));
-    let (steered, seams) = host.steered();
+    let (steered, failpoints) = host.steered();
     host.run_with_input(&["put", "--no-wait", "--ref", "name", "-"], &blob.bytes).ok();
-    seams.watch_disk();
+    failpoints.watch_disk();
     steered.run(&["push"]).ok();
-    assert!(!seams.disk_log().contains(&format!("list {:?}", host.store.join("refs"))));
+    assert!(!failpoints.disk_log().contains(&format!("list {:?}", host.store.join("refs"))));
 
     host.run(&["ref", "set", "--no-wait", "name", &blob.hex]).ok();
     host.shell("truncate -s 0 store/uploads/ref-*").ok();
@@ -94,19 +94,19 @@ fn a_ref_goes_up_without_a_listing_unless_its_entry_is_empty() {
 #[test]
 fn a_survey_stands_until_a_member_is_gone() {
     let (test, member) = (Sandbox::begin(), Blob::of("member"));
-    let (host, seams) = test.steered();
+    let (host, failpoints) = test.steered();
     host.write("tree/file", &member.bytes);
     host.run(&["put", "--ref", "name", "tree"]).ok();
-    seams.set_background(false);
+    failpoints.set_background(false);
     let mount = host.mount(&[]);
     let listed = || fs::read_dir(mount.path("refs")).unwrap().count();
     assert_eq!(listed(), 1);
-    // Past the time for which a survey is trusted unseen, which no seam moves.
+    // Past the time for which a survey is trusted unseen, which no failpoint moves.
     std::thread::sleep(Duration::from_millis(1200));
-    seams.watch_disk();
+    failpoints.watch_disk();
     assert_eq!(listed(), 1);
-    assert!(!seams.disk_log().iter().any(|line| line.contains(&member.hex)));
-    seams.heal_disk();
+    assert!(!failpoints.disk_log().iter().any(|line| line.contains(&member.hex)));
+    failpoints.heal_disk();
     fs::remove_file(host.object_file(&member.hex)).unwrap();
     eventually("the ref is absent", || listed() == 0);
 }
@@ -137,6 +137,8 @@ fn a_message_that_went_up_as_a_file_does_not_vouch_for_its_members() {
     host.put(&root);
     eventually("the file is up", || host.status()["upload_queue"] == 0);
     host.run(&["ref", "set", "name", &format!("trees/{}", root.hex)]).ok();
-    eventually("the ref goes up", || server.count("PUT", "/ac/") > 0);
-    assert!(super::hosts::has(&server, &inner));
+    eventually("the ref goes up", || host.status()["upload_queue"] == 0);
+    let other = super::hosts::join(&host, &server.url());
+    other.run(&["fetch", "refs/name"]).ok();
+    assert!(other.stores(&inner));
 }

@@ -15,8 +15,8 @@ fn trouble(host: &Sandbox) -> Option<String> {
 #[test]
 fn a_silent_remote_delays_one_lookup_and_is_then_skipped_until_it_answers() {
     let (host, server) = begin();
-    let (steered, seams) = host.steered();
-    seams.set_background(false);
+    let (steered, failpoints) = host.steered();
+    failpoints.set_background(false);
     let (mount, remote_only) = (steered.mount(&[]), offer(&server, 100, KIB));
     let gate = server.hold("", "");
     let blobs = Vec::from_iter((0..10).map(|seed| Blob::seeded(seed, KIB)));
@@ -29,7 +29,7 @@ fn a_silent_remote_delays_one_lookup_and_is_then_skipped_until_it_answers() {
     assert_eq!(server.count("", ""), 1);
     assert_eq!(mount.log().matches("counts as a miss").count(), 1);
 
-    seams.set_background(true);
+    failpoints.set_background(true);
     eventually("status shows the outage", || trouble(&host).is_some());
     gate.open();
     eventually("the remote is asked again", || mount.serves(&remote_only));
@@ -130,16 +130,16 @@ fn an_outage_ends_while_a_long_upload_is_under_way() {
 #[test]
 fn status_forgets_a_refusal_once_another_process_has_drained_the_queue() {
     let (host, server) = begin();
-    let (steered, seams) = host.steered();
+    let (steered, failpoints) = host.steered();
     let _mount = steered.mount(&[]);
     server.fail("PUT", "", Fault::Status(403));
     let blob = Blob::of("needs other credentials");
     host.put(&blob);
     eventually("status tells", || trouble(&host).is_some_and(|error| error.contains("403")));
-    seams.set_background(false);
+    failpoints.set_background(false);
     server.heal();
     host.run(&["push"]).ok();
-    seams.set_background(true);
+    failpoints.set_background(true);
     eventually("status recovers", || trouble(&host).is_none());
 }
 

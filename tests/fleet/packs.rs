@@ -1,4 +1,4 @@
-//! Trees travel as packs too, and nothing depends on those.
+//! Trees travel as packs, and with `--loose` under their members' keys too.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -44,7 +44,7 @@ fn packs_and_index(host: &Sandbox, server: &HttpCache) -> (Vec<String>, String) 
     let others =
         server.paths().into_iter().filter(|it| it.starts_with("/cas") && !members.contains(it));
     let (mut index, packs): (Vec<_>, _) =
-        others.partition(|path| server.entry(path).unwrap().starts_with(b"digestfs packs"));
+        others.partition(|path| server.entry(path).unwrap().starts_with(b"{\"tree\""));
     (packs, index.pop().unwrap())
 }
 
@@ -111,14 +111,16 @@ fn a_small_change_sends_and_fetches_little() {
     host.write(format!("tree/{}", file(200).0), "changed");
     let tree = host.put_tree("tree");
     host.run(&["push"]).ok();
-    // The file, three messages, the pack of messages, up to two of files, the index and its entry.
-    assert!(server.count("PUT", "") - before <= 9, "{} uploads", server.count("PUT", "") - before);
-    assert!(requests_of(&server, || assert_gets(&other, &tree)) <= 4);
+    // The root, the pack of messages, up to two of files, the index and its entry.
+    assert!(server.count("PUT", "") - before <= 6, "{} uploads", server.count("PUT", "") - before);
+    // The entry, the index, and those packs.
+    assert!(requests_of(&server, || assert_gets(&other, &tree)) <= 6);
 }
 
 #[test]
-fn whatever_is_wrong_with_packs_costs_only_time_and_put_mends_it() {
+fn whatever_is_wrong_with_the_packs_of_a_loose_tree_costs_only_time_and_put_mends_it() {
     let (host, server, tree) = publish();
+    host.run(&["put", "--loose", "tree"]).ok();
     let (packs, index) = packs_and_index(&host, &server);
     let entry = server.paths().into_iter().find(|path| path.starts_with("/ac/")).unwrap();
     let bomb = zstd::encode_all(&vec![0; 256 * MIB][..], 1).unwrap();
@@ -155,6 +157,7 @@ fn whatever_is_wrong_with_packs_costs_only_time_and_put_mends_it() {
 fn the_index_of_another_tree_brings_nothing_foreign() {
     let (host, server, first) = publish();
     let entries = || Vec::from_iter(server.paths().into_iter().filter(|it| it.starts_with("/ac/")));
+    host.run(&["put", "--loose", "tree"]).ok();
     let (expected, first_entry) = (local_keys(&host), entries().remove(0));
     (0..FILES).for_each(|n| drop(host.write(format!("tree/{}.more", file(n).0), n.to_string())));
     host.put_tree("tree");
@@ -184,11 +187,12 @@ fn a_ref_to_a_tree_that_was_just_uploaded_costs_a_few_requests_and_put_still_men
     let script = format!("digestfs ref set name {tree}; digestfs push");
     assert!(requests_of(&server, || drop(host.shell(&script).ok())) <= 5);
 
-    let (expired, puts) = (key(&file(123).1.hex), server.count("PUT", ""));
+    let (expired, puts) = (packs_and_index(&host, &server).0.remove(0), server.count("PUT", ""));
     server.remove(&expired);
     host.put_tree("tree");
     host.run(&["push"]).ok();
-    assert!(server.entry(&expired).is_some() && server.count("PUT", "") == puts + 1);
+    // That pack, and the entry of the index.
+    assert!(server.entry(&expired).is_some() && server.count("PUT", "") == puts + 2);
 }
 
 #[test]
@@ -197,11 +201,87 @@ fn a_ref_to_a_tree_that_was_never_queued_sends_it_in_parallel_and_with_packs() {
     host.configure("remote", &server.url());
     host.run(&["ref", "set", "--no-wait", "name", &tree]).ok();
     let gate = crate::servers::Gate::default();
-    (0..FILES).for_each(|number| server.fail("", &file(number).1.hex, Fault::Hold(gate.clone())));
+    server.fail("PUT", "/cas/", Fault::Hold(gate.clone()));
     let mut push = host.start(&["push"]);
-    gate.await_arrivals(64);
+    gate.await_arrivals(2);
     gate.open();
     push.wait().ok();
     let other = cold(&host, &server);
     assert!(requests_of(&server, || drop(other.run(&["fetch", "refs/name"]).ok())) <= 20);
+}
+
+#[test]
+fn a_tree_goes_up_in_a_few_requests_and_its_members_only_if_it_is_loose() {
+    let (host, server, tree) = publish();
+    assert!(server.count("", "") <= 30, "{} requests", server.count("", ""));
+    let (name, blob) = file(123);
+    let (path, directory) = (format!("{tree}/{name}"), format!("{tree}/d06"));
+    cold(&host, &server).run(&["has", &blob.hex]).exits(1);
+    cold(&host, &server).run(&["has", &path, &directory]).ok();
+    assert!(cold(&host, &server).run(&["get", &path]).ok().bytes == blob.bytes);
+    cold(&host, &server)
+        .shell(&format!("digestfs get {directory} part; diff -r tree/d06 part"))
+        .ok();
+    assert!(
+        fs::read(cold(&host, &server).mount(&["--tree", &directory]).path(&name[4..])).unwrap()
+            == blob.bytes
+    );
+
+    host.run(&["put", "--loose", "tree"]).ok();
+    assert!(local_keys(&host).iter().all(|key| server.entry(key).is_some()));
+}
+
+#[test]
+fn a_tree_that_has_lost_a_pack_is_a_miss_until_it_is_put_again() {
+    let (host, server, tree) = publish();
+    for pack in packs_and_index(&host, &server).0 {
+        server.remove(&pack);
+        let other = cold(&host, &server);
+        other.run(&["has", &tree]).exits(1);
+        other.run(&["get", &tree, "lost"]).exits(1);
+        assert!(!host.path("lost").exists());
+        host.run(&["put", "tree"]).ok();
+        assert_gets(&other, &tree);
+    }
+}
+
+#[test]
+fn a_listing_of_a_save_unpacks_no_file_and_a_ref_to_it_sends_no_second_copy() {
+    let (host, server) = begin();
+    (0..FILES)
+        .map(file)
+        .for_each(|(name, blob)| drop(host.write(format!("tree/{name}"), blob.bytes)));
+    let tree = host.run(&["save", "key", "tree"]).ok().stdout[..70].to_owned();
+    let stored =
+        || server.paths().iter().map(|path| server.entry(path).unwrap().len()).sum::<usize>();
+    let before = stored();
+    host.run(&["ref", "set", "name", &tree]).ok();
+    assert!(stored() - before < KIB, "{} more bytes", stored() - before);
+
+    let other = cold(&host, &server);
+    let mount = other.mount(&[]);
+    let listing = || {
+        host.shell(&format!("ls -lR {:?}/ | grep -c ' f[0-9]'", mount.path("refs/name")))
+            .ok()
+            .stdout
+    };
+    assert!(requests_of(&server, || assert_eq!(listing().trim(), FILES.to_string())) <= 8);
+    assert!(other.status()["usage_bytes"].as_u64().unwrap() < 2 * MIB as u64);
+}
+
+#[test]
+fn wrong_bytes_in_a_pack_are_never_served() {
+    let (host, server, tree) = publish();
+    for pack in packs_and_index(&host, &server).0 {
+        server.fail("GET", &pack, Fault::WrongBytes);
+        let other = cold(&host, &server);
+        other.run(&["get", &tree, "copy"]).exits_within(1..=2).says("wrong bytes");
+        let mount = other.mount(&[]);
+        let read = |(name, blob): (String, Blob)| match fs::read(mount.path(&tree).join(name)) {
+            Ok(bytes) => assert!(bytes == blob.bytes),
+            Err(error) => assert_eq!(error.raw_os_error(), Some(libc::EIO)),
+        };
+        (0..FILES).step_by(40).map(file).for_each(read);
+        server.heal();
+    }
 }

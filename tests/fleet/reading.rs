@@ -47,14 +47,14 @@ fn exec_and_the_commands_read_through() {
 #[test]
 fn a_miss_is_remembered_for_five_seconds_but_hides_no_publication() {
     let (host, server) = begin();
-    let (steered, seams) = host.steered();
+    let (steered, failpoints) = host.steered();
     let (mount, blob, local) = (steered.mount(&[]), Blob::seeded(1, KIB), Blob::seeded(2, KIB));
     assert!(!mount.serves(&blob));
     offer(&server, 1, KIB);
     assert!(!mount.serves(&blob));
     assert_eq!(server.count("", &blob.hex), 1);
     host.run(&["has", &blob.hex]).ok();
-    seams.set_clock_ahead(Duration::from_secs(5));
+    failpoints.set_clock_ahead(Duration::from_secs(5));
     assert!(mount.serves(&blob));
 
     assert!(!mount.serves(&local));
@@ -65,12 +65,12 @@ fn a_miss_is_remembered_for_five_seconds_but_hides_no_publication() {
 #[test]
 fn a_removal_is_remembered_for_five_seconds() {
     let (host, server) = begin();
-    let (steered, seams) = host.steered();
+    let (steered, failpoints) = host.steered();
     let (mount, blob) = (steered.mount(&[]), offer(&server, 1, KIB));
     assert!(mount.serves(&blob));
     fs::remove_file(mount.object(&blob)).unwrap();
     assert!(!mount.serves(&blob));
-    seams.set_clock_ahead(Duration::from_secs(5));
+    failpoints.set_clock_ahead(Duration::from_secs(5));
     assert!(mount.serves(&blob));
     host.run(&["rm", &blob.hex]).ok();
     assert_eq!(server.entry(&key(&blob.hex)), Some(blob.bytes));

@@ -7,7 +7,7 @@ use rustix::process::Signal;
 
 use super::hosts::{assert_reads, await_waiters, begin, cat, key, offer};
 use crate::servers::{Fault, Gate, HttpCache};
-use crate::support::{Blob, KIB, MIB, Seams, errno, eventually};
+use crate::support::{Blob, Failpoints, KIB, MIB, errno, eventually};
 
 /// Holds the next download of `blob` halfway.
 fn hold_halfway(server: &HttpCache, blob: &Blob) -> Gate {
@@ -17,8 +17,8 @@ fn hold_halfway(server: &HttpCache, blob: &Blob) -> Gate {
 }
 
 /// Each try for a lock opens a lock file.
-fn lock_attempts(seams: &Seams) -> usize {
-    seams.disk_log().iter().filter(|line| line.contains("/run/locks.")).count()
+fn lock_attempts(failpoints: &Failpoints) -> usize {
+    failpoints.disk_log().iter().filter(|line| line.contains("/run/locks.")).count()
 }
 
 #[test]
@@ -157,17 +157,17 @@ fn waiters_share_a_failure_and_later_readers_do_not() {
 #[test]
 fn what_is_too_long_for_a_tree_still_reaches_a_waiter_that_wants_a_file() {
     let (host, server) = begin();
-    let (steered, seams) = host.steered();
-    seams.set_background(false);
+    let (steered, failpoints) = host.steered();
+    failpoints.set_background(false);
     let (mount, blob) = (steered.mount(&[]), Blob::of(vec![0; 64 * MIB + 1]));
     server.insert(&key(&blob.hex), blob.bytes.clone());
     let gate = server.hold("GET", "");
     let mut as_tree = host.spawn(host.program("stat").arg(mount.path("trees").join(&blob.hex)));
     gate.await_arrivals(1);
-    seams.watch_disk();
+    failpoints.watch_disk();
     let mut as_file = cat(&host, mount.object(&blob));
-    eventually("the reader waits for that fetch", || lock_attempts(&seams) >= 20);
-    seams.heal_disk();
+    eventually("the reader waits for that fetch", || lock_attempts(&failpoints) >= 20);
+    failpoints.heal_disk();
     gate.open();
     as_tree.wait().exits(1).says("No such file");
     assert_reads(&mut as_file, &blob);
@@ -182,15 +182,15 @@ fn a_waiter_tries_less_often_the_longer_it_has_waited() {
     server.fail("GET", "", Fault::Pieces(100, Duration::from_millis(100)));
     let _fetcher = host.start(&["fetch", &blob.hex]);
     eventually("the download begins", || server.count("GET", "") == 1);
-    let await_attempts = |seams: &Seams, count| {
-        eventually("the waiter has tried enough", || lock_attempts(seams) >= count);
+    let await_attempts = |failpoints: &Failpoints, count| {
+        eventually("the waiter has tried enough", || lock_attempts(failpoints) >= count);
     };
     let [(_early, early), (_late, late)] = [110, 35].map(|attempts| {
-        let (steered, seams) = host.steered();
-        seams.watch_disk();
+        let (steered, failpoints) = host.steered();
+        failpoints.watch_disk();
         let waiter = steered.start(&["fetch", &blob.hex]);
-        await_attempts(&seams, attempts);
-        (waiter, seams)
+        await_attempts(&failpoints, attempts);
+        (waiter, failpoints)
     });
 
     let before = [&early, &late].map(lock_attempts);
@@ -203,7 +203,7 @@ fn a_waiter_tries_less_often_the_longer_it_has_waited() {
 #[test]
 fn rm_is_busy_from_the_start_of_a_fetch_to_its_publication() {
     let (host, server) = begin();
-    let (steered, seams) = host.steered();
+    let (steered, failpoints) = host.steered();
     let mount = steered.mount(&[]);
     for by_command in [false, true] {
         let blob = offer(&server, by_command.into(), MIB);
@@ -211,7 +211,7 @@ fn rm_is_busy_from_the_start_of_a_fetch_to_its_publication() {
             host.run(&["rm", &blob.hex]).exits(1).says("busy");
             assert_eq!(errno(fs::remove_file(mount.object(&blob))), libc::EBUSY);
         };
-        let (gate, fetched) = (hold_halfway(&server, &blob), seams.pause("object-fetched"));
+        let (gate, fetched) = (hold_halfway(&server, &blob), failpoints.pause("object-fetched"));
         let mut reader = match by_command {
             true => steered.start(&["fetch", &blob.hex]),
             false => cat(&host, mount.object(&blob)),

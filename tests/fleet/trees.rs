@@ -1,8 +1,10 @@
-//! Trees that come from the remote: lazily in a mount, whole for `fetch` and `pin`.
+//! Trees that the remote has only loose: lazily in a mount, whole for `fetch` and `pin`.
 
 use std::fs;
 
-use super::hosts::{assert_reads, begin, cat, key, offer, offer_tree, sample_files, sample_tree};
+use super::hosts::{
+    assert_reads, begin, cat, key, offer, offer_loose_tree, sample_files, sample_tree,
+};
 use crate::servers::Fault;
 use crate::support::{Blob, KIB, errno};
 
@@ -10,7 +12,7 @@ use crate::support::{Blob, KIB, errno};
 fn a_tree_loads_directory_by_directory() {
     for own_mount in [false, true] {
         let (host, server) = begin();
-        let tree = offer_tree(&host, &server, &sample_tree(&host));
+        let tree = offer_loose_tree(&host, &server, &sample_tree(&host));
         let mount = if own_mount { host.mount(&["--tree", &tree]) } else { host.mount(&[]) };
         let root = mount.path(if own_mount { "" } else { &tree });
         assert_eq!(fs::read_dir(&root).unwrap().count(), 6);
@@ -31,7 +33,7 @@ fn a_tree_loads_directory_by_directory() {
 fn fetch_and_pin_bring_a_whole_tree_in_parallel() {
     for command in [&["fetch"][..], &["pin", "name"]] {
         let (host, server) = begin();
-        let tree = offer_tree(&host, &server, &sample_tree(&host));
+        let tree = offer_loose_tree(&host, &server, &sample_tree(&host));
         let gates = sample_files().map(|blob| server.hold("GET", &blob.hex));
         let mut running = host.start(&[command, &[&tree]].concat());
         gates.iter().for_each(|gate| gate.await_arrivals(1));
@@ -46,8 +48,9 @@ fn fetch_and_pin_bring_a_whole_tree_in_parallel() {
 fn a_member_that_the_remote_has_lost_is_an_error_and_not_a_miss() {
     let (host, server) = begin();
     let directory = sample_tree(&host);
-    let tree = offer_tree(&host, &server, &directory);
-    let (subtree, [top, ..]) = (offer_tree(&host, &server, &directory.join("b")), sample_files());
+    let tree = offer_loose_tree(&host, &server, &directory);
+    let (subtree, [top, ..]) =
+        (offer_loose_tree(&host, &server, &directory.join("b")), sample_files());
     server.remove(&key(&top.hex));
     server.remove(&key(&subtree));
     let (mount, own) = (host.mount(&[]), host.mount(&["--tree", &tree]));
@@ -60,7 +63,7 @@ fn a_member_that_the_remote_has_lost_is_an_error_and_not_a_miss() {
     host.run(&["pin", "name", &tree]).exits(1).says("is missing");
     assert_eq!(host.status()["pins"], serde_json::json!([]));
 
-    offer_tree(&host, &server, &directory);
+    offer_loose_tree(&host, &server, &directory);
     for root in [mount.path(&tree), own.root.clone()] {
         host.shell(&format!("diff -r {} {}", directory.display(), root.display())).ok();
     }
@@ -69,7 +72,7 @@ fn a_member_that_the_remote_has_lost_is_an_error_and_not_a_miss() {
 #[test]
 fn wrong_bytes_in_a_tree_are_never_served() {
     let (host, server) = begin();
-    let (tree, [top, ..]) = (offer_tree(&host, &server, &sample_tree(&host)), sample_files());
+    let (tree, [top, ..]) = (offer_loose_tree(&host, &server, &sample_tree(&host)), sample_files());
     let mount = host.mount(&[]);
     server.fail_times(1, "GET", "", Fault::WrongBytes);
     assert_eq!(errno(fs::metadata(mount.path(&tree))), libc::EIO);
@@ -91,7 +94,7 @@ fn local_reads_pass_slow_fetches_in_a_trees_own_mount() {
     for blob in &blobs {
         host.write(format!("wide/{}", blob.hex), &blob.bytes);
     }
-    let tree = offer_tree(&host, &server, &host.path("wide"));
+    let tree = offer_loose_tree(&host, &server, &host.path("wide"));
     let (local, others) = blobs.split_first().unwrap();
     host.put(local);
     let mount = host.mount(&["--tree", &tree]);

@@ -45,7 +45,7 @@ fn with_upload_off_nothing_is_queued_and_reads_go_on() {
 fn a_root_goes_up_after_its_members() {
     let (host, server) = begin();
     let directory = sample_tree(&host);
-    let (tree, [top, inner, run, other]) = (host.put_tree(&directory), sample_files());
+    let (tree, [top, inner, run, other]) = (host.put_loose_tree(&directory), sample_files());
     let local = host.with_store("plain");
     let above =
         [local.put_tree(directory.join("a/deep")), local.put_tree(directory.join("a")), tree];
@@ -65,16 +65,16 @@ fn a_root_goes_up_after_its_members() {
 fn a_refused_member_keeps_its_ancestors_off_the_remote_and_fails_one_push() {
     let (host, server) = begin();
     let directory = sample_tree(&host);
-    let (tree, [top, inner, run, other]) = (host.put_tree(&directory), sample_files());
+    let (tree, [top, inner, run, other]) = (host.put_loose_tree(&directory), sample_files());
     server.fail("PUT", &run.hex, Fault::Status(413));
-    host.run(&["push"]).exits(2).says("4 of the uploads");
+    host.run(&["push"]).exits(2).says("1 of the uploads").says(&run.hex);
     assert!([top, inner, other].iter().all(|blob| has(&server, blob)));
     assert_eq!((server.count("PUT", &key(&tree)), &host.status()["upload_queue"]), (0, &0.into()));
-    assert!(lost(&host).len() == 4 && lost(&host).contains(&run.hex) && host.stores(&run));
+    assert!(lost(&host) == [&tree[6..]] && host.stores(&run));
     host.run(&["push"]).ok();
 
     server.heal();
-    host.put_tree(&directory);
+    host.put_loose_tree(&directory);
     host.run(&["push"]).ok();
     assert!(has(&server, &run) && server.entry(&key(&tree)).is_some());
 }
@@ -88,11 +88,11 @@ fn a_member_that_is_gone_or_damaged_keeps_its_ancestors_off_the_remote() {
     ];
     for lose in losses {
         let (host, server) = begin();
-        let (tree, [top, _, run, _]) = (host.put_tree(sample_tree(&host)), sample_files());
+        let (tree, [_, _, run, _]) = (host.put_tree(sample_tree(&host)), sample_files());
         lose(&host, &run.hex);
         host.run(&["push"]).exits(2);
         assert_eq!(server.count("PUT", &run.hex) + server.count("PUT", &key(&tree)), 0);
-        assert!(has(&server, &top) && lost(&host).iter().any(|hex| tree.ends_with(hex)));
+        assert!(lost(&host).iter().any(|hex| tree.ends_with(hex)));
         host.run(&["push"]).ok();
     }
 }
@@ -159,13 +159,13 @@ fn an_upload_that_succeeds_does_not_clear_an_earlier_failure_from_status() {
     for held in blobs[..7].iter().chain(&blobs[9..]) {
         server.fail("PUT", &held.hex, Fault::Hold(gate.clone()));
     }
-    let (steered, seams) = host.steered();
+    let (steered, failpoints) = host.steered();
     let _mount = steered.mount(&[]);
     gate.await_arrivals(8);
     assert!(has(&server, succeeding));
     // Between two visits to this point, the mount renews what it tells `status`.
     for _ in 0..2 {
-        let pause = seams.pause("notes-expired");
+        let pause = failpoints.pause("notes-expired");
         pause.wait_until_reached();
     }
     let remote = &host.status()["remote"];
@@ -213,9 +213,9 @@ fn a_stalled_upload_keeps_nothing_from_being_removed_or_evicted() {
 #[test]
 fn an_upload_whose_object_is_removed_fails_no_push() {
     let ((host, server), blob) = (begin(), Blob::seeded(1, MIB));
-    let (steered, seams) = host.steered();
+    let (steered, failpoints) = host.steered();
     host.put(&blob);
-    let checked = seams.pause("upload-checked");
+    let checked = failpoints.pause("upload-checked");
     let mut push = steered.start(&["push"]);
     checked.wait_until_reached();
     host.run(&["rm", &blob.hex]).ok();
@@ -227,9 +227,9 @@ fn an_upload_whose_object_is_removed_fails_no_push() {
 #[test]
 fn an_upload_whose_object_is_replaced_sends_the_new_copy() {
     let ((host, server), blob) = (begin(), Blob::seeded(1, MIB));
-    let (steered, seams) = host.steered();
+    let (steered, failpoints) = host.steered();
     host.put(&blob);
-    let checked = seams.pause("upload-checked");
+    let checked = failpoints.pause("upload-checked");
     let mut push = steered.start(&["push"]);
     checked.wait_until_reached();
     host.run(&["rm", &blob.hex]).ok();
@@ -241,12 +241,12 @@ fn an_upload_whose_object_is_replaced_sends_the_new_copy() {
 
 fn take_over_after(signal: Signal) {
     let ((host, server), gate) = (begin(), Gate::default());
-    let (tree, [_, _, run, _]) = (host.put_tree(sample_tree(&host)), sample_files());
+    let (tree, [_, _, run, _]) = (host.put_loose_tree(sample_tree(&host)), sample_files());
     server.fail_times(1, "PUT", &run.hex, Fault::Hold(gate.clone()));
     let first = host.start(&["push"]);
     gate.await_arrivals(1);
     // Stopped between two steps on disk, it would be reported and not taken over from.
-    eventually("only the ancestors wait", || host.status()["upload_queue"] == 4);
+    eventually("the other files are up", || host.events_of("uploaded").len() == 3);
     first.signal(signal);
     host.run(&["push"]).ok();
     assert!(has(&server, &run) && server.entry(&key(&tree)).is_some());

@@ -17,7 +17,7 @@ fn copy_of_fixture() -> Test {
     copy_of("v1")
 }
 
-fn copy_of(version: &str) -> Test {
+pub fn copy_of(version: &str) -> Test {
     let sandbox = Sandbox::begin();
     let fixture = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/format").join(version);
     sandbox.spawn(sandbox.program("cp").arg("-R").arg(fixture).arg(&sandbox.store)).wait().ok();
@@ -82,25 +82,9 @@ fn its_queued_uploads_go_up() {
 #[test]
 fn a_newer_format_is_refused_untouched() {
     let sandbox = copy_of_fixture();
-    fs::write(sandbox.store.join("format"), "3\n").unwrap();
+    fs::write(sandbox.store.join("format"), "4\n").unwrap();
     sandbox.run(&["status"]).exits(2).says("newer");
     assert!(!sandbox.store.join("run").exists());
-}
-
-#[test]
-fn only_what_format_1_cannot_hold_takes_a_store_to_format_2() {
-    for (key, value) in [("transfers", "4"), ("remote", "az://cache/ci")] {
-        let sandbox = copy_of_fixture();
-        let format = || fs::read_to_string(sandbox.store.join("format")).unwrap();
-        let mount = sandbox.mount(&["--read-only"]);
-        sandbox.shell("digestfs config transfers default; digestfs config remote s3://bucket").ok();
-        sandbox.run(&["config", "transfers", "0"]).exits(2);
-        assert_eq!(format(), "1\n");
-        sandbox.configure(key, value);
-        assert_eq!(format(), "2\n");
-        assert_eq!(fs::read_to_string(mount.path("pins/tools/link")).unwrap(), "notes\n");
-        assert_eq!(sandbox.run(&["verify", "--json"]).ok().json()["objects"], 8);
-    }
 }
 
 #[test]

@@ -53,11 +53,11 @@ fn calls_that_wait_for_the_remote_are_passed_on_as_often_as_it_takes() {
     eventually("the abandoned downloads are gone", || sandbox.staged_files().is_empty());
 }
 
-/// The seam holds the first worker's thread for good, so only the next can have answered.
+/// The failpoint holds the first worker's thread for good, so only the next can have answered.
 #[test]
 fn every_kind_of_call_that_can_be_run_again_is() {
     let test = Sandbox::begin();
-    let (sandbox, seams) = test.steered();
+    let (sandbox, failpoints) = test.steered();
     let (mount, target) = (sandbox.mount(&[]), Blob::of("target"));
     sandbox.put(&target);
     let object = mount.object(&Blob::of("x")).display().to_string();
@@ -79,7 +79,7 @@ fn every_kind_of_call_that_can_be_run_again_is() {
         ),
     ];
     for (operation, script) in calls {
-        let pause = seams.pause(&format!("deferred-{operation}"));
+        let pause = failpoints.pause(&format!("deferred-{operation}"));
         let mut caller =
             sandbox.spawn(sandbox.program("sh").args(["-ec", &script]).current_dir(&mount.root));
         pause.wait_until_reached();
@@ -91,10 +91,10 @@ fn every_kind_of_call_that_can_be_run_again_is() {
 #[test]
 fn a_rename_that_has_been_sent_round_once_is_not_sent_round_again() {
     let test = Sandbox::begin();
-    let (sandbox, seams) = test.steered();
+    let (sandbox, failpoints) = test.steered();
     let (mount, blob) = (sandbox.mount(&[]), Blob::seeded(1, 20 * MIB));
     let (file, pause) =
-        (File::create(mount.path("staging/x")).unwrap(), seams.pause("deferred-rename"));
+        (File::create(mount.path("staging/x")).unwrap(), failpoints.pause("deferred-rename"));
     let mut reload = sandbox.spawn(
         sandbox
             .program("sh")
@@ -117,10 +117,11 @@ fn a_rename_that_has_been_sent_round_once_is_not_sent_round_again() {
 #[test]
 fn a_call_that_has_changed_something_is_finished_while_others_are_served() {
     let test = Sandbox::begin();
-    let (sandbox, seams) = test.steered();
+    let (sandbox, failpoints) = test.steered();
     let (mount, blob) = (sandbox.mount(&[]), Blob::of("removed once"));
     sandbox.put(&blob);
-    let (unlinked, winding) = (seams.pause("object-unlinked"), seams.pause("winding-down"));
+    let (unlinked, winding) =
+        (failpoints.pause("object-unlinked"), failpoints.pause("winding-down"));
     let mut remover = sandbox.spawn(sandbox.program("rm").arg(mount.object(&blob)));
     unlinked.wait_until_reached();
     let mut reload = mount.start_reload();
@@ -143,16 +144,16 @@ fn a_call_that_has_changed_something_is_finished_while_others_are_served() {
 #[test]
 fn a_writer_on_its_way_back_to_an_existing_object_finds_its_own_file() {
     let test = Sandbox::begin();
-    let (sandbox, seams) = test.steered();
+    let (sandbox, failpoints) = test.steered();
     let (mount, blob) = (sandbox.mount(&[]), Blob::of("exists"));
     sandbox.put(&blob);
     assert!(mount.serves(&blob));
-    let diverted = seams.pause("open");
+    let diverted = failpoints.pause("open");
     let mut writer =
         sandbox.spawn(sandbox.program("dd").arg(format!("of={}", mount.object(&blob).display())));
     diverted.wait_until_reached();
     // The old worker's last answer sends the writer round again.
-    let redirected = seams.pause("readers-interrupted");
+    let redirected = failpoints.pause("readers-interrupted");
     let mut reload = mount.start_reload();
     redirected.wait_until_reached();
     drop((redirected, diverted));

@@ -9,16 +9,16 @@ use rustix::process::Signal;
 
 use super::evict_all;
 use crate::servers::HttpCache;
-use crate::support::{Blob, MIB, Mount, Relative, Sandbox, Seams, close, errno, eventually};
+use crate::support::{Blob, Failpoints, MIB, Mount, Relative, Sandbox, close, errno, eventually};
 
 /// Kills the worker when `call` has brought it to `point`.
 fn crash_at<T: Send>(
     mount: &Mount,
-    seams: &Seams,
+    failpoints: &Failpoints,
     point: &str,
     call: impl FnOnce() -> T + Send,
 ) -> T {
-    let pause = seams.pause(point);
+    let pause = failpoints.pause(point);
     thread::scope(|scope| {
         let caller = scope.spawn(call);
         pause.wait_until_reached();
@@ -58,14 +58,14 @@ fn a_call_by_path_is_repeated_however_long_it_has_waited() {
 #[test]
 fn a_lost_write_publishes_nothing_unless_a_digest_shows_that_it_was_made_good() {
     let test = Sandbox::begin();
-    let (sandbox, seams) = test.steered();
+    let (sandbox, failpoints) = test.steered();
     let (mount, blob) = (sandbox.mount(&["--bazel"]), Blob::of("onetwo"));
     let action = mount.path(format!("bazel/ac/{}/{}", &blob.hex[..2], blob.hex));
     for name in [mount.object(&blob), mount.path("bazel/tmp/x")] {
         let mut file = File::create(&name).unwrap();
         file.write_all(b"one").unwrap();
         assert_eq!(
-            errno(crash_at(&mount, &seams, "write", || file.write_all(b"two"))),
+            errno(crash_at(&mount, &failpoints, "write", || file.write_all(b"two"))),
             libc::ESTALE
         );
         if name == mount.object(&blob) {
@@ -86,10 +86,10 @@ fn a_lost_write_publishes_nothing_unless_a_digest_shows_that_it_was_made_good() 
 #[test]
 fn a_writer_whose_open_has_failed_in_a_crash_can_try_again() {
     let test = Sandbox::begin();
-    let (sandbox, seams) = test.steered();
+    let (sandbox, failpoints) = test.steered();
     let (mount, blob) = (sandbox.mount(&[]), Blob::of("exists"));
     sandbox.put(&blob);
-    crash_at(&mount, &seams, "open", || {
+    crash_at(&mount, &failpoints, "open", || {
         assert_eq!(errno(mount.publish(&blob)), libc::ESTALE);
         mount.publish(&blob).unwrap();
     });
@@ -98,12 +98,12 @@ fn a_writer_whose_open_has_failed_in_a_crash_can_try_again() {
 #[test]
 fn a_crash_in_other_calls_casts_no_doubt_on_what_is_being_written() {
     let test = Sandbox::begin();
-    let (sandbox, seams) = test.steered();
+    let (sandbox, failpoints) = test.steered();
     let (mount, key) = (sandbox.mount(&["--bazel"]), Blob::of("key").hex);
     let mut file = File::create(mount.path("bazel/tmp/x")).unwrap();
     file.write_all(b"result").unwrap();
-    crash_at(&mount, &seams, "statfs", || rustix::fs::statfs(&mount.root)).unwrap();
-    let _open = crash_at(&mount, &seams, "opendir", || File::open(&mount.root)).unwrap();
+    crash_at(&mount, &failpoints, "statfs", || rustix::fs::statfs(&mount.root)).unwrap();
+    let _open = crash_at(&mount, &failpoints, "opendir", || File::open(&mount.root)).unwrap();
     fs::rename(mount.path("bazel/tmp/x"), mount.path(format!("bazel/ac/{}/{key}", &key[..2])))
         .unwrap();
 }
@@ -111,12 +111,12 @@ fn a_crash_in_other_calls_casts_no_doubt_on_what_is_being_written() {
 #[test]
 fn a_file_that_was_published_just_before_the_crash_is_found_so() {
     let test = Sandbox::begin();
-    let (sandbox, seams) = test.steered();
+    let (sandbox, failpoints) = test.steered();
     let (mount, blob) = (sandbox.mount(&[]), Blob::seeded(1, MIB));
     let mut file = File::create(mount.object(&blob)).unwrap();
     file.write_all(&blob.bytes).unwrap();
     assert_eq!(
-        errno(crash_at(&mount, &seams, "draft-published", || file.sync_all())),
+        errno(crash_at(&mount, &failpoints, "draft-published", || file.sync_all())),
         libc::ESTALE
     );
     file.sync_all().unwrap();
@@ -130,7 +130,7 @@ fn a_file_that_was_published_just_before_the_crash_is_found_so() {
 #[ignore = "needs Linux 6.18"]
 fn a_close_that_is_lost_in_a_crash_ends_its_hold_all_the_same() {
     let test = Sandbox::begin();
-    let (sandbox, seams) = test.steered();
+    let (sandbox, failpoints) = test.steered();
     let mount = sandbox.mount(&[]);
     let [closed, kept] = [1, 2].map(|seed| Blob::seeded(seed, 2 * MIB));
     let trees = ["closed", "kept"].map(|name| {
@@ -146,7 +146,7 @@ fn a_close_that_is_lost_in_a_crash_ends_its_hold_all_the_same() {
         ("releasedir", open(mount.path(&trees[0]))),
         ("release", draft),
     ] {
-        crash_at(&mount, &seams, point, || drop(file));
+        crash_at(&mount, &failpoints, point, || drop(file));
     }
     mount.reload().ok();
     eventually("all that was closed is gone", || {
@@ -161,13 +161,13 @@ fn a_close_that_is_lost_in_a_crash_ends_its_hold_all_the_same() {
 #[test]
 fn nothing_can_be_evicted_while_there_is_no_worker() {
     let test = Sandbox::begin();
-    let (sandbox, seams) = test.steered();
+    let (sandbox, failpoints) = test.steered();
     let (mount, blob) = (sandbox.mount(&[]), Blob::of("open"));
     sandbox.put(&blob);
     let _open = File::open(mount.object(&blob)).unwrap();
     fs::write(mount.path("staging/x"), "scratch").unwrap();
     for point in ["taking-over", "taken-over"] {
-        let pause = seams.pause(point);
+        let pause = failpoints.pause(point);
         Relative::children_of(mount.daemon.pid())[0].signal(Signal::KILL);
         pause.wait_until_reached();
         evict_all(&test);
@@ -222,10 +222,10 @@ fn killing_the_keeper_ends_its_workers_even_if_they_are_stopped() {
 #[test]
 fn a_signal_ends_the_mount_in_the_middle_of_a_reload() {
     let test = Sandbox::begin();
-    let (sandbox, seams) = test.steered();
+    let (sandbox, failpoints) = test.steered();
     let mut mount = sandbox.mount(&[]);
     fs::write(mount.path("staging/x"), "scratch").unwrap();
-    let (pause, mut reload) = (seams.pause("taking-over"), mount.start_reload());
+    let (pause, mut reload) = (failpoints.pause("taking-over"), mount.start_reload());
     pause.wait_until_reached();
     mount.daemon.signal(Signal::TERM);
     mount.daemon.wait().ok();

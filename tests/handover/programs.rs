@@ -71,29 +71,29 @@ fn a_program_that_cannot_start_leaves_the_worker_alone() {
 }
 
 #[test]
-fn a_state_of_a_later_version_is_refused_before_anything_stops() {
+fn an_incomplete_state_is_refused_before_anything_stops() {
     let sandbox = Sandbox::begin();
     let mount = sandbox.mount(&[]);
     let (ledger, worker) =
         (File::options().write(true).open(super::ledger_of(&mount)).unwrap(), mount.worker().pid);
-    ledger.write_all_at(&[9], 16).unwrap();
-    mount.reload().exits(2).says("has version 9").says("reads version 1");
-    assert_eq!(mount.worker().pid, worker);
     ledger.write_all_at(&[1], 16).unwrap();
+    mount.reload().exits(2).says("incomplete");
+    assert_eq!(mount.worker().pid, worker);
+    ledger.write_all_at(&[0], 16).unwrap();
     mount.reload().ok();
 }
 
 #[test]
 fn the_old_program_comes_back_if_the_new_one_dies_while_it_takes_over() {
     let test = Sandbox::begin();
-    let (sandbox, seams) = test.steered();
+    let (sandbox, failpoints) = test.steered();
     let mount = mount_installed(&sandbox);
     let first = program_of(&mount);
     sandbox.shell(&format!("cp {BINARY:?} second")).ok();
     install(&sandbox, "second");
     for point in ["taking-over", "taken-over"] {
         let blob = Blob::of(point);
-        let (pause, mut reload) = (seams.pause(point), mount.start_reload());
+        let (pause, mut reload) = (failpoints.pause(point), mount.start_reload());
         pause.wait_until_reached();
         let mut writer = sandbox.spawn(
             sandbox.program("cp").arg(sandbox.write("file", point)).arg(mount.object(&blob)),

@@ -97,7 +97,7 @@ fn entries_of_another_host(sandbox: &Sandbox, target: &Blob) -> Vec<(String, Vec
 
 fn round<const HAS_REMOTE: bool>(seed: u64) -> usize {
     let test = Sandbox::begin_with_deadline(Duration::from_secs(300));
-    let (sandbox, seams) = test.steered();
+    let (sandbox, failpoints) = test.steered();
     let targets = Targets((0..VALUES).map(|value| Blob::of(value.to_string())).collect());
     targets.0.iter().for_each(|blob| sandbox.put(blob));
     let remote = SlowRemote::serving(entries_of_another_host(&test, &targets.0[REMOTE_VALUE]));
@@ -113,7 +113,7 @@ fn round<const HAS_REMOTE: bool>(seed: u64) -> usize {
         if rng.u8(..4) == 0 {
             let mut ahead = ahead.lock().unwrap();
             *ahead += LEAP;
-            seams.set_clock_ahead(*ahead);
+            failpoints.set_clock_ahead(*ahead);
         }
         let (index, is_crashed) = (rng.usize(..NAMES.len()), rng.bool());
         let (mount, _calm) =

@@ -158,8 +158,8 @@ fn round(seed: u64) -> usize {
     keys.iter().for_each(|key| drop(sandbox.write(&key.blob.hex, &key.blob.bytes)));
     let follower = sandbox.start(&["events", "--json", "--follow"]);
     // A crash in the middle of an eviction may lose its event.
-    let (without_background, seams) = sandbox.steered();
-    seams.set_background(false);
+    let (without_background, failpoints) = sandbox.steered();
+    failpoints.set_background(false);
     let (mounts, start) = ([sandbox.mount(&[]), without_background.mount(&[])], now());
 
     let commands: &Sandbox = &sandbox;

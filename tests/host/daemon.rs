@@ -55,9 +55,9 @@ fn a_signal_with_files_open_ends_the_daemon_and_leaves_a_clean_store() {
 #[test]
 fn sigterm_does_not_wait_for_a_request_that_is_stuck() {
     let test = Sandbox::begin();
-    let (steered, seams) = test.steered();
+    let (steered, failpoints) = test.steered();
     let mut mount = steered.mount_at("mnt", &[]);
-    let pause = seams.pause("flush");
+    let pause = failpoints.pause("flush");
     test.write("file", "bytes");
     let script = format!("exec cp file mnt/by-digest/{}", Blob::of("bytes").hex);
     let mut writer = test.spawn(test.program("sh").args(["-c", &script]));
@@ -71,12 +71,12 @@ fn sigterm_does_not_wait_for_a_request_that_is_stuck() {
 #[test]
 fn a_panic_fails_its_own_request_only() {
     let test = Sandbox::begin();
-    let (steered, seams) = test.steered();
+    let (steered, failpoints) = test.steered();
     let (mount, blob) = (steered.mount(&[]), Blob::of("survives"));
     mount.publish(&blob).unwrap();
     // More often than there are threads.
     for _ in 0..20 {
-        seams.panic_at("open");
+        failpoints.panic_at("open");
         assert_eq!(errno(File::open(mount.object(&blob))), libc::EIO);
         assert!(mount.serves(&blob));
     }
@@ -103,8 +103,8 @@ fn a_dead_mount_is_replaced_or_unmounted() {
 #[test]
 fn of_two_mounts_that_race_for_a_mount_point_one_is_refused() {
     let test = Sandbox::begin();
-    let (steered, seams) = test.steered();
-    let pause = seams.pause("mount-point-checked");
+    let (steered, failpoints) = test.steered();
+    let pause = failpoints.pause("mount-point-checked");
     let mut late = steered.start(&["mount", "-f", "mnt"]);
     pause.wait_until_reached();
     let mount = test.mount_at("mnt", &[]);

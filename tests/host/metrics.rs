@@ -92,8 +92,8 @@ fn an_outage_shows_in_the_metrics_and_is_no_failure_of_health() {
 fn health_fails_once_the_store_is_gone() {
     let test = Sandbox::begin();
     // Or the daemon would notice too, and leave.
-    let (steered, seams) = test.steered();
-    seams.set_background(false);
+    let (steered, failpoints) = test.steered();
+    failpoints.set_background(false);
     let (_mount, listener) = Listener::start(&steered);
     assert_eq!(listener.ask("GET", "/health?probe=1"), (200, "ok\n".into()));
     assert_eq!(listener.ask("HEAD", "/health"), (200, String::new()));

@@ -88,17 +88,3 @@ fn a_leftover_of_any_depth_is_cleared() {
     test.shell("ulimit -n 100; digestfs gc").ok();
     assert!(test.staged_files().is_empty());
 }
-
-#[test]
-fn processes_whose_shared_state_differs_too_much_refuse_each_other_by_name() {
-    let test = Sandbox::begin();
-    let (later, seams) = test.steered();
-    seams.pose_as_later_release();
-    for (running, starting) in [(&*test, &later), (&later, &*test)] {
-        let mut mount = running.mount(&[]);
-        let process = format!("process {}", mount.daemon.pid());
-        starting.run(&["status"]).exits(2).says(&process).says("version 99").says("version 2");
-        mount.kill();
-        starting.run(&["status"]).ok();
-    }
-}

@@ -34,7 +34,7 @@ fn why_says_where_it_is_what_keeps_it_and_what_became_of_it() {
     let (test, server, blob) = (Sandbox::begin(), HttpCache::start(), Blob::of("member"));
     test.configure("remote", &server.url());
     test.write("tree/file", &blob.bytes);
-    test.run(&["put", "--no-wait", "--pin", "tools", "tree"]).ok();
+    test.run(&["put", "--no-wait", "--loose", "--pin", "tools", "tree"]).ok();
     let why = || test.run(&["why", &blob.hex, "--json"]).ok().json();
     let facts = |why: &Value| {
         json!([why["local"], why["remote"], why["awaits_upload"], column(&why["pins"], "name")])

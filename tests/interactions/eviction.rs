@@ -42,7 +42,8 @@ fn with_write(world: &mut World) {
     let gc = world.hold("remove-checked", EMPTY_THE_CACHE);
     let mount = &world.mount;
     std::thread::scope(|scope| {
-        let (flush, writer) = (world.seams.pause("flush"), scope.spawn(|| mount.publish(&blob)));
+        let (flush, writer) =
+            (world.failpoints.pause("flush"), scope.spawn(|| mount.publish(&blob)));
         flush.wait_until_reached();
         flush.resume();
         // A close that waits for the collector shows no sign of that. This command's run is time

@@ -10,7 +10,9 @@ use serde_json::Value;
 use super::books::{Verdict, balance, same, story_of};
 use super::entries::Entry;
 use crate::servers::HttpCache;
-use crate::support::{Blob, KIB, Mount, Outcome, Pause, Process, Sandbox, Seams, Test, eventually};
+use crate::support::{
+    Blob, Failpoints, KIB, Mount, Outcome, Pause, Process, Sandbox, Test, eventually,
+};
 
 pub const REF: Entry = Entry::Ref("name");
 pub const ACTION: Entry = Entry::Action("key");
@@ -22,11 +24,11 @@ pub struct World {
     pub mount: Mount,
     pub server: HttpCache,
     /// Steers the mount, and commands that are not held.
-    pub seams: Seams,
+    pub failpoints: Failpoints,
     sandbox: Sandbox,
     follower: Process,
-    /// Each held command has seams of its own, so that no background thread takes its pause.
-    held_seams: Vec<Seams>,
+    /// Each held command has failpoints of its own, so that no background thread takes its pause.
+    held_seams: Vec<Failpoints>,
     ahead: Duration,
     _test: Test,
 }
@@ -39,7 +41,7 @@ impl std::ops::Deref for World {
     }
 }
 
-/// A command that waits at a seam.
+/// A command that waits at a failpoint.
 pub struct Held(Process, Pause);
 
 impl Held {
@@ -60,8 +62,8 @@ pub fn large(seed: u64) -> Blob {
 impl World {
     pub fn new(has_background: bool) -> Self {
         let _test = Sandbox::begin();
-        let (sandbox, seams) = _test.steered();
-        seams.set_background(has_background);
+        let (sandbox, failpoints) = _test.steered();
+        failpoints.set_background(has_background);
         sandbox.configure("max-size", "1M");
         Self {
             mount: sandbox.mount(&["--bazel"]),
@@ -69,7 +71,7 @@ impl World {
             follower: sandbox.start(&["events", "--follow", "--json"]),
             held_seams: Vec::new(),
             ahead: Duration::ZERO,
-            seams,
+            failpoints,
             sandbox,
             _test,
         }
@@ -90,7 +92,10 @@ impl World {
 
     pub fn advance(&mut self, by: Duration) {
         self.ahead += by;
-        self.held_seams.iter().chain([&self.seams]).for_each(|s| s.set_clock_ahead(self.ahead));
+        self.held_seams
+            .iter()
+            .chain([&self.failpoints])
+            .for_each(|s| s.set_clock_ahead(self.ahead));
     }
 
     /// Makes whatever happens next plainly later than what has happened.
@@ -98,13 +103,13 @@ impl World {
         self.advance(Duration::from_secs(10));
     }
 
-    /// Runs a command up to the seam `point`.
+    /// Runs a command up to the failpoint `point`.
     #[track_caller]
     pub fn hold(&mut self, point: &str, arguments: &[&str]) -> Held {
-        let (sandbox, seams) = self._test.steered();
-        seams.set_clock_ahead(self.ahead);
-        let (pause, mut process) = (seams.pause(point), sandbox.start(arguments));
-        self.held_seams.push(seams);
+        let (sandbox, failpoints) = self._test.steered();
+        failpoints.set_clock_ahead(self.ahead);
+        let (pause, mut process) = (failpoints.pause(point), sandbox.start(arguments));
+        self.held_seams.push(failpoints);
         eventually(point, || {
             assert!(process.is_running(), "it ended before {point}: {}", process.stderr_so_far());
             pause.is_reached()
@@ -120,7 +125,7 @@ impl World {
         meanwhile: impl FnOnce(),
     ) -> T {
         thread::scope(|scope| {
-            let (pause, operation) = (self.seams.pause(point), scope.spawn(operation));
+            let (pause, operation) = (self.failpoints.pause(point), scope.spawn(operation));
             pause.wait_until_reached();
             meanwhile();
             pause.resume();

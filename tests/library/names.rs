@@ -10,8 +10,8 @@ use crate::{begin, begin_with_remote, evict_all, failure, name, put, read};
 const HOUR: Duration = Duration::from_secs(3600);
 
 fn two_hours_later(sandbox: &Sandbox) -> Sandbox {
-    let (later, seams) = sandbox.steered();
-    seams.set_clock_ahead(2 * HOUR);
+    let (later, failpoints) = sandbox.steered();
+    failpoints.set_clock_ahead(2 * HOUR);
     later
 }
 

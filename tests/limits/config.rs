@@ -100,12 +100,12 @@ fn a_running_mount_adopts_a_new_limit_and_outlives_a_faulty_file() {
 #[test]
 fn sync_false_skips_every_sync() {
     let sandbox = Sandbox::begin();
-    let (steered, seams) = sandbox.steered();
+    let (steered, failpoints) = sandbox.steered();
     for (seed, sync) in [(0, true), (1, false)] {
         sandbox.configure("sync", &sync.to_string());
-        seams.watch_disk();
+        failpoints.watch_disk();
         steered.put(&Blob::seeded(seed, KIB));
-        assert_eq!(seams.disk_log().iter().any(|line| line.starts_with("sync")), sync);
+        assert_eq!(failpoints.disk_log().iter().any(|line| line.starts_with("sync")), sync);
     }
 }
 

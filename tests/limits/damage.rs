@@ -79,7 +79,7 @@ fn a_damaged_pin_outlasts_a_repair_and_ends_with_unpin() {
 #[test]
 fn a_last_use_that_is_a_year_ahead_counts_as_now_and_then_ages() {
     let test = Sandbox::begin();
-    let (sandbox, seams) = test.steered();
+    let (sandbox, failpoints) = test.steered();
     let all = blobs(0..2, KIB);
     put_aged(&sandbox, &all);
     set_last_use(&sandbox, &all[0], SystemTime::now() + 365 * 24 * HOUR);
@@ -89,7 +89,7 @@ fn a_last_use_that_is_a_year_ahead_counts_as_now_and_then_ages() {
     }
     sandbox.run(&["gc", "--max-age", "30m"]).ok();
     assert_eq!(stored(&sandbox, &all), [true, false]);
-    seams.set_clock_ahead(HOUR);
+    failpoints.set_clock_ahead(HOUR);
     sandbox.run(&["gc", "--max-age", "30m"]).ok();
     assert!(!sandbox.stores(&all[0]));
 }

@@ -139,10 +139,11 @@ fn one_put_of_more_files_than_there_are_inodes_succeeds() {
 #[ignore = "needs root"]
 fn min_free_holds_when_reserved_space_is_taken_by_another_program() {
     let test = Sandbox::begin();
-    let (sandbox, seams) = on_disk(&test, TMPFS).steered();
+    let (sandbox, failpoints) = on_disk(&test, TMPFS).steered();
     sandbox.configure("min-free", "8M");
     put_aged(&sandbox, &blobs(0..8, MIB));
-    let (reserved, written) = (seams.pause("space-reserved"), seams.pause("publish-prepared"));
+    let (reserved, written) =
+        (failpoints.pause("space-reserved"), failpoints.pause("publish-prepared"));
     let mut put = sandbox.start(&["put", &as_files(&sandbox, &[Blob::seeded(9, 6 * MIB)])[0]]);
     reserved.wait_until_reached();
     sandbox.write("disk/other", vec![1; 6 * MIB]);
@@ -171,8 +172,8 @@ fn min_free_on_btrfs_evicts_only_what_is_needed() {
         assert_eq!(evicted(), 3);
     }
     // Later, the count is no longer believed, and the filesystem is made to tell.
-    let (later, seams) = sandbox.steered();
-    seams.set_clock_ahead(HOUR);
+    let (later, failpoints) = sandbox.steered();
+    failpoints.set_clock_ahead(HOUR);
     later.run(&["gc"]).ok();
     assert_eq!(evicted(), 3);
 
@@ -181,7 +182,7 @@ fn min_free_on_btrfs_evicts_only_what_is_needed() {
     assert!((6..=12).contains(&evicted()), "{}", evicted());
     let before = evicted();
     fall_short_by(2500 * KIB);
-    seams.set_clock_ahead(2 * HOUR);
+    failpoints.set_clock_ahead(2 * HOUR);
     let mount = later.mount(&[]);
     eventually("the mount trims", || evicted() >= before + 3);
     mount.publish(&Blob::seeded(63, MIB)).unwrap();

@@ -39,8 +39,8 @@ fn fill_to_the_limit(sandbox: &Sandbox) {
     sandbox.configure("max-size", &figure(sandbox, "usage_bytes").to_string());
 }
 
-fn lines_with(seams: &Seams, text: &str) -> usize {
-    seams.disk_log().iter().filter(|line| line.contains(text)).count()
+fn lines_with(failpoints: &Failpoints, text: &str) -> usize {
+    failpoints.disk_log().iter().filter(|line| line.contains(text)).count()
 }
 
 #[test]
@@ -65,16 +65,16 @@ fn a_put_beside_many_pinned_trees_scans_the_store_once() {
 fn a_put_into_a_cache_full_of_queued_uploads_costs_the_same_at_any_length() {
     let test = Sandbox::begin();
     let [few, many] = [600, 6000].map(|queued| {
-        let (sandbox, seams) = test.with_store(format!("store{queued}")).steered();
+        let (sandbox, failpoints) = test.with_store(format!("store{queued}")).steered();
         sandbox.configure("remote", &format!("file://{}", test.write("no-dir", "").display()));
         for blob in place_small(&sandbox, queued) {
             sandbox.write(sandbox.store.join(format!("uploads/object-{}", blob.hex)), "");
         }
         sandbox.let_uploads_be_evicted();
         fill_to_the_limit(&sandbox);
-        seams.watch_disk();
+        failpoints.watch_disk();
         sandbox.put(&Blob::of("new"));
-        lines_with(&seams, "")
+        lines_with(&failpoints, "")
     });
     assert!(many < 2 * few, "{few} operations, and then {many}");
 }
@@ -82,22 +82,26 @@ fn a_put_into_a_cache_full_of_queued_uploads_costs_the_same_at_any_length() {
 #[test]
 fn a_renewed_lease_makes_gc_read_that_pin_again_and_hardly_any_other() {
     let test = Sandbox::begin();
-    let (sandbox, seams) = test.steered();
+    let (sandbox, failpoints) = test.steered();
     test.configure("sync", "false");
     let all = place_small(&test, 4);
     (0..200).for_each(|pin| place_pin(&test, &format!("old{pin}"), &all[0].hex));
-    let pause = seams.pause("victim-chosen");
+    let pause = failpoints.pause("victim-chosen");
     let mut gc = sandbox.start(&["gc", "--max-size", "0"]);
     pause.wait_until_reached();
     test.run(&["pin", "old7", &all[0].hex, "--ttl", "1h"]).ok();
     let used = last_use(&test, &all[3]);
     test.run(&["pin", "new", &all[3].hex]).ok();
     set_last_use(&test, &all[3], used);
-    seams.watch_disk();
+    failpoints.watch_disk();
     pause.resume();
     gc.wait().ok();
     assert_eq!(stored(&test, &all), [true, false, false, true]);
-    assert!(lines_with(&seams, "pins/old") < 10, "{} reads", lines_with(&seams, "pins/old"));
+    assert!(
+        lines_with(&failpoints, "pins/old") < 10,
+        "{} reads",
+        lines_with(&failpoints, "pins/old")
+    );
 }
 
 #[test]
@@ -110,12 +114,12 @@ fn the_holds_on_trees_are_not_listed_for_each_eviction() {
     let holder = test.spawn(command.stdin(std::process::Stdio::piped()));
     eventually("the hold begins", || holder.stdout_so_far().contains("held"));
     let [few, many] = [5, 50].map(|victims| {
-        let (sandbox, seams) = test.steered();
+        let (sandbox, failpoints) = test.steered();
         place_small(&test, victims);
-        seams.watch_disk();
+        failpoints.watch_disk();
         sandbox.run(&["gc", "--max-size", "0"]).ok();
         assert_eq!(figure(&test, "objects"), 20);
-        lines_with(&seams, "run/locks.8\"")
+        lines_with(&failpoints, "run/locks.8\"")
     });
     assert_eq!(few, many);
 }

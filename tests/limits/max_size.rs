@@ -150,8 +150,8 @@ fn a_mount_evicts_ahead_of_need_and_readers_do_not_wait_for_it() {
     put_aged(&sandbox, &old);
     let limit = figure(&sandbox, "usage_bytes") + 16 * KIB;
     sandbox.configure("max-size", &limit.to_string());
-    let (steered, seams) = sandbox.steered();
-    let evicting = seams.pause("remove-checked");
+    let (steered, failpoints) = sandbox.steered();
+    let evicting = failpoints.pause("remove-checked");
     let mount = steered.mount(&[]);
     evicting.wait_until_reached();
     assert!(old[1..].iter().all(|blob| mount.serves(blob)));
@@ -168,15 +168,15 @@ fn a_mount_serves_after_a_crash_without_looking_at_the_objects() {
     put_aged(&sandbox, &old);
     sandbox.mount(&[]).kill();
     fs::remove_file(sandbox.store.join("run/state")).unwrap();
-    let (steered, seams) = sandbox.steered();
-    seams.set_background(false);
-    seams.watch_disk();
+    let (steered, failpoints) = sandbox.steered();
+    failpoints.set_background(false);
+    failpoints.watch_disk();
     let mount = steered.mount(&[]);
-    let log = seams.disk_log();
+    let log = failpoints.disk_log();
     assert!(!log.is_empty() && !log.iter().any(|line| line.contains("/cas/")), "{log:?}");
     assert!(mount.serves(&old[0]));
-    seams.heal_disk();
-    seams.set_background(true);
+    failpoints.heal_disk();
+    failpoints.set_background(true);
     eventually("the count is right again", || {
         let disk = rustix::fs::statvfs(&mount.root).unwrap();
         ((disk.f_blocks - disk.f_bfree) * disk.f_frsize) as usize >= 20 * 4 * KIB

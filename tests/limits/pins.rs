@@ -70,21 +70,21 @@ fn a_pinned_tree_keeps_its_members() {
 #[test]
 fn an_expired_lease_is_absent_for_every_operation_before_any_sweep() {
     let test = Sandbox::begin();
-    let (sandbox, seams) = test.steered();
-    seams.set_background(false);
+    let (sandbox, failpoints) = test.steered();
+    failpoints.set_background(false);
     let blob = Blob::of("leased");
     sandbox.put(&blob);
     let mount = sandbox.mount(&[]);
     let through_mount = sandbox.with_store(&mount.root);
     sandbox.run(&["pin", "a", &blob.hex, "--ttl", "1h"]).ok();
     through_mount.run(&["pin", "b", &blob.hex, "--ttl", "1h"]).ok();
-    seams.set_clock_ahead(HOUR / 2);
+    failpoints.set_clock_ahead(HOUR / 2);
     through_mount.run(&["pin", "b", &blob.hex, "--ttl", "1h"]).ok();
-    seams.set_clock_ahead(HOUR);
+    failpoints.set_clock_ahead(HOUR);
     assert_eq!(names_in(&mount.path("pins")), ["b"]);
     assert_eq!(errno(fs::remove_file(mount.object(&blob))), libc::EBUSY);
 
-    seams.set_clock_ahead(2 * HOUR);
+    failpoints.set_clock_ahead(2 * HOUR);
     assert!(names_in(&mount.path("pins")).is_empty());
     assert_eq!(errno(fs::read_link(mount.path("pins/b"))), libc::ENOENT);
     assert_eq!(errno(fs::read(mount.path("pins/b"))), libc::ENOENT);

@@ -1,4 +1,4 @@
-//! Races, each held open at a seam. A test's comment names the guard that it depends on.
+//! Races, each held open at a failpoint. A test's comment names the guard that it depends on.
 
 use std::fs;
 use std::thread;
@@ -9,8 +9,8 @@ use crate::support::*;
 
 /// Starts a command, and returns once it stands at `point`.
 fn paused_at(sandbox: &Sandbox, point: &str, arguments: &[&str]) -> (Process, Pause) {
-    let (steered, seams) = sandbox.steered();
-    let pause = seams.pause(point);
+    let (steered, failpoints) = sandbox.steered();
+    let pause = failpoints.pause(point);
     let process = steered.start(arguments);
     pause.wait_until_reached();
     (process, pause)
@@ -120,9 +120,9 @@ fn a_lease_that_is_renewed_after_gc_found_it_expired_stays() {
     let test = Sandbox::begin();
     let blob = Blob::of("leased");
     test.run_with_input(&["put", "--pin", "job", "--ttl", "1h", "-"], &blob.bytes).ok();
-    let (later, seams) = test.steered();
-    seams.set_clock_ahead(2 * HOUR);
-    let pause = seams.pause("victim-chosen");
+    let (later, failpoints) = test.steered();
+    failpoints.set_clock_ahead(2 * HOUR);
+    let pause = failpoints.pause("victim-chosen");
     let gc = later.start(EVICT_ALL);
     pause.wait_until_reached();
     later.run(&["pin", "job", &blob.hex, "--ttl", "1h"]).ok();
@@ -153,9 +153,9 @@ fn a_late_verified_mark_does_not_vouch_for_the_next_copy() {
     let sandbox = Sandbox::begin();
     let blob = Blob::seeded(0, KIB);
     sandbox.put(&blob);
-    let (steered, seams) = sandbox.steered();
+    let (steered, failpoints) = sandbox.steered();
     let mount = steered.mount(&[]);
-    let pause = seams.pause("copy-checked");
+    let pause = failpoints.pause("copy-checked");
     let mut reader = sandbox.spawn(sandbox.program("cat").arg(mount.object(&blob)));
     pause.wait_until_reached();
     let wrong = sandbox.write("wrong", Blob::seeded(1, KIB).bytes);
@@ -192,8 +192,8 @@ fn writers_wait_for_a_stopped_process_together_and_not_in_turn() {
     sandbox.configure("max-size", "1M");
     let old = Blob::seeded(0, 900 * KIB);
     sandbox.put(&old);
-    let (steered, seams) = sandbox.steered();
-    seams.set_background(false);
+    let (steered, failpoints) = sandbox.steered();
+    failpoints.set_background(false);
     let mount = steered.mount(&[]);
     let stopped = paused_at(&sandbox, "entry-made", &["pin", "p", &Blob::of("").hex]);
     let (new, started) = (blobs(1..4, 200 * KIB), Instant::now());

@@ -13,14 +13,14 @@ use crate::support::*;
 #[test]
 fn nobody_evicts_for_a_size_that_is_about_to_be_refused() {
     let test = Sandbox::begin();
-    let (sandbox, seams) = test.steered();
+    let (sandbox, failpoints) = test.steered();
     sandbox.configure("max-size", "10M");
     let old = blobs(0..4, 64 * KIB);
     put_aged(&sandbox, &old);
-    seams.set_background(false);
+    failpoints.set_background(false);
     let mount = sandbox.mount(&[]);
     let file = File::create(mount.path("staging/huge")).unwrap();
-    seams.fail_disk(0, 0, &format!("stop measure the filesystem of {:?}", sandbox.store));
+    failpoints.fail_disk(0, 0, &format!("stop measure the filesystem of {:?}", sandbox.store));
     // Started first: a child that closed its copy of `file` would wait for the stopped mount.
     let script = "echo ready; until [ -e go ]; do sleep 0.01; done; digestfs gc";
     let mut gc = test.spawn(test.program("sh").args(["-c", script]));
@@ -31,7 +31,7 @@ fn nobody_evicts_for_a_size_that_is_about_to_be_refused() {
         eventually("the mount stops", || fs::read_to_string(&stat).unwrap().contains(") T "));
         test.write("go", "");
         let collected = gc.wait();
-        seams.heal_disk();
+        failpoints.heal_disk();
         mount.worker().signal(Signal::CONT);
         assert_eq!(refused.join().unwrap(), libc::ENOSPC);
         collected.ok();
@@ -59,7 +59,7 @@ fn growth_that_pins_and_holds_leave_no_room_for_evicts_nothing() {
 #[test]
 fn a_mount_that_is_nearly_all_pinned_keeps_what_fits_and_stays_idle() {
     let test = Sandbox::begin();
-    let (sandbox, seams) = test.steered();
+    let (sandbox, failpoints) = test.steered();
     sandbox.configure("max-size", "10M");
     let (pinned, fresh) = (Blob::seeded(0, 9900 * KIB), Blob::seeded(1, 100 * KIB));
     sandbox.run_with_input(&["put", "--pin", "keep", "-"], &pinned.bytes).ok();
@@ -67,11 +67,11 @@ fn a_mount_that_is_nearly_all_pinned_keeps_what_fits_and_stays_idle() {
     mount.publish(&fresh).unwrap();
     // Each round of the audit looks at `quarantine/` once, and so does each scan.
     let count = |verb: &str| {
-        let log = seams.disk_log();
+        let log = failpoints.disk_log();
         log.iter().filter(|line| line.starts_with(verb) && line.ends_with("quarantine\"")).count()
     };
     thread::sleep(Duration::from_millis(500));
-    seams.watch_disk();
+    failpoints.watch_disk();
     eventually("the mount has made three rounds", || count("stat") >= 3);
     assert!(sandbox.stores(&fresh));
     assert!(count("open") <= 1, "{} scans", count("open"));

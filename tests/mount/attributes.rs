@@ -34,10 +34,10 @@ fn modes_owners_and_times_are_constants_that_anyone_may_set() {
 #[test]
 fn touch_counts_as_a_use() {
     let sandbox = Sandbox::begin();
-    let (steered, seams) = sandbox.steered();
+    let (steered, failpoints) = sandbox.steered();
     let (mount, blobs) = (steered.mount(&[]), ["by name", "by descriptor", "not"].map(Blob::of));
     blobs.iter().for_each(|blob| sandbox.put(blob));
-    seams.set_clock_ahead(std::time::Duration::from_secs(7200));
+    failpoints.set_clock_ahead(std::time::Duration::from_secs(7200));
     let [by_name, by_descriptor, _] = blobs.each_ref().map(|blob| mount.object(blob));
     sandbox.shell(&format!("touch -c {by_name:?}; touch {by_descriptor:?}")).ok();
     mount.unmount();

@@ -115,8 +115,9 @@ fn rm_removes_what_it_can_but_nothing_after_a_bad_line() {
 #[test]
 fn gc_evicts_the_least_recently_used_first() {
     let sandbox = Sandbox::begin();
-    let ((steered, seams), blobs) = (sandbox.steered(), [1, 2, 3].map(|n| Blob::seeded(n, MIB)));
-    let hours = |count: u64| seams.set_clock_ahead(Duration::from_secs(count * 3600));
+    let ((steered, failpoints), blobs) =
+        (sandbox.steered(), [1, 2, 3].map(|n| Blob::seeded(n, MIB)));
+    let hours = |count: u64| failpoints.set_clock_ahead(Duration::from_secs(count * 3600));
     for (hour, blob) in (0..).zip(&blobs) {
         hours(hour);
         steered.put(blob);

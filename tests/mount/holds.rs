@@ -116,10 +116,10 @@ fn hold_runs_nothing_unless_it_holds_everything() {
 #[test]
 fn an_open_that_meets_a_removal_is_a_miss() {
     let sandbox = Sandbox::begin();
-    let ((steered, seams), blob) = (sandbox.steered(), Blob::of("going"));
+    let ((steered, failpoints), blob) = (sandbox.steered(), Blob::of("going"));
     let mount = steered.mount(&[]);
     sandbox.put(&blob);
-    let pause = seams.pause("open");
+    let pause = failpoints.pause("open");
     std::thread::scope(|scope| {
         let reader = scope.spawn(|| mount.serves(&blob));
         pause.wait_until_reached();

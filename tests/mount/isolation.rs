@@ -139,22 +139,22 @@ fn two_writers_of_one_digest_share_nothing() {
 #[test]
 fn a_writer_may_wait_long_between_its_open_and_its_next_lookup() {
     let sandbox = Sandbox::begin();
-    let ((steered, seams), blob) = (sandbox.steered(), Blob::of("patient"));
+    let ((steered, failpoints), blob) = (sandbox.steered(), Blob::of("patient"));
     let mount = steered.mount(&[]);
     sandbox.put(&blob);
     std::thread::scope(|scope| {
-        let open = seams.pause("open");
+        let open = failpoints.pause("open");
         let writer = scope.spawn(|| mount.publish(&blob));
         open.wait_until_reached();
         // As if a slow rename had the directory locked.
-        let lookup = seams.pause("lookup");
+        let lookup = failpoints.pause("lookup");
         open.resume();
         lookup.wait_until_reached();
-        let tidying = seams.pause("notes-expired");
-        seams.set_clock_ahead(Duration::from_secs(60));
+        let tidying = failpoints.pause("notes-expired");
+        failpoints.set_clock_ahead(Duration::from_secs(60));
         tidying.wait_until_reached();
         tidying.resume();
-        seams.pause("notes-expired").wait_until_reached();
+        failpoints.pause("notes-expired").wait_until_reached();
         lookup.resume();
         writer.join().unwrap().unwrap();
     });
@@ -163,10 +163,10 @@ fn a_writer_may_wait_long_between_its_open_and_its_next_lookup() {
 #[test]
 fn a_writer_killed_inside_its_open_leaves_nothing_behind() {
     let sandbox = Sandbox::begin();
-    let ((steered, seams), blob) = (sandbox.steered(), Blob::of("kept"));
+    let ((steered, failpoints), blob) = (sandbox.steered(), Blob::of("kept"));
     let mount = steered.mount(&[]);
     sandbox.put(&blob);
-    let pause = seams.pause("open");
+    let pause = failpoints.pause("open");
     let mut writer = sandbox.spawn(sandbox.program("tee").arg(mount.object(&blob)));
     pause.wait_until_reached();
     writer.child.kill().unwrap();

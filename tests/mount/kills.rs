@@ -91,8 +91,8 @@ fn the_next_mount_replaces_a_killed_daemon_and_sweeps_after_it() {
 #[test]
 fn a_daemon_killed_inside_close_reports_no_success() {
     let sandbox = Sandbox::begin();
-    let ((steered, seams), blob) = (sandbox.steered(), Blob::seeded(1, KIB));
-    let (mut mount, pause) = (steered.mount(&[]), seams.pause("publish-prepared"));
+    let ((steered, failpoints), blob) = (sandbox.steered(), Blob::seeded(1, KIB));
+    let (mut mount, pause) = (steered.mount(&[]), failpoints.pause("publish-prepared"));
     let source = sandbox.write("source", &blob.bytes);
     let mut writer = sandbox.spawn(sandbox.program("cp").arg(source).arg(mount.object(&blob)));
     pause.wait_until_reached();

@@ -62,10 +62,10 @@ fn a_bad_mount_point_is_refused() {
 
 /// Whether a large object, once open, can be read without the daemon's help.
 fn is_passed_through(sandbox: &Sandbox, arguments: &[&str]) -> bool {
-    let ((steered, seams), blob) = (sandbox.steered(), Blob::seeded(1, MIB));
+    let ((steered, failpoints), blob) = (sandbox.steered(), Blob::seeded(1, MIB));
     let mount = steered.mount(arguments);
     sandbox.put(&blob);
-    seams.panic_at("read");
+    failpoints.panic_at("read");
     let mut file = File::open(mount.object(&blob)).unwrap();
     let _ = std::io::copy(&mut file, &mut std::io::sink());
     !mount.log().contains("panic")
@@ -82,11 +82,11 @@ fn large_objects_are_passed_through_unless_that_is_turned_off() {
 #[test]
 fn the_page_cache_is_kept_between_opens() {
     let sandbox = Sandbox::begin();
-    let ((steered, seams), blob) = (sandbox.steered(), Blob::of("cached"));
+    let ((steered, failpoints), blob) = (sandbox.steered(), Blob::of("cached"));
     let mount = steered.mount(&[]);
     sandbox.put(&blob);
     assert!(mount.serves(&blob));
-    seams.panic_at("read");
+    failpoints.panic_at("read");
     assert!(mount.serves(&blob) && !mount.log().contains("panic"));
 }
 

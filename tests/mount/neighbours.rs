@@ -36,12 +36,12 @@ fn start_sparse(sandbox: &Sandbox, mount: &Mount, name: &str) -> Process {
 #[test]
 fn those_who_wait_for_one_check_take_no_thread() {
     let test = Sandbox::begin();
-    let (sandbox, seams) = test.steered();
+    let (sandbox, failpoints) = test.steered();
     let [crowded, other, new] = [1, 2, 3].map(|seed| Blob::seeded(seed, MIB));
     [&crowded, &other].into_iter().for_each(|blob| test.put(blob));
     let mount = sandbox.mount(&[]);
     assert!(mount.object(&crowded).exists());
-    let (before, checking) = (threads(&mount), seams.pause("copy-checked"));
+    let (before, checking) = (threads(&mount), failpoints.pause("copy-checked"));
     thread::scope(|scope| {
         (0..300).for_each(|_| drop(scope.spawn(|| File::open(mount.object(&crowded)).unwrap())));
         checking.wait_until_reached();
@@ -56,10 +56,10 @@ fn those_who_wait_for_one_check_take_no_thread() {
 #[test]
 fn a_scratch_file_is_removed_or_replaced_while_its_close_is_hashing() {
     let test = Sandbox::begin();
-    let (sandbox, seams) = test.steered();
+    let (sandbox, failpoints) = test.steered();
     let mount = sandbox.mount(&[]);
     for script in ["rm large", "echo small > small; mv small large; rm large"] {
-        let hashing = seams.pause("staged-rehash");
+        let hashing = failpoints.pause("staged-rehash");
         let mut job = start_sparse(&sandbox, &mount, "staging/large");
         hashing.wait_until_reached();
         sandbox.shell(&format!("cd {:?}; {script}", mount.path("staging"))).ok();
@@ -73,14 +73,14 @@ fn a_scratch_file_is_removed_or_replaced_while_its_close_is_hashing() {
 #[test]
 fn a_rename_that_has_to_hash_keeps_no_directory_locked() {
     let test = Sandbox::begin();
-    let (sandbox, seams) = test.steered();
+    let (sandbox, failpoints) = test.steered();
     let (mount, zeros) = (sandbox.mount(&[]), Blob::of(vec![0; 20 * MIB]));
     start_sparse(&sandbox, &mount, "staging/large").wait().ok();
     let patch = File::options().write(true).open(mount.path("staging/large")).unwrap();
     patch.write_all_at(&[0], 0).unwrap();
     close(patch).unwrap();
 
-    let hashing = seams.pause("staged-rehash");
+    let hashing = failpoints.pause("staged-rehash");
     let paths = [mount.path("staging/large"), mount.object(&zeros)];
     let mut mover = sandbox.spawn(sandbox.program("mv").args(paths));
     hashing.wait_until_reached();
@@ -94,9 +94,9 @@ fn a_rename_that_has_to_hash_keeps_no_directory_locked() {
 #[test]
 fn a_job_that_is_killed_does_not_wait_for_its_verdict() {
     let test = Sandbox::begin();
-    let (sandbox, seams) = test.steered();
+    let (sandbox, failpoints) = test.steered();
     let mount = sandbox.mount(&[]);
-    let hashing = seams.pause("staged-rehash");
+    let hashing = failpoints.pause("staged-rehash");
     let mut closing = start_sparse(&sandbox, &mount, "staging/large");
     hashing.wait_until_reached();
     closing.signal(Signal::KILL);
@@ -110,7 +110,7 @@ fn a_job_that_is_killed_does_not_wait_for_its_verdict() {
     eventually("the job has its file", || writing.stdout_so_far().contains("opened"));
     let other = File::options().write(true).open(&path).unwrap();
     other.set_len(20 * MIB as u64).unwrap();
-    let hashing = seams.pause("staged-rehash");
+    let hashing = failpoints.pause("staged-rehash");
     writing.signal(Signal::TERM);
     hashing.wait_until_reached();
     eventually("the job that was writing ends", || !writing.is_running());
@@ -197,11 +197,11 @@ fn a_user_at_their_limit_leaves_a_daemon_with_few_descriptors_to_the_others() {
 #[test]
 fn a_rename_whose_caller_was_killed_leaves_the_next_file_of_that_name_alone() {
     let test = Sandbox::begin();
-    let (sandbox, seams) = test.steered();
+    let (sandbox, failpoints) = test.steered();
     let (mount, blob) = (sandbox.mount(&[]), Blob::of("first"));
     let scratch = mount.path("staging/x");
     fs::write(&scratch, &blob.bytes).unwrap();
-    let publishing = seams.pause("publish-prepared");
+    let publishing = failpoints.pause("publish-prepared");
     let mut mover = sandbox.spawn(sandbox.program("mv").args([&scratch, &mount.object(&blob)]));
     publishing.wait_until_reached();
     mover.signal(Signal::KILL);

@@ -38,10 +38,10 @@ fn a_failed_write_is_the_verdict_and_no_rejection() {
 #[test]
 fn cp_succeeds_if_another_job_publishes_between_its_look_and_its_open() {
     let test = Sandbox::begin();
-    let (sandbox, seams) = test.steered();
+    let (sandbox, failpoints) = test.steered();
     let (mount, blob) = (sandbox.mount(&[]), Blob::seeded(1, KIB));
     let source = sandbox.write("source", &blob.bytes);
-    let creating = seams.pause("create");
+    let creating = failpoints.pause("create");
     let mut cp = sandbox.spawn(sandbox.program("cp").arg(&source).arg(mount.object(&blob)));
     creating.wait_until_reached();
     test.put(&blob);
@@ -198,19 +198,19 @@ fn without_birth_times_a_new_copy_does_not_pass_for_a_checked_one() {
 #[test]
 fn a_reader_never_gets_estale() {
     let test = Sandbox::begin();
-    let (sandbox, seams) = test.steered();
+    let (sandbox, failpoints) = test.steered();
     let (mount, blobs) = (sandbox.mount(&[]), ["one", "two"].map(Blob::of));
     blobs.iter().for_each(|blob| test.put(blob));
     test.run(&["ref", "set", "r", &blobs[0].hex]).ok();
-    let first_open = seams.pause("open");
+    let first_open = failpoints.pause("open");
     let mut reader = sandbox.spawn(sandbox.program("cat").arg(mount.path("refs/r")));
     first_open.wait_until_reached();
     test.run(&["ref", "set", "r", &blobs[1].hex]).ok();
     test.run(&["rm", &blobs[0].hex]).ok();
-    let second_walk = seams.pause("readlink");
+    let second_walk = failpoints.pause("readlink");
     first_open.resume();
     second_walk.wait_until_reached();
-    let second_open = seams.pause("open");
+    let second_open = failpoints.pause("open");
     second_walk.resume();
     second_open.wait_until_reached();
     test.run(&["rm", &blobs[1].hex]).ok();
@@ -221,10 +221,10 @@ fn a_reader_never_gets_estale() {
 #[test]
 fn mv_succeeds_if_the_object_that_it_has_unlinked_is_published_again() {
     let test = Sandbox::begin();
-    let (sandbox, seams) = test.steered();
+    let (sandbox, failpoints) = test.steered();
     let (mount, blob) = (sandbox.mount(&[]), Blob::of("moved"));
     test.put(&blob);
-    let unlinked = seams.pause("object-unlinked");
+    let unlinked = failpoints.pause("object-unlinked");
     let source = test.write("source", &blob.bytes);
     let mut mv = test.spawn(test.program("mv").args([&source, &mount.object(&blob)]));
     unlinked.wait_until_reached();

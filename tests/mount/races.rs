@@ -138,9 +138,9 @@ fn racing_writers_renamers_and_removers_never_disturb_readers() {
 #[test]
 fn a_slow_publication_keeps_nobody_waiting() {
     let sandbox = Sandbox::begin();
-    let (steered, seams) = sandbox.steered();
+    let (steered, failpoints) = sandbox.steered();
     let (mount, [slow, other]) = (steered.mount(&[]), ["slow", "other"].map(Blob::of));
-    let pause = seams.pause("publish-prepared");
+    let pause = failpoints.pause("publish-prepared");
     thread::scope(|scope| {
         let writer = scope.spawn(|| mount.publish(&slow));
         pause.wait_until_reached();
@@ -156,11 +156,11 @@ fn a_slow_publication_keeps_nobody_waiting() {
 #[test]
 fn close_publishes_before_the_release_arrives() {
     let sandbox = Sandbox::begin();
-    let (steered, seams) = sandbox.steered();
+    let (steered, failpoints) = sandbox.steered();
     let (mount, blob) = (steered.mount(&[]), Blob::of("early"));
     let mut file = File::create(mount.object(&blob)).unwrap();
     file.write_all(&blob.bytes).unwrap();
-    let pause = seams.pause("release");
+    let pause = failpoints.pause("release");
     close(file).unwrap();
     pause.wait_until_reached();
     assert_eq!(sandbox.run(&["get", &blob.hex]).ok().bytes, blob.bytes);

@@ -66,15 +66,15 @@ fn a_scratch_file_answers_for_its_current_bytes() {
 #[test]
 fn close_does_the_slow_work_that_rename_would_do_under_the_directorys_lock() {
     let sandbox = Sandbox::begin();
-    let ((steered, seams), blob) = (sandbox.steered(), Blob::seeded(1, MIB));
+    let ((steered, failpoints), blob) = (sandbox.steered(), Blob::seeded(1, MIB));
     let mount = steered.mount(&[]);
     let mut file = File::create(mount.path("staging/large")).unwrap();
     file.write_all(&blob.bytes).unwrap();
     let staged_syncs = || {
-        let log = seams.disk_log();
+        let log = failpoints.disk_log();
         log.iter().filter(|line| line.starts_with("sync") && line.contains("staging/")).count()
     };
-    seams.watch_disk();
+    failpoints.watch_disk();
     close(file).unwrap();
     assert_eq!(staged_syncs(), 1);
     fs::rename(mount.path("staging/large"), mount.object(&blob)).unwrap();
@@ -84,7 +84,7 @@ fn close_does_the_slow_work_that_rename_would_do_under_the_directorys_lock() {
 #[test]
 fn scratch_files_go_after_an_hour_closed_and_untouched_or_at_unmount() {
     let sandbox = Sandbox::begin();
-    let (steered, seams) = sandbox.steered();
+    let (steered, failpoints) = sandbox.steered();
     let mount = steered.mount(&[]);
     let staging = mount.path("staging");
     for name in ["idle", "open", "touched"] {
@@ -97,9 +97,9 @@ fn scratch_files_go_after_an_hour_closed_and_untouched_or_at_unmount() {
         open.flatten().flat_map(|fd| fs::read_link(fd.path())).all(|path| !staged.contains(&path))
     });
     let open = File::open(staging.join("open")).unwrap();
-    seams.set_clock_ahead(Duration::from_secs(50 * 60));
+    failpoints.set_clock_ahead(Duration::from_secs(50 * 60));
     fs::write(staging.join("touched"), "again").unwrap();
-    seams.set_clock_ahead(Duration::from_secs(61 * 60));
+    failpoints.set_clock_ahead(Duration::from_secs(61 * 60));
     eventually("the idle file goes", || sandbox.staged_files().len() == 2);
     assert_eq!(names(&staging), ["open", "touched"]);
     drop(open);

@@ -65,9 +65,9 @@ fn a_cache_that_is_full_or_out_of_reach_is_only_a_warning() {
 #[test]
 fn a_signal_still_ends_it_once_the_command_has() {
     let test = Sandbox::begin();
-    let (host, seams) = test.steered();
+    let (host, failpoints) = test.steered();
     test.write("deps/file", "x");
-    let saving = seams.pause("member-opened");
+    let saving = failpoints.pause("member-opened");
     let mut cached = host.start(&["cached", "key", "deps", "--", "true"]);
     saving.wait_until_reached();
     cached.signal(rustix::process::Signal::TERM);

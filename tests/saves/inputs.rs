@@ -154,7 +154,7 @@ fn a_job_waits_for_the_one_that_is_making_its_key() {
     let test = Sandbox::begin();
     let origin = Checkout::new(&test, "out", "");
     let cached = "exec digestfs cached key- out -- sh -ec 'echo ran; mkdir out; test -z \"$gate\" || cat $gate'";
-    let ((host, seams), mount) = (test.steered(), test.mount(&[]));
+    let ((host, failpoints), mount) = (test.steered(), test.mount(&[]));
     for (round, (store, due)) in
         [(&host.store, ""), (&mount.root, ""), (&host.store, "ran\n")].into_iter().enumerate()
     {
@@ -164,11 +164,11 @@ fn a_job_waits_for_the_one_that_is_making_its_key() {
         let job = || origin.clone_at(&format!("r{round}")).on(&host.with_store(store));
         let mut maker = job().start(&format!("gate=../gate{round} {cached}"));
         crate::support::eventually("the first job runs", || maker.stdout_so_far() == "ran\n");
-        let awaited = seams.pause("key-awaited");
+        let awaited = failpoints.pause("key-awaited");
         let mut waiter = job().start(cached);
         awaited.wait_until_reached();
         if !due.is_empty() {
-            seams.set_clock_ahead(std::time::Duration::from_secs(601));
+            failpoints.set_clock_ahead(std::time::Duration::from_secs(601));
             awaited.resume();
             assert_eq!(waiter.wait().ok().stdout, due);
             origin.shell(&format!(": > ../gate{round}")).ok();

@@ -39,11 +39,11 @@ fn check_answers_as_a_restore_would_and_writes_nothing() {
 #[test]
 fn keys_are_listed_until_they_expire_or_lose_their_save() {
     let test = Sandbox::begin();
-    let (host, seams) = test.steered();
+    let (host, failpoints) = test.steered();
     for (key, ttl) in [("b \"ü\"", "30d"), ("a/brief", "1h"), ("a/long", "30d")] {
         save_marked(&host, key, &["--ttl", ttl]).ok();
     }
-    seams.set_clock_ahead(Duration::from_secs(7200));
+    failpoints.set_clock_ahead(Duration::from_secs(7200));
     assert_eq!(restore_mark(&host, "a/brief", &["a/"]), (1, "a/long".into()));
     let listed = host.run(&["key", "ls", "--json"]).ok().json();
     let [used, idle] = &listed.as_array().unwrap()[..] else { panic!("{listed}") };
@@ -68,9 +68,9 @@ fn keys_are_listed_until_they_expire_or_lose_their_save() {
 #[test]
 fn of_two_saves_if_absent_only_one_counts() {
     let test = Sandbox::begin();
-    let (host, seams) = test.steered();
+    let (host, failpoints) = test.steered();
     test.write("slow/mark", "slow");
-    let checked = seams.pause("name-checked");
+    let checked = failpoints.pause("name-checked");
     let mut slow = host.start(&["save", "key", "slow", "--if-absent"]);
     checked.wait_until_reached();
     save_marked(&test, "key", &["--if-absent"]).ok();
@@ -103,4 +103,23 @@ fn a_key_is_any_text_within_its_limits() {
     {
         save_marked(&test, key, &[]).exits(2).says(cause);
     }
+}
+
+#[test]
+fn a_save_a_restore_by_prefix_and_a_push_read_no_more_records_among_many_keys() {
+    let (test, server) = (Sandbox::begin(), crate::servers::HttpCache::start());
+    let (host, failpoints) = super::join(&test, &server.url()).steered();
+    host.configure("sync", "false");
+    host.write("out/file", "built");
+    let reads_among = |keys: std::ops::Range<u32>| {
+        keys.clone()
+            .for_each(|number| drop(host.run(&["save", &format!("k/{number}"), "out"]).ok()));
+        failpoints.watch_disk();
+        let script = "digestfs restore none out --fallback k/ --allow-miss; digestfs push";
+        host.shell(&format!("digestfs save --no-wait k/last{} out; {script}", keys.end)).ok();
+        failpoints.heal_disk();
+        failpoints.disk_log().iter().filter(|line| line.contains("/saves/")).count()
+    };
+    let (few, many) = (reads_among(0..20), reads_among(20..60));
+    assert!(few > 0 && many <= few, "{few}, and then {many}");
 }

@@ -34,8 +34,8 @@ fn contents(job: &Checkout, path: &str) -> String {
 }
 
 fn kill_at(job: &Checkout, step: &str, script: &str) {
-    let (host, seams) = job.host.steered();
-    let pause = seams.pause(step);
+    let (host, failpoints) = job.host.steered();
+    let pause = failpoints.pause(step);
     let mut restore = job.on(&host).start(&format!("exec {script}"));
     pause.wait_until_reached();
     restore.signal(Signal::TERM);
@@ -97,11 +97,11 @@ fn of_two_restores_of_one_path_the_second_waits() {
     {
         // Without one, only the stages keep them apart.
         job.shell(&format!("{is_checkout} || rm -rf .git")).ok();
-        let (host, seams) = test.steered();
-        let pause = seams.pause(step);
+        let (host, failpoints) = test.steered();
+        let pause = failpoints.pause(step);
         let mut first = job.on(&host).start("digestfs restore old a/out b/out --exact");
         pause.wait_until_reached();
-        let awaited = seams.pause("job-awaited");
+        let awaited = failpoints.pause("job-awaited");
         let mut second = job.on(&host).start("digestfs restore new b/out a/out --exact");
         eventually("it waits or ends", || awaited.is_reached() || !second.is_running());
         drop((awaited, pause));
@@ -142,9 +142,9 @@ fn cached_never_runs_its_command_on_part_of_a_restore() {
     assert_eq!(origin.clone_at("one").words(&format!("{cached}; ls out")), "1 2 3 4 5 a-stamp");
 
     // A merge that fails midway cannot be undone.
-    let (host, seams) = test.steered();
+    let (host, failpoints) = test.steered();
     let job = origin.clone_at("one").on(&host);
-    let pause = seams.pause("extras-removed");
+    let pause = failpoints.pause("extras-removed");
     let mut merging = job.start(&format!("mkdir out; {} ", cached.replace(" -- ", " --merge -- ")));
     pause.wait_until_reached();
     job.shell("mkdir -p out/3/in-the-way").ok();
@@ -156,9 +156,9 @@ fn cached_never_runs_its_command_on_part_of_a_restore() {
 #[test]
 fn a_save_and_a_restore_in_one_checkout_take_turns() {
     let test = Sandbox::begin();
-    let (host, seams) = test.steered();
+    let (host, failpoints) = test.steered();
     let job = project(&test).on(&host);
-    let (scanned, awaited) = (seams.pause("paths-scanned"), seams.pause("job-awaited"));
+    let (scanned, awaited) = (failpoints.pause("paths-scanned"), failpoints.pause("job-awaited"));
     let mut save = job.start(&format!("digestfs save again {PATHS}"));
     scanned.wait_until_reached();
     let mut restore = job.start(&format!("digestfs restore old {PATHS}"));

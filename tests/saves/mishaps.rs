@@ -8,12 +8,12 @@ use crate::support::{Blob, MIB, Sandbox, eventually};
 #[test]
 fn a_file_that_changes_is_read_again() {
     let test = Sandbox::begin();
-    let (host, seams) = test.steered();
+    let (host, failpoints) = test.steered();
     // The last keeps its size and its time, and the others cross the size for packs of their own.
     for (before, after) in [(10, 3 * MIB), (3 * MIB, 10), (10, 10)] {
         test.write("work/file", Blob::seeded(1, before).bytes);
         test.shell("touch -d 2020-01-01 work/file").ok();
-        let opened = seams.pause("member-opened");
+        let opened = failpoints.pause("member-opened");
         let mut save = host.start(&["save", "key", "work"]);
         opened.wait_until_reached();
         test.write("work/file", Blob::seeded(2, after).bytes);
@@ -32,9 +32,9 @@ fn a_file_that_changes_is_read_again() {
 #[test]
 fn a_file_that_never_stops_changing_fails_the_save() {
     let test = Sandbox::begin();
-    let (host, seams) = test.steered();
+    let (host, failpoints) = test.steered();
     test.write("work/log", "");
-    let mut opened = seams.pause("member-opened");
+    let mut opened = failpoints.pause("member-opened");
     let mut save = host.start(&["save", "key", "work"]);
     for number in 0.. {
         eventually("it reads or gives up", || opened.is_reached() || !save.is_running());
@@ -51,9 +51,9 @@ fn a_file_that_never_stops_changing_fails_the_save() {
 #[test]
 fn a_file_that_vanishes_is_skipped() {
     let test = Sandbox::begin();
-    let (host, seams) = test.steered();
+    let (host, failpoints) = test.steered();
     test.shell("mkdir work; echo a > work/a; echo b > work/b; echo c > work/c").ok();
-    let opened = seams.pause("member-opened");
+    let opened = failpoints.pause("member-opened");
     let mut save = host.start(&["save", "key", "work"]);
     opened.wait_until_reached();
     fs::remove_file(test.path("work/b")).unwrap();
@@ -66,14 +66,14 @@ fn a_file_that_vanishes_is_skipped() {
 fn no_collector_takes_a_part_of_a_save_or_restore_in_progress() {
     let test = Sandbox::begin();
     lay_out(&test);
-    let (host, seams) = test.steered();
+    let (host, failpoints) = test.steered();
     let mount = host.mount(&[]);
     for host in [&host, &host.with_store(&mount.root)] {
         for (point, command) in [
             ("name-checked", ["save", "key", "work"]),
             ("save-checked", ["restore", "key", "copy"]),
         ] {
-            let pause = seams.pause(point);
+            let pause = failpoints.pause(point);
             let mut job = host.start(&command);
             pause.wait_until_reached();
             let report = test.run(&["gc", "--max-size", "1", "--json"]).ok().json();
@@ -88,9 +88,9 @@ fn no_collector_takes_a_part_of_a_save_or_restore_in_progress() {
 #[test]
 fn what_changes_its_kind_during_a_save_is_skipped_and_no_symlink_is_followed() {
     let test = Sandbox::begin();
-    let (host, seams) = test.steered();
+    let (host, failpoints) = test.steered();
     test.shell("mkdir -p work/dir outside; echo in | tee work/dir/file work/file > work/kept; echo out > outside/file").ok();
-    let scanned = seams.pause("paths-scanned");
+    let scanned = failpoints.pause("paths-scanned");
     let mut save = host.start(&["save", "key", "work"]);
     scanned.wait_until_reached();
     test.shell("rm -r work/dir work/file; ln -s ../outside work/dir; mkdir work/file").ok();

@@ -71,8 +71,8 @@ fn play(test: &Sandbox, seed: u64) {
         ));
         job.shell("tick").ok();
         if action == 9 {
-            let (host, seams) = host.steered();
-            let pause = seams.pause(point);
+            let (host, failpoints) = host.steered();
+            let pause = failpoints.pause(point);
             let mut restore = job.on(&host).start(&script);
             eventually("it pauses or ends", || pause.is_reached() || !restore.is_running());
             if pause.is_reached() {

@@ -13,7 +13,7 @@ fn share(sandbox: &Sandbox, remote: &str) {
     let first = join(sandbox, remote);
     let saved = first.run(&["save", "npm/main/1", "work"]).ok().stdout;
     assert_eq!(first.status()["upload_queue"], 0);
-    let (second, seams) = join(sandbox, remote).steered();
+    let (second, failpoints) = join(sandbox, remote).steered();
     assert_eq!(
         second.run(&["restore", "npm/x", "copy", "--fallback", "npm/main/"]).exits(1).stdout,
         saved
@@ -23,7 +23,7 @@ fn share(sandbox: &Sandbox, remote: &str) {
     let sent = |host: &Sandbox| host.status()["uploaded"].as_u64().unwrap();
     second.run(&["save", "npm/main/2", "work"]).ok();
     assert_eq!(sent(&second), 2, "more than the manifest and the key went up");
-    seams.set_clock_ahead(Duration::from_secs(3 * 24 * 3600));
+    failpoints.set_clock_ahead(Duration::from_secs(3 * 24 * 3600));
     second.run(&["save", "npm/main/3", "work"]).ok();
     assert_eq!(sent(&second), 2 + sent(&first));
 }
@@ -145,13 +145,14 @@ fn the_parts_of_a_queued_save_are_evicted_last() {
 #[test]
 fn another_hosts_newer_save_shows_at_once_by_prefix_and_within_a_minute_by_key() {
     let (test, server) = (Sandbox::begin(), HttpCache::start());
-    let ((one, seams), other) = (join(&test, &server.url()).steered(), join(&test, &server.url()));
+    let ((one, failpoints), other) =
+        (join(&test, &server.url()).steered(), join(&test, &server.url()));
     save_marked(&one, "a/1", &[]).ok();
     save_marked(&other, "a/2", &["--ttl", "1h"]).ok();
     assert_eq!(restore_mark(&one, "none", &["a/"]), (1, "a/2".into()));
     test.write("again/file", "again");
     other.run(&["save", "a/1", "again"]).ok();
-    seams.set_clock_ahead(Duration::from_secs(7200));
+    failpoints.set_clock_ahead(Duration::from_secs(7200));
     one.shell("digestfs restore a/1 copy; diff -r again copy").ok();
     assert_eq!(restore_mark(&one, "a/2", &[]), (1, "".into()));
 }
@@ -162,8 +163,8 @@ fn a_load_from_the_remote_never_undoes_a_local_save() {
     test.write("theirs/mark", "theirs");
     join(&test, &server.url()).run(&["save", "key", "theirs"]).ok();
     let host = join(&test, &server.url());
-    let (steered, seams) = host.steered();
-    let loaded = seams.pause("name-loaded");
+    let (steered, failpoints) = host.steered();
+    let loaded = failpoints.pause("name-loaded");
     let mut restore = steered.start(&["restore", "key", "copy"]);
     loaded.wait_until_reached();
     save_marked(&host, "key", &["--no-wait"]).ok();

@@ -50,8 +50,8 @@ fn the_bytes_of_sources_are_not_kept() {
 fn a_source_that_is_edited_during_the_restore_keeps_its_new_time() {
     let test = Sandbox::begin();
     test.shell("mkdir src out; echo 1 > src/a; touch -d 2010-01-01 src/a; touch -d 2011-01-01 out/app; digestfs save key out --sources src").ok();
-    let (host, seams) = test.steered();
-    let checked = seams.pause("save-checked");
+    let (host, failpoints) = test.steered();
+    let checked = failpoints.pause("save-checked");
     let mut restore = host.start(&["restore", "key", "out", "--sources", "src"]);
     checked.wait_until_reached();
     test.write("src/a", "2\n");

@@ -80,8 +80,8 @@ fn a_second_restore_does_not_undo_the_first() {
 
     // Nor if they run at once.
     for point in ["save-checked", "outputs-committed"] {
-        let (job, (host, seams)) = (origin.clone_at("two"), test.steered());
-        let (pause, awaited) = (seams.pause(point), seams.pause("job-awaited"));
+        let (job, (host, failpoints)) = (origin.clone_at("two"), test.steered());
+        let (pause, awaited) = (failpoints.pause(point), failpoints.pause("job-awaited"));
         let mut first = job.on(&host).start(&new);
         pause.wait_until_reached();
         let mut second = job.on(&host).start(&old);

@@ -55,10 +55,11 @@ fn another_host_reads_it_by_its_digest_alone() {
 fn without_a_part_it_is_no_tree() {
     let test = Sandbox::begin();
     let tree = save(&test);
-    test.damage(&objects(&test)[0]);
-    assert!(!test.mount(&[]).path(&tree).exists());
-    test.run(&["has", &tree]).exits(1);
+    let part = objects(&test).remove(0);
+    test.damage(&part);
     test.run(&["get", &tree, "copy"]).exits(1);
+    assert!(!test.object_file(&part).exists() && !test.mount(&[]).path(&tree).exists());
+    test.run(&["has", &tree]).exits(1);
 }
 
 #[test]

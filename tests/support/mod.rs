@@ -2,19 +2,19 @@
 
 #![allow(dead_code, unused_imports, reason = "each test crate uses a part")]
 
+mod failpoints;
 mod mount;
 mod process;
 mod sandbox;
-mod seams;
 mod server;
 
 use std::io;
 use std::time::{Duration, Instant};
 
+pub use failpoints::{Failpoints, Pause};
 pub use mount::{Crashes, Mount};
 pub use process::{Outcome, Process, Relative};
 pub use sandbox::{Sandbox, Test};
-pub use seams::{Pause, Seams};
 pub use server::{Answer, Client, Server};
 
 pub const BINARY: &str = env!("CARGO_BIN_EXE_digestfs");

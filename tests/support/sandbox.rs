@@ -187,11 +187,19 @@ impl Sandbox {
     /// Stores a directory, and gives its ID. It leaves the upload queued.
     #[track_caller]
     pub fn put_tree(&self, directory: impl AsRef<Path>) -> String {
-        let stored = self
-            .run(&["put", "--no-wait", "--json", directory.as_ref().to_str().unwrap()])
+        self.run(&["put", "--no-wait", directory.as_ref().to_str().unwrap()])
             .ok()
-            .json();
-        stored[0]["id"].as_str().unwrap().to_owned()
+            .stdout
+            .trim_start_matches('\\')[..70]
+            .into()
+    }
+
+    /// As [`Self::put_tree`], so that each member goes up under its own key too.
+    #[track_caller]
+    pub fn put_loose_tree(&self, directory: impl AsRef<Path>) -> String {
+        self.run(&["put", "--no-wait", "--loose", directory.as_ref().to_str().unwrap()]).ok().stdout
+            [..70]
+            .into()
     }
 
     /// Marks the queued objects as a build tool's outputs are, which may be evicted while they wait.

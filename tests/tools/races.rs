@@ -47,8 +47,8 @@ fn a_get_saves_a_body_that_eviction_has_chosen() {
     let blob = Blob::seeded(1, 64 * MIB);
     server.put("/keys/a/b", &blob.bytes).is(200);
     sandbox.configure("max-size", "1M");
-    let (collector, seams) = sandbox.steered();
-    let chosen = seams.pause("victim-chosen");
+    let (collector, failpoints) = sandbox.steered();
+    let chosen = failpoints.pause("victim-chosen");
     let mut gc = collector.start(&["gc"]);
     chosen.wait_until_reached();
     let (mut stream, mut first) = (server.begin("GET", "/keys/a/b"), [0; 1]);
@@ -92,10 +92,10 @@ fn the_limit_holds_and_no_byte_is_wrong_while_every_route_writes() {
 #[test]
 fn a_crowd_of_writers_shares_its_syncs_and_a_kill_loses_no_success() {
     let sandbox = Sandbox::begin();
-    let (steered, seams) = sandbox.steered();
+    let (steered, failpoints) = sandbox.steered();
     let server = steered.serve(&[]);
     let client = &*server;
-    seams.watch_disk();
+    failpoints.watch_disk();
     scope(|scope| {
         for writer in 0..32 {
             scope.spawn(move || {
@@ -107,7 +107,7 @@ fn a_crowd_of_writers_shares_its_syncs_and_a_kill_loses_no_success() {
     });
     server.process.signal(Signal::KILL);
     // Alone, each has four: the body, the key, and the directory of either.
-    let syncs = seams.disk_log().iter().filter(|line| line.starts_with("sync")).count();
+    let syncs = failpoints.disk_log().iter().filter(|line| line.starts_with("sync")).count();
     assert!((1..256 * 4).contains(&syncs), "{syncs}");
     let server = sandbox.serve(&[]);
     for n in 0..256 {
@@ -118,16 +118,16 @@ fn a_crowd_of_writers_shares_its_syncs_and_a_kill_loses_no_success() {
 #[test]
 fn a_disk_that_fails_at_any_step_of_a_put_leaves_the_old_body_or_the_new() {
     let sandbox = Sandbox::begin();
-    let (steered, seams) = sandbox.steered();
-    seams.set_background(false);
+    let (steered, failpoints) = sandbox.steered();
+    failpoints.set_background(false);
     let server = steered.serve(&[]);
     for nth in 1.. {
         let (old, new) = (format!("old {nth}"), format!("new {nth}"));
         server.put("/keys/a/b", &old).is(200);
-        seams.fail_disk(nth, libc::EIO, "once");
+        failpoints.fail_disk(nth, libc::EIO, "once");
         let is_stored = server.put("/keys/a/b", &new).status == 200;
-        let steps = seams.disk_log().len();
-        seams.heal_disk();
+        let steps = failpoints.disk_log().len();
+        failpoints.heal_disk();
         let found = server.get("/keys/a/b").unwrap();
         assert!(found == new.as_bytes() || (!is_stored && found == old.as_bytes()), "step {nth}");
         if steps < nth {

@@ -71,8 +71,8 @@ fn env_prefers_a_server_that_writes_and_otherwise_lets_no_tool_write() {
 #[test]
 fn env_waits_for_a_server_that_is_just_starting() {
     let sandbox = Sandbox::begin();
-    let (steered, seams) = sandbox.steered();
-    let pause = seams.pause("no-server-yet");
+    let (steered, failpoints) = sandbox.steered();
+    let pause = failpoints.pause("no-server-yet");
     let mut env = steered.start(&["env", "turbo"]);
     pause.wait_until_reached();
     let server = sandbox.serve(&[]);

@@ -94,8 +94,8 @@ fn using_one_file_counts_as_using_the_whole_tree() {
     let (used, unused) = (Tree::sample(), Tree::grid(2, 2));
     let id = used.put(&sandbox);
     unused.put(&sandbox);
-    let (later, seams) = sandbox.steered();
-    seams.set_clock_ahead(Duration::from_secs(10 * 24 * 3600));
+    let (later, failpoints) = sandbox.steered();
+    failpoints.set_clock_ahead(Duration::from_secs(10 * 24 * 3600));
     let mount = later.mount(&[]);
     fs::read(mount.path(&id).join("hello")).unwrap();
     mount.unmount();

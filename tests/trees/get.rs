@@ -11,10 +11,10 @@ use crate::support::{Blob, MIB, Sandbox};
 #[test]
 fn the_copy_appears_whole_though_a_collector_runs() {
     let sandbox = Sandbox::begin();
-    let ((steered, seams), tree) = (sandbox.steered(), Tree::grid(3, 5));
+    let ((steered, failpoints), tree) = (sandbox.steered(), Tree::grid(3, 5));
     let id = tree.put(&sandbox);
     fs::create_dir(sandbox.path("out")).unwrap();
-    let pause = seams.pause("member-copied");
+    let pause = failpoints.pause("member-copied");
     let mut get = steered.start(&["get", &id, "out/copy"]);
     pause.wait_until_reached();
     assert!(!sandbox.path("out/copy").exists());
@@ -103,9 +103,9 @@ fn symlinks_lead_no_write_outside() {
 #[test]
 fn a_symlink_that_takes_the_destination_meanwhile_is_not_followed() {
     let sandbox = Sandbox::begin();
-    let (steered, seams) = sandbox.steered();
+    let (steered, failpoints) = sandbox.steered();
     let (id, outside) = (Tree::sample().put(&sandbox), Tree::default().lay_out(&sandbox));
-    let pause = seams.pause("member-copied");
+    let pause = failpoints.pause("member-copied");
     let mut get = steered.start(&["get", &id, "copy"]);
     pause.wait_until_reached();
     symlink(&outside, sandbox.path("copy")).unwrap();

@@ -41,7 +41,7 @@ fn a_tree_mount_holds_its_tree_until_it_ends_or_dies() {
 #[test]
 fn a_pin_holds_its_tree_until_it_is_removed_or_expires() {
     let sandbox = Sandbox::begin();
-    let ((steered, seams), tree) = (sandbox.steered(), Tree::grid(3, 3));
+    let ((steered, failpoints), tree) = (sandbox.steered(), Tree::grid(3, 3));
     steered.run(&["pin", "tools", &tree.put(&steered)]).ok();
     tree.assert_survives_gc(&steered);
     steered.run(&["rm", &Blob::of("2 2").hex]).exits(1).says("tools");
@@ -50,7 +50,7 @@ fn a_pin_holds_its_tree_until_it_is_removed_or_expires() {
 
     steered.run(&["pin", "lease", &tree.put(&steered), "--ttl", "1h"]).ok();
     tree.assert_survives_gc(&steered);
-    seams.set_clock_ahead(Duration::from_secs(2 * 3600));
+    failpoints.set_clock_ahead(Duration::from_secs(2 * 3600));
     tree.assert_collectable(&steered);
 }
 

@@ -109,10 +109,10 @@ fn both_kinds_of_mount_agree_on_a_real_toolchain_which_runs() {
 #[ignore = "needs root, Linux 6.5 and fsck.erofs"]
 fn fsck_accepts_the_images() {
     let test = Sandbox::begin();
-    let (sandbox, seams) = test.steered();
+    let (sandbox, failpoints) = test.steered();
     let device = sandbox.write("device", "");
     for tree in [Tree::default(), Tree::seeded(1), Tree::seeded(2), awkward_tree()] {
-        let (id, pause) = (tree.put(&sandbox), seams.pause("image-written"));
+        let (id, pause) = (tree.put(&sandbox), failpoints.pause("image-written"));
         let mut mounting = sandbox.start(&[
             "mount",
             &text(sandbox.fresh_path("kernel")),
@@ -140,10 +140,10 @@ fn fsck_accepts_the_images() {
 #[ignore = "needs root, Linux 6.5 and loop devices"]
 fn it_is_held_for_as_long_as_it_is_mounted_anywhere() {
     let test = Sandbox::begin();
-    let (sandbox, seams) = test.steered();
+    let (sandbox, failpoints) = test.steered();
     for by_loop_devices in [false, true] {
         if by_loop_devices {
-            seams.forbid_file_images();
+            failpoints.forbid_file_images();
         }
         let id = Tree::sample().put(&sandbox);
         let root = mount(&sandbox, &id, &[]);
@@ -210,13 +210,16 @@ fn a_running_daemon_evicts_around_it_and_takes_it_after_a_plain_umount() {
 #[ignore = "needs root and Linux 6.5"]
 fn each_copy_is_hashed_once_and_a_damaged_one_never_shows() {
     let test = Sandbox::begin();
-    let (sandbox, seams) = test.steered();
+    let (sandbox, failpoints) = test.steered();
     let (tree, member) = (Tree::grid(2, 10), Blob::of("1 5"));
     let id = tree.put(&sandbox);
     let is_read_by_a_mount = |id: &str| {
-        seams.watch_disk();
+        failpoints.watch_disk();
         mount(&sandbox, id, &[]);
-        seams.disk_log().iter().any(|line| line.starts_with("read") && line.contains(&member.hex))
+        failpoints
+            .disk_log()
+            .iter()
+            .any(|line| line.starts_with("read") && line.contains(&member.hex))
     };
     assert!(is_read_by_a_mount(&id) && !is_read_by_a_mount(&id));
     assert!(!is_read_by_a_mount(&Tree::grid(3, 10).put(&sandbox)));
@@ -300,8 +303,8 @@ fn no_new_mount_serves_a_copy_that_verify_has_found_damaged() {
 #[ignore = "needs root and Linux 6.5"]
 fn a_tree_that_loses_its_root_just_before_its_anchor_is_not_mounted() {
     let test = Sandbox::begin();
-    let (sandbox, seams) = test.steered();
-    let (id, pause) = (Tree::sample().put(&sandbox), seams.pause("tree-checked"));
+    let (sandbox, failpoints) = test.steered();
+    let (id, pause) = (Tree::sample().put(&sandbox), failpoints.pause("tree-checked"));
     let mut mounting = sandbox.start(&["mount", "mnt", "--kernel", "--tree", &id]);
     pause.wait_until_reached();
     sandbox.damage(&id["trees/".len()..]);
@@ -327,10 +330,10 @@ fn mounting_again_and_again_leaves_one_anchor() {
 #[ignore = "needs root and Linux 6.5"]
 fn a_mount_that_is_killed_halfway_leaves_nothing() {
     let test = Sandbox::begin();
-    let (sandbox, seams) = test.steered();
+    let (sandbox, failpoints) = test.steered();
     for point in ["image-written", "overlay-made"] {
         let (id, root, pause) =
-            (Tree::sample().put(&sandbox), sandbox.path("mnt"), seams.pause(point));
+            (Tree::sample().put(&sandbox), sandbox.path("mnt"), failpoints.pause(point));
         let mounting = sandbox.start(&["mount", &text(&root), "--kernel", "--tree", &id]);
         pause.wait_until_reached();
         assert!(!is_mounted(&root) && is_kept(&test, &id));

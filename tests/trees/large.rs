@@ -10,9 +10,9 @@ fn a_large_directory_is_decoded_once_for_all_who_look_into_it() {
     let test = Sandbox::begin();
     let root = message((0..40_000).map(|number| symlink(format!("{number:05}"), "target")));
     test.put(&root);
-    let (sandbox, seams) = test.steered();
+    let (sandbox, failpoints) = test.steered();
     let mount = sandbox.mount(&["--tree", &tree_id(&root)]);
-    seams.watch_disk();
+    failpoints.watch_disk();
     thread::scope(|scope| {
         for number in 0..16 {
             let link = mount.path(format!("{:05}", number * 2000));
@@ -20,5 +20,5 @@ fn a_large_directory_is_decoded_once_for_all_who_look_into_it() {
         }
     });
     let is_read = |line: &&String| line.starts_with("read") && line.contains(&root.hex);
-    assert_eq!(seams.disk_log().iter().filter(is_read).count(), 1);
+    assert_eq!(failpoints.disk_log().iter().filter(is_read).count(), 1);
 }

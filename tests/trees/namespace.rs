@@ -93,12 +93,12 @@ fn identical_subtrees_are_distinct_directories() {
 #[test]
 fn listings_bring_attributes_with_them() {
     let sandbox = Sandbox::begin();
-    let ((steered, seams), id) = (sandbox.steered(), Tree::grid(1, 300).put(&sandbox));
+    let ((steered, failpoints), id) = (sandbox.steered(), Tree::grid(1, 300).put(&sandbox));
     let (whole, single) = (steered.mount(&[]), steered.mount(&["--tree", &id]));
     for root in [whole.path(&id), single.root.clone()] {
         let entries = Vec::from_iter(fs::read_dir(root.join("d0")).unwrap().map(Result::unwrap));
         assert_eq!(entries.len(), 300);
-        let pauses = ["lookup", "getattr"].map(|operation| seams.pause(operation));
+        let pauses = ["lookup", "getattr"].map(|operation| failpoints.pause(operation));
         let statting = std::thread::spawn(move || {
             entries.iter().for_each(|entry| assert!(entry.metadata().unwrap().len() >= 3))
         });

@@ -28,11 +28,8 @@ fn put_preserved(sandbox: &Sandbox, path: &str) -> String {
 fn mounts_show_them_and_get_restores_them() {
     let test = Sandbox::begin();
     lay_out(&test);
-    let (plain, format) =
-        (test.put_tree("work"), || fs::read_to_string(test.store.join("format")).unwrap());
-    assert_eq!(format(), "1\n");
+    let plain = test.put_tree("work");
     let (tree, due) = (put_preserved(&test, "work"), test.describe("work"));
-    assert_eq!(format(), "2\n");
     assert_ne!(tree, plain);
     let (whole, alone) = (test.mount(&[]), test.mount(&["--tree", &tree]));
     // Before any listing, so that it is a lookup's answer.
@@ -72,7 +69,6 @@ fn a_pin_protects_all_of_it_even_if_it_was_written_by_hand() {
     )]);
     [&file, &root].into_iter().for_each(|blob| test.put(blob));
     test.run(&["pin", "kept", &wire::tree_id(&root)]).ok();
-    assert_eq!(fs::read_to_string(test.store.join("format")).unwrap(), "2\n");
     collect_all(&test);
     test.run(&["get", "pins/kept", "copy"]).ok();
     assert_eq!(fs::metadata(test.path("copy/a")).unwrap().mode() & 0o7777, 0o755);

@@ -51,14 +51,14 @@ fn a_device_is_an_error_that_names_it() {
 fn members_are_synced_in_batches_and_the_root_is_published_last() {
     let sandbox = Sandbox::begin();
     sandbox.configure("sync", "true");
-    let ((steered, seams), tree) = (sandbox.steered(), Tree::grid(4, 50));
-    seams.watch_disk();
+    let ((steered, failpoints), tree) = (sandbox.steered(), Tree::grid(4, 50));
+    failpoints.watch_disk();
     tree.put(&steered);
 
     let published = sandbox.events_of("published");
     assert_eq!(published.len(), tree.members().len());
     assert_eq!(published.last().unwrap()["digest"], tree.message().hex);
-    let log = seams.disk_log();
+    let log = failpoints.disk_log();
     let positions =
         |verb: &str| Vec::from_iter((0..log.len()).filter(|&at| log[at].starts_with(verb)));
     let (syncs, renames) = (positions("sync"), positions("rename"));
@@ -74,11 +74,11 @@ fn what_is_stored_already_is_not_written_again() {
     tree.put(&sandbox);
     tree.0.insert("new".into(), file("new"));
 
-    let (steered, seams) = sandbox.steered();
-    seams.watch_disk();
+    let (steered, failpoints) = sandbox.steered();
+    failpoints.watch_disk();
     tree.put(&steered);
     let is_staging = |line: &&String| line.starts_with("write") && !line.contains("claim");
-    let log = seams.disk_log();
+    let log = failpoints.disk_log();
     let writes =
         Vec::from_iter(log.iter().filter(is_staging).filter(|line| line.contains("staging")));
     assert_eq!(writes.len(), 2, "only the new file and the root are new: {writes:?}");
@@ -98,13 +98,13 @@ fn putting_again_mends_a_damaged_member() {
 fn a_file_that_changes_while_it_is_read_fails_the_put() {
     for size in [KIB, 2 * MIB] {
         let sandbox = Sandbox::begin();
-        let (steered, seams) = sandbox.steered();
+        let (steered, failpoints) = sandbox.steered();
         let path = sandbox.write("source/restless", Blob::seeded(1, size).bytes);
         let writer = fs::File::options().write(true).open(&path).unwrap();
         // Or the write might fall into the same tick of the filesystem's clock.
         writer.set_modified(UNIX_EPOCH).unwrap();
 
-        let pause = seams.pause("member-opened");
+        let pause = failpoints.pause("member-opened");
         let mut put = steered.start(&["put", "--pin", "tree", "source"]);
         pause.wait_until_reached();
         writer.write_all_at(b"changed", 100).unwrap();
@@ -118,9 +118,9 @@ fn a_file_that_changes_while_it_is_read_fails_the_put() {
 #[test]
 fn a_file_that_changes_between_hashing_and_copying_gets_no_wrong_digest() {
     let sandbox = Sandbox::begin();
-    let ((steered, seams), blob) = (sandbox.steered(), Blob::seeded(1, 2 * MIB));
+    let ((steered, failpoints), blob) = (sandbox.steered(), Blob::seeded(1, 2 * MIB));
     let path = sandbox.write("source/restless", &blob.bytes);
-    let pause = seams.pause("file-hashed");
+    let pause = failpoints.pause("file-hashed");
     let mut put = steered.start(&["put", "source"]);
     pause.wait_until_reached();
 

@@ -27,7 +27,7 @@ pub fn under_gc<T: Send>(sandbox: &Sandbox, work: impl FnOnce() -> T + Send) -> 
 #[test]
 fn a_victim_that_was_chosen_before_the_tree_was_held_is_spared() {
     let sandbox = Sandbox::begin();
-    let ((steered, seams), tree) = (sandbox.steered(), Tree::sample());
+    let ((steered, failpoints), tree) = (sandbox.steered(), Tree::sample());
     let (mount, id) = (sandbox.mount(&[]), tree.id());
     // An open directory counts as no use, so there only the hold can save the victim.
     let protections: [&dyn Fn() -> Box<dyn std::any::Any>; 3] = [
@@ -38,7 +38,7 @@ fn a_victim_that_was_chosen_before_the_tree_was_held_is_spared() {
     for protect in protections {
         tree.assert_collectable(&sandbox);
         tree.put(&sandbox);
-        let pause = seams.pause("victim-chosen");
+        let pause = failpoints.pause("victim-chosen");
         let mut gc = steered.start(&["gc", "--max-size", "0"]);
         pause.wait_until_reached();
         let _protection = protect();
@@ -51,7 +51,7 @@ fn a_victim_that_was_chosen_before_the_tree_was_held_is_spared() {
 #[test]
 fn a_removal_that_is_past_its_last_check_fails_the_holder() {
     let sandbox = Sandbox::begin();
-    let ((steered, seams), tree) = (sandbox.steered(), Tree::sample());
+    let ((steered, failpoints), tree) = (sandbox.steered(), Tree::sample());
     let id = tree.id();
     let commands: [&[&str]; 3] = [
         &["pin", "tools", &id],
@@ -60,7 +60,7 @@ fn a_removal_that_is_past_its_last_check_fails_the_holder() {
     ];
     for command in commands {
         tree.put(&sandbox);
-        let pause = seams.pause("remove-checked");
+        let pause = failpoints.pause("remove-checked");
         let mut remover = steered.start(&["rm", &Blob::of("hello\n").hex]);
         pause.wait_until_reached();
         let mut holder = sandbox.start(command);
@@ -74,12 +74,12 @@ fn a_removal_that_is_past_its_last_check_fails_the_holder() {
 #[test]
 fn a_removal_that_is_past_its_last_check_fails_the_open_of_another_member() {
     let sandbox = Sandbox::begin();
-    let ((steered, seams), tree) = (sandbox.steered(), Tree::sample());
+    let ((steered, failpoints), tree) = (sandbox.steered(), Tree::sample());
     let (id, mount) = (tree.put(&sandbox), sandbox.mount(&[]));
     let sibling = mount.path(&id).join("sub/run");
     assert!(sibling.is_file());
 
-    let pause = seams.pause("remove-checked");
+    let pause = failpoints.pause("remove-checked");
     let mut remover = steered.start(&["rm", &Blob::of("hello\n").hex]);
     pause.wait_until_reached();
     let opener = thread::spawn(move || File::open(sibling));
@@ -95,9 +95,9 @@ fn a_removal_that_is_past_its_last_check_fails_the_open_of_another_member() {
 #[test]
 fn no_moment_of_pinning_or_mounting_leaves_the_tree_bare() {
     let sandbox = Sandbox::begin();
-    let ((steered, seams), tree) = (sandbox.steered(), Tree::sample());
+    let ((steered, failpoints), tree) = (sandbox.steered(), Tree::sample());
     for point in ["tree-surveyed", "target-held"] {
-        let (id, pause) = (tree.put(&sandbox), seams.pause(point));
+        let (id, pause) = (tree.put(&sandbox), failpoints.pause(point));
         let mut pin = steered.start(&["pin", "tools", &id]);
         pause.wait_until_reached();
         tree.assert_survives_gc(&sandbox);
@@ -106,7 +106,7 @@ fn no_moment_of_pinning_or_mounting_leaves_the_tree_bare() {
         tree.assert_survives_gc(&sandbox);
         sandbox.run(&["unpin", "tools"]).ok();
     }
-    let (id, pause) = (tree.id(), seams.pause("tree-surveyed"));
+    let (id, pause) = (tree.id(), failpoints.pause("tree-surveyed"));
     let mounting = thread::spawn(move || steered.mount(&["--tree", &id]));
     pause.wait_until_reached();
     tree.assert_survives_gc(&sandbox);
@@ -119,13 +119,13 @@ fn no_moment_of_a_put_leaves_its_members_bare() {
     let sandbox = Sandbox::begin();
     // A small cache has small batches, so members are published long before the root.
     sandbox.configure("max-size", "2M");
-    let ((steered, seams), tree) = (sandbox.steered(), Tree::grid(3, 20));
+    let ((steered, failpoints), tree) = (sandbox.steered(), Tree::grid(3, 20));
     let (source, mount) = (tree.lay_out(&sandbox), steered.mount(&[]));
     for way in [steered.clone(), steered.with_store(&mount.root)] {
         for point in ["publish-prepared", "files-imported", "tree-surveyed", "target-held"] {
             // Some of it is stored already, and is only taken over.
             Tree::grid(1, 20).put(&sandbox);
-            let pause = seams.pause(point);
+            let pause = failpoints.pause(point);
             let mut put = way.start(&["put", "--pin", "tools", &source]);
             pause.wait_until_reached();
             if point == "files-imported" {
@@ -146,8 +146,8 @@ fn no_moment_of_a_put_leaves_its_members_bare() {
 fn a_killed_put_leaves_no_tree_and_protects_nothing() {
     let sandbox = Sandbox::begin();
     sandbox.configure("max-size", "2M");
-    let ((steered, seams), tree) = (sandbox.steered(), Tree::grid(3, 20));
-    let pause = seams.pause("files-imported");
+    let ((steered, failpoints), tree) = (sandbox.steered(), Tree::grid(3, 20));
+    let pause = failpoints.pause("files-imported");
     let put = steered.start(&["put", "--pin", "tools", &tree.lay_out(&sandbox)]);
     pause.wait_until_reached();
     drop(put);

@@ -63,9 +63,9 @@ fn warm_reads_reach_no_daemon() {
 #[test]
 fn a_daemon_that_is_killed_during_a_read_leaves_and_lets_go() {
     let sandbox = Sandbox::begin();
-    let (steered, seams) = sandbox.steered();
+    let (steered, failpoints) = sandbox.steered();
     let mut mount = steered.mount(&["--tree", &Tree::grid(1, 2).put(&sandbox)]);
-    let (slow_read, slow_file) = (seams.pause("copy-checked"), mount.path("d0/f1"));
+    let (slow_read, slow_file) = (failpoints.pause("copy-checked"), mount.path("d0/f1"));
     let slow_reader = thread::spawn(move || fs::read(slow_file));
     slow_read.wait_until_reached();
     assert_eq!(fs::read_dir(mount.path("d0")).unwrap().count(), 2);
@@ -107,12 +107,15 @@ fn listed_files(sandbox: &Sandbox) -> (Mount, Vec<(PathBuf, Blob)>) {
 #[test]
 fn a_reader_that_follows_the_listing_has_its_next_file_read_ahead() {
     let sandbox = Sandbox::begin();
-    let (steered, seams) = sandbox.steered();
+    let (steered, failpoints) = sandbox.steered();
     let (_mount, files) = listed_files(&steered);
     let was_read = |n: usize| {
-        seams.disk_log().iter().any(|it| it.starts_with("read") && it.contains(&files[n].1.hex))
+        failpoints
+            .disk_log()
+            .iter()
+            .any(|it| it.starts_with("read") && it.contains(&files[n].1.hex))
     };
-    seams.watch_disk();
+    failpoints.watch_disk();
     for (path, blob) in [&files[3], &files[0], &files[1]] {
         assert_eq!(fs::read(path).unwrap(), blob.bytes);
     }

@@ -1,175 +1,157 @@
 //! Draining the upload queue. Nothing goes up before what it points to.
 
-mod names;
-mod objects;
-mod saves;
+mod backlog;
+mod send;
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeSet, HashSet};
 use std::sync::atomic::AtomicU32;
 use std::sync::{Arc, Weak};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use crossbeam_channel::{RecvTimeoutError, bounded};
-use derive_new::new;
 use parking_lot::Mutex;
 
-use super::checks::Checks;
-use super::packing::Packer;
-use super::recent::Recent;
-use super::room::Room;
-use super::saves::{Manifests, SaveList};
-use super::transfers::{Direction, Transfers};
-use super::upstream::Upstream;
+use super::Cache;
+use super::upstream::Direction;
 use crate::digest::Digest;
 use crate::error::{Error, ErrorKind, Result, err};
 use crate::id::Id;
-use crate::namespace::NameKey;
-use crate::parallel::Crew;
+use crate::names::{NameKey, NameKind};
+use crate::parallel::Pool;
+use crate::policy::Policy;
 use crate::progress::Progress;
+use crate::recent::Recent;
 use crate::remote::Remote;
-use crate::store::{Area, Events, Names, Objects, RemoteItem, RemoteState, Upload, Uploads};
-use crate::wait::Wait;
+use crate::store::{RemoteItem, Upload};
 
 /// How many entries of the queue one round takes.
 const ROUND: usize = 65_536;
-/// How long an object that was seen on the remote is assumed to be there.
-const DELIVERY_LASTS: Duration = Duration::from_secs(60);
 /// How many entries may fail before a round gives up on a remote that still answers.
-const MOST_SETBACKS: usize = 32;
+const MAX_SETBACKS: usize = 32;
 
-#[derive(new)]
+#[derive(Default)]
 pub(super) struct Uploader {
-    objects: Arc<Objects>,
-    names: Arc<Names>,
-    uploads: Arc<Uploads>,
-    events: Arc<Events>,
-    remote_state: Arc<RemoteState>,
-    upstream: Arc<Upstream>,
-    transfers: Arc<Transfers>,
-    room: Arc<Room>,
-    checks: Arc<Checks>,
-    packer: Arc<Packer>,
-    manifests: Arc<Manifests>,
-    save_list: Arc<SaveList>,
-    #[new(default)]
     delivered: Recent<Delivery, { 2 * ROUND }>,
     /// When entries last failed. They go to the back, so that they cannot starve the rest.
-    #[new(default)]
     setbacks: Recent<Instant, 32_768>,
+    /// What was kept for upload at the last count, and until when that count serves.
+    kept: Mutex<Option<(u64, Instant)>>,
 }
 
 /// An object was seen on a remote.
 #[derive(Clone)]
 struct Delivery {
     remote: Weak<Remote>,
-    /// As a directory, it was seen with all its members.
+    /// As a tree, it was seen with all its members.
     upload: Upload,
     at: Instant,
     size: u64,
 }
 
 struct Round<'a> {
-    uploader: &'a Uploader,
-    wait: Wait,
+    cache: &'a Cache,
     remote: Arc<Remote>,
-    crew: Crew,
+    pool: Pool,
     began: Instant,
     misses_in_a_row: AtomicU32,
-    /// Names by their hashes, once an entry of the queue has lacked its name.
-    listed: Mutex<BTreeMap<Area, HashMap<Digest, NameKey>>>,
     in_flight: Mutex<HashSet<Upload>>,
     /// Why entries stay in the queue.
     setbacks: Mutex<Vec<Error>>,
 }
 
-/// Whether all that lies below a directory is known to be on the remote.
-#[derive(Clone, Copy, PartialEq)]
-enum Members {
-    Sent,
-    Unsent,
-    /// Unsent, and a name makes the directory the root of a tree.
-    OfTarget,
-}
-
 fn item_of(upload: Upload) -> RemoteItem {
     match upload {
-        Upload::Object(digest) | Upload::Directory(digest) => RemoteItem::Object(digest),
+        Upload::Object(digest) | Upload::Tree(digest) => RemoteItem::Object(digest),
         Upload::Name(_, hash) => RemoteItem::Name(hash),
     }
 }
 
-impl Uploader {
-    /// Sends what is in the queue now. Returns how many entries it found.
-    pub fn round(&self, wait: Wait, user: Option<u32>, progress: &dyn Progress) -> Result<usize> {
+impl Cache {
+    /// Sends what is in the queue now, or what `user` waits for. Returns how many entries it found.
+    pub(super) fn upload_round(&self, user: Option<u32>, progress: &dyn Progress) -> Result<usize> {
         let is_wanted =
-            |upload| user.map_or(Ok(true), |user| self.uploads.is_queued_for(upload, user));
+            |upload| user.map_or(Ok(true), |user| self.store.is_queued_for(upload, user));
         let wanted = |upload: Result<Upload>| {
             upload.and_then(|it| Ok(is_wanted(it)?.then_some(it))).transpose()
         };
-        let queue = self.uploads.all()?.filter_map(wanted).take(ROUND).collect::<Result<_>>()?;
-        self.send(wait, queue, progress)
+        let queue = self
+            .store
+            .queued_uploads()?
+            .filter_map(wanted)
+            .take(ROUND)
+            .collect::<Result<Vec<_>>>()?;
+        let count = queue.len();
+        self.send_each(queue, progress, |round, upload| round.take(upload)).map(|()| count)
     }
 
-    /// Sends one name ahead of the queue, if it is on it.
-    pub fn send_now(&self, wait: Wait, key: &NameKey) -> Result<()> {
-        let Some(upload) = Upload::of(key) else { return Ok(()) };
-        while self.uploads.is_queued(upload)? {
-            self.send(wait, vec![upload], &())?;
+    /// Returns once the queue is empty, or with `user` once it has nothing of theirs.
+    pub(super) fn drain_uploads(&self, user: Option<u32>, progress: &dyn Progress) -> Result<()> {
+        while self.upload_round(user, progress)? > 0 {}
+        Ok(())
+    }
+
+    /// Whether a daemon drains the queue, as far as is known.
+    pub(crate) fn has_uploader(&self) -> Result<bool> {
+        Ok(self
+            .store
+            .mounts()?
+            .iter()
+            .any(|mount| !mount.read_only && mount.remote_outage.is_none())
+            || self.store.servers()?.iter().any(|server| !server.read_only))
+    }
+
+    /// Returns once the remote has these. Each is judged by itself, since any process may have sent it or given it up.
+    pub(crate) fn upload_now(
+        &self,
+        ids: &[Id],
+        names: &[NameKey],
+        progress: &dyn Progress,
+    ) -> Result<()> {
+        if !self.store.config().uploads() {
+            return Ok(());
         }
-        // Any process may have given it up. One that was written again since is back on the queue.
-        let (version, record) = self.names.read_versioned(key)?;
-        if self.upstream.takes_uploads()
-            && record.is_some_and(|record| record.synced.is_none() && !record.is_expired())
-            && !self.uploads.is_queued(upload)?
-            && self.names.version(key) == version
-        {
-            return Err(not_uploadable());
+        let refused = |cause| err!(Refused, "it is on this host, but cannot be uploaded: {cause}");
+        let uploads = Vec::from_iter(BTreeSet::from_iter(ids.iter().map(|&id| Upload::from(id))));
+        match self.send_each(uploads, progress, |round, upload| round.ensure(upload).map(drop)) {
+            Err(error) if is_final(error.kind()) => return Err(refused(error.to_string())),
+            sent => sent?,
+        }
+        for key in names.iter().filter(|key| key.kind != NameKind::Pin) {
+            while self.store.is_queued(key.into())? {
+                self.send_each(vec![key.into()], &(), |round, upload| round.take(upload))?;
+            }
+            // One that was written again since is back on the queue.
+            let (version, record) = (self.store.name_version(key), self.store.live_name(key)?);
+            if record.is_some_and(|record| record.synced.is_none())
+                && !self.store.is_queued(key.into())?
+                && self.store.name_version(key) == version
+            {
+                return Err(refused("`digestfs events` says why".into()));
+            }
         }
         Ok(())
     }
 
-    /// Sends what was just published ahead of the queue.
-    pub fn send_ids(&self, wait: Wait, ids: &[Id], progress: &dyn Progress) -> Result<()> {
-        let upload = |&id: &Id| match id {
-            Id::Object(digest) => Upload::Object(digest),
-            Id::Tree(root) => Upload::Directory(root),
-        };
-        let failures = self.uploads.failures();
-        self.send(wait, Vec::from_iter(BTreeSet::from_iter(ids.iter().map(upload))), progress)?;
-        match self.uploads.failures() > failures {
-            true => Err(not_uploadable()),
-            false => Ok(()),
-        }
-    }
-
-    fn send(&self, wait: Wait, mut queue: Vec<Upload>, progress: &dyn Progress) -> Result<usize> {
+    fn send_each(
+        &self,
+        mut queue: Vec<Upload>,
+        progress: &dyn Progress,
+        send: impl Fn(&Round<'_>, Upload) -> Result<()> + Sync,
+    ) -> Result<()> {
         if queue.is_empty() {
-            return Ok(0);
+            return Ok(());
         }
-        let remote = self.upstream.remote().ok_or_else(|| {
+        let remote = self.remote().ok_or_else(|| {
             err!(Invalid, "uploads are waiting, but there is no remote; set one with `digestfs config remote URL`")
         })?;
-        // Roots start first, so that their packs are made while the members go up.
-        queue.sort_by_cached_key(|&it| {
-            (self.setbacks.get(it.digest()), !self.uploads.is_root(it), it)
-        });
+        queue.sort_by_cached_key(|&it| (self.uploader.setbacks.get(it.digest()), it));
         progress.expect(queue.len() as u64);
-        let (misses_in_a_row, listed, in_flight, setbacks) = Default::default();
+        let (misses_in_a_row, in_flight, setbacks) = Default::default();
         // A quarter of the requests is left to readers.
-        let (width, began) = (self.upstream.width(), Instant::now());
-        let (wait, crew) = (wait.afresh(), Crew::of(width - width / 4));
-        let round = Round {
-            uploader: self,
-            wait,
-            remote,
-            crew,
-            began,
-            misses_in_a_row,
-            listed,
-            in_flight,
-            setbacks,
-        };
+        let (pool, began) = (Pool::of(self.transfers() - self.transfers() / 4), Instant::now());
+        let round =
+            Round { cache: self, remote, pool, began, misses_in_a_row, in_flight, setbacks };
 
         let (running, ended) = bounded::<()>(0);
         thread::scope(|scope| {
@@ -179,26 +161,18 @@ impl Uploader {
                 }
             });
             let _running = running;
-            round.crew.for_each(&queue, |&upload| {
-                round
-                    .take(upload)
+            round.pool.for_each(&queue, |&upload| {
+                send(&round, upload)
                     .map(|()| progress.advance())
                     .or_else(|error| round.set_back(upload, error))
             })
         })?;
-        let Some(error) = round.setbacks.into_inner().pop() else { return Ok(queue.len()) };
-        Err(error)
-    }
-
-    /// Returns once the queue is empty, or with `user` once it has nothing of theirs.
-    pub fn drain(&self, wait: Wait, user: Option<u32>, progress: &dyn Progress) -> Result<()> {
-        while self.round(wait, user, progress)? > 0 {}
-        Ok(())
+        round.setbacks.into_inner().pop().map_or(Ok(()), Err)
     }
 
     /// Fails if an upload was given up since the last call: any, or one of `user`'s.
-    pub fn report_failures(&self, user: Option<u32>) -> Result<()> {
-        match self.uploads.take_failures(user)? {
+    pub(super) fn report_failed_uploads(&self, user: Option<u32>) -> Result<()> {
+        match self.store.take_failed_uploads(user)? {
             0 => Ok(()),
             failed => Err(err!(
                 Refused,
@@ -216,19 +190,19 @@ impl Round<'_> {
         self.in_flight
             .lock()
             .iter()
-            .for_each(|&upload| self.uploader.remote_state.heartbeat(item_of(upload)));
+            .for_each(|&upload| self.cache.store.heartbeat(item_of(upload)));
         // Lookups skip the remote until it answers, and the thread that would ask is busy here.
         if self.remote.outage().is_some() {
-            let _ = self.remote.probe(self.wait);
+            let _ = self.remote.probe();
         }
     }
 
     /// Lets the round go on without `upload`, unless the others would fail as well.
     fn set_back(&self, upload: Upload, error: Error) -> Result<()> {
-        self.uploader.setbacks.put(upload.digest(), Instant::now(), 1);
-        if self.setbacks.lock().len() >= MOST_SETBACKS
+        self.cache.uploader.setbacks.put(upload.digest(), Instant::now(), 1);
+        if self.setbacks.lock().len() >= MAX_SETBACKS
             || error.kind() == ErrorKind::Stuck
-            || self.remote.probe(self.wait).is_err()
+            || self.remote.probe().is_err()
         {
             return Err(error);
         }
@@ -240,19 +214,15 @@ impl Round<'_> {
     fn take(&self, upload: Upload) -> Result<()> {
         let taken = self.alone(
             upload,
-            || Ok(!self.uploader.uploads.is_queued(upload)?),
+            || Ok(!self.cache.store.is_queued(upload)?),
             || match upload {
-                Upload::Object(_) | Upload::Directory(_) => {
-                    self.send_blob(upload, Members::Unsent).map(drop)
-                }
-                Upload::Name(namespace, hash) => {
-                    self.send_queued(upload, Area::of_name(namespace, hash))
-                }
+                Upload::Object(_) | Upload::Tree(_) => self.send_blob(upload).map(drop),
+                Upload::Name(kind, hash) => self.send_name(&kind.at(hash)),
             },
         );
         let fault = taken.as_ref().err().filter(|error| error.kind() == ErrorKind::Unavailable);
         if fault.is_some() || self.setbacks.lock().is_empty() {
-            self.uploader.upstream.note_request(Direction::Up, fault);
+            self.cache.note_request(Direction::Up, fault);
         }
         taken.or_else(|error| if is_final(error.kind()) { Ok(()) } else { Err(error) })
     }
@@ -264,7 +234,7 @@ impl Round<'_> {
         is_done: impl Fn() -> Result<bool>,
         send: impl FnOnce() -> Result<()>,
     ) -> Result<()> {
-        self.uploader.transfers.once(self.wait, Direction::Up, item_of(upload), is_done, || {
+        self.cache.transfer_once(Policy::COMMAND, (Direction::Up, item_of(upload)), is_done, || {
             self.in_flight.lock().insert(upload);
             let sent = send();
             self.in_flight.lock().remove(&upload);
@@ -273,8 +243,8 @@ impl Round<'_> {
     }
 }
 
-fn not_uploadable() -> Error {
-    err!(Refused, "it is on this host, but cannot be uploaded; `digestfs events` says why")
+pub(super) fn nowhere(digest: Digest) -> Error {
+    err!(Missing, "{digest} is neither here nor on the remote")
 }
 
 /// Whether an upload that failed in this way has left the queue.

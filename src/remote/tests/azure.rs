@@ -62,7 +62,7 @@ fn a_malformed_setting_is_named() {
             ("AZURE_STORAGE_KEY", "a2V5"),
             (name, value),
         ];
-        assert_fails(remote("az://cache", &variables).probe(FULL), Unavailable, name);
+        assert_fails(remote("az://cache", &variables).probe(), Unavailable, name);
     }
 }
 

@@ -9,7 +9,7 @@ use crate::error::err;
 use crate::remote::Source;
 
 fn keeps_the_contract(remote: &Remote) {
-    remote.probe(FULL).unwrap();
+    remote.probe().unwrap();
     // The last size goes up in parts, and comes down in ranges.
     for size in [0, 1, 64 << 10, 256 << 10, 300_001, (40 << 20) + 7] {
         stores_and_serves(remote, size);

@@ -42,7 +42,7 @@ fn a_missing_root_is_an_outage_and_is_not_created() {
     assert!(remote.outage().is_some());
 
     fs::create_dir(&root).unwrap();
-    remote.probe(FULL).unwrap();
+    remote.probe().unwrap();
     assert_eq!(remote.outage(), None);
 }
 

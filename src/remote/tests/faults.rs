@@ -54,7 +54,7 @@ fn a_lasting_fault_is_an_outage_until_the_remote_answers() {
             assert_eq!(server.count("", &key().parts().1.to_string()), 4);
 
             server.heal();
-            remote.probe(FULL).unwrap();
+            remote.probe().unwrap();
             assert_eq!(remote.size(brief(), key()).unwrap(), Some(BYTES.len() as u64));
         });
     }

@@ -16,7 +16,7 @@ fn authorizations(server: &HttpCache) -> Vec<Option<String>> {
 fn the_urls_login_comes_before_the_token() {
     let server = HttpCache::start();
     for address in [server.url(), server.url().replace("://", "://a:b%2F@")] {
-        remote(&address, &[("DIGESTFS_TOKEN", "token\n")]).probe(FULL).unwrap();
+        remote(&address, &[("DIGESTFS_TOKEN", "token\n")]).probe().unwrap();
     }
     assert_eq!(
         authorizations(&server),
@@ -28,7 +28,7 @@ fn the_urls_login_comes_before_the_token() {
 fn a_malformed_token_is_named() {
     let server = HttpCache::start();
     let remote = remote(&server.url(), &[("DIGESTFS_TOKEN", "hunter2\nmore")]);
-    assert_fails(remote.probe(FULL), Unavailable, "DIGESTFS_TOKEN");
+    assert_fails(remote.probe(), Unavailable, "DIGESTFS_TOKEN");
 }
 
 #[test]
@@ -118,8 +118,8 @@ fn a_resumed_download_keeps_its_route() {
     let (server, remote) = http();
     server.take_ranges();
     server.fail_times(1, "GET", "", Fault::CutAfter(5));
-    let wait = FULL.along(crate::route::Route::NONE.through(7));
-    assert_eq!(remote.get(wait, key(), drain).unwrap().unwrap(), BYTES);
+    let policy = FULL.along(crate::route::Route::NONE.through(7));
+    assert_eq!(remote.get(policy, key(), drain).unwrap().unwrap(), BYTES);
     let requests = server.requests();
     let routes = Vec::from_iter(requests.iter().map(|request| request.header("digestfs-route")));
     assert!(routes.len() == 2 && routes[0].is_some() && routes[0] == routes[1], "{routes:?}");

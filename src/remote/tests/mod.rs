@@ -12,11 +12,11 @@ mod servers;
 
 use self::servers::HttpCache;
 use super::{Body, Connector, Key, Remote};
-use crate::wait::Wait;
+use crate::policy::Policy;
 use crate::{Digest, ErrorKind, Result};
 
 const BYTES: &[u8] = b"some bytes to share";
-const FULL: Wait = Wait::COMMAND;
+const FULL: Policy = Policy::COMMAND;
 const SECRET: &str = "hunter2";
 
 fn remote(address: &str, variables: &[(&str, &str)]) -> Remote {
@@ -29,7 +29,7 @@ fn connect(address: &str, variables: &[(&str, &str)], instance_credentials: bool
     Remote::with(Connector { address, instance_credentials, environment, other_owner: None })
 }
 
-fn brief() -> Wait {
+fn brief() -> Policy {
     FULL.briefly()
 }
 

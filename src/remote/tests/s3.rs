@@ -37,7 +37,7 @@ fn the_machines_role_is_used_when_allowed() {
     let (server, _) = s3();
     let remote = keyless(&server, true);
     server.fail("PUT", "/latest/api/token", Fault::Reply(200, "session".into()));
-    assert_fails(remote.probe(FULL), Unavailable, "role");
+    assert_fails(remote.probe(), Unavailable, "role");
 
     let roles = "/latest/meta-data/iam/security-credentials/";
     server.insert(roles, "builder");
@@ -91,7 +91,7 @@ fn a_malformed_setting_is_named() {
             ("AWS_SECRET_ACCESS_KEY", SECRET),
             (name, value),
         ];
-        assert_fails(remote("s3://bucket", &variables).probe(FULL), Unavailable, name);
+        assert_fails(remote("s3://bucket", &variables).probe(), Unavailable, name);
     }
 }
 
@@ -175,8 +175,8 @@ fn minio_with_a_private_authority_is_trusted_by_its_bundle() {
     let address = format!("s3://{}:{}@{}", Minio::KEY, Minio::SECRET, Minio::BUCKET);
     let endpoint = ("AWS_ENDPOINT_URL", &*server.endpoint().replace("http:", "https:"));
     let with = |bundle| remote(&address, &[endpoint, ("AWS_CA_BUNDLE", bundle)]);
-    assert_fails(remote(&address, &[endpoint]).probe(FULL), Unavailable, "certificate");
-    assert_fails(with("/dev/null").probe(FULL), Unavailable, "AWS_CA_BUNDLE holds no certificate");
+    assert_fails(remote(&address, &[endpoint]).probe(), Unavailable, "certificate");
+    assert_fails(with("/dev/null").probe(), Unavailable, "AWS_CA_BUNDLE holds no certificate");
     with(authority.to_str().unwrap()).put(FULL, key(), Source::Bytes(BYTES)).unwrap();
 }
 
@@ -213,7 +213,7 @@ fn a_missing_bucket_is_an_outage() {
     let (server, remote) = s3();
     server.fail("", "", coded(404, "NoSuchBucket"));
     assert_fails(remote.size(FULL, key()), Unavailable, "bucket does not exist");
-    assert_fails(remote.probe(FULL), Unavailable, "bucket does not exist");
+    assert_fails(remote.probe(), Unavailable, "bucket does not exist");
     assert!(remote.outage().is_some());
 }
 

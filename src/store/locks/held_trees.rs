@@ -3,7 +3,7 @@
 
 use super::{Domain, KEY_BITS, LockKey, Locks, Process};
 use crate::error::Result;
-use crate::store::shared::{Version, word_for};
+use crate::store::shared::word_for;
 
 /// A place in the sequence of holds on trees by all processes.
 #[derive(Clone, Copy)]
@@ -31,11 +31,10 @@ impl Locks {
     }
 
     /// The trees that have been held since `cursor`, which moves on. `None` if the ring does not
-    /// tell: it has gone round, or a process is about that announces nothing, as the first release does.
+    /// tell: it has gone round, or a process is about that announces nothing.
     pub fn trees_held_since(&self, cursor: &mut HoldCursor) -> Option<Vec<LockKey>> {
         let count = self.shared.tree_hold_count.get().wrapping_sub(cursor.0);
         if count > self.shared.tree_holds.len() as u64
-            || self.shared.versions().any(|(_, version)| version == Version::FIRST)
             || !matches!(self.holder(unannounced_holds()), Ok(None))
         {
             return None;

@@ -1,6 +1,6 @@
 //! Holds that outlive the process that took them.
 //!
-//! A lock belongs to an open file description. A mount's keeper has the descriptions and lends them to
+//! A lock belongs to an open file description. A mount's supervisor has the descriptions and lends them to
 //! each worker, so a worker finds its predecessor's locks in place, and only has to count them again.
 
 use std::fs::File;

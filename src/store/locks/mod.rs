@@ -23,17 +23,17 @@ use parking_lot::Mutex;
 pub(crate) use held_trees::HoldCursor;
 pub(super) use held_trees::unannounced_holds;
 pub(crate) use openers::Opener;
-pub(crate) use waiting::LOCK_PATIENCE;
+pub(crate) use waiting::LOCK_TIMEOUT;
 
 use super::dir::Dir;
 use super::shared::{Mapping, SLOTS, open_runtime_file};
 use crate::backoff::Backoff;
 use crate::digest::Digest;
-use crate::error::{Context, Line, Result};
+use crate::error::{Context, Queue, Result};
 use crate::os::lock_range;
-use crate::wait::{Budget, Wait};
+use crate::wait;
 
-const RANGE: u64 = 2 * SLOTS as u64;
+pub(super) const RANGE: u64 = 2 * SLOTS as u64;
 const KEY_BITS: u32 = 50;
 /// The kernel searches a file's locks in a list, so the many on objects are spread out.
 const OBJECT_FILES: usize = 8;
@@ -42,7 +42,7 @@ const OBJECT_FILES: usize = 8;
 pub(crate) enum Domain {
     Object,
     Tree,
-    Claim,
+    TempRoot,
     /// Work that one process at a time should do: a fetch, an upload, a change of settings.
     Task,
     Area,
@@ -102,7 +102,7 @@ pub(super) fn slot_key(slot: usize) -> LockKey {
 pub(crate) struct Process {
     pub(super) slot: usize,
     pub pid: u32,
-    /// The process that does its work, if it is the keeper of a mount.
+    /// The process that does its work, if it is the supervisor of a mount.
     worker: Option<u32>,
 }
 
@@ -162,13 +162,9 @@ impl Locks {
         Ok(set(&file, libc::F_WRLCK, key.start(), (SLOTS + self.slot) as u64)?.then(|| Lock(file)))
     }
 
-    pub(super) fn lock_within(
-        &self,
-        _: Wait,
-        key: LockKey,
-        patience: Duration,
-    ) -> Result<Option<Lock>> {
-        let mut backoff = Backoff::new(patience);
+    pub(super) fn lock_within(&self, key: LockKey, timeout: Duration) -> Result<Option<Lock>> {
+        wait::assert_allowed();
+        let mut backoff = Backoff::new(timeout);
         loop {
             match self.try_lock(key)? {
                 None if backoff.wait() => {}
@@ -199,10 +195,8 @@ impl Locks {
             libc::F_RDLCK => lock.l_start as usize % SLOTS,
             _ => lock.l_len as usize % SLOTS,
         };
-        let (token, worker) =
-            (self.shared.slots[slot].token.get(), self.shared.workers[slot].get());
-        let (pid, worker) =
-            (token as u32, (token != 0 && worker >> 32 == token >> 32).then_some(worker as u32));
+        let (pid, worker) = (&self.shared.slots[slot].token, &self.shared.slots[slot].worker);
+        let (pid, worker) = (pid.get() as u32, Some(worker.get() as u32).filter(|&it| it != 0));
         let end = if lock.l_len == 0 { u64::MAX } else { (lock.l_start + lock.l_len) as u64 };
         Ok(Some((lock.l_start as u64..end, Process { slot, pid, worker })))
     }
@@ -225,20 +219,23 @@ impl Locks {
         Ok(Some(Hold { locks: self.clone(), key }))
     }
 
-    pub fn hold(self: &Arc<Self>, budget: Budget, key: LockKey) -> Result<Hold> {
+    pub fn hold(self: &Arc<Self>, key: LockKey) -> Result<Hold> {
         match self.try_hold(key)? {
             Some(hold) => Ok(hold),
-            None => self.wait_for(budget.turn(Line::Hold(key.number))?, key, || self.try_hold(key)),
+            None => {
+                let _blocking = wait::turn(Queue::Hold(key.number))?;
+                self.wait_for(key, || self.try_hold(key))
+            }
         }
     }
 
     /// Keeps removers away from `digest`, whether or not the object is there yet.
-    pub fn hold_object(self: &Arc<Self>, budget: Budget, digest: Digest) -> Result<Hold> {
-        self.hold(budget, LockKey::of(Domain::Object, digest))
+    pub fn hold_object(self: &Arc<Self>, digest: Digest) -> Result<Hold> {
+        self.hold(LockKey::of(Domain::Object, digest))
     }
 
-    pub(super) fn lock(&self, wait: Wait, key: LockKey) -> Result<Lock> {
-        self.wait_for(wait, key, || self.try_lock(key))
+    pub(super) fn lock(&self, key: LockKey) -> Result<Lock> {
+        self.wait_for(key, || self.try_lock(key))
     }
 
     /// The keys in `domain` that are locked, not just held, throughout the call.

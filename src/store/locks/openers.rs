@@ -12,7 +12,7 @@ use crate::store::shared::{SLOTS, word_for};
 
 /// A word has bits of the key, then the daemon's slot, then this many for the thread.
 const THREAD_BITS: u32 = 22;
-const MOST_PROBES: u64 = 16;
+const MAX_PROBES: u64 = 16;
 
 fn tag(key: LockKey, slot: usize) -> u64 {
     let key = key.number << 1 | u64::from(key.domain == super::Domain::Tree);
@@ -33,7 +33,7 @@ impl Hold {
             Some(u64::from(thread)).filter(|thread| (1..1 << THREAD_BITS).contains(thread))?;
         let (word, first) =
             (tag(*key, locks.slot) << THREAD_BITS | thread, fastrand::u32(..).into());
-        let place = (first..first + MOST_PROBES)
+        let place = (first..first + MAX_PROBES)
             .find(|&place| word_for(&locks.shared.openers, place).replace_if(0, word))?;
         Some(Opener { locks: locks.clone(), place, word })
     }

@@ -10,22 +10,21 @@ use super::slot_key;
 use super::{LockKey, Locks, Process};
 use crate::backoff::Backoff;
 use crate::error::{Result, err};
-use crate::wait::Wait;
 
 /// How long anything waits for a lock. Only a stopped process keeps one for so long.
-pub(crate) const LOCK_PATIENCE: Duration = Duration::from_secs(20);
+pub(crate) const LOCK_TIMEOUT: Duration = Duration::from_secs(20);
 /// Enough for a process that has been continued to let go.
-const PATIENCE_WITH_THE_STUCK: Duration = Duration::from_millis(500);
+const STUCK_TIMEOUT: Duration = Duration::from_millis(500);
 
 impl Locks {
     /// Calls `take` until it gets `key`.
     pub(super) fn wait_for<T>(
         &self,
-        _: Wait,
         key: LockKey,
         mut take: impl FnMut() -> Result<Option<T>>,
     ) -> Result<T> {
-        let (start, mut backoff) = (Instant::now(), Backoff::new(LOCK_PATIENCE));
+        crate::wait::assert_allowed();
+        let (start, mut backoff) = (Instant::now(), Backoff::new(LOCK_TIMEOUT));
         let mut first_holder = None;
         let holder = loop {
             if let Some(taken) = take()? {
@@ -33,7 +32,7 @@ impl Locks {
                 return Ok(taken);
             }
             let mut holder = None;
-            if start.elapsed() > PATIENCE_WITH_THE_STUCK {
+            if start.elapsed() > STUCK_TIMEOUT {
                 holder = self.holder(key)?;
                 first_holder = first_holder.or(holder);
             }

@@ -7,8 +7,8 @@ use rustix::fs::OFlags;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::Session;
 use crate::error::{Context, Result};
+use crate::store::Store;
 use crate::store::{Domain, Process, RUN, STAGING};
 
 const LOG: &str = "log";
@@ -20,7 +20,7 @@ pub(crate) struct MountInfo {
     pub path: String,
     /// The process that was started. A tree that the kernel serves has none.
     pub pid: Option<u32>,
-    /// The one that serves. The first release has no other.
+    /// The one that serves.
     pub worker: Option<u32>,
     pub read_only: bool,
     pub tree: Option<crate::Id>,
@@ -39,7 +39,7 @@ pub(crate) struct ServerInfo {
     pub no_auth: bool,
 }
 
-impl Session {
+impl Store {
     pub fn describe_mount(&self, info: &MountInfo) -> Result<()> {
         self.describe(MOUNT, info)
     }
@@ -54,9 +54,7 @@ impl Session {
     }
 
     pub fn mounts(&self) -> Result<Vec<MountInfo>> {
-        let mut mounts = self.described(MOUNT, |mount: &MountInfo| mount.path.clone())?;
-        mounts.iter_mut().for_each(|mount| mount.worker = mount.worker.or(mount.pid));
-        Ok(mounts)
+        self.described(MOUNT, |mount: &MountInfo| mount.path.clone())
     }
 
     /// Those that take writes come first.

@@ -1,24 +1,21 @@
 //! A session that outlasts the processes which work in it.
 //!
-//! A mount's keeper joins the store and lends its session to one worker after another. To all other
+//! A mount's supervisor joins the store and lends its session to one worker after another. To all other
 //! processes nothing changes when a worker goes: its holds, staged files and reservations stay.
 
 use std::collections::HashSet;
 use std::ffi::{OsStr, OsString};
 use std::os::fd::OwnedFd;
-use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use serde::{Deserialize, Serialize};
 
+use super::Session;
 use super::descriptions::MOUNT;
-use super::{Session, own_version};
 use crate::error::{Result, err};
-use crate::store::dir::Dir;
+use crate::store::Store;
 use crate::store::locks::Locks;
-use crate::store::presence::Presence;
-use crate::store::shared::{Mapping, SLOTS};
-use crate::wait::Wait;
+use crate::store::shared::SLOTS;
 
 /// How many files one worker can name.
 const FILES_A_LOAN: u64 = 1 << 40;
@@ -34,7 +31,7 @@ pub(crate) struct Seat {
 
 pub(crate) struct Loan {
     pub seat: Seat,
-    /// The keeper's [`Locks::descriptions`].
+    /// The supervisor's [`Locks::descriptions`].
     pub lock_files: Vec<OwnedFd>,
 }
 
@@ -45,41 +42,38 @@ pub(super) struct Inheritance {
 }
 
 impl Session {
-    /// From here on, this process must itself neither hold nor stage anything.
-    pub fn lend(&self) -> Seat {
-        let first_number =
-            self.files_made.fetch_add(FILES_A_LOAN, Ordering::Relaxed) + FILES_A_LOAN;
-        Seat { slot: self.locks.slot, token: self.token, first_number }
-    }
-
     /// The worker before this one must be gone.
-    pub(in crate::store) fn borrow(
-        root: &Arc<Dir>,
-        mut locks: Locks,
-        shared: &Arc<Mapping>,
-        presence: &Arc<Presence>,
-        Loan { seat: Seat { slot, token, first_number }, lock_files }: Loan,
-    ) -> Result<Self> {
+    pub fn borrow(locks: &mut Locks, Loan { seat, lock_files }: Loan) -> Result<Self> {
+        let Seat { slot, token, first_number } = seat;
         if slot >= SLOTS {
             return Err(err!(Invalid, "the store has no slot {slot}"));
         }
         locks.inherit(slot, lock_files)?;
-        let session = Self::seated(root, locks, shared, presence, token, None)?;
-        let reserved = session.own_slot().staged.get();
-        let mut files = HashSet::from_iter(session.own_files()?);
-        files.remove(OsStr::new(&session.file_name(slot, MOUNT)));
-        *session.reserved.lock() = Some(reserved);
-        *session.inheritance.lock() = Some(Inheritance { reserved, files });
-        session.files_made.store(first_number, Ordering::Relaxed);
-        session.own_slot().stuck.set(0);
-        shared.greetings[slot].write(token, own_version());
-        shared.workers[slot].set(token >> 32 << 32 | u64::from(std::process::id()));
-        session.check_peers().map(|()| session)
+        Ok(Self { token, files_made: first_number.into(), ..Self::default() })
+    }
+}
+
+impl Store {
+    /// From here on, this process must itself neither hold nor stage anything.
+    pub fn lend(&self) -> Seat {
+        let first_number =
+            self.session.files_made.fetch_add(FILES_A_LOAN, Ordering::Relaxed) + FILES_A_LOAN;
+        Seat { slot: self.locks.slot, token: self.session.token, first_number }
+    }
+
+    /// Takes note of what the workers before this one have left.
+    pub(super) fn inherit(&self) -> Result<()> {
+        let (reserved, mut files) =
+            (self.own_slot().staged.get(), HashSet::from_iter(self.own_files()?));
+        files.remove(OsStr::new(&self.file_name(self.locks.slot, MOUNT)));
+        *self.session.reserved.lock() = Some(reserved);
+        *self.session.inheritance.lock() = Some(Inheritance { reserved, files });
+        Ok(())
     }
 
     /// Takes over the file `name` in `staging/`, with the bytes that are reserved for it.
     pub(in crate::store) fn resume_file(&self, name: &str, reserved: u64) {
-        if let Some(inheritance) = &mut *self.inheritance.lock() {
+        if let Some(inheritance) = &mut *self.session.inheritance.lock() {
             inheritance.files.remove(OsStr::new(name));
             let covered = reserved.min(inheritance.reserved);
             inheritance.reserved -= covered;
@@ -88,8 +82,8 @@ impl Session {
     }
 
     /// Gives up the files, space and holds of earlier workers that this one has not resumed.
-    pub fn settle_inheritance(&self, _: Wait) -> Result<()> {
-        let Some(inheritance) = self.inheritance.lock().take() else { return Ok(()) };
+    pub fn settle_inheritance(&self) -> Result<()> {
+        let Some(inheritance) = self.session.inheritance.lock().take() else { return Ok(()) };
         let removed =
             (inheritance.files.iter()).try_for_each(|name| self.staging_dir()?.remove(name));
         self.change_reserved(|total| total.saturating_sub(inheritance.reserved));

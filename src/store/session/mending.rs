@@ -1,13 +1,14 @@
 //! Setting `run/state` right after something has written over it.
 
-use super::{Session, UNKNOWN_TOKEN};
+use super::UNKNOWN_TOKEN;
+use crate::store::Store;
 use crate::store::locks::Domain;
 use crate::store::shared::SLOTS;
 
 /// No count gets this far, and of a few random words one surely does.
 const ABSURD: u64 = 1 << 60;
 
-impl Session {
+impl Store {
     /// Starts the counts afresh if they are absurd, and restores this process's own slot.
     pub fn mend_state(&self) {
         let shared = &self.shared;
@@ -27,9 +28,9 @@ impl Session {
         let shared = &self.shared;
         shared.counters.iter().chain([&shared.failed_uploads]).for_each(|count| count.set(0));
         for row in &shared.spaces {
-            row.counters.iter().chain([&row.claim]).for_each(|word| word.set(0));
+            row.counters.iter().chain([&row.temp_root]).for_each(|word| word.set(0));
         }
-        for count in shared.counts() {
+        for count in &shared.counts {
             // Without a stamp, the next audit recounts it.
             [&count.bytes, &count.entries, &count.stamp].iter().for_each(|word| word.set(0));
         }

@@ -7,10 +7,9 @@
 mod descriptions;
 mod lending;
 mod mending;
-mod peers;
 
 use std::ffi::{OsStr, OsString};
-use std::sync::Arc;
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use parking_lot::Mutex;
@@ -18,54 +17,41 @@ use parking_lot::Mutex;
 pub(crate) use self::descriptions::{MountInfo, ServerInfo};
 use self::lending::Inheritance;
 pub(crate) use self::lending::{Loan, Seat};
-use self::peers::own_version;
 use super::dir::Dir;
 use super::locks::{Hold, Lock, Locks, slot_key, unannounced_holds};
 use super::shared::{Mapping, SLOTS, Slot};
-use super::{Presence, STAGING};
+use super::{STAGING, Store};
 use crate::error::{Result, err};
 
 /// Stands in for the token of a live process after `run/state` was overwritten.
 const UNKNOWN_TOKEN: u64 = 1 << 32;
 
-pub(crate) struct Session {
-    root: Arc<Dir>,
-    shared: Arc<Mapping>,
-    pub(super) locks: Arc<Locks>,
-    presence: Arc<Presence>,
+#[derive(Default)]
+pub(super) struct Session {
     token: u64,
     /// The bytes that the slot should show as staged. `None` once the process has left.
     reserved: Mutex<Option<u64>>,
     files_made: AtomicU64,
-    /// A worker has none: the slot is its keeper's.
+    /// A worker has none: the slot is its supervisor's.
     slot_lock: Option<Lock>,
     inheritance: Mutex<Option<Inheritance>>,
-    _unannounced: Option<Hold>,
+    unannounced: OnceLock<Option<Hold>>,
 }
 
 impl Session {
-    pub(super) fn join(
-        root: &Arc<Dir>,
-        mut locks: Locks,
-        shared: &Arc<Mapping>,
-        presence: &Arc<Presence>,
-    ) -> Result<Self> {
+    pub fn join(locks: &mut Locks, shared: &Mapping) -> Result<Self> {
         // A dead writer's slot still accounts for its files, so that is the last choice.
         // Through a read-only bind none can be taken, and holds go by the least likely to be in use.
         let first = if locks.run.is_read_only() { SLOTS - 1 } else { 0 };
         let unused = (first..SLOTS).filter(|&slot| shared.slots[slot].staged.get() == 0);
         for slot in unused.chain(0..SLOTS) {
             locks.slot = slot;
-            if let Some(alive) = locks.try_lock(slot_key(slot))? {
+            if let slot_lock @ Some(_) = locks.try_lock(slot_key(slot))? {
                 let token = u64::from(fastrand::u32(1..)) << 32 | u64::from(std::process::id());
                 shared.slots_used.raise_to(slot as u64 + 1);
-                shared.greetings[slot].write(token, own_version());
                 shared.slots[slot].token.set(token);
                 shared.slots[slot].staged.set(0);
-                shared.slots[slot].stuck.set(0);
-                let session = Self::seated(root, locks, shared, presence, token, Some(alive))?;
-                session.mend_state();
-                return session.check_peers().map(|()| session);
+                return Ok(Self { token, slot_lock, reserved: Some(0).into(), ..Self::default() });
             }
         }
         Err(err!(
@@ -74,34 +60,29 @@ impl Session {
         ))
     }
 
-    fn seated(
-        root: &Arc<Dir>,
-        locks: Locks,
-        shared: &Arc<Mapping>,
-        presence: &Arc<Presence>,
-        token: u64,
-        slot_lock: Option<Lock>,
-    ) -> Result<Self> {
-        locks.clear_openers();
-        let locks = Arc::new(locks);
-        let unannounced = locks.run.is_read_only().then(|| locks.try_hold(unannounced_holds()));
-        Ok(Self {
-            root: root.clone(),
-            shared: shared.clone(),
-            locks,
-            presence: presence.clone(),
-            token,
-            reserved: Mutex::new(Some(0)),
-            files_made: AtomicU64::new(0),
-            slot_lock,
-            inheritance: Mutex::default(),
-            _unannounced: unannounced.transpose()?.flatten(),
-        })
+    pub fn is_own(&self) -> bool {
+        self.slot_lock.is_some()
+    }
+}
+
+impl Store {
+    pub(super) fn begin_session(&self, is_borrowed: bool) -> Result<()> {
+        self.locks.clear_openers();
+        self.own_slot().stuck.set(0);
+        self.own_slot().worker.set(if is_borrowed { std::process::id().into() } else { 0 });
+        if self.locks.run.is_read_only() {
+            let _ = self.session.unannounced.set(self.locks.try_hold(unannounced_holds())?);
+        }
+        if is_borrowed {
+            return self.inherit();
+        }
+        self.mend_state();
+        Ok(())
     }
 
-    /// The process whose session this is: this one, or a worker's keeper.
+    /// The process whose session this is: this one, or a worker's supervisor.
     pub fn pid(&self) -> u32 {
-        self.token as u32
+        self.session.token as u32
     }
 
     fn own_slot(&self) -> &Slot {
@@ -110,21 +91,20 @@ impl Session {
 
     /// Changes what this process has reserved, and shows that to the others.
     pub(super) fn change_reserved(&self, change: impl FnOnce(u64) -> u64) {
-        if let Some(reserved) = &mut *self.reserved.lock() {
+        if let Some(reserved) = &mut *self.session.reserved.lock() {
             *reserved = change(*reserved);
             self.own_slot().staged.set(*reserved);
         }
     }
 
     fn restore_own_slot(&self) {
-        let (index, slot, token) = (self.locks.slot, self.own_slot(), self.token);
-        if let Some(reserved) = *self.reserved.lock()
+        let (index, slot, token) = (self.locks.slot, self.own_slot(), self.session.token);
+        if let Some(reserved) = *self.session.reserved.lock()
             && (slot.token.get() != token
                 || slot.staged.get() != reserved
                 || self.shared.used_slots().len() <= index)
         {
             self.shared.slots_used.raise_to(index as u64 + 1);
-            self.shared.greetings[index].write(token, own_version());
             slot.token.set(token);
             slot.staged.set(reserved);
         }
@@ -137,12 +117,12 @@ impl Session {
     /// What the process in `slot` calls its file `suffix` in `staging/`.
     pub(super) fn file_name(&self, slot: usize, suffix: impl std::fmt::Display) -> String {
         let is_own = slot == self.locks.slot;
-        let token = if is_own { self.token } else { self.shared.slots[slot].token.get() };
+        let token = if is_own { self.session.token } else { self.shared.slots[slot].token.get() };
         format!("{slot}.{token:x}.{suffix}")
     }
 
     pub(super) fn new_file_name(&self) -> String {
-        self.file_name(self.locks.slot, self.files_made.fetch_add(1, Ordering::Relaxed))
+        self.file_name(self.locks.slot, self.session.files_made.fetch_add(1, Ordering::Relaxed))
     }
 
     /// The slot and the token that a name in `staging/` starts with.
@@ -213,15 +193,15 @@ impl Session {
     fn own_files(&self) -> Result<Vec<OsString>> {
         let Some(staging) = self.root.dir(STAGING)? else { return Ok(Vec::new()) };
         let mut names = staging.names()?.collect::<Result<Vec<_>>>()?;
-        names.retain(|name| Self::maker_of(name) == Some((self.locks.slot, self.token)));
+        names.retain(|name| Self::maker_of(name) == Some((self.locks.slot, self.session.token)));
         Ok(names)
     }
 
     /// Removes this process's files. Nothing may be staged afterwards.
     pub fn leave(&self) {
-        *self.reserved.lock() = None;
+        *self.session.reserved.lock() = None;
         let cleared = || -> Result<()> {
-            if self.files_made.load(Ordering::Relaxed) > 0 {
+            if self.session.files_made.load(Ordering::Relaxed) > 0 {
                 let staging = self.staging_dir()?;
                 self.own_files()?.iter().try_for_each(|name| staging.remove(name))?;
             }
@@ -237,14 +217,5 @@ impl Session {
     /// Replaces a small file atomically, by way of `staging/`.
     pub(super) fn write_file(&self, bytes: &[u8], to: &Dir, name: &str) -> Result<()> {
         self.staging_dir()?.write_to(&self.new_file_name(), bytes, to, name)
-    }
-}
-
-impl Drop for Session {
-    fn drop(&mut self) {
-        // Clearing up would make directories in what is no store any more.
-        if self.slot_lock.is_some() && self.presence.check_present().is_ok() {
-            self.leave();
-        }
     }
 }

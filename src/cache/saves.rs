@@ -1,0 +1,487 @@
+//! The cache's side of saves: their keys and their parts. Packing and unpacking a job's files is `files/save/`.
+
+use std::cmp::Reverse;
+use std::collections::HashSet;
+use std::sync::{Arc, LazyLock};
+use std::time::SystemTime;
+
+use rustix::fs::StatVfs;
+use serde::{Deserialize, Serialize};
+
+use super::names::FRESH_FOR;
+use super::objects::is_present;
+use super::{Cache, Caller, Hold, Session, Size, missing};
+use crate::digest::{Blob, Digest};
+use crate::error::{ErrorKind, Result, err};
+use crate::id::Id;
+use crate::names::action_result::Link;
+use crate::names::{NameKey, NameKind, SaveKey, Space};
+use crate::pack::{MAX_INDEX, Manifest, unpacked_size};
+use crate::parallel::Pool;
+use crate::policy::Policy;
+use crate::remote::Key;
+use crate::semaphore::{Permit, Semaphore};
+use crate::store::{
+    Area, Domain, LockKey, Record, RemoteItem, StoredFile, Traffic, Update, Verify,
+};
+use crate::units::size;
+use crate::{clock, failpoint};
+
+/// Only four manifests or results beyond this size are in memory at once.
+const LARGE: u64 = 256 << 10;
+static LARGE_READS: LazyLock<Arc<Semaphore>> = LazyLock::new(|| Semaphore::new(4));
+/// For the parts of all saves together.
+static PART_THREADS: LazyLock<Pool> = LazyLock::new(|| Pool::of(128));
+const MAX_SIMILAR: usize = 4;
+
+/// All of `file`, with a permit for that memory.
+pub(super) fn read_whole(file: &StoredFile) -> Result<(Vec<u8>, Option<Permit>)> {
+    let permit = (file.meta.size > LARGE).then(|| LARGE_READS.enter(false));
+    Ok((file.read(0, usize::MAX)?, permit))
+}
+
+/// A manifest that is here, and held.
+pub(super) struct Save {
+    pub blob: Blob,
+    pub manifest: Manifest,
+    pub hold: Hold,
+    _memory: Option<Permit>,
+}
+
+impl Save {
+    /// That of its key, as if another host had sent it.
+    pub fn record(&self) -> Record {
+        let Manifest { ref key, saved, expires, .. } = self.manifest;
+        // A host whose clock is ahead must not have the newest save for ever.
+        Record {
+            written: saved.min(clock::now()),
+            expires,
+            ..Record::new(&key.name(), self.blob.digest.into())
+        }
+    }
+
+    /// The names that list it. `cached` looks for the last save under what was typed, however that ends.
+    pub fn prefixes(&self) -> impl Iterator<Item = NameKey> {
+        let Manifest { key, inputs, .. } = &self.manifest;
+        let stem = key.stem().filter(|stem| !inputs.is_empty() && !stem.is_prefix());
+        key.prefixes().chain(stem).map(|prefix| prefix.as_prefix())
+    }
+}
+
+/// Which saves a key stands for.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) enum Lookup {
+    Exact,
+    /// Those whose keys begin with it.
+    Prefix,
+    /// Local ones that a save under it is likely to share packs with.
+    Similar,
+}
+
+/// A line of `key ls`.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct ListedKey {
+    pub key: String,
+    pub id: Id,
+    /// Of its files, and of its packs.
+    pub size: u64,
+    pub stored_bytes: u64,
+    pub saved: String,
+    pub age_seconds: u64,
+    pub last_used: String,
+    pub expires: Option<String>,
+    /// Whether other users and hosts see it.
+    pub shared: bool,
+}
+
+impl ListedKey {
+    pub(super) fn new(
+        key: &str,
+        record: &Record,
+        used: SystemTime,
+        id: Id,
+        [size, stored_bytes]: [u64; 2],
+    ) -> Self {
+        Self {
+            key: key.into(),
+            id,
+            size,
+            stored_bytes,
+            saved: clock::format(record.written),
+            age_seconds: clock::since(record.written).as_secs(),
+            last_used: clock::format_past(used),
+            expires: record.expires.map(clock::format),
+            shared: !record.is_private,
+        }
+    }
+}
+
+/// A filesystem, in bytes. A container's overlay has a device of its own, but the figures of the disk below it.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) struct Disk {
+    size: u64,
+    free: u64,
+}
+
+impl From<StatVfs> for Disk {
+    fn from(disk: StatVfs) -> Self {
+        Self {
+            size: disk.f_blocks.saturating_mul(disk.f_frsize),
+            free: disk.f_bavail.saturating_mul(disk.f_frsize),
+        }
+    }
+}
+
+/// Manifests and their parts.
+impl Cache {
+    /// A valid copy, fetched if need be and allowed. What the remote has wrong bytes for is lost.
+    fn open_part(
+        &self,
+        policy: Policy,
+        digest: Digest,
+        limit: u64,
+    ) -> Result<Option<(StoredFile, Hold)>> {
+        let hold = self.protect(digest.into())?;
+        match self.valid_copy(policy.afresh(), digest, Size::AtMost(limit), Verify::Always) {
+            Err(error)
+                if error.kind() == ErrorKind::Unavailable
+                    && self.store.is_copy_bad(digest)
+                    && self.outage().is_none() =>
+            {
+                log::warn!(
+                    "the remote has wrong bytes for {digest}; the next save here sends it again"
+                );
+                Ok(None)
+            }
+            copy => Ok(copy?.filter(|copy| copy.meta.size <= limit).map(|copy| (copy, hold))),
+        }
+    }
+
+    pub(super) fn hold_part(&self, policy: Policy, part: Blob) -> Result<Option<Hold>> {
+        let opened = self.open_part(policy, part.digest, part.size)?;
+        Ok(opened.filter(|(file, _)| file.blob() == part).map(|(_, hold)| hold))
+    }
+
+    /// `None` if it is lost, or no manifest.
+    pub(super) fn open_save(&self, policy: Policy, digest: Digest) -> Result<Option<Save>> {
+        let Some((file, hold)) = self.open_part(policy, digest, MAX_INDEX)? else {
+            return Ok(None);
+        };
+        let (bytes, _memory) = read_whole(&file)?;
+        Ok(Manifest::decode(&bytes).map(|manifest| Save {
+            blob: file.blob(),
+            manifest,
+            hold,
+            _memory,
+        }))
+    }
+
+    /// Whether each is valid here, or on the remote. It downloads none.
+    pub(super) fn has_parts(&self, policy: Policy, parts: Vec<Blob>) -> Result<bool> {
+        is_present(PART_THREADS.for_each(parts, |part| {
+            let is_found = self.store.open_valid(part.digest, Verify::Always)?.is_some()
+                || !self.store.is_copy_bad(part.digest)
+                    && self.find(policy, part.digest)? == Some(part);
+            if is_found { Ok(()) } else { Err(missing(part.digest.into())) }
+        }))
+    }
+
+    pub(super) fn is_save_whole(&self, policy: Policy, manifest: Digest) -> Result<bool> {
+        let save = self.open_save(policy, manifest)?;
+        save.map_or(Ok(false), |save| self.has_parts(policy, save.manifest.parts()))
+    }
+
+    /// Holds the manifest, and counts as a use of its key. A save that can never fit is refused before it has evicted anything.
+    pub(super) fn use_save(
+        &self,
+        policy: Policy,
+        caller: Caller,
+        manifest: Digest,
+    ) -> Result<Option<Hold>> {
+        let Some(save) = self.open_save(policy, manifest)? else { return Ok(None) };
+        self.store.check_fits(save.manifest.stored_size())?;
+        for name in visible(caller, save.manifest.key.name()) {
+            if self.store.read_name(&name)?.is_some_and(|it| it.target.digest() == manifest) {
+                self.store.record_name_use(&name, None);
+            }
+        }
+        Ok(Some(save.hold))
+    }
+}
+
+/// The caller's own name, and then the shared one.
+fn visible(caller: Caller, name: NameKey) -> [NameKey; 2] {
+    [name.clone().private_to(Some(caller.uid)), name]
+}
+
+/// Keys.
+impl Cache {
+    /// The manifests of the saves that `key` stands for, the best first. With them comes why the remote could not be asked.
+    pub(super) fn find_saves(
+        &self,
+        policy: Policy,
+        caller: Caller,
+        key: &SaveKey,
+        lookup: Lookup,
+    ) -> Result<(Vec<Digest>, Option<String>)> {
+        let asked = match lookup {
+            // One whose manifest has gone makes way.
+            Lookup::Exact => self
+                .local_name(policy, &key.name())
+                .and_then(|_| self.load_name(policy, &key.name(), FRESH_FOR)),
+            Lookup::Prefix => self.load_prefix(policy, &key.as_prefix()),
+            Lookup::Similar => Ok(()),
+        };
+        let outage = match asked {
+            Err(error) if error.kind() == ErrorKind::Unavailable => Some(error.to_string()),
+            asked => asked.map(|()| None)?,
+        };
+        let (exact, prefixes) = match lookup {
+            Lookup::Exact => (Some(key), Vec::new()),
+            // Only the first prefixes of a key are names, so the last of those stands in for a longer one.
+            Lookup::Prefix => {
+                (None, Vec::from_iter(key.prefixes().last().into_iter().chain([key.clone()])))
+            }
+            Lookup::Similar => (Some(key), Vec::from_iter(key.prefixes().chain(key.stem()))),
+        };
+        let mut found = Vec::new();
+        for name in exact.into_iter().flat_map(|key| visible(caller, key.name())) {
+            found.extend(self.store.live_name(&name)?);
+        }
+        for name in prefixes.iter().rev().flat_map(|prefix| visible(caller, prefix.as_prefix())) {
+            found.extend(self.saves_under(&name)?);
+        }
+        let mut seen = HashSet::new();
+        found.retain(|save| match lookup {
+            _ if !seen.insert(save.target) => false,
+            Lookup::Exact | Lookup::Prefix => save.key.starts_with(key.as_str()),
+            Lookup::Similar => matches!(self.store.has_object(save.target.digest()), Ok(true)),
+        });
+        found.truncate(if let Lookup::Similar = lookup { MAX_SIMILAR } else { usize::MAX });
+        Ok((found.iter().map(|save| save.target.digest()).collect(), outage))
+    }
+
+    /// The records of the saves that a prefix lists, the newest first.
+    pub(super) fn saves_under(&self, prefix: &NameKey) -> Result<Vec<Record>> {
+        let listed = self.store.read_name(prefix)?.map(|record| record.saves).unwrap_or_default();
+        let read = |&(_, hash): &_| self.store.live_name(&NameKind::Save.at(hash)).transpose();
+        let mut saves = listed.iter().filter_map(read).collect::<Result<Vec<Record>>>()?;
+        saves.sort_by_key(|save| Reverse(save.written));
+        Ok(saves)
+    }
+
+    /// Takes the save that the remote last got under `prefix`, unless its key has a later one here.
+    pub(super) fn load_prefix(&self, policy: Policy, prefix: &NameKey) -> Result<()> {
+        let Some(Link::Manifest(manifest)) = self.remote_link(policy, Key::Name(prefix.hash))?
+        else {
+            return Ok(());
+        };
+        let save = self.open_save(policy, manifest.digest)?;
+        let Some(save) = save.filter(|save| save.prefixes().any(|it| it == *prefix)) else {
+            log::warn!(
+                "what the remote has for the {prefix} is no such save, and counts as a miss"
+            );
+            return Ok(());
+        };
+        let (name, record) =
+            (save.manifest.key.name(), Record { synced: Some(clock::now()), ..save.record() });
+        self.local_name(policy, &name)?;
+        // A key that was just removed here stays so.
+        let is_wanted =
+            || !record.is_expired() && self.would_ask(Policy::MOUNT, RemoteItem::Name(name.hash));
+        let is_older = |old: Record| {
+            old.is_expired()
+                || old.synced.is_some()
+                    && old.target != record.target
+                    && old.written < record.written
+        };
+        self.update_name(&name, None, |old| {
+            failpoint::reach("name-loaded");
+            Ok(if is_wanted() && old.is_none_or(is_older) {
+                Update::Set(record.clone())
+            } else {
+                Update::Keep
+            })
+        })?;
+        let current = self.store.live_name(&name)?.filter(|now| now.target == record.target);
+        current.map_or(Ok(()), |current| self.link_save(&save, &current, None))
+    }
+
+    pub(super) fn link_loaded_save(&self, record: &Record) -> Result<()> {
+        let save = self.open_save(Policy::LOCAL, record.target.digest())?;
+        save.map_or(Ok(()), |save| self.link_save(&save, record, None))
+    }
+
+    /// Lets the save be found by its tree, and by its prefixes in the space of `user`.
+    pub(super) fn link_save(&self, save: &Save, record: &Record, user: Option<u32>) -> Result<()> {
+        let index = NameKey::index_of(save.manifest.tree.root.digest);
+        self.update_name(&index, None, |old| {
+            // A private save cannot take the tree from another.
+            let stays = |old: Record| match user {
+                Some(_) => self.store.has_object(old.target.digest()),
+                None => Ok(old.target == record.target && !old.is_private),
+            };
+            Ok(if old.map_or(Ok(false), stays)? {
+                Update::Keep
+            } else {
+                Update::Set(record.derived(&index))
+            })
+        })?;
+        let hash = save.manifest.key.name().private_to(user).hash;
+        for prefix in save.prefixes().map(|prefix| prefix.private_to(user)) {
+            self.update_name(&prefix, None, |old| {
+                let mut new = old.clone().unwrap_or_else(|| record.derived(&prefix));
+                new.list_save(hash, record);
+                Ok(if old.as_ref() == Some(&new) { Update::Keep } else { Update::Set(new) })
+            })?;
+        }
+        Ok(())
+    }
+
+    /// Gives the save its key: among the shared saves if the caller is trusted, and else among their own. With `only_over`,
+    /// the key must have no save but those.
+    pub(super) fn set_save(
+        &self,
+        caller: Caller,
+        manifest: Digest,
+        only_over: Option<&[Digest]>,
+    ) -> Result<()> {
+        let save =
+            self.open_save(Policy::LOCAL, manifest)?.ok_or_else(|| missing(manifest.into()))?;
+        let (key, user) = (&save.manifest.key, (!caller.is_trusted).then_some(caller.uid));
+        let record = Record {
+            owner: Some(caller.uid),
+            written: clock::now(),
+            is_private: user.is_some(),
+            ..save.record()
+        };
+        // First, since the key's upload takes the prefixes with it.
+        self.link_save(&save, &record, user)?;
+        self.update_name(&key.name().private_to(user), caller.user(), |_| {
+            for name in only_over.iter().flat_map(|_| visible(caller, key.name())) {
+                let current = self.store.live_name(&name)?.map(|it| it.target.digest());
+                if current.zip(only_over).is_some_and(|(current, known)| !known.contains(&current))
+                {
+                    return Err(err!(Conflict, "the key has a save already"));
+                }
+            }
+            failpoint::reach("name-checked");
+            Ok(Update::Set(record.clone()))
+        })?;
+        // One from before the user was trusted would hide this one.
+        let own = key.name().private_to(Some(caller.uid));
+        if caller.is_trusted && self.store.read_name(&own)?.is_some() {
+            self.remove_key(&own)?;
+        }
+        self.store.count_traffic(Space::SAVES, Traffic::Write(save.manifest.stored_size()));
+        Ok(())
+    }
+
+    /// Removes the key from this host. A remote keeps its copy.
+    pub(super) fn remove_save(&self, caller: Caller, key: &SaveKey) -> Result<()> {
+        let [own, shared] = visible(caller, key.name());
+        let is_here = |name| Result::Ok(self.store.read_name(name)?.is_some());
+        let had_own = is_here(&own)? && self.remove_key(&own)?;
+        if had_own | (caller.is_trusted && is_here(&shared)? && self.remove_key(&shared)?) {
+            return Ok(());
+        }
+        Err(match self.store.live_name(&shared)? {
+            None => err!(Missing, "there is no key {:?} on this host", key.as_str()),
+            Some(_) => err!(
+                Denied,
+                "the key {:?} is shared, and this mount has no --trust-users; remove it as the store's owner",
+                key.as_str()
+            ),
+        })
+    }
+
+    /// Visits the saves that `user` sees, or else all, each with its last use and its manifest.
+    pub(super) fn each_save(
+        &self,
+        user: Option<u32>,
+        prefix: &str,
+        mut visit: impl FnMut(Record, SystemTime, Manifest) -> Result<()>,
+    ) -> Result<()> {
+        for name in self.store.list_names(Area::Names(NameKind::Save, 0))? {
+            if let Some((record, used)) = self.store.read_name_with_use(&name)?
+                && !record.is_expired()
+                && record.key.starts_with(prefix)
+                && (!record.is_private || user.is_none() || user == record.owner)
+                && let Some(manifest) = Manifest::load(&self.store, record.target.digest())?
+            {
+                visit(record, used, manifest)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// A save that has lost a part for good is left out.
+    pub(super) fn list_saves(&self, caller: Caller, prefix: &str) -> Result<Vec<ListedKey>> {
+        let mut listed = Vec::new();
+        self.each_save(Some(caller.uid), prefix, |record, used, manifest| {
+            let is_here = |part: &Blob| matches!(self.store.has_object(part.digest), Ok(true));
+            if !record.is_private && self.has_remote() || manifest.parts().iter().all(is_here) {
+                let (tree, sizes) = (
+                    Id::Tree(manifest.tree.root.digest),
+                    [unpacked_size(&manifest.files), manifest.stored_size()],
+                );
+                listed.push(ListedKey::new(&record.key, &record, used, tree, sizes));
+            }
+            Ok(())
+        })?;
+        listed.sort_by_key(|it| it.shared);
+        Ok(listed)
+    }
+
+    /// The keys of the saves that have `digest` as their tree, their manifest or a part.
+    pub(super) fn saves_with(&self, caller: Caller, digest: Digest) -> Result<Vec<String>> {
+        let mut keys = Vec::new();
+        self.each_save(Some(caller.uid), "", |record, _, manifest| {
+            let own = [record.target.digest(), manifest.tree.root.digest];
+            if own.contains(&digest) || manifest.packs().any(|pack| pack.digest == digest) {
+                keys.push(record.key);
+            }
+            Ok(())
+        })?;
+        keys.sort();
+        Ok(keys)
+    }
+}
+
+/// What else a job needs.
+impl Cache {
+    /// False if another job of the caller's is making this key. The lock ends with the session.
+    pub(super) fn lock_key(
+        &self,
+        session: &Session,
+        caller: Caller,
+        key: &SaveKey,
+    ) -> Result<bool> {
+        let hash = Digest::of(format!("digestfs claim\0{}\0{key}", caller.uid));
+        let mut lock = session.temp_root.lock();
+        *lock = self.store.locks.try_lock(LockKey::of(Domain::Task, hash))?;
+        Ok(lock.is_some())
+    }
+
+    /// Fails unless so many more bytes can be made to fit. It evicts nothing.
+    pub(super) fn check_space(&self, bytes: u64) -> Result<()> {
+        self.store.check_fits(bytes)?;
+        if self.store.space()?.shortfall(bytes) == 0 || self.collector.could_make_space(bytes)? {
+            return Ok(());
+        }
+        Err(err!(
+            Full,
+            "no space for {}: too little can be evicted; `digestfs status` shows what is pinned or held",
+            size(bytes)
+        ))
+    }
+
+    /// Evicts until `disk` has `bytes` free, if it is the store's and that can be done.
+    pub(super) fn free_disk(&self, disk: Disk, bytes: u64) -> Result<bool> {
+        let own = Disk::from(self.store.root.filesystem()?);
+        let is_shared = own.size == disk.size && own.free.abs_diff(disk.free) <= own.size / 100;
+        // With room by these figures, the disk is short of inodes, or of a quota.
+        let lacking = if bytes > own.free { bytes - own.free } else { bytes / 8 };
+        Ok(is_shared && lacking <= self.store.usage() && self.collector.free_disk(lacking)?)
+    }
+}

@@ -1,0 +1,94 @@
+//! Trees that the kernel serves, with no daemon.
+//!
+//! An EROFS image has the tree's names and attributes, and for each file a redirect to its object.
+//! overlayfs follows those into the store.
+
+mod format;
+mod image;
+mod loop_device;
+mod mounting;
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::os::fd::{AsFd, OwnedFd};
+use std::path::Path;
+
+use rustix::fs::{CWD, Mode, OFlags, openat};
+use rustix::mount::{MoveMountFlags, move_mount};
+
+pub(crate) use image::TREE_LAYER;
+pub(crate) use mounting::{Settings, check_support};
+
+use format::Image;
+
+use crate::cache::{Cache, Export};
+use crate::error::{Context, Result, err};
+use crate::failpoint;
+use crate::tree::{FlatTree, Owner};
+
+/// A mount that is in no namespace yet. Dropping it ends it.
+pub(crate) struct Detached(OwnedFd);
+
+impl Detached {
+    /// `mount_point` must be a directory, but is not changed.
+    pub fn of(
+        cache: &Cache,
+        export: &Export,
+        owner: Owner,
+        mount_point: &Path,
+        settings: &Settings,
+    ) -> Result<Self> {
+        let (file, room) = cache.private_file()?;
+        image::write(
+            Image::new(&file, room),
+            &export.flat_tree,
+            export.root,
+            (owner, settings.allow_other),
+        )
+        .cannot(|| format!("write the tree's image in {:?}", cache.store.root.path()))?;
+        failpoint::reach("image-written");
+        let layers = mounting::make(
+            &file,
+            &export.mount_root,
+            cache.store.objects_dir()?.as_fd(),
+            mount_point,
+            settings,
+        )?;
+        let mount = Self(layers);
+        mount.try_a_file(cache, &export.flat_tree).map(|()| mount)
+    }
+
+    /// A kernel that does not follow the redirects gives zeros, and no error.
+    fn try_a_file(&self, cache: &Cache, flat_tree: &FlatTree) -> Result<()> {
+        const HEAD: usize = 4096;
+        for file in flat_tree.files().filter(|file| file.blob.size > 0) {
+            let path = flat_tree.path(FlatTree::ROOT, file.folder).join(&*file.name);
+            let expected = cache.head_of(file.blob, HEAD)?;
+            if path.as_os_str().len() >= libc::PATH_MAX as usize
+                || expected.iter().all(|&byte| byte == 0)
+            {
+                continue;
+            }
+            let mut found = Vec::new();
+            let opened = openat(&self.0, &path, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty());
+            let read = opened
+                .map_err(io::Error::from)
+                .and_then(|it| File::from(it).take(HEAD as u64).read_to_end(&mut found));
+            read.cannot(|| format!("read {path:?} through overlayfs"))
+                .map_err(mounting::without_kernel)?;
+            return match found == expected {
+                true => Ok(()),
+                false => Err(mounting::without_kernel(err!(
+                    Io,
+                    "overlayfs gives wrong bytes for {path:?}"
+                ))),
+            };
+        }
+        Ok(())
+    }
+
+    pub fn attach(self, mount_point: &Path) -> Result<()> {
+        move_mount(&self.0, "", CWD, mount_point, MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)
+            .cannot(|| format!("mount at {mount_point:?}"))
+    }
+}

@@ -1,0 +1,107 @@
+//! A tree while it is being made: its shape is known before its files are, and its messages come last.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::sync::OnceLock;
+
+use super::disk::Stat;
+use crate::digest::{Blob, Digest};
+use crate::error::Result;
+use crate::tree::{Directory, Entry, Kind, Properties};
+
+#[derive(Default)]
+pub(super) struct TreeBuilder {
+    pub properties: Properties,
+    pub entries: BTreeMap<Box<str>, Node>,
+}
+
+pub(super) enum Node {
+    Directory(TreeBuilder),
+    /// A symlink, or a file that has been read.
+    Known(Kind, Properties),
+    Unread(Box<Unread>),
+}
+
+/// A file on disk. It is left out of the tree unless it is recorded.
+pub(super) struct Unread {
+    pub path: Box<Path>,
+    /// As it was when its directory was listed.
+    pub stat: Stat,
+    pub found: OnceLock<(Kind, Properties)>,
+}
+
+impl Unread {
+    pub fn new(path: &Path, stat: Stat) -> Box<Self> {
+        Box::new(Self { path: path.into(), stat, found: OnceLock::new() })
+    }
+
+    /// `stat` is from when the file had the bytes of `blob`.
+    pub fn record(&self, blob: Blob, stat: &Stat, preserve: bool) {
+        let properties = if preserve { stat.properties() } else { Properties::default() };
+        self.found.get_or_init(|| (file_kind(blob, stat.mode), properties));
+    }
+}
+
+pub(super) fn file_kind(blob: Blob, mode: u32) -> Kind {
+    Kind::File { blob, executable: mode & 0o100 != 0 }
+}
+
+impl TreeBuilder {
+    /// The files on disk, in the order of a flattened tree. Each comes with a hash of its place, which leaves out
+    /// the directory at the top: a job may restore that under another name.
+    pub fn unread(&self) -> Vec<(u64, &Unread)> {
+        let mut files = Vec::new();
+        self.collect(None, &mut files);
+        files
+    }
+
+    fn collect<'a>(&'a self, place: Option<u64>, files: &mut Vec<(u64, &'a Unread)>) {
+        let hash = |place: u64, name: &str| {
+            Digest::of([&place.to_le_bytes(), name.as_bytes()].concat()).prefix()
+        };
+        for (name, node) in &self.entries {
+            if let Node::Unread(file) = node {
+                files.push((hash(place.unwrap_or(0), name), file));
+            }
+        }
+        for (name, node) in &self.entries {
+            if let Node::Directory(directory) = node {
+                directory.collect(Some(place.map_or(0, |place| hash(place, name))), files);
+            }
+        }
+    }
+
+    /// Tells `found` of each symlink's target.
+    pub fn symlinks(&self, found: &mut impl FnMut(&str)) {
+        for node in self.entries.values() {
+            match node {
+                Node::Directory(below) => below.symlinks(found),
+                Node::Known(Kind::Symlink(target), _) => found(target),
+                _ => {}
+            }
+        }
+    }
+
+    /// Has `store` take the message of each directory below this one, the lowest first, and returns this
+    /// one's. `path` is for errors.
+    pub fn encode(
+        self,
+        path: &Path,
+        store: &mut impl FnMut(Vec<u8>) -> Result<Blob>,
+    ) -> Result<Vec<u8>> {
+        let mut entries = Vec::new();
+        for (name, node) in self.entries {
+            let found = match node {
+                Node::Directory(below) => {
+                    let message = below.encode(&path.join(&*name), store)?;
+                    Some((Kind::Directory(store(message)?), Properties::default()))
+                }
+                Node::Known(kind, properties) => Some((kind, properties)),
+                Node::Unread(file) => file.found.into_inner(),
+            };
+            entries.extend(found.map(|(kind, properties)| Entry { name, kind, properties }));
+        }
+        Directory::encode(entries, self.properties)
+            .map_err(|error| error.about(format_args!("{path:?} cannot be a tree")))
+    }
+}

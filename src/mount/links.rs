@@ -1,0 +1,70 @@
+//! Names in the mount: `refs/` and `pins/` as symlinks, and those with content as files.
+//!
+//! The kernel caches none of them, since an open must never follow a name that has changed.
+
+use std::time::Duration;
+
+use rustix::io::Errno;
+
+use super::inodes::Subject;
+use super::node::{Node, View};
+use super::{Answer, Found, Fs, Op};
+use crate::cache::{Condition, NameWrite};
+use crate::id::Id;
+use crate::names::NameKey;
+use crate::names::NameKind;
+use crate::policy::Policy;
+use crate::store::Record;
+use crate::tree::Time;
+
+impl Fs {
+    pub(super) fn lookup_name(&self, op: &Op, key: &NameKey) -> Answer<Found> {
+        let briefly = op.policy.briefly();
+        let record = match key.kind {
+            NameKind::Action => self.cache.get_action(briefly, briefly, key)?,
+            _ => self.cache.get_name(op.policy, key)?,
+        };
+        match record {
+            Some(record) => self.found_name(key, &record),
+            None if key.kind == NameKind::Action => {
+                Err(self.last_answers.miss(&self.cache, op, key.hash, false))
+            }
+            None => Err(Errno::NOENT.into()),
+        }
+    }
+
+    /// As a listing shows it: only what is on this host counts.
+    pub(super) fn listed_name(&self, key: &NameKey) -> Option<Found> {
+        self.found_name(key, &self.cache.listed_name(key)?).ok()
+    }
+
+    fn found_name(&self, key: &NameKey, &Record { target, owner, .. }: &Record) -> Answer<Found> {
+        let (mut size, digest) = (0, target.digest());
+        let node = if key.kind == NameKind::Action {
+            let blob = self.cache.find(Policy::LOCAL, digest)?.ok_or(Errno::NOENT)?;
+            size = blob.size;
+            Node::object(blob, View::Action(key.hash))
+        } else {
+            let directory = if let Id::Tree(_) = target { "trees" } else { "by-digest" };
+            Node::symlink(
+                format!("../{directory}/{digest}"),
+                owner,
+                Time::drawn_from(digest).into(),
+            )
+        };
+        Ok(Found::new(
+            Subject::Name { kind: key.kind, hash: key.hash, target, owner, size },
+            node,
+            Duration::ZERO,
+        ))
+    }
+
+    pub(super) fn create_name(&self, op: &Op, key: NameKey, target: Id) -> Answer<Found> {
+        let write = NameWrite { key, target, ttl: None, condition: Condition::Absent };
+        self.cache.set_name(op.policy, &write, op.caller, &())?;
+        self.found_name(
+            &write.key,
+            &Record { owner: Some(op.caller.uid), ..Record::new(&write.key, target) },
+        )
+    }
+}

@@ -1,0 +1,126 @@
+//! GET and HEAD.
+
+use http::header::RANGE;
+use http::request::Parts as Head;
+use http::{HeaderValue, Method};
+use url::form_urlencoded;
+
+use super::access::header;
+use super::body::Content;
+use super::target::{Item, TURBO_HEADERS};
+use super::{Refusal, Reply, Visit};
+use crate::cache::{Hit, Size};
+use crate::digest::Digest;
+use crate::error::{Result, err};
+use crate::names::NameKind;
+use crate::policy::{Asks, Policy};
+use crate::store::{Traffic, Verify};
+use crate::wait;
+
+/// With the note that was put beside it.
+type Found = Option<(Content, String)>;
+
+impl Visit {
+    pub(super) async fn read(&self, item: Item, head: &Head) -> Result<Reply, Refusal> {
+        let (is_get, wanted) = (head.method == Method::GET, item.clone());
+        let found = match self.run(move |visit| visit.find(&wanted, is_get)).await {
+            // Some tools fail the build on an error, or stop caching.
+            Err(error) if self.route.is_none() => {
+                log::warn!("a request counts as a miss: {error}");
+                None
+            }
+            found => found?,
+        };
+        if is_get {
+            let traffic =
+                found.as_ref().map_or(Traffic::Miss, |(content, _)| Traffic::Hit(content.size()));
+            self.cache.store.count_traffic(item.space(self.route.is_some()), traffic);
+        }
+        let Some((content, note)) = found else {
+            is_get.then(|| self.cache.count_miss());
+            return Err(Refusal::missing());
+        };
+        let mut reply = content.into_reply(header(&head.headers, RANGE).filter(|_| is_get));
+        for (name, value) in form_urlencoded::parse(note.as_bytes()) {
+            let name = TURBO_HEADERS.into_iter().find(|&known| known == name);
+            if let (Some(name), Ok(value)) = (name, HeaderValue::try_from(&*value)) {
+                reply.headers_mut().insert(name, value);
+            }
+        }
+        Ok(reply)
+    }
+
+    pub(super) fn find(&self, item: &Item, is_get: bool) -> Result<Found> {
+        if self.is_echo() {
+            return Ok(None);
+        }
+        let plain = |content: Option<Content>| content.map(|content| (content, String::new()));
+        match item {
+            &Item::Object(digest) => {
+                self.here_or_there(|policy| self.object(policy, digest, is_get)).map(plain)
+            }
+            &Item::Action(hash) => self.here_or_there(|policy| self.entry(policy, hash)).map(plain),
+            Item::Key(key, _) => {
+                let Some(Hit { reader, note, .. }) = self.cache.open_key(self.policy(), key)?
+                else {
+                    return Ok(None);
+                };
+                Ok(Some((Content::of(reader)?, note)))
+            }
+        }
+    }
+
+    /// A tool gives the remote two seconds, and takes an outage for a miss. Another host is told of one, at once
+    /// if it is known.
+    fn here_or_there(
+        &self,
+        look: impl Fn(Policy) -> Result<Option<Content>>,
+    ) -> Result<Option<Content>> {
+        let policy = self.policy();
+        if self.route.is_none() {
+            return look(policy.briefly());
+        }
+        match self.cache.outage().filter(|_| policy.asks != Asks::Never) {
+            Some(cause) => {
+                look(Policy::LOCAL)?.map(Some).ok_or_else(|| err!(Unavailable, "{cause}"))
+            }
+            None => look(policy),
+        }
+    }
+
+    fn object(&self, policy: Policy, digest: Digest, is_get: bool) -> Result<Option<Content>> {
+        // The size comes first, so that two servers which name each other never wait for each other's fetch.
+        let Some(blob) = self.cache.find(policy, digest)? else { return Ok(None) };
+        if is_get {
+            let reader =
+                self.cache.open_object(policy, digest, Size::Seen(blob.size), Verify::AsSet)?;
+            return reader.map(Content::of).transpose();
+        }
+        // Whoever hears yes does not send it, and goes on to name it.
+        self.cache.store.record_use(digest);
+        Ok(self.cache.is_readable(policy, digest)?.then_some(Content::Unread(blob.size)))
+    }
+
+    /// What is under `/ac/`: an action's result, or for another host a link.
+    fn entry(&self, policy: Policy, hash: Digest) -> Result<Option<Content>> {
+        let (cache, name, is_host) = (&self.cache, NameKind::Action.at(hash), self.route.is_some());
+        let _blocking = is_host.then(wait::disk).transpose()?;
+        if is_host && let Some(link) = cache.local_link(policy, hash)? {
+            return Ok(Some(Content::Bytes(link.encode().into())));
+        }
+        let Some(record) =
+            cache.get_action(policy, if is_host { Policy::LOCAL } else { policy }, &name)?
+        else {
+            let passed_on = if is_host { cache.passed_on_value(policy, hash)? } else { None };
+            return Ok(passed_on.map(|value| Content::Bytes(value.into())));
+        };
+        cache.store.record_name_use(&name, None);
+        let reader = cache.open_object(
+            Policy::LOCAL,
+            record.target.digest(),
+            Size::Unknown,
+            Verify::AsSet,
+        )?;
+        reader.map(Content::of).transpose()
+    }
+}
