@@ -12,47 +12,55 @@ use crate::work::{GIB, large_file, small_files};
 /// A program in the real tree.
 const PROGRAM: &str = "node_modules/eslint/bin/eslint.js --no-config-lookup small.js";
 
-pub fn run(sandbox: &Sandbox) {
-    let work = "Remotes at 20 ms";
-    if !can_run(work, &["minio", "nginx", "rclone", "npm", "curl", "zstd", "openssl"]) {
+pub fn trees(sandbox: &Sandbox) {
+    if can_run("Trees at 20 ms", &["minio", "nginx", "npm", "curl", "zstd"]) {
+        install_tree(sandbox);
+        sandbox.write("small.js", "let a = 1;\n");
+        Far::nginx(sandbox, &Nginx::start()).trees();
+        Far::minio(sandbox, &Minio::start()).trees();
+    }
+}
+
+pub fn objects(sandbox: &Sandbox) {
+    let work = "Objects at 20 ms";
+    if !can_run(work, &["minio", "nginx", "rclone", "openssl"]) {
         return;
     }
     if !Path::new(Nginx::LISTING_MODULE).exists() {
         return println!("| {work} | not run: nginx lacks its module dav-ext | | | | |");
     }
-    install_tree(sandbox);
-    sandbox.write("small.js", "let a = 1;\n");
     let hex = large_file(&sandbox.path("large"), 1, GIB);
     let loose = small_files(&sandbox.path("source"), 5_000);
     let ids: String = loose.iter().map(|(_, blob)| format!("{}\n", blob.hex)).collect();
-    let compare = |far: Far, most_for_upload| {
-        far.trees(most_for_upload);
-        far.objects(&hex, &ids);
-    };
     let nginx = Nginx::start_with_listings();
-    compare(Far::nginx(sandbox, &nginx), 0.5);
+    Far::nginx(sandbox, &nginx).objects(&hex, &ids);
     drop(nginx);
-    compare(Far::minio(sandbox, &Minio::start()), 1.0);
+    Far::minio(sandbox, &Minio::start()).objects(&hex, &ids);
 }
 
 impl Far {
-    fn trees(&self, most_for_upload: f64) {
-        let (Self { name, sandbox, proxy, roots: [_, rclone, curl] }, mut round) = (self, 0..);
+    fn trees(&self) {
+        let (Self { name, sandbox, proxy, roots: [.., curl] }, mut round, mut requests) =
+            (self, 0.., 0);
         let mut ours = || {
             let host = self.host(&format!("ours{}", round.next().unwrap()));
-            timed(|| host.shell("digestfs put tree; digestfs push").ok())
+            proxy.take_requests();
+            let took = timed(|| host.shell("digestfs put tree; digestfs push").ok());
+            requests = proxy.take_requests();
+            took
         };
-        let mut theirs = || {
-            let copy = format!("rclone copy --transfers 32 tree {rclone}/$(basename $OUT)");
-            self.time_into(&copy).0
-        };
-        let [ours, theirs] = rounds(3, [&mut ours, &mut theirs]);
-        let work = format!("put and push of the tree, {name}");
-        report(&work, &ours, "rclone copy", &theirs, Some(most_for_upload));
+        let [ours, theirs] = rounds(5, [&mut ours, &mut || self.send_tarball()]);
+        report(
+            &format!("put and push of the tree, {name}"),
+            &ours,
+            "tar and curl",
+            &theirs,
+            Some(2.5),
+        );
+        report_count(&format!("Requests of that push, {name}"), requests, Some(200));
 
         let tree = sandbox.put_tree("tree");
         sandbox.shell(&format!("curl -fsS -T tree.tar.zst {curl}/tree.tar.zst")).ok();
-        let mut requests = 0;
         let mut fetch = || {
             let host = self.host("ours0");
             proxy.take_requests();
@@ -64,7 +72,7 @@ impl Far {
             || self.time_into(&format!("curl -fsS {curl}/tree.tar.zst | tar --zstd -xC $OUT")).0;
         let [fetch, tar] = rounds(5, [&mut fetch, &mut tar]);
         let work = format!("Cold fetch of the tree, {name}");
-        report(&work, &fetch, "curl and tar", &tar, Some(2.0));
+        report(&work, &fetch, "curl and tar", &tar, Some(1.4));
         report_count(&format!("Requests of that fetch, {name}"), requests, Some(100));
 
         let first_run = |before: &str| {

@@ -28,7 +28,7 @@ use support::Sandbox;
 
 type Group = (&'static str, fn(&Sandbox));
 
-const GROUPS: [Group; 14] = [
+const GROUPS: [Group; 15] = [
     ("small", small::reads),
     ("kernel", kernel::run),
     ("build", small::build),
@@ -36,7 +36,8 @@ const GROUPS: [Group; 14] = [
     ("large", large::run),
     ("verify", large::verify),
     ("remote", remote::run),
-    ("distance", distance::run),
+    ("packs", distance::trees),
+    ("distance", distance::objects),
     ("saves", saves::run),
     ("tools", tools::run),
     ("keys", tools::many_keys),

@@ -113,7 +113,7 @@ fn ten_times_the_paths(sandbox: &Sandbox) {
 
 impl Far {
     /// S3 takes no body of unknown length, so the tarball goes by way of a file there.
-    fn send_tarball(&self) -> Duration {
+    pub fn send_tarball(&self) -> Duration {
         let place = format!("{}/tree.tar.zst", self.roots[2]);
         let script = match self.name {
             "MinIO" => format!("tar --zstd -cf $OUT/tar tree; curl -fsS -T $OUT/tar {place}"),

@@ -158,7 +158,12 @@ impl Cache {
         ttl: Option<Duration>,
         condition: Condition,
     ) -> Result<()> {
-        self.set_name(POLICY, &NameWrite { key, target, ttl, condition }, Caller::own(), &())
+        self.set_name(
+            POLICY,
+            &NameWrite { key, target, ttl, condition, within: None },
+            Caller::own(),
+            &(),
+        )
     }
 
     /// What the ref `name` points at. With a remote, a value from over a minute ago is checked

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::objects::is_present;
 use super::upstream::Direction;
 use super::{Cache, Caller, Hold};
+use crate::digest::Digest;
 use crate::error::{Error, ErrorKind, Result, err};
 use crate::id::Id;
 use crate::names::action_result::{self, Link, MAX_REF, MAX_RESULT};
@@ -33,6 +34,14 @@ pub(crate) struct NameWrite {
     pub target: Id,
     pub ttl: Option<Duration>,
     pub condition: Condition,
+    /// The tree that the target was found in.
+    pub within: Option<Digest>,
+}
+
+impl NameWrite {
+    pub fn new(key: NameKey, target: Id) -> Self {
+        Self { key, target, ttl: None, condition: Condition::None, within: None }
+    }
 }
 
 /// Reading.
@@ -351,7 +360,8 @@ impl Cache {
         caller: Caller,
         progress: &dyn Progress,
     ) -> Result<()> {
-        let (&NameWrite { ref key, target, ttl, condition }, policy) = (write, policy.afresh());
+        let (&NameWrite { ref key, target, ttl, condition, within }, policy) =
+            (write, policy.afresh());
         let _blocking = if key.kind == NameKind::Action {
             wait::disk()
         } else {
@@ -380,6 +390,10 @@ impl Cache {
         };
         // A pin's file has its name.
         record.key.retain(|_| key.kind != NameKind::Pin);
+        if within.is_some() {
+            (record.within, record.size) =
+                (within, self.store.object_size(target.digest())?.unwrap_or(0));
+        }
         match condition {
             Condition::None => {}
             Condition::Absent => drop(self.get_name(policy, key)?),
@@ -465,7 +479,7 @@ impl Cache {
         let ttl = moved.expires.map(|at| at.duration_since(clock::now()).unwrap_or_default());
         self.set_name(
             Policy::MOUNT,
-            &NameWrite { key: to, target: moved.target, ttl, condition },
+            &NameWrite { key: to, target: moved.target, ttl, condition, within: moved.within },
             caller,
             &(),
         )?;
@@ -513,7 +527,6 @@ fn check_may_change(caller: Caller, key: &NameKey, current: Option<&Record>) -> 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::digest::Digest;
 
     #[test]
     fn a_condition_compares_digests_and_not_their_kinds() {

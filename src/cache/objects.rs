@@ -3,7 +3,7 @@
 use std::fmt;
 
 use super::{Cache, Size, missing};
-use crate::digest::Digest;
+use crate::digest::{Blob, Digest};
 use crate::error::{ErrorKind, Result, err};
 use crate::id::Id;
 use crate::policy::Policy;
@@ -80,7 +80,10 @@ impl Cache {
             Id::Object(digest) if self.fetch(policy, digest, Size::Unknown)? => {
                 self.store.record_use(digest)
             }
-            Id::Object(_) => return Err(missing(id)),
+            Id::Object(digest) => {
+                let (root, size) = self.pin_within(digest)?.ok_or_else(|| missing(id))?;
+                self.fetch_files(policy, root, &[Blob { digest, size }], false, progress)?;
+            }
         }
         Ok(hold)
     }

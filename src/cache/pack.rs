@@ -29,7 +29,7 @@ impl Cache {
         if members.entries > MAX_ENTRIES || self.check_presence(root)?.first_gap().is_some() {
             return Ok(None);
         }
-        let _permit = self.trees.layouts.readers.enter(false);
+        let _permit = self.trees.layouts.packers.enter(false);
         let tree = match FlatTree::load(&self.store, root, MAX_MESSAGES) {
             Err(error) if error.is_absence() => return Ok(None),
             loaded => loaded?,

@@ -9,7 +9,7 @@ use crate::names::{NameKey, NameKind};
 use crate::pack::Index;
 use crate::policy::Policy;
 use crate::remote::Key;
-use crate::store::{Record, Role, Update};
+use crate::store::{Origin, Record, Role, Update, Upload};
 
 impl Cache {
     /// The link of the name that has `hash` on this host, whatever its kind.
@@ -49,6 +49,15 @@ impl Cache {
         self.remote_value(policy, Key::Name(hash), MAX_RESULT)
     }
 
+    /// Queues an object that a host was about to send. This host's own remote may have it only in a pack.
+    pub(crate) fn pass_on(&self, digest: Digest) -> Result<()> {
+        if self.store.queues(Origin::Tool) && !self.store.is_queued(Upload::Object(digest))? {
+            let _blocking = crate::wait::disk()?;
+            self.with_space(0, || self.store.queue_object(digest, None, Origin::Tool, None))?;
+        }
+        Ok(())
+    }
+
     /// Takes in `value`, which resembles a ref, and queues it to be passed on.
     pub(crate) fn receive_link(
         &self,
@@ -82,19 +91,21 @@ impl Cache {
                     },
                 )
             }
-            Link::Manifest(blob) if let Some(save) = self.open_save(policy, blob.digest)? => {
-                let (key, index) =
-                    (save.manifest.key.name(), NameKey::index_of(save.manifest.tree.root.digest));
-                if !save.prefixes().chain([key.clone(), index]).any(|name| name.hash == hash) {
-                    return Err(misplaced());
+            // A manifest is its tree's index too, and as such it says nothing of the key.
+            Link::Manifest(blob)
+                if let Some(save) = self.open_save(policy, blob.digest)?
+                    && NameKey::index_of(save.manifest.tree.root.digest).hash != hash =>
+            {
+                let key = save.manifest.key.name();
+                if key.hash != hash {
+                    // The key comes too, and brings its prefixes with it.
+                    return save
+                        .prefixes()
+                        .any(|it| it.hash == hash)
+                        .then_some(())
+                        .ok_or_else(misplaced);
                 }
-                // It comes once for each of its names.
-                let current =
-                    self.store.read_name(&key)?.filter(|old| old.target.digest() == blob.digest);
-                self.link_save(&save, &current.clone().unwrap_or_else(|| save.record()), None)?;
-                if current.is_some() {
-                    return Ok(());
-                }
+                self.link_save(&save, &save.record(), None)?;
                 (key, save.record())
             }
             Link::Manifest(blob) => {

@@ -124,8 +124,8 @@ requests! { it;
         true => Ok(it.cache.listed_name(&link.key())),
         false => it.cache.get_name(Policy::COMMAND, &link.key()).inspect(|_| it.cache.store.record_name_use(&link.key(), None)),
     };
-    Write SetName { link: Link, target: Id, ttl: Option<Duration>, condition: Condition } -> () =
-        it.cache.set_name(Policy::COMMAND, &NameWrite { key: link.key(), target, ttl, condition }, it.caller, it.progress);
+    Write SetName { link: Link, target: Id, ttl: Option<Duration>, condition: Condition, within: Option<Digest> } -> () =
+        it.cache.set_name(Policy::COMMAND, &NameWrite { key: link.key(), target, ttl, condition, within }, it.caller, it.progress);
     Write RemoveName { link: Link } -> () = it.cache.remove_name(Policy::COMMAND, &link.key(), it.caller);
     Report ListRefs {} -> Vec<(Name, Record)> = {
         let listed = |key: &NameKey| Name::new(key.name()).ok().zip(it.cache.listed_name(key));
@@ -167,7 +167,7 @@ requests! { it;
     Report ListObjects { shard: u8 } -> Vec<Listed> = it.cache.list_objects(shard);
     Report Status {} -> super::Status = it.cache.status();
     Report Pins {} -> Vec<PinUse> = it.cache.pin_uses();
-    Report Why { id: Id } -> super::Why = it.cache.why(it.caller, id);
+    Report Why { id: Id, whole: Id } -> super::Why = it.cache.why(it.caller, id, whole);
     /// Those since the session last asked.
     Report Events {} -> Vec<Event> = {
         handover::commit();

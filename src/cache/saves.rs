@@ -263,11 +263,45 @@ impl Cache {
 
     /// The records of the saves that a prefix lists, the newest first.
     pub(super) fn saves_under(&self, prefix: &NameKey) -> Result<Vec<Record>> {
-        let listed = self.store.read_name(prefix)?.map(|record| record.saves).unwrap_or_default();
-        let read = |&(_, hash): &_| self.store.live_name(&NameKind::Save.at(hash)).transpose();
-        let mut saves = listed.iter().filter_map(read).collect::<Result<Vec<Record>>>()?;
+        let Some(list) = self.store.read_name(prefix)? else { return Ok(Vec::new()) };
+        let read = |&(_, hash): &_| self.usable_save(hash).transpose();
+        let mut saves = list.saves.iter().filter_map(read).collect::<Result<Vec<Record>>>()?;
+        if saves.is_empty() && list.is_full() {
+            saves = self.relist(prefix, &list)?;
+        }
         saves.sort_by_key(|save| Reverse(save.written));
         Ok(saves)
+    }
+
+    fn usable_save(&self, hash: Digest) -> Result<Option<Record>> {
+        let Some(save) = self.store.live_name(&NameKind::Save.at(hash))? else { return Ok(None) };
+        Ok((self.has_remote() && !save.is_private
+            || self.store.has_object(save.target.digest())?)
+        .then_some(save))
+    }
+
+    /// Fills a list whose saves have all gone with those that it had no room for. Only this reads every save.
+    fn relist(&self, prefix: &NameKey, old: &Record) -> Result<Vec<Record>> {
+        let (mut new, mut saves) = (Record { saves: Vec::new(), ..old.clone() }, Vec::new());
+        for name in self.store.list_names(Area::Names(NameKind::Save, 0))? {
+            if let Some(save) = self.usable_save(name.hash)?
+                && let Ok(key) = save.key.parse::<SaveKey>()
+                && key
+                    .prefixes()
+                    .chain(key.stem())
+                    .any(|it| it.as_prefix().private_to(save.private_to()) == *prefix)
+            {
+                new.list_save(name.hash, &save);
+                saves.push(save);
+            }
+        }
+        let relisted = |now: Option<Record>| {
+            Ok(if now.as_ref() == Some(old) { Update::Set(new.clone()) } else { Update::Keep })
+        };
+        match self.update_name(prefix, None, relisted) {
+            Err(error) if error.need().is_some() => Err(error),
+            _ => Ok(saves),
+        }
     }
 
     /// Takes the save that the remote last got under `prefix`, unless its key has a later one here.
@@ -458,7 +492,7 @@ impl Cache {
         key: &SaveKey,
     ) -> Result<bool> {
         let hash = Digest::of(format!("digestfs claim\0{}\0{key}", caller.uid));
-        let mut lock = session.temp_root.lock();
+        let mut lock = session.key_lock.lock();
         *lock = self.store.locks.try_lock(LockKey::of(Domain::Task, hash))?;
         Ok(lock.is_some())
     }

@@ -48,7 +48,7 @@ pub(crate) struct Session {
     holds: Mutex<Holds>,
     pub(super) events: Mutex<Option<EventReader>>,
     /// On the key that the command is making.
-    pub(super) temp_root: Mutex<Option<Lock>>,
+    pub(super) key_lock: Mutex<Option<Lock>>,
 }
 
 #[derive(Default)]

@@ -39,15 +39,23 @@ pub(super) struct Layouts {
     /// By the digest of a local index, or by the root for the remote's. They are weighed by files.
     recent: Recent<Arc<Layout>, 1_000_000, 2>,
     loading: SingleFlight,
-    /// Each of these has all of its tree's messages in memory, and each of the next a few packs.
-    pub readers: Arc<Semaphore>,
+    /// Each reader and packer has all of its tree's messages in memory, and each unpacker a few packs.
+    readers: Arc<Semaphore>,
+    /// Apart from the readers, one of whom may have to upload a tree to make space.
+    pub packers: Arc<Semaphore>,
     unpackers: Arc<Semaphore>,
 }
 
 impl Default for Layouts {
     fn default() -> Self {
         let (recent, loading) = Default::default();
-        Self { recent, loading, readers: Semaphore::new(4), unpackers: Semaphore::new(MAX_RANGES) }
+        Self {
+            recent,
+            loading,
+            readers: Semaphore::new(4),
+            packers: Semaphore::new(4),
+            unpackers: Semaphore::new(MAX_RANGES),
+        }
     }
 }
 
@@ -98,15 +106,28 @@ enum Source {
 }
 
 impl Cache {
+    /// The indexes that may have the members of `root`, each with its tree. A pinned part of a tree has no packs of its own.
     fn sources(
         &self,
         policy: Policy,
         root: Digest,
-    ) -> Result<impl Iterator<Item = Source> + use<>> {
-        let key = NameKey::index_of(root);
-        let local = self.store.read_name(&key)?.map(|record| Source::Local(record.target.digest()));
-        let asks = self.would_ask(policy, RemoteItem::Name(key.hash));
-        Ok(local.into_iter().chain(asks.then_some(Source::Remote)))
+    ) -> Result<impl Iterator<Item = (Digest, Source)> + use<'_>> {
+        let of = move |root| {
+            let key = NameKey::index_of(root);
+            let local = self.store.read_name(&key)?.map(|it| Source::Local(it.target.digest()));
+            let remote =
+                self.would_ask(policy, RemoteItem::Name(key.hash)).then_some(Source::Remote);
+            Result::Ok(local.into_iter().chain(remote).map(move |source| (root, source)))
+        };
+        let around = std::iter::once_with(move || of(self.pin_within(root).ok()??.0).ok());
+        Ok(of(root)?.chain(around.flatten().flatten()))
+    }
+
+    /// The tree that `part` was pinned in, and the size of the part.
+    pub(super) fn pin_within(&self, part: Digest) -> Result<Option<(Digest, u64)>> {
+        let pins =
+            self.store.read_pins()?.into_iter().filter(|(_, pin)| pin.target.digest() == part);
+        Ok(pins.filter_map(|(_, pin)| Some((pin.within?, pin.size))).next())
     }
 
     /// Stores all messages of the tree at `root`, which is held, unless the `wanted` one is here. Says whether it is then.
@@ -116,7 +137,7 @@ impl Cache {
         root: Digest,
         wanted: Digest,
     ) -> Result<bool> {
-        for source in self.sources(policy, root)? {
+        for (root, source) in self.sources(policy, root)? {
             self.layout(policy, root, source, Some(wanted))?;
             if self.store.has_object(wanted)? {
                 return Ok(true);
@@ -135,10 +156,10 @@ impl Cache {
         progress: &dyn Progress,
     ) -> Result<()> {
         let (mut left, failure) = (self.absent(files)?, OnceLock::new());
-        for source in self.sources(policy.afresh(), root)? {
-            if left.is_empty() {
-                break;
-            }
+        if left.is_empty() {
+            return Ok(());
+        }
+        for (root, source) in self.sources(policy.afresh(), root)? {
             let (layout, mut by_home) =
                 (self.layout(policy, root, source, None)?, BTreeMap::<_, Vec<_>>::new());
             left.drain(..).for_each(|file| {
@@ -155,6 +176,9 @@ impl Cache {
                 Ok(rest)
             })?;
             left = rest.concat();
+            if left.is_empty() {
+                break;
+            }
         }
         parallel::for_each(self.transfers(), left, |file| {
             if self.fetch(policy, file.digest, Size::AtMost(file.size))? {
@@ -329,7 +353,7 @@ impl Cache {
             }
         };
         let is_done = || Ok(pack_range.failure.get().is_some() || self.absent(wanted)?.is_empty());
-        let transfer = (Direction::Down, RemoteItem::Object(first.digest));
+        let transfer = (Direction::Unpack, RemoteItem::Object(first.digest));
         self.transfer_once(policy.afresh(), transfer, is_done, unpack)?;
         // The transfer that this one has waited for may have wanted other files.
         if is_done()? { Ok(()) } else { unpack() }

@@ -28,6 +28,8 @@ const MAX_PAUSE: Duration = Duration::from_millis(100);
 pub(super) enum Direction {
     Down,
     Up,
+    /// A download of a pack that stores its members, and not the pack.
+    Unpack,
 }
 
 pub(super) struct Upstream {
@@ -168,15 +170,18 @@ impl Cache {
         let _rights = loop {
             let permit = match direction {
                 Direction::Up => None,
-                Direction::Down if let Some(permit) = downloads.try_enter() => Some(permit),
-                Direction::Down if is_done()? => return Ok(()),
-                Direction::Down => Some(downloads.enter(policy.is_brief)),
+                // Loading a save downloads its manifest, which takes a permit.
+                _ if matches!(item, RemoteItem::Name(_)) => None,
+                _ if let Some(permit) = downloads.try_enter() => Some(permit),
+                _ if is_done()? => return Ok(()),
+                _ => Some(downloads.enter(policy.is_brief)),
             };
             let lock = store.locks.try_lock(LockKey::of(Domain::Task, key(turn)))?;
             if is_done()? {
                 return Ok(());
             }
-            if let (Direction::Down, Some((ended, outcome))) = (direction, outcomes.get(id))
+            if let (Direction::Down | Direction::Unpack, Some((ended, outcome))) =
+                (direction, outcomes.get(id))
                 && ended > began
             {
                 return outcome;

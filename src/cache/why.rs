@@ -35,7 +35,7 @@ pub(crate) struct Why {
     pub local: bool,
     pub size: u64,
     pub last_used: Option<String>,
-    /// Whether it is a tree that is here as the packs of a save.
+    /// Whether it is a tree that is here as packs.
     pub packed: bool,
     /// Whether the remote has the object, or the tree's root or save. `None` if there is none, or no answer.
     pub remote: Option<bool>,
@@ -93,8 +93,8 @@ impl Cache {
         Ok(uses)
     }
 
-    /// Fetches nothing, and is no use.
-    pub(crate) fn why(&self, caller: Caller, id: Id) -> Result<Why> {
+    /// `whole` is the tree that `id` was found in, or else the same. This fetches nothing, and is no use.
+    pub(crate) fn why(&self, caller: Caller, id: Id, whole: Id) -> Result<Why> {
         let (store, digest) = (&self.store, id.digest());
         let meta = store.stat_object(digest)?;
         let (local, packed) = match id {
@@ -108,7 +108,10 @@ impl Cache {
             }
         };
         let (pins, holders) = self.protectors(id)?;
-        let remote = self.is_on_remote(id);
+        let remote = match self.is_on_remote(id) {
+            Ok(Some(false)) if whole != id => self.is_on_remote(whole),
+            answer => answer,
+        };
         let mut events = store.event_reader().read()?;
         events.retain(|event| event.what.digest() == digest);
         events.drain(..events.len().saturating_sub(MAX_EVENTS));

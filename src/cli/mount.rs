@@ -26,10 +26,10 @@ pub(super) fn mount(globals: &Globals, arguments: Mount) -> Result<u8> {
     arguments.setuid.as_deref().map(become_user).transpose()?;
     if arguments.kernel {
         erofs::check_support()?;
-    } else if daemon::is_detached() {
-        daemon::leave_parent();
-    } else if !arguments.foreground {
-        return Ok(daemon::spawn_detached()?);
+    } else if !arguments.foreground
+        && let Some(code) = daemon::detach()?
+    {
+        return Ok(code);
     }
     let resolve = |id| anyhow::Ok(Access::to(globals.cache()?).fetched(id)?.digest());
     let tree = arguments.tree.as_ref().map(resolve).transpose()?;

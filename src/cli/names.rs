@@ -10,6 +10,7 @@ use super::access::Access;
 use super::args::Ref;
 use super::locator::Locator;
 use super::output::{self, Bar};
+use super::resolve::{Found, Reach};
 use super::{Globals, YES};
 use crate::cache::Condition;
 use crate::cache::requests::{GetName, Link, ListRefs, RemoveName, SetName};
@@ -25,12 +26,10 @@ pub(super) fn pin(
     ttl: Option<Duration>,
 ) -> Result<u8> {
     let access = Access::open(globals, IfAbsent::Fail)?;
-    let request = SetName {
-        link: Link::Pin(name),
-        target: access.fetched(id)?,
-        ttl,
-        condition: Condition::None,
-    };
+    let Found { id: target, whole } = access.locate(id, Reach::Fetch)?;
+    let within = (target != whole).then(|| whole.digest());
+    let request =
+        SetName { link: Link::Pin(name), target, ttl, condition: Condition::None, within };
     access.request(request, &Bar::new("fetching"))?;
     access.settle();
     Ok(YES)
@@ -54,7 +53,7 @@ pub(super) fn reference(globals: &Globals, command: Ref) -> Result<u8> {
             };
             let (link, target) = (Link::Ref(name.name), access.fetched(&id)?);
             access.request(
-                SetName { link: link.clone(), target, ttl: ttl.ttl, condition },
+                SetName { link: link.clone(), target, ttl: ttl.ttl, condition, within: None },
                 &Bar::new("fetching"),
             )?;
             let sent = if no_wait { Ok(()) } else { access.upload(&[], &[link.key()]) };

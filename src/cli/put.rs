@@ -55,6 +55,7 @@ pub(super) fn put(globals: &Globals, arguments: &Put) -> Result<u8> {
                 target,
                 ttl: ttl.ttl,
                 condition: Condition::None,
+                within: None,
             })
         })
     };

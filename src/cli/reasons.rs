@@ -7,6 +7,7 @@ use nix::unistd::User;
 
 use super::access::Access;
 use super::locator::Locator;
+use super::resolve::{Found, Reach};
 use super::status::{describe_event, describe_holder, describe_pin};
 use super::{Globals, YES, output};
 use crate::cache::{Why, requests};
@@ -40,7 +41,8 @@ fn user_name(uid: u32) -> String {
 
 pub(super) fn why(globals: &Globals, id: &Locator) -> Result<u8> {
     let access = Access::for_transfer(globals)?;
-    let why = access.ask(requests::Why { id: access.resolve(id)? })?;
+    let Found { id, whole } = access.locate(id, Reach::Remote)?;
+    let why = access.ask(requests::Why { id, whole })?;
     if globals.json { output::print_json(&why) } else { print_why(&why) }?;
     Ok(YES)
 }
@@ -51,7 +53,7 @@ fn print_why(why: &Why) -> io::Result<()> {
     row("id", &why.id.to_string())?;
     let here = match why {
         Why { local: true, .. } => format!("yes, in {}", size(why.size)),
-        Why { packed: true, .. } => "yes, as the packs of a save".into(),
+        Why { packed: true, .. } => "yes, as packs".into(),
         Why { size: 0, .. } => "no".into(),
         _ => format!("in part, in {}", size(why.size)),
     };

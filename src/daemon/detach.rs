@@ -1,57 +1,62 @@
-//! Running the daemon in the background: this program again, in a session of its own.
+//! Running the daemon in the background, in a session of its own.
 
 use std::fs::File;
 use std::io::{self, Read, Write};
 use std::os::fd::AsFd;
-use std::os::unix::process::CommandExt;
-use std::process::{Command, Stdio};
+use std::sync::atomic::{AtomicBool, Ordering};
 
-use super::launch::program_path;
+use rustix::process::{Pid, WaitOptions, waitpid};
+use rustix::stdio::{dup2_stderr, dup2_stdin, dup2_stdout};
+
 use super::log_file::log_to;
 use crate::error::{Context, Result, err};
 use crate::store::Store;
 
-/// Tells the child that it is one.
-const MARK: &str = "DIGESTFS_DETACHED";
+static IS_DETACHED: AtomicBool = AtomicBool::new(false);
 const READY: &str = "ready\n";
 
-pub(crate) fn is_detached() -> bool {
-    std::env::var_os(MARK).is_some()
+pub(super) fn is_detached() -> bool {
+    IS_DETACHED.load(Ordering::Relaxed)
 }
 
-/// Runs this command line as a daemon, and waits until it serves. If it fails, passes on what it
-/// said and gives its exit code.
-pub(crate) fn spawn_detached() -> Result<u8> {
-    let start = || {
-        let (mut said, pipe) = io::pipe()?;
-        let mut arguments = std::env::args_os();
-        let mut child = Command::new(program_path()?)
-            // The name that it was called by says how to read the rest.
-            .arg0(arguments.next().unwrap_or_default())
-            .args(arguments)
-            .env(MARK, "1")
-            .stdin(Stdio::null())
-            .stdout(pipe.try_clone()?)
-            .stderr(pipe)
-            .spawn()?;
-        // The pipe ends when the child turns to its log, or exits.
-        let mut text = Vec::new();
-        said.read_to_end(&mut text)?;
-        let warnings = text.strip_suffix(READY.as_bytes());
-        io::stderr().write_all(warnings.unwrap_or(&text))?;
-        io::Result::Ok(if warnings.is_some() {
-            Some(0)
-        } else {
-            child.wait()?.code().filter(|&code| code != 0)
-        })
-    };
-    let code = start().cannot(|| "start the daemon")?;
-    code.map(|code| code as u8)
-        .ok_or_else(|| err!(Io, "the daemon died before it served; run it with -f to see why"))
+/// Forks, so call it before any thread is started or anything is opened. The child gets `None`, and goes on as the
+/// daemon. The parent waits until that serves. If it fails, the parent passes on what it said, and gets its exit code.
+pub(crate) fn detach() -> Result<Option<u8>> {
+    let (mut said, pipe) = io::pipe().cannot(|| "start the daemon")?;
+    // SAFETY: the process has one thread.
+    let child = unsafe { libc::fork() };
+    match child {
+        ..0 => return Err(io::Error::last_os_error()).cannot(|| "start the daemon"),
+        0 => {
+            let nothing = File::open("/dev/null").cannot(|| "open /dev/null")?;
+            dup2_stdin(&nothing)
+                .and(dup2_stdout(&pipe))
+                .and(dup2_stderr(&pipe))
+                .cannot(|| "start the daemon")?;
+            drop((said, pipe, nothing));
+            leave_parent();
+            return Ok(None);
+        }
+        _ => drop(pipe),
+    }
+    // The pipe ends when the child turns to its log, or exits.
+    let mut text = Vec::new();
+    said.read_to_end(&mut text).cannot(|| "hear the daemon")?;
+    let warnings = text.strip_suffix(READY.as_bytes());
+    let _ = io::stderr().write_all(warnings.unwrap_or(&text));
+    if warnings.is_some() {
+        return Ok(Some(0));
+    }
+    let code = waitpid(Pid::from_raw(child), WaitOptions::empty())
+        .ok()
+        .flatten()
+        .and_then(|(_, status)| status.exit_status());
+    let code = code.filter(|&code| code != 0).map(|code| Some(code as u8));
+    code.ok_or_else(|| err!(Io, "the daemon died before it served; run it with -f to see why"))
 }
 
-/// Cuts the child's ties to whoever started it. Call this before opening anything.
-pub(crate) fn leave_parent() {
+fn leave_parent() {
+    IS_DETACHED.store(true, Ordering::Relaxed);
     let _ = rustix::process::setsid();
     // SAFETY: nothing in this process owns a descriptor above 2 yet. Any there is inherited, and
     // would keep a caller's pipe or lock open for as long as the mount lasts.

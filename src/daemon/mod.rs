@@ -25,7 +25,7 @@ mod state;
 mod supervisor;
 mod worker;
 
-pub(crate) use detach::{is_detached, leave_parent, spawn_detached};
+pub(crate) use detach::detach;
 pub(crate) use kernel_tree::mount_in_kernel;
 pub(crate) use listeners::Addresses;
 pub(crate) use mount_point::unmount;

@@ -239,7 +239,7 @@ pub(super) fn standing(store: &Store, key: &NameKey) -> Result<Standing> {
     let may_matter = match key.kind {
         NameKind::Ref | NameKind::Save => store.config().remote.is_some() && !record.is_private,
         NameKind::Tool | NameKind::Index => store.is_queued(key.into())?,
-        _ => false,
+        _ => record.is_full(),
     };
     Ok(if may_matter { Standing::Dispensable } else { Standing::Dead })
 }

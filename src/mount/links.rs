@@ -60,7 +60,7 @@ impl Fs {
     }
 
     pub(super) fn create_name(&self, op: &Op, key: NameKey, target: Id) -> Answer<Found> {
-        let write = NameWrite { key, target, ttl: None, condition: Condition::Absent };
+        let write = NameWrite { condition: Condition::Absent, ..NameWrite::new(key, target) };
         self.cache.set_name(op.policy, &write, op.caller, &())?;
         self.found_name(
             &write.key,

@@ -13,7 +13,7 @@ use super::layout::{Meaning, MountDir};
 use super::quota::Share;
 use super::staged::{Content, StagedInode, StagedState};
 use super::{Answer, Found, Fs, Op};
-use crate::cache::{Condition, NameWrite};
+use crate::cache::NameWrite;
 use crate::clock;
 use crate::digest::Blob;
 use crate::store::Origin;
@@ -165,8 +165,7 @@ impl Fs {
         self.last_answers.end_rename(op.thread);
         let blob = sealed?;
         if let Some(key) = key {
-            let (target, condition) = (blob.digest.into(), Condition::None);
-            let write = NameWrite { key, target, ttl: None, condition };
+            let write = NameWrite::new(key, blob.digest.into());
             self.cache.set_name(op.policy, &write, op.caller, &())?;
         }
         Ok(blob)

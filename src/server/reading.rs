@@ -14,7 +14,7 @@ use crate::digest::Digest;
 use crate::error::{Result, err};
 use crate::names::NameKind;
 use crate::policy::{Asks, Policy};
-use crate::store::{Traffic, Verify};
+use crate::store::{Role, Traffic, Verify};
 use crate::wait;
 
 /// With the note that was put beside it.
@@ -98,6 +98,9 @@ impl Visit {
         }
         // Whoever hears yes does not send it, and goes on to name it.
         self.cache.store.record_use(digest);
+        if self.role > Role::Reader && policy.route.has_ended() {
+            self.cache.pass_on(digest)?;
+        }
         Ok(self.cache.is_readable(policy, digest)?.then_some(Content::Unread(blob.size)))
     }
 

@@ -8,7 +8,7 @@ use super::access::header;
 use super::target::{Dialect, Item, TURBO_HEADERS};
 use super::timeout::Arriving;
 use super::{Refusal, Reply, Visit, line, reply};
-use crate::cache::{Caller, Condition, NameWrite, Writer};
+use crate::cache::{Caller, NameWrite, Writer};
 use crate::digest::{CHUNK, Digest};
 use crate::error::{Result, err};
 use crate::names::NameKind;
@@ -137,12 +137,7 @@ impl Visit {
             Item::Action(_) if is_link => {}
             &Item::Action(hash) => {
                 let (result, key) = (publish(None, Origin::Part)?, NameKind::Action.at(hash));
-                let write = NameWrite {
-                    key,
-                    target: result.blob.digest.into(),
-                    ttl: None,
-                    condition: Condition::None,
-                };
+                let write = NameWrite::new(key, result.blob.digest.into());
                 cache.set_name(policy, &write, caller, &())?;
             }
             // Nx runs a cached task's outputs as they are, so a later job must not swap them.

@@ -118,6 +118,7 @@ fn convert(root: &Dir) -> Result<()> {
         }
     }
     root.sync_filesystem()?;
+    MOVED.into_iter().try_for_each(|name| set_damaged_aside(root, &old, name))?;
     (0..=u8::MAX).try_for_each(|shard| convert_keys(root, &old, shard))?;
     let mut records = refs(&old)?;
     records.append(&mut saves(&old)?);
@@ -132,6 +133,21 @@ fn convert(root: &Dir) -> Result<()> {
     let (staging, name) = (root.require_dir(STAGING)?, OsStr::new(MIGRATION));
     root.rename(name, &staging, name).and_then(|()| root.sync())?;
     staging.remove(name)
+}
+
+fn set_damaged_aside(root: &Dir, old: &Dir, directory: &str) -> Result<()> {
+    let dir = old.require_dir(directory)?;
+    for name in dir.names()?.collect::<Result<Vec<_>>>()? {
+        if serde_json::from_slice::<OldRecord>(&dir.read(&name, 8192)?.unwrap_or_default()).is_err()
+        {
+            log::warn!(
+                "the record of {name:?} in {directory}/ is damaged, and goes into quarantine"
+            );
+            let kept_as = format!("{directory}.{}", Digest::of(name.as_encoded_bytes()));
+            dir.rename(&name, &root.require_dir(Area::Quarantine.path())?, kept_as.as_ref())?;
+        }
+    }
+    Ok(())
 }
 
 /// The records in `parent`/`name` that can be parsed. Each has its file's name, its label's size, and its last use.

@@ -40,6 +40,9 @@ pub(crate) struct Record {
     pub size: u64,
     #[serde(default, skip_serializing_if = "is_default")]
     pub note: String,
+    /// For a pin of a part of a tree: that tree, whose packs have the part. `size` is then that of the part.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub within: Option<Digest>,
     /// For a prefix: when each save was written and the hash of its name, the newest first.
     #[serde(default, skip_serializing_if = "is_default")]
     pub saves: Vec<(SystemTime, Digest)>,
@@ -62,9 +65,23 @@ fn is_default<T: Default + PartialEq>(value: &T) -> bool {
 impl Record {
     /// A local write, made now.
     pub fn new(key: &NameKey, target: Id) -> Self {
-        let (owner, expires, synced, size, note, saves, is_private, route) = Default::default();
+        let (owner, expires, synced, size, note, within, saves, is_private, route) =
+            Default::default();
         let (written, key) = (clock::now(), key.text.clone());
-        Self { target, owner, expires, synced, written, key, size, note, saves, is_private, route }
+        Self {
+            target,
+            owner,
+            expires,
+            synced,
+            written,
+            key,
+            size,
+            note,
+            within,
+            saves,
+            is_private,
+            route,
+        }
     }
 
     pub fn is_expired(&self) -> bool {
@@ -75,6 +92,16 @@ impl Record {
     pub fn derived(&self, key: &NameKey) -> Self {
         let Self { target, written, is_private, .. } = *self;
         Self { written, is_private, synced: Some(written), ..Self::new(key, target) }
+    }
+
+    /// The user that it is private to.
+    pub fn private_to(&self) -> Option<u32> {
+        self.owner.filter(|_| self.is_private)
+    }
+
+    /// Whether a prefix may have had to leave older saves out.
+    pub fn is_full(&self) -> bool {
+        self.saves.len() == MAX_SAVES
     }
 
     /// Takes a save into a prefix's list. The prefix points at the manifest of the newest.

@@ -96,8 +96,8 @@ pub(super) struct Freed {
 /// The counters of one space of keys.
 #[repr(C)]
 pub(super) struct SpaceRow {
-    /// A hash of the name, which temporary roots the row; 0 while it is free.
-    pub temp_root: Word,
+    /// A hash of the name, which claims the row; 0 while it is free.
+    pub claim: Word,
     pub name: [Word; 4],
     pub counters: [Word; 5],
 }

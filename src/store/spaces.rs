@@ -47,18 +47,18 @@ impl Store {
         if let Some(place) = BUILT_IN.iter().position(|&name| name == space) {
             return &rows[place];
         }
-        let (temp_root, mut name) = (Digest::of(space).prefix() | 1, [0; Space::MAX_LEN]);
+        let (claim, mut name) = (Digest::of(space).prefix() | 1, [0; Space::MAX_LEN]);
         name.iter_mut().zip(space.bytes()).for_each(|(place, byte)| *place = byte);
         // Anyone can miss under any name, so that never takes the last eight rows.
         let claimable = if is_in_use { rows.len() } else { rows.len() - 8 };
         for (place, row) in rows.iter().enumerate().skip(BUILT_IN.len()) {
-            if place < claimable && row.temp_root.replace_if(0, temp_root) {
+            if place < claimable && row.claim.replace_if(0, claim) {
                 row.name
                     .iter()
                     .zip(name.as_chunks().0)
                     .for_each(|(word, &bytes)| word.set(u64::from_be_bytes(bytes)));
             }
-            if row.temp_root.get() == temp_root {
+            if row.claim.get() == claim {
                 return row;
             }
         }
@@ -68,7 +68,7 @@ impl Store {
     /// The spaces in which anything has happened.
     pub fn space_counts(&self) -> BTreeMap<String, SpaceCounts> {
         let describe = |(place, row): (usize, &SpaceRow)| {
-            let in_temp_root = || {
+            let claimed = || {
                 let bytes = row.name.each_ref().map(|word| word.get().to_be_bytes());
                 let name: Space = str::from_utf8(bytes.as_flattened())
                     .ok()?
@@ -77,7 +77,7 @@ impl Store {
                     .ok()?;
                 Some(name.as_str().to_owned())
             };
-            let name = BUILT_IN.get(place).map(ToString::to_string).or_else(in_temp_root)?;
+            let name = BUILT_IN.get(place).map(ToString::to_string).or_else(claimed)?;
             let counts @ [hits, misses, hit_bytes, writes, written_bytes] =
                 row.counters.each_ref().map(Word::get);
             (counts != [0; 5])

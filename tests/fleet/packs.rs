@@ -285,3 +285,35 @@ fn wrong_bytes_in_a_pack_are_never_served() {
         server.heal();
     }
 }
+
+#[test]
+fn a_pinned_part_of_a_tree_is_mended_from_the_packs_of_the_whole() {
+    let ((host, server, tree), (name, blob)) = (publish(), file(123));
+    for part in [&name[..3], &name] {
+        let (other, path) = (cold(&host, &server), format!("{tree}/{part}"));
+        assert_eq!(other.run(&["why", "--json", &path]).ok().json()["remote"], true);
+        other.run(&["pin", "part", &path]).ok();
+        other.damage(&blob.hex);
+        other.run(&["verify", "--repair"]).exits(1);
+        assert!(other.stores(&blob));
+    }
+}
+
+#[test]
+fn a_restore_beside_a_reader_of_the_same_pack_gets_that_pack() {
+    let (host, server) = begin();
+    host.write("out/file", Blob::seeded(1, 100 * KIB).bytes);
+    let tree = host.run(&["save", "key", "out"]).ok().stdout[..70].to_owned();
+    let pack =
+        server.paths().into_iter().max_by_key(|path| server.entry(path).unwrap().len()).unwrap();
+    let other = cold(&host, &server);
+    let (mount, gate) = (other.mount(&[]), server.hold("GET", &pack));
+    let mut reader = super::hosts::cat(&other, mount.path(&tree).join("out/file"));
+    gate.await_arrivals(1);
+    fs::remove_dir_all(host.path("out")).unwrap();
+    let mut restore = other.with_store(&mount.root).start(&["restore", "key", "out"]);
+    gate.await_arrivals(2);
+    gate.open();
+    restore.wait().ok();
+    reader.wait().ok();
+}

@@ -155,3 +155,11 @@ fn nothing_changes_while_an_older_process_has_the_store_open() {
     drop(older);
     sandbox.run(&["status"]).ok().says("migrated");
 }
+
+#[test]
+fn a_damaged_record_is_named_and_kept_in_quarantine() {
+    let sandbox = copy_of("v2/busy");
+    sandbox.write("store/refs/nightly", "{");
+    sandbox.run(&["config", "sync"]).ok().says("\"nightly\"");
+    assert_eq!(sandbox.shell("cat store/quarantine/*").ok().stdout, "{");
+}

@@ -123,3 +123,12 @@ fn a_save_a_restore_by_prefix_and_a_push_read_no_more_records_among_many_keys() 
     let (few, many) = (reads_among(0..20), reads_among(20..60));
     assert!(few > 0 && many <= few, "{few}, and then {many}");
 }
+
+#[test]
+fn a_fallback_finds_an_old_save_once_all_newer_ones_have_gone() {
+    let test = Sandbox::begin();
+    let script = "mkdir out; for n in $(seq 20); do echo $n >out/file; digestfs save p/$n out; done
+        for n in $(seq 4 20); do digestfs key rm p/$n; done; digestfs gc; rm -r out
+        digestfs restore none out --fallback p/ --allow-miss; test $(cat out/file) = 3";
+    test.shell(script).ok();
+}

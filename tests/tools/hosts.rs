@@ -211,3 +211,29 @@ fn a_host_sends_its_action_results_while_the_servers_own_remote_is_down() {
     other.run(&["push"]).ok();
     assert_eq!(server.get(&path).unwrap(), [0x20, 1]);
 }
+
+#[test]
+fn the_upload_of_a_saved_tree_does_not_roll_its_key_back() {
+    let test = Sandbox::begin();
+    let server = test.serve(&[]);
+    let host = test.with_remote(&server, &test.token(&[]));
+    let script = "echo old >out; tree=$(digestfs save key out --no-wait); digestfs ref set --no-wait name ${tree%% *}
+        echo new >out; digestfs save key out; digestfs push; rm out";
+    host.shell(script).ok();
+    assert_eq!(test.shell("digestfs restore key out >&2; cat out").ok().stdout, "new\n");
+}
+
+#[test]
+fn a_server_passes_on_a_file_that_it_has_only_unpacked() {
+    let (test, bucket, blob) =
+        (Sandbox::begin(), crate::servers::HttpCache::start(), Blob::of("member"));
+    test.configure("remote", &bucket.url());
+    let server = test.serve(&[]);
+    let host = test.with_remote(&server, &test.token(&[]));
+    host.write("tree/file", &blob.bytes);
+    host.run(&["put", "--ref", "name", "tree"]).ok();
+    test.run(&["fetch", "refs/name"]).ok();
+    host.run(&["put", "tree/file"]).ok();
+    test.run(&["push"]).ok();
+    assert_eq!(bucket.entry(&format!("/cas/{}", blob.hex)), Some(blob.bytes));
+}

@@ -28,7 +28,7 @@ impl Store {
         let shared = &self.shared;
         shared.counters.iter().chain([&shared.failed_uploads]).for_each(|count| count.set(0));
         for row in &shared.spaces {
-            row.counters.iter().chain([&row.temp_root]).for_each(|word| word.set(0));
+            row.counters.iter().chain([&row.claim]).for_each(|word| word.set(0));
         }
         for count in &shared.counts {
             // Without a stamp, the next audit recounts it.
