@@ -53,3 +53,14 @@ pub(crate) fn lock_range(
         _ => Ok(lock),
     }
 }
+
+/// Whether `thread`, as this process numbers it, is in this process's pid namespace and not in one below. In doubt it is not.
+pub(crate) fn is_in_own_pid_namespace(thread: u32) -> bool {
+    fn depth(process: &str) -> Option<usize> {
+        let status = std::fs::read(format!("/proc/{process}/status")).ok()?;
+        let ids = status.split(|&byte| byte == b'\n').find(|line| line.starts_with(b"NSpid:"));
+        Some(ids.unwrap_or_default().split(|&byte| byte == b'\t').count())
+    }
+    static OWN: std::sync::LazyLock<Option<usize>> = std::sync::LazyLock::new(|| depth("self"));
+    OWN.is_some() && depth(&thread.to_string()) == *OWN
+}

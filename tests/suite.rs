@@ -16,3 +16,4 @@ mod soak;
 mod support;
 mod tools;
 mod trees;
+mod trust;

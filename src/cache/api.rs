@@ -160,7 +160,7 @@ impl Cache {
     ) -> Result<()> {
         self.set_name(
             POLICY,
-            &NameWrite { key, target, ttl, condition, within: None },
+            &NameWrite { ttl, condition, ..NameWrite::new(key, target) },
             Caller::own(),
             &(),
         )
@@ -180,7 +180,7 @@ impl Cache {
 
     /// Uploads until the queue is empty.
     pub fn push(&self) -> Result<()> {
-        self.drain_uploads(None, &())?;
+        self.push_for(Caller::own(), false, &())?;
         self.report_failed_uploads(None)
     }
 

@@ -11,11 +11,12 @@ use crate::digest::Digest;
 use crate::error::{Error, ErrorKind, Result, err};
 use crate::id::Id;
 use crate::names::action_result::{self, Link, MAX_REF, MAX_RESULT};
-use crate::names::{NameKey, NameKind};
+use crate::names::{NameKey, NameKind, Stamp};
 use crate::policy::{Asks, Policy};
 use crate::progress::Progress;
 use crate::remote::Key;
-use crate::store::{Area, Origin, Record, RemoteItem, Update};
+use crate::route::Route;
+use crate::store::{Area, LONG_AGO, Origin, Record, RemoteItem, Update};
 use crate::{clock, failpoint, handover, parallel, wait};
 
 /// For this long after it was loaded or uploaded, a name is used without asking the remote.
@@ -36,11 +37,22 @@ pub(crate) struct NameWrite {
     pub condition: Condition,
     /// The tree that the target was found in.
     pub within: Option<Digest>,
+    /// The CI job that writes it; or for a write that another host has sent, its stamp.
+    pub job: String,
+    pub stamp: Option<Stamp>,
 }
 
 impl NameWrite {
     pub fn new(key: NameKey, target: Id) -> Self {
-        Self { key, target, ttl: None, condition: Condition::None, within: None }
+        Self {
+            key,
+            target,
+            ttl: None,
+            condition: Condition::None,
+            within: None,
+            job: String::new(),
+            stamp: None,
+        }
     }
 }
 
@@ -58,9 +70,13 @@ impl Cache {
         fresh_for: Duration,
     ) -> Result<Option<Record>> {
         let version = self.store.name_version(key);
-        if policy.asks == Asks::Always && self.store.read_name(key)?.is_some() {
+        // A tool's key may be refreshed in the background, since it hashes the tool's inputs.
+        if (policy.asks == Asks::Always || key.kind == NameKind::Ref)
+            && self.store.read_name(key)?.is_some()
+        {
             // Without an answer, the old value is better than none. A known outage takes no time.
-            let asking = if self.outage().is_some() { policy.briefly() } else { policy };
+            let is_brief = self.outage().is_some() || policy.asks != Asks::Always;
+            let asking = if is_brief { policy.briefly() } else { policy };
             match self.load_name(asking, key, fresh_for) {
                 Err(error) if error.kind() == ErrorKind::Unavailable => {
                     log::warn!("the {key} may be out of date: {error}");
@@ -156,6 +172,19 @@ impl Cache {
         Ok(keys)
     }
 
+    /// As [`Self::listed_name`]. A listing must not hand out the digests that other users have named.
+    pub(crate) fn listed_for(&self, caller: Caller, key: &NameKey) -> Option<Record> {
+        let is_public = |record: &Record| match key.kind {
+            NameKind::Pin => {
+                record.owner.is_none_or(|uid| uid == 0 || uid == self.store.root.owner().0)
+            }
+            NameKind::Ref => !record.is_private,
+            _ => false,
+        };
+        self.listed_name(key)
+            .filter(|it| it.scope == key.scope && (caller.sees(it.owner) || is_public(it)))
+    }
+
     /// The record, for a listing. That asks no remote and fails for no entry, so it shows a name
     /// unless its target is known to be gone.
     pub(crate) fn listed_name(&self, key: &NameKey) -> Option<Record> {
@@ -177,16 +206,22 @@ impl Cache {
 
 /// Loading, which never undoes a local change.
 impl Cache {
-    fn would_load(&self, policy: Policy, key: &NameKey, fresh_for: Duration) -> Result<bool> {
+    pub(super) fn would_load(
+        &self,
+        policy: Policy,
+        key: &NameKey,
+        fresh_for: Duration,
+    ) -> Result<bool> {
         // An expired ref stands in the way, or expiry would only bring its value back.
-        let is_due = |old: Record| match old.is_expired() {
-            true => key.kind == NameKind::Save,
-            false => old.synced.is_some_and(|synced| clock::since(synced) > fresh_for),
+        let is_due = |old: Record| match old.synced {
+            _ if old.is_expired() => Ok(key.kind == NameKind::Save || old.is_private),
+            Some(synced) => Ok(clock::since(synced) > fresh_for),
+            None => self.store.is_purged(key.kind, &old),
         };
         Ok(key.kind != NameKind::Pin
             && policy.asks != Asks::Never
             && self.would_ask(Policy::MOUNT, RemoteItem::Name(key.hash))
-            && self.store.read_name(key)?.is_none_or(is_due))
+            && self.store.read_name(key)?.map_or(Ok(true), is_due)?)
     }
 
     /// Takes the remote's value for `key` unless the one here is fresh, once for all who ask at the same time.
@@ -207,19 +242,15 @@ impl Cache {
                 held = if is_done()? { None } else { self.remote_record(policy, key)? };
                 let Some((loaded, _)) = held.as_ref() else { return Ok(Update::Keep) };
                 failpoint::reach("name-loaded");
-                let mut record = Record { synced: Some(clock::now()), ..loaded.clone() };
-                if let Some(old) = old.filter(|_| key.kind != NameKind::Save) {
-                    (record.owner, record.expires) = (old.owner, old.expires);
-                    record.written =
-                        if old.target == record.target { old.written } else { record.written };
-                    record.key = if record.key.is_empty() { old.key } else { record.key };
-                }
-                Ok(Update::Set(record))
+                Ok(Update::Set(self.after_load(key, old, loaded.clone())?))
             })?;
             failpoint::reach("load-ended");
-            match held.filter(|_| is_set && key.kind == NameKind::Save) {
-                Some((record, _hold)) => self.link_loaded_save(&record),
-                None => Ok(()),
+            match is_set && key.kind == NameKind::Save {
+                true => self
+                    .store
+                    .live_name(key)?
+                    .map_or(Ok(()), |record| self.link_loaded_save(&record)),
+                false => Ok(()),
             }
         };
         match self.transfer_once(
@@ -238,27 +269,64 @@ impl Cache {
         }
     }
 
+    /// The later of `old` and what the remote has.
+    fn after_load(&self, key: &NameKey, old: Option<Record>, loaded: Record) -> Result<Record> {
+        let synced = Some(clock::now());
+        let Some(old) = old.filter(|old| !old.is_private) else {
+            return Ok(Record { synced, ..loaded });
+        };
+        let is_same = (old.target, old.is_removed, &old.note)
+            == (loaded.target, loaded.is_removed, &loaded.note);
+        if is_same && old.time() >= loaded.time() {
+            return Ok(Record { synced, ..old });
+        }
+        if !loaded.is_untimed
+            && old.time() > loaded.time()
+            && (old.is_removed || self.store.is_live(key.kind, &old)?)
+        {
+            // A slow upload has crossed this write. Whoever made it sends it again.
+            let is_sent_again = old.owner.is_some() && self.store.config().uploads();
+            return Ok(Record { synced: synced.filter(|_| !is_sent_again), ..old });
+        }
+        // A ref's time to live stays on its host.
+        let expires = if key.kind == NameKind::Ref && !loaded.is_removed {
+            old.expires
+        } else {
+            loaded.expires
+        };
+        let key = if loaded.key.is_empty() { old.key } else { loaded.key.clone() };
+        Ok(Record { synced, expires, key, ..loaded })
+    }
+
     /// What the remote has for `key`, with a hold on what has come with it. A name of one kind is never believed as another.
     fn remote_record(
         &self,
         policy: Policy,
         key: &NameKey,
     ) -> Result<Option<(Record, Option<Hold>)>> {
-        let limit = if key.kind == NameKind::Action { MAX_RESULT } else { MAX_REF };
-        let Some(value) = self.remote_value(policy, Key::Name(key.hash), limit)? else {
-            return Ok(None);
+        let limit = if key.kind == NameKind::Action {
+            MAX_RESULT + Stamp::MAX_SIZE as u64
+        } else {
+            MAX_REF
         };
-        let loaded = match (key.kind, Link::decode(&value)) {
+        let Some(entry) = self.remote_value(policy, key.into(), limit)? else { return Ok(None) };
+        let (value, stamp) = Stamp::split(&entry);
+        let new = |target| Record { is_untimed: stamp.is_none(), ..Record::new(key, target) };
+        let loaded = match (key.kind, Link::decode(value)) {
+            (kind, Some(Link::Removed(removed, text))) if removed == kind => {
+                let record = new(Digest::EMPTY.into()).into_removal();
+                Some((if text.is_empty() { record } else { Record { key: text, ..record } }, None))
+            }
             // A miss, but not one to remember: the ref of that hash is there.
-            (NameKind::Action, _) if action_result::resembles_ref(&value) => return Ok(None),
+            (NameKind::Action, _) if action_result::resembles_ref(value) => return Ok(None),
             (NameKind::Action, _) => {
                 let mut writer = self.writer(None);
-                writer.expect(Some(value.len() as u64)).and_then(|()| writer.append(&value))?;
+                writer.expect(Some(value.len() as u64)).and_then(|()| writer.append(value))?;
                 let published = writer.publish(None, Origin::Remote)?;
                 let result = published.blob.digest.into();
-                Some((Record::new(key, result), Some(self.protect(result)?)))
+                Some((new(result), Some(self.protect(result)?)))
             }
-            (NameKind::Ref, Some(Link::Ref(target, _))) => Some((Record::new(key, target), None)),
+            (NameKind::Ref, Some(Link::Ref(target, _))) => Some((new(target), None)),
             (NameKind::Ref, _) => {
                 return Err(err!(
                     Unavailable,
@@ -266,13 +334,14 @@ impl Cache {
                 ));
             }
             (NameKind::Tool, Some(Link::Tool(found, note, body)))
-                if found.name().hash == key.hash =>
+                if found.name().hash == key.base =>
             {
                 Some((
                     Record {
+                        key: found.to_string(),
                         note,
                         size: body.size,
-                        ..Record::new(&found.name(), body.digest.into())
+                        ..new(body.digest.into())
                     },
                     None,
                 ))
@@ -280,9 +349,9 @@ impl Cache {
             (NameKind::Save, Some(Link::Manifest(manifest))) => {
                 let save = self.open_save(policy, manifest.digest)?;
                 let save = save.filter(|it| {
-                    it.manifest.key.name().hash == key.hash && !it.manifest.is_expired()
+                    it.manifest.key.name().hash == key.base && !it.manifest.is_expired()
                 });
-                save.map(|save| (save.record(), Some(save.hold)))
+                save.map(|save| (save.record(&key.scope), Some(save.hold)))
             }
             _ => None,
         };
@@ -292,29 +361,47 @@ impl Cache {
                 key.kind.noun()
             );
         }
-        Ok(loaded)
+        Ok(loaded.map(|(record, hold)| (record.relayed(stamp.clone()), hold)))
     }
 
+    /// Anyone can work out the hash of another scope's name, and must not get its entry by asking for that.
     pub(super) fn remote_value(
         &self,
         policy: Policy,
-        key: Key,
+        key: Key<'_>,
         limit: u64,
     ) -> Result<Option<Vec<u8>>> {
+        let is_in_scope = |entry: &Vec<u8>| match (key, Stamp::split(entry).1) {
+            (Key::Name(_), Some(stamp)) => stamp.scope.is_root(),
+            (Key::Scoped(name), Some(stamp)) => stamp.scope == name.scope,
+            _ => true,
+        };
         let item = RemoteItem::Name(key.digest());
-        self.ask(policy, item, |remote| remote.get(policy, key, |body| body.read_all(limit)))
+        Ok(self
+            .ask(policy, item, |remote| remote.get(policy, key, |body| body.read_all(limit)))?
+            .filter(is_in_scope))
     }
 
-    pub(super) fn remote_link(&self, policy: Policy, key: Key) -> Result<Option<Link>> {
-        Ok(self.remote_value(policy, key, MAX_REF)?.and_then(|value| Link::decode(&value)))
+    pub(super) fn remote_link(
+        &self,
+        policy: Policy,
+        key: Key<'_>,
+    ) -> Result<Option<(Link, Option<Stamp>)>> {
+        let entry = self.remote_value(policy, key, MAX_REF)?.unwrap_or_default();
+        let (value, stamp) = Stamp::split(&entry);
+        Ok(Link::decode(value).map(|link| (link, stamp)))
     }
 
     pub(super) fn refresh_later(&self, key: &NameKey, record: &Record) {
         if record.synced.is_some_and(|synced| clock::since(synced) > FRESH_FOR) {
-            let mut stale = self.upstream.stale.lock();
-            if stale.len() < MAX_REFRESHES {
-                stale.insert(key.clone());
-            }
+            self.load_later(key);
+        }
+    }
+
+    pub(super) fn load_later(&self, key: &NameKey) {
+        let mut stale = self.upstream.stale.lock();
+        if stale.len() < MAX_REFRESHES {
+            stale.insert(key.clone());
         }
     }
 
@@ -360,7 +447,7 @@ impl Cache {
         caller: Caller,
         progress: &dyn Progress,
     ) -> Result<()> {
-        let (&NameWrite { ref key, target, ttl, condition, within }, policy) =
+        let (&NameWrite { ref key, target, ttl, condition, within, .. }, policy) =
             (write, policy.afresh());
         let _blocking = if key.kind == NameKind::Action {
             wait::disk()
@@ -386,8 +473,19 @@ impl Cache {
         let mut record = Record {
             expires: expires.transpose()?,
             route: policy.route,
+            job: write.job.clone(),
             ..Record::new(key, target)
         };
+        if policy.route != Route::NONE {
+            record = record.relayed(write.stamp.clone());
+        } else {
+            record.owner = Some(caller.uid);
+        }
+        if key.kind == NameKind::Ref && !caller.is_trusted {
+            // It stays on this host, and gives way to the remote's at any use.
+            (record.is_private, record.synced) = (true, Some(LONG_AGO));
+            self.load_name(policy.briefly(), key, FRESH_FOR)?;
+        }
         // A pin's file has its name.
         record.key.retain(|_| key.kind != NameKind::Pin);
         if within.is_some() {
@@ -401,24 +499,63 @@ impl Cache {
             Condition::Is(_) => drop(self.get_fresh_name(policy, key, Duration::ZERO)?),
         }
         self.update_name(key, caller.user(), |stored| {
-            let stored = stored.filter(|stored| !stored.is_expired());
+            let update = record.clone().over(stored.as_ref());
+            let stored = stored.filter(|stored| !stored.is_expired() && !stored.is_removed);
             // Where nothing depends on the old target, a remote that is down does not matter.
             let is_free = condition == Condition::None
                 && check_may_change(caller, key, stored.as_ref()).is_ok();
             let current =
                 if is_free && self.has_remote() { stored } else { self.local_name(policy, key)? };
-            check_condition(key, condition, current.as_ref().map(|current| current.target))?;
+            let gives_way = |it: &&Record| {
+                it.is_private && caller.is_privileged && condition == Condition::Absent
+            };
+            check_condition(
+                key,
+                condition,
+                current.as_ref().filter(|it| !gives_way(it)).map(|it| it.target),
+            )?;
             check_may_change(caller, key, current.as_ref())?;
             failpoint::reach("name-checked");
             handover::commit();
-            if key.kind == NameKind::Ref {
+            if key.kind == NameKind::Ref && !record.is_private {
                 self.keep_until_uploaded(target, caller)?;
             }
-            // A name stays its creator's when root changes it.
-            let owner = current.and_then(|current| current.owner).or(Some(caller.uid));
-            Ok(Update::Set(Record { owner, ..record.clone() }))
+            Ok(update)
         })?;
         Ok(())
+    }
+
+    /// Removes a ref from every host. That is a write, unless the caller's refs stay on this host.
+    pub(super) fn remove_ref_everywhere(&self, key: &NameKey, caller: Caller) -> Result<()> {
+        let is_unknown = match self.load_name(Policy::COMMAND, key, Duration::ZERO) {
+            Err(error) if error.kind() == ErrorKind::Unavailable => true,
+            loaded => loaded.map(|()| false)?,
+        };
+        let removal = Record { owner: Some(caller.uid), ..Record::new(key, Digest::EMPTY.into()) }
+            .into_removal();
+        let remove = |stored: Option<Record>| {
+            let current = match self.has_remote() {
+                true => stored.clone().filter(|it| !it.is_removed && !it.is_expired()),
+                false => self.local_name(Policy::LOCAL, key)?,
+            };
+            if current.is_none() && !(is_unknown && caller.is_trusted) {
+                return Ok(Update::Keep);
+            }
+            check_may_change(caller, key, current.as_ref())?;
+            handover::commit();
+            Ok(if caller.is_trusted {
+                removal.clone().over(stored.as_ref())
+            } else {
+                Update::Remove
+            })
+        };
+        loop {
+            let version = self.store.name_version(key);
+            let is_removed = self.update_name(key, caller.user(), remove)?;
+            if is_removed || self.store.name_version(key) == version {
+                return if is_removed { Ok(()) } else { Err(no_such(key)) };
+            }
+        }
     }
 
     /// Removes a pin, a ref or an action from this host. A remote keeps its copy.
@@ -426,13 +563,14 @@ impl Cache {
         let (policy, item) = (policy.afresh(), RemoteItem::Name(key.hash));
         let remote = self.remote().filter(|_| key.kind != NameKind::Pin);
         let exists = |stored: &Option<Record>| match (stored, &remote) {
+            (Some(it), _) if it.is_removed => Ok(false),
             (Some(_), None) => Ok(self.local_name(policy, key)?.is_some()),
             // An outage is no reason to keep a name that is here.
             (Some(it), Some(_)) => {
                 Ok(!it.is_expired() && self.has_target(policy, it.target).unwrap_or(true))
             }
             (None, Some(remote)) if !self.store.is_noted_absent(item) => {
-                Ok(remote.size(policy, Key::Name(key.hash))?.is_some())
+                Ok(remote.size(policy, key.into())?.is_some())
             }
             (None, _) => Result::Ok(caller.is_privileged && self.store.is_damaged_pin(key)?),
         };
@@ -456,8 +594,8 @@ impl Cache {
     pub(crate) fn remove_key(&self, key: &NameKey) -> Result<bool> {
         let mut was_here = false;
         self.update_name(key, None, |old| {
-            was_here = old.is_some_and(|old| !old.is_expired());
-            Ok(Update::Remove)
+            was_here = old.as_ref().map_or(Ok(false), |old| self.store.is_live(key.kind, old))?;
+            Ok(if old.is_some_and(|old| old.is_removed) { Update::Keep } else { Update::Remove })
         })?;
         Ok(was_here)
     }
@@ -479,7 +617,7 @@ impl Cache {
         let ttl = moved.expires.map(|at| at.duration_since(clock::now()).unwrap_or_default());
         self.set_name(
             Policy::MOUNT,
-            &NameWrite { key: to, target: moved.target, ttl, condition, within: moved.within },
+            &NameWrite { ttl, condition, within: moved.within, ..NameWrite::new(to, moved.target) },
             caller,
             &(),
         )?;
@@ -514,11 +652,13 @@ fn check_condition(key: &NameKey, condition: Condition, current: Option<Id>) -> 
 
 /// Bazel's users trust each other's results, and overwrite them.
 fn check_may_change(caller: Caller, key: &NameKey, current: Option<&Record>) -> Result<()> {
-    match current.and_then(|record| record.owner) {
-        Some(owner)
-            if key.kind != NameKind::Action && owner != caller.uid && !caller.is_privileged =>
-        {
+    match current.map(|record| record.owner) {
+        _ if key.kind == NameKind::Action || caller.is_privileged => Ok(()),
+        Some(Some(owner)) if owner != caller.uid => {
             Err(err!(Denied, "the {key} belongs to uid {owner}; choose another name"))
+        }
+        Some(None) if !caller.is_trusted => {
+            Err(err!(Denied, "the {key} has come from another host; choose another name"))
         }
         _ => Ok(()),
     }
@@ -547,7 +687,8 @@ mod tests {
             let key = kind.at(Digest::EMPTY);
             let record = Record { owner: Some(1000), ..Record::new(&key, Digest::EMPTY.into()) };
             [1000, 500, 0, 1001].map(|uid| {
-                check_may_change(Caller::visitor(uid, 500, false), &key, Some(&record)).is_ok()
+                check_may_change(Caller::visitor(uid, 500, false, || false), &key, Some(&record))
+                    .is_ok()
             })
         };
         assert_eq!(

@@ -8,14 +8,17 @@ use serde::{Deserialize, Serialize};
 
 use super::saves::ListedKey;
 use super::why::PinUse;
-use super::{Body, Cache, Caller, Condition, Disk, Grant, Listed, Lookup, NameWrite, Session};
+use super::{
+    Body, Cache, Caller, Condition, Disk, Grant, JobContext, Listed, Lookup, NameWrite, Principal,
+    Session, Wish,
+};
 use crate::digest::{Blob, Digest};
-use crate::error::{Context as _, Queue, Result};
+use crate::error::{Context as _, ErrorKind, Queue, Result};
 use crate::id::{Id, Name};
 use crate::names::{NameKey, NameKind, SaveKey, Space, ToolKey};
 use crate::policy::Policy;
 use crate::progress::Progress;
-use crate::store::{Event, Record, Traffic};
+use crate::store::{Event, Record, Role, Traffic};
 use crate::wait::Blocking;
 use crate::{handover, wait};
 
@@ -26,6 +29,28 @@ pub(crate) struct Context<'a> {
     /// It keeps what a request holds.
     pub session: &'a Session,
     pub progress: &'a dyn Progress,
+}
+
+impl Context<'_> {
+    fn principal(&self, job: JobContext) -> Result<Principal> {
+        self.cache.principal(self.caller, job)
+    }
+
+    /// Unless a daemon will. In an outage they stay queued.
+    fn upload(&self, names: &[NameKey]) -> Result<()> {
+        if self.cache.has_uploader()? {
+            return Ok(());
+        }
+        match self.cache.upload_now(&[], names, self.progress) {
+            Err(error) if error.kind() == ErrorKind::Unavailable => {
+                log::warn!(
+                    "the removal stays queued for a mount or `digestfs push` to upload: {error}"
+                );
+                Ok(())
+            }
+            sent => sent,
+        }
+    }
 }
 
 pub(crate) trait Request: Into<AnyRequest> {
@@ -124,61 +149,72 @@ requests! { it;
         true => Ok(it.cache.listed_name(&link.key())),
         false => it.cache.get_name(Policy::COMMAND, &link.key()).inspect(|_| it.cache.store.record_name_use(&link.key(), None)),
     };
-    Write SetName { link: Link, target: Id, ttl: Option<Duration>, condition: Condition, within: Option<Digest> } -> () =
-        it.cache.set_name(Policy::COMMAND, &NameWrite { key: link.key(), target, ttl, condition, within }, it.caller, it.progress);
-    Write RemoveName { link: Link } -> () = it.cache.remove_name(Policy::COMMAND, &link.key(), it.caller);
+    /// Says whether the caller's refs reach other hosts.
+    Write SetName { link: Link, target: Id, ttl: Option<Duration>, condition: Condition, within: Option<Digest> } -> bool = {
+        let write = NameWrite { ttl, condition, within, ..NameWrite::new(link.key(), target) };
+        it.cache.set_name(Policy::COMMAND, &write, it.caller, it.progress).map(|()| it.caller.is_trusted)
+    };
+    Write RemoveName { link: Link, is_local: bool } -> () = match is_local {
+        true => it.cache.remove_name(Policy::COMMAND, &link.key(), it.caller),
+        false => it.cache.remove_ref_everywhere(&link.key(), it.caller).and_then(|()| it.upload(&[link.key()])),
+    };
     Report ListRefs {} -> Vec<(Name, Record)> = {
-        let listed = |key: &NameKey| Name::new(key.name()).ok().zip(it.cache.listed_name(key));
+        let listed = |key: &NameKey| Name::new(key.name()).ok().zip(it.cache.listed_for(it.caller, key));
         Ok(it.cache.stored_names(NameKind::Ref, 0)?.iter().filter_map(listed).collect())
     };
 
-    Read FindSaves { key: SaveKey, lookup: Lookup, local: bool } -> (Vec<Digest>, Option<String>) =
-        it.cache.find_saves(policy(local), it.caller, &key, lookup);
+    Read FindSaves { job: JobContext, key: SaveKey, lookup: Lookup, local: bool } -> (Vec<Digest>, Option<String>) =
+        it.cache.find_saves(policy(local), &it.principal(job)?, &key, lookup);
     Read IsWhole { save: Digest, local: bool } -> bool = it.cache.is_save_whole(policy(local), save);
     /// These two hold a manifest or a part for the session, unless it is lost.
-    Read UseSave { save: Digest, local: bool } -> bool =
-        Ok(it.session.keep_if(it.cache.use_save(policy(local), it.caller, save)?));
+    Read UseSave { job: JobContext, save: Digest, is_listed: bool, local: bool } -> bool =
+        Ok(it.session.keep_if(it.cache.use_save(policy(local), &it.principal(job)?, save, is_listed)?));
     Read HoldPart { part: Blob, local: bool } -> bool = Ok(it.session.keep_if(it.cache.hold_part(policy(local), part)?));
     /// A hit of so many bytes, or a miss.
     Read CountRestore { size: Option<u64> } -> () = {
         it.cache.store.count_traffic(Space::SAVES, size.map_or(Traffic::Miss, |size| Traffic::Hit(size.min(1 << 40))));
         Ok(())
     };
-    /// Says whether the save is shared.
-    Write SetSave { save: Digest, only_over: Option<Vec<Digest>> } -> bool =
-        it.cache.set_save(it.caller, save, only_over.as_deref()).map(|()| it.caller.is_trusted);
-    Write SendSave { key: SaveKey } -> () = it.cache.upload_now(&[], &[key.name()], it.progress);
-    Read LockKey { key: SaveKey } -> bool = it.cache.lock_key(it.session, it.caller, &key);
+    /// These two say whether the job's saves are shared.
+    Write MaySave { job: JobContext } -> bool = it.principal(job)?.may_share_saves();
+    Write SetSave { job: JobContext, save: Digest, only_over: Option<Vec<Digest>> } -> bool =
+        it.cache.set_save(&it.principal(job)?, save, only_over.as_deref());
+    Write SendSave { job: JobContext, key: SaveKey } -> () =
+        it.cache.upload_now(&[], &[key.name().within(&it.principal(job)?.scope)], it.progress);
+    Read LockKey { job: JobContext, key: SaveKey } -> bool = it.cache.lock_key(it.session, &it.principal(job)?, &key);
     Read CheckSpace { bytes: u64 } -> () = it.cache.check_space(bytes);
     Write FreeDisk { disk: Disk, bytes: u64 } -> bool = it.cache.free_disk(disk, bytes);
 
-    Read GetKey { key: ToolKey } -> Option<Body> = it.cache.hold_key(it.session, &key);
-    /// Without a key, it only fails if the caller may write none.
-    Write SetKey { entry: Option<(ToolKey, Digest)> } -> () = match entry {
-        Some((key, body)) => it.cache.set_held_key(it.session, it.caller, &key, body),
-        None => super::tools::check_may_write(it.caller),
+    Read GetKey { job: JobContext, key: ToolKey } -> Option<Body> = it.cache.hold_key(it.session, &it.principal(job)?, &key);
+    /// Without a key, it only fails if the job may write none.
+    Write SetKey { job: JobContext, entry: Option<(ToolKey, Digest)> } -> () = match entry {
+        Some((key, body)) => it.cache.set_held_key(it.session, &it.principal(job)?, &key, body),
+        None => it.principal(job)?.check_may_write(Role::Tool),
     };
-    Report ListKeys { space: Space, prefix: String, shard: u8 } -> Vec<ListedKey> =
-        it.cache.list_space(it.caller, &space, &prefix, shard);
-    Write RemoveKey { space: Space, key: String } -> () = it.cache.remove_in_space(it.caller, &space, &key);
-    Read GetToken { read_only: bool } -> Grant = it.cache.grant(it.caller, read_only, false);
-    Write RenewToken { read_only: bool } -> Grant = it.cache.grant(it.caller, read_only, true);
+    Report ListKeys { job: JobContext, space: Space, prefix: String, shard: u8 } -> Vec<ListedKey> =
+        it.cache.list_space(&it.principal(job)?, &space, &prefix, shard);
+    Write RemoveKey { job: JobContext, space: Space, key: String, is_local: bool } -> () =
+        it.upload(&it.cache.remove_in_space(&it.principal(job)?, &space, &key, is_local)?);
+    Write Purge { job: JobContext, space: Space, prefix: String } -> () =
+        it.upload(&[it.cache.purge(&it.principal(job)?, &space, &prefix)?]);
+    Read GetToken { job: JobContext, role: Role, ttl: Option<Duration> } -> Grant =
+        it.cache.grant(&it.principal(job)?, Wish { role, ttl, renew: false });
+    Write RenewToken { job: JobContext, role: Role, ttl: Option<Duration> } -> Grant =
+        it.cache.grant(&it.principal(job)?, Wish { role, ttl, renew: true });
 
-    Report ListObjects { shard: u8 } -> Vec<Listed> = it.cache.list_objects(shard);
-    Report Status {} -> super::Status = it.cache.status();
-    Report Pins {} -> Vec<PinUse> = it.cache.pin_uses();
+    Report ListObjects { shard: u8 } -> Vec<Listed> = if it.caller.is_trusted { it.cache.list_objects(shard) } else { Ok(Vec::new()) };
+    Report Status {} -> super::Status = it.cache.status().map(|status| status.seen_by(it.caller));
+    Report Pins {} -> Vec<PinUse> =
+        Ok(it.cache.pin_uses()?.into_iter().filter(|used| it.caller.sees(used.pin.uid)).collect());
     Report Why { id: Id, whole: Id } -> super::Why = it.cache.why(it.caller, id, whole);
     /// Those since the session last asked.
     Report Events {} -> Vec<Event> = {
         handover::commit();
-        it.session.events.lock().get_or_insert_with(|| it.cache.store.event_reader()).read()
+        let events = it.session.events.lock().get_or_insert_with(|| it.cache.store.event_reader()).read()?;
+        Ok(events.into_iter().filter(|event| it.caller.sees(event.what.uid())).collect())
     };
 
-    /// Returns once none of the caller's uploads is queued. With `all`, it first queues all that is here.
-    Upload Push { all: bool } -> () = {
-        all.then(|| it.cache.queue_all(it.caller.user())).transpose()?;
-        it.cache.drain_uploads(it.caller.user(), it.progress)
-    };
+    Upload Push { all: bool } -> () = it.cache.push_for(it.caller, all, it.progress);
     /// It is apart from the push, so that one which is interrupted takes no report away.
     Read ReportFailures {} -> () = {
         handover::commit();

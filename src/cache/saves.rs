@@ -10,22 +10,21 @@ use serde::{Deserialize, Serialize};
 
 use super::names::FRESH_FOR;
 use super::objects::is_present;
-use super::{Cache, Caller, Hold, Session, Size, missing};
+use super::{Cache, Caller, Hold, Principal, Session, Size, missing};
 use crate::digest::{Blob, Digest};
 use crate::error::{ErrorKind, Result, err};
 use crate::id::Id;
 use crate::names::action_result::Link;
-use crate::names::{NameKey, NameKind, SaveKey, Space};
+use crate::names::{NameKey, NameKind, SaveKey, Scope, Space};
 use crate::pack::{MAX_INDEX, Manifest, unpacked_size};
 use crate::parallel::Pool;
 use crate::policy::Policy;
-use crate::remote::Key;
 use crate::semaphore::{Permit, Semaphore};
 use crate::store::{
-    Area, Domain, LockKey, Record, RemoteItem, StoredFile, Traffic, Update, Verify,
+    Area, Domain, LONG_AGO, LockKey, Record, RemoteItem, StoredFile, Traffic, Update, Verify,
 };
 use crate::units::size;
-use crate::{clock, failpoint};
+use crate::{clock, failpoint, parallel};
 
 /// Only four manifests or results beyond this size are in memory at once.
 const LARGE: u64 = 256 << 10;
@@ -50,21 +49,21 @@ pub(super) struct Save {
 
 impl Save {
     /// That of its key, as if another host had sent it.
-    pub fn record(&self) -> Record {
+    pub fn record(&self, scope: &Scope) -> Record {
         let Manifest { ref key, saved, expires, .. } = self.manifest;
         // A host whose clock is ahead must not have the newest save for ever.
         Record {
             written: saved.min(clock::now()),
             expires,
-            ..Record::new(&key.name(), self.blob.digest.into())
+            ..Record::new(&key.name().within(scope), self.blob.digest.into())
         }
     }
 
     /// The names that list it. `cached` looks for the last save under what was typed, however that ends.
-    pub fn prefixes(&self) -> impl Iterator<Item = NameKey> {
+    pub fn prefixes(&self, scope: &Scope) -> impl Iterator<Item = NameKey> {
         let Manifest { key, inputs, .. } = &self.manifest;
         let stem = key.stem().filter(|stem| !inputs.is_empty() && !stem.is_prefix());
-        key.prefixes().chain(stem).map(|prefix| prefix.as_prefix())
+        key.prefixes().chain(stem).map(|prefix| prefix.as_prefix().within(scope))
     }
 }
 
@@ -92,6 +91,10 @@ pub(crate) struct ListedKey {
     pub expires: Option<String>,
     /// Whether other users and hosts see it.
     pub shared: bool,
+    pub scope: String,
+    /// Where it was written, and by which CI job, if that is known.
+    pub host: Option<String>,
+    pub job: Option<String>,
 }
 
 impl ListedKey {
@@ -112,6 +115,9 @@ impl ListedKey {
             last_used: clock::format_past(used),
             expires: record.expires.map(clock::format),
             shared: !record.is_private,
+            scope: record.scope.to_string(),
+            host: Some(record.host.clone()).filter(|it| !it.is_empty()),
+            job: Some(record.job.clone()).filter(|it| !it.is_empty()),
         }
     }
 }
@@ -191,27 +197,40 @@ impl Cache {
         save.map_or(Ok(false), |save| self.has_parts(policy, save.manifest.parts()))
     }
 
-    /// Holds the manifest, and counts as a use of its key. A save that can never fit is refused before it has evicted anything.
+    /// Holds the manifest, and counts as a use of its key. A save that can never fit is refused before it has evicted
+    /// anything. If it `is_listed` by a prefix, its own key has the last word, since that may have been removed.
     pub(super) fn use_save(
         &self,
         policy: Policy,
-        caller: Caller,
+        principal: &Principal,
         manifest: Digest,
+        is_listed: bool,
     ) -> Result<Option<Hold>> {
-        let Some(save) = self.open_save(policy, manifest)? else { return Ok(None) };
-        self.store.check_fits(save.manifest.stored_size())?;
-        for name in visible(caller, save.manifest.key.name()) {
+        let Some(Save { manifest: contents, hold, .. }) = self.open_save(policy, manifest)? else {
+            return Ok(None);
+        };
+        let names = contents.key.name().seen_from(&principal.scope);
+        if is_listed
+            && !self
+                .find_saves(policy, principal, &contents.key, Lookup::Exact)?
+                .0
+                .contains(&manifest)
+        {
+            return Ok(None);
+        }
+        self.store.check_fits(contents.stored_size())?;
+        for name in names.into_iter().flat_map(|name| visible(principal.caller, name)) {
             if self.store.read_name(&name)?.is_some_and(|it| it.target.digest() == manifest) {
                 self.store.record_name_use(&name, None);
             }
         }
-        Ok(Some(save.hold))
+        Ok(Some(hold))
     }
 }
 
-/// The caller's own name, and then the shared one.
-fn visible(caller: Caller, name: NameKey) -> [NameKey; 2] {
-    [name.clone().private_to(Some(caller.uid)), name]
+/// The caller's own name, if they have any, and then the shared one.
+fn visible(caller: Caller, name: NameKey) -> impl Iterator<Item = NameKey> {
+    caller.user().map(|uid| name.clone().private_to(Some(uid))).into_iter().chain([name])
 }
 
 /// Keys.
@@ -220,19 +239,12 @@ impl Cache {
     pub(super) fn find_saves(
         &self,
         policy: Policy,
-        caller: Caller,
+        principal: &Principal,
         key: &SaveKey,
         lookup: Lookup,
     ) -> Result<(Vec<Digest>, Option<String>)> {
-        let asked = match lookup {
-            // One whose manifest has gone makes way.
-            Lookup::Exact => self
-                .local_name(policy, &key.name())
-                .and_then(|_| self.load_name(policy, &key.name(), FRESH_FOR)),
-            Lookup::Prefix => self.load_prefix(policy, &key.as_prefix()),
-            Lookup::Similar => Ok(()),
-        };
-        let outage = match asked {
+        let Principal { caller, scope, .. } = principal;
+        let outage = match self.load_saves(policy, scope, key, lookup) {
             Err(error) if error.kind() == ErrorKind::Unavailable => Some(error.to_string()),
             asked => asked.map(|()| None)?,
         };
@@ -245,10 +257,22 @@ impl Cache {
             Lookup::Similar => (Some(key), Vec::from_iter(key.prefixes().chain(key.stem()))),
         };
         let mut found = Vec::new();
-        for name in exact.into_iter().flat_map(|key| visible(caller, key.name())) {
+        for name in exact
+            .into_iter()
+            .flat_map(|key| key.name().seen_from(scope))
+            .flat_map(|it| visible(*caller, it))
+        {
+            if self.is_removed(&name)? {
+                break;
+            }
             found.extend(self.store.live_name(&name)?);
         }
-        for name in prefixes.iter().rev().flat_map(|prefix| visible(caller, prefix.as_prefix())) {
+        for name in prefixes
+            .iter()
+            .rev()
+            .flat_map(|it| it.as_prefix().seen_from(scope))
+            .flat_map(|it| visible(*caller, it))
+        {
             found.extend(self.saves_under(&name)?);
         }
         let mut seen = HashSet::new();
@@ -259,6 +283,45 @@ impl Cache {
         });
         found.truncate(if let Lookup::Similar = lookup { MAX_SIMILAR } else { usize::MAX });
         Ok((found.iter().map(|save| save.target.digest()).collect(), outage))
+    }
+
+    /// Asks the remote about all readable scopes at once.
+    fn load_saves(
+        &self,
+        policy: Policy,
+        scope: &Scope,
+        key: &SaveKey,
+        lookup: Lookup,
+    ) -> Result<()> {
+        let mut names = match lookup {
+            Lookup::Exact => key.name().seen_from(scope),
+            Lookup::Prefix => key.as_prefix().seen_from(scope),
+            Lookup::Similar => return Ok(()),
+        };
+        let mut is_waiting = matches!(lookup, Lookup::Prefix);
+        for name in names.iter().filter(|name| name.kind == NameKind::Save) {
+            // One whose manifest has gone makes way.
+            self.local_name(policy, name)?;
+            is_waiting |= self.would_load(policy, name, FRESH_FOR)?;
+        }
+        names.extend(
+            scope
+                .and_above()
+                .filter(|it| self.are_purges_due(policy, it))
+                .map(|it| NameKey::purges_of(&it)),
+        );
+        let threads = if self.has_remote() { names.len() } else { 1 };
+        // Each goes on if another fails, since any of them may be the hit.
+        let loaded = parallel::map(threads, &names, |name| {
+            Ok(match name.kind {
+                NameKind::Save => self.load_name(policy, name, FRESH_FOR),
+                NameKind::Prefix => self.load_prefix(policy, name),
+                // A fresh save does not wait long for a silent remote.
+                _ => self
+                    .load_purges(if is_waiting { policy } else { policy.briefly() }, &name.scope),
+            })
+        });
+        loaded?.into_iter().collect()
     }
 
     /// The records of the saves that a prefix lists, the newest first.
@@ -286,10 +349,10 @@ impl Cache {
         for name in self.store.list_names(Area::Names(NameKind::Save, 0))? {
             if let Some(save) = self.usable_save(name.hash)?
                 && let Ok(key) = save.key.parse::<SaveKey>()
-                && key
-                    .prefixes()
-                    .chain(key.stem())
-                    .any(|it| it.as_prefix().private_to(save.private_to()) == *prefix)
+                && key.prefixes().chain(key.stem()).any(|it| {
+                    it.as_prefix().within(&save.scope).private_to(save.private_to()).hash
+                        == prefix.hash
+                })
             {
                 new.list_save(name.hash, &save);
                 saves.push(save);
@@ -304,21 +367,24 @@ impl Cache {
         }
     }
 
-    /// Takes the save that the remote last got under `prefix`, unless its key has a later one here.
+    /// Takes the save that the remote last got under `prefix`, unless its key has a later write here.
     pub(super) fn load_prefix(&self, policy: Policy, prefix: &NameKey) -> Result<()> {
-        let Some(Link::Manifest(manifest)) = self.remote_link(policy, Key::Name(prefix.hash))?
+        let Some((Link::Manifest(manifest), stamp)) = self.remote_link(policy, prefix.into())?
         else {
             return Ok(());
         };
         let save = self.open_save(policy, manifest.digest)?;
-        let Some(save) = save.filter(|save| save.prefixes().any(|it| it == *prefix)) else {
+        let Some(save) =
+            save.filter(|save| save.prefixes(&prefix.scope).any(|it| it.hash == prefix.hash))
+        else {
             log::warn!(
                 "what the remote has for the {prefix} is no such save, and counts as a miss"
             );
             return Ok(());
         };
-        let (name, record) =
-            (save.manifest.key.name(), Record { synced: Some(clock::now()), ..save.record() });
+        // The key's own entry is loaded before the save is used.
+        let record = Record { synced: Some(LONG_AGO), ..save.record(&prefix.scope).relayed(stamp) };
+        let name = save.manifest.key.name().within(&prefix.scope);
         self.local_name(policy, &name)?;
         // A key that was just removed here stays so.
         let is_wanted =
@@ -338,31 +404,31 @@ impl Cache {
             })
         })?;
         let current = self.store.live_name(&name)?.filter(|now| now.target == record.target);
-        current.map_or(Ok(()), |current| self.link_save(&save, &current, None))
+        current.map_or(Ok(()), |current| self.link_save(&save, &current, true))
     }
 
     pub(super) fn link_loaded_save(&self, record: &Record) -> Result<()> {
         let save = self.open_save(Policy::LOCAL, record.target.digest())?;
-        save.map_or(Ok(()), |save| self.link_save(&save, record, None))
+        save.map_or(Ok(()), |save| self.link_save(&save, record, true))
     }
 
-    /// Lets the save be found by its tree, and by its prefixes in the space of `user`.
-    pub(super) fn link_save(&self, save: &Save, record: &Record, user: Option<u32>) -> Result<()> {
-        let index = NameKey::index_of(save.manifest.tree.root.digest);
+    /// Lets the save be found by its prefixes, and by its tree. An index belongs to no scope. So unless the writer
+    /// `is_trusted` with all of them, it is believed only once it is unpacked, and never leaves this host.
+    pub(super) fn link_save(&self, save: &Save, record: &Record, is_trusted: bool) -> Result<()> {
+        let (index, user) =
+            (NameKey::index_of(save.manifest.tree.root.digest), record.private_to());
+        let may_replace = is_trusted && (record.scope.is_root() || record.synced.is_none());
         self.update_name(&index, None, |old| {
-            // A private save cannot take the tree from another.
-            let stays = |old: Record| match user {
-                Some(_) => self.store.has_object(old.target.digest()),
-                None => Ok(old.target == record.target && !old.is_private),
+            let stays = |old: Record| match () {
+                () if is_trusted && old.is_private => Ok(false),
+                () if may_replace => Ok(old.target == record.target),
+                () => self.store.has_object(old.target.digest()),
             };
-            Ok(if old.map_or(Ok(false), stays)? {
-                Update::Keep
-            } else {
-                Update::Set(record.derived(&index))
-            })
+            let new = Record { is_private: !is_trusted, ..record.derived(&index) };
+            Ok(if old.map_or(Ok(false), stays)? { Update::Keep } else { Update::Set(new) })
         })?;
-        let hash = save.manifest.key.name().private_to(user).hash;
-        for prefix in save.prefixes().map(|prefix| prefix.private_to(user)) {
+        let hash = save.manifest.key.name().within(&record.scope).private_to(user).hash;
+        for prefix in save.prefixes(&record.scope).map(|prefix| prefix.private_to(user)) {
             self.update_name(&prefix, None, |old| {
                 let mut new = old.clone().unwrap_or_else(|| record.derived(&prefix));
                 new.list_save(hash, record);
@@ -372,27 +438,25 @@ impl Cache {
         Ok(())
     }
 
-    /// Gives the save its key: among the shared saves if the caller is trusted, and else among their own. With `only_over`,
-    /// the key must have no save but those.
+    /// Gives the save its key in the principal's scope, and says whether it is shared. One who may write no shared saves
+    /// gets a private one. With `only_over`, the key must have no save but those.
     pub(super) fn set_save(
         &self,
-        caller: Caller,
+        principal: &Principal,
         manifest: Digest,
         only_over: Option<&[Digest]>,
-    ) -> Result<()> {
+    ) -> Result<bool> {
+        let (&Principal { caller, ref scope, .. }, is_shared) =
+            (principal, principal.may_share_saves()?);
         let save =
             self.open_save(Policy::LOCAL, manifest)?.ok_or_else(|| missing(manifest.into()))?;
-        let (key, user) = (&save.manifest.key, (!caller.is_trusted).then_some(caller.uid));
-        let record = Record {
-            owner: Some(caller.uid),
-            written: clock::now(),
-            is_private: user.is_some(),
-            ..save.record()
-        };
+        let (name, expires) = (save.manifest.key.name().within(scope), save.manifest.expires);
+        let record =
+            Record { expires, is_private: !is_shared, ..principal.record(&name, manifest.into()) };
         // First, since the key's upload takes the prefixes with it.
-        self.link_save(&save, &record, user)?;
-        self.update_name(&key.name().private_to(user), caller.user(), |_| {
-            for name in only_over.iter().flat_map(|_| visible(caller, key.name())) {
+        self.link_save(&save, &record, caller.is_trusted)?;
+        self.update_name(&name.clone().private_to(record.private_to()), caller.user(), |old| {
+            for name in only_over.iter().flat_map(|_| visible(caller, name.clone())) {
                 let current = self.store.live_name(&name)?.map(|it| it.target.digest());
                 if current.zip(only_over).is_some_and(|(current, known)| !known.contains(&current))
                 {
@@ -400,47 +464,26 @@ impl Cache {
                 }
             }
             failpoint::reach("name-checked");
-            Ok(Update::Set(record.clone()))
+            Ok(record.clone().over(old.as_ref()))
         })?;
         // One from before the user was trusted would hide this one.
-        let own = key.name().private_to(Some(caller.uid));
-        if caller.is_trusted && self.store.read_name(&own)?.is_some() {
+        let own = name.private_to(caller.user());
+        if is_shared && !caller.is_privileged && self.store.read_name(&own)?.is_some() {
             self.remove_key(&own)?;
         }
         self.store.count_traffic(Space::SAVES, Traffic::Write(save.manifest.stored_size()));
-        Ok(())
+        Ok(is_shared)
     }
 
-    /// Removes the key from this host. A remote keeps its copy.
-    pub(super) fn remove_save(&self, caller: Caller, key: &SaveKey) -> Result<()> {
-        let [own, shared] = visible(caller, key.name());
-        let is_here = |name| Result::Ok(self.store.read_name(name)?.is_some());
-        let had_own = is_here(&own)? && self.remove_key(&own)?;
-        if had_own | (caller.is_trusted && is_here(&shared)? && self.remove_key(&shared)?) {
-            return Ok(());
-        }
-        Err(match self.store.live_name(&shared)? {
-            None => err!(Missing, "there is no key {:?} on this host", key.as_str()),
-            Some(_) => err!(
-                Denied,
-                "the key {:?} is shared, and this mount has no --trust-users; remove it as the store's owner",
-                key.as_str()
-            ),
-        })
-    }
-
-    /// Visits the saves that `user` sees, or else all, each with its last use and its manifest.
+    /// Visits the saves for which `is_wanted`, each with its last use and its manifest.
     pub(super) fn each_save(
         &self,
-        user: Option<u32>,
-        prefix: &str,
+        is_wanted: impl Fn(&Record) -> bool,
         mut visit: impl FnMut(Record, SystemTime, Manifest) -> Result<()>,
     ) -> Result<()> {
         for name in self.store.list_names(Area::Names(NameKind::Save, 0))? {
             if let Some((record, used)) = self.store.read_name_with_use(&name)?
-                && !record.is_expired()
-                && record.key.starts_with(prefix)
-                && (!record.is_private || user.is_none() || user == record.owner)
+                && is_wanted(&record)
                 && let Some(manifest) = Manifest::load(&self.store, record.target.digest())?
             {
                 visit(record, used, manifest)?;
@@ -450,9 +493,14 @@ impl Cache {
     }
 
     /// A save that has lost a part for good is left out.
-    pub(super) fn list_saves(&self, caller: Caller, prefix: &str) -> Result<Vec<ListedKey>> {
+    pub(super) fn list_saves(&self, principal: &Principal, prefix: &str) -> Result<Vec<ListedKey>> {
         let mut listed = Vec::new();
-        self.each_save(Some(caller.uid), prefix, |record, used, manifest| {
+        let is_wanted = |it: &Record| {
+            it.key.starts_with(prefix)
+                && principal.sees(it)
+                && matches!(self.store.is_live(NameKind::Save, it), Ok(true))
+        };
+        self.each_save(is_wanted, |record, used, manifest| {
             let is_here = |part: &Blob| matches!(self.store.has_object(part.digest), Ok(true));
             if !record.is_private && self.has_remote() || manifest.parts().iter().all(is_here) {
                 let (tree, sizes) = (
@@ -470,7 +518,11 @@ impl Cache {
     /// The keys of the saves that have `digest` as their tree, their manifest or a part.
     pub(super) fn saves_with(&self, caller: Caller, digest: Digest) -> Result<Vec<String>> {
         let mut keys = Vec::new();
-        self.each_save(Some(caller.uid), "", |record, _, manifest| {
+        let is_wanted = |it: &Record| {
+            (it.owner == Some(caller.uid) || caller.is_trusted && !it.is_private)
+                && matches!(self.store.is_live(NameKind::Save, it), Ok(true))
+        };
+        self.each_save(is_wanted, |record, _, manifest| {
             let own = [record.target.digest(), manifest.tree.root.digest];
             if own.contains(&digest) || manifest.packs().any(|pack| pack.digest == digest) {
                 keys.push(record.key);
@@ -484,14 +536,17 @@ impl Cache {
 
 /// What else a job needs.
 impl Cache {
-    /// False if another job of the caller's is making this key. The lock ends with the session.
+    /// False if another job of the same user is making this key in the same scope. The lock ends with the session.
     pub(super) fn lock_key(
         &self,
         session: &Session,
-        caller: Caller,
+        principal: &Principal,
         key: &SaveKey,
     ) -> Result<bool> {
-        let hash = Digest::of(format!("digestfs claim\0{}\0{key}", caller.uid));
+        let hash = Digest::of(format!(
+            "digestfs claim\0{}\0{}\0{key}",
+            principal.caller.uid, principal.scope
+        ));
         let mut lock = session.key_lock.lock();
         *lock = self.store.locks.try_lock(LockKey::of(Domain::Task, hash))?;
         Ok(lock.is_some())

@@ -1,10 +1,11 @@
 //! A picture of the whole cache, for `status`.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
+use std::os::unix::fs::MetadataExt;
 
 use serde::{Deserialize, Serialize};
 
-use super::Cache;
+use super::{Cache, Caller};
 use crate::clock;
 use crate::digest::Digest;
 use crate::error::Result;
@@ -82,7 +83,40 @@ pub(crate) struct Listed {
     pub last_used: String,
 }
 
+impl Status {
+    /// Other users get the totals, and only the digests that they have brought.
+    pub(super) fn seen_by(mut self, caller: Caller) -> Self {
+        if caller.is_trusted {
+            return self;
+        }
+        self.pins.retain(|pin| caller.sees(pin.uid));
+        self.holders.retain(|holder| caller.sees(holder.uid()));
+        self.mounts.iter_mut().for_each(|mount| mount.tree = None);
+        let outages = self.mounts.iter_mut().filter_map(|mount| mount.remote_outage.as_mut());
+        let errors = self.remote.iter_mut().filter_map(|remote| remote.error.as_mut());
+        outages
+            .chain(errors)
+            .chain(&mut self.broken_pins)
+            .for_each(|text| *text = without_digests(text));
+        self
+    }
+}
+
+fn without_digests(text: &str) -> String {
+    let runs =
+        text.as_bytes().chunk_by(|one, next| one.is_ascii_hexdigit() == next.is_ascii_hexdigit());
+    let shown = runs.map(|run| {
+        if run.len() >= 64 && run[0].is_ascii_hexdigit() { "…".as_bytes() } else { run }
+    });
+    String::from_utf8_lossy(&Vec::from_iter(shown).concat()).into_owned()
+}
+
 impl Holder {
+    /// That of its process, if that can be seen.
+    pub(super) fn uid(&self) -> Option<u32> {
+        std::fs::metadata(format!("/proc/{}", self.pid)).ok().map(|meta| meta.uid())
+    }
+
     pub(super) fn new(id: Id, process: Process) -> Self {
         Self { id: Some(id), count: 1, pid: process.pid, command: process.command() }
     }

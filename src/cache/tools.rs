@@ -1,4 +1,4 @@
-//! What build tools ask of the cache: keys, the results of actions, and tokens.
+//! What build tools ask of the cache: keys, and the results of actions.
 
 use std::collections::BTreeSet;
 use std::time::SystemTime;
@@ -8,15 +8,13 @@ use serde::{Deserialize, Serialize};
 use super::objects::is_present;
 use super::saves::{ListedKey, read_whole};
 use super::write::Published;
-use super::{Cache, Caller, Reader, Session, Size};
+use super::{Cache, Principal, Reader, Session, Size};
 use crate::digest::{Blob, Digest};
 use crate::error::{ErrorKind, Result, err};
 use crate::names::action_result::{self, MAX_NOTE, MAX_RESULT};
-use crate::names::{NameKey, NameKind, Space, ToolKey};
+use crate::names::{NameKey, NameKind, Scope, Space, ToolKey};
 use crate::policy::{Asks, Policy};
-use crate::store::{
-    Area, Domain, LockKey, MAPPABLE_SIZE, Record, Role, ServerInfo, Traffic, Update, Verify,
-};
+use crate::store::{Area, Domain, LockKey, MAPPABLE_SIZE, Record, Role, Traffic, Verify};
 use crate::{parallel, wait};
 
 pub(crate) struct Hit {
@@ -32,41 +30,38 @@ pub(crate) struct Body {
     pub written: SystemTime,
 }
 
-/// A token, and where to use it.
-#[derive(Serialize, Deserialize)]
-pub(crate) struct Grant {
-    pub token: String,
-    pub read_only: bool,
-    pub server: Option<ServerInfo>,
-}
-
 /// Keys. Each points at a body, which is an object.
 impl Cache {
-    /// The body, from the remote if need be. That has two seconds to say that it has it.
-    pub(crate) fn open_key(&self, policy: Policy, key: &ToolKey) -> Result<Option<Hit>> {
-        let name = key.name();
-        let open = |policy, Record { target, note, written, .. }, size| {
+    /// The body in the nearest scope, from the remote if need be. That has two seconds to say that it has it.
+    pub(crate) fn open_key(
+        &self,
+        policy: Policy,
+        scope: &Scope,
+        key: &ToolKey,
+    ) -> Result<Option<Hit>> {
+        self.open_nearest(policy, &key.name().seen_from(scope))
+    }
+
+    fn open_nearest(&self, policy: Policy, names: &[NameKey]) -> Result<Option<Hit>> {
+        let open = |policy: Policy, Record { target, note, written, size, .. }| {
+            // Without a size, the file is opened at once, which saves a `stat`. A damaged one is set aside.
+            let size = if policy.asks == Asks::Never { Size::Unknown } else { Size::AtMost(size) };
             let reader = self.open_object(policy, target.digest(), size, Verify::AsSet)?;
-            Result::Ok(reader.map(|reader| Hit { reader, note, written }))
+            Ok(reader.map(|reader| Hit { reader, note, written }))
         };
-        // The usual case. Without a size, the file is opened at once, which saves a `stat`. A damaged one is set aside.
-        if let Some((record, last_use)) = self.store.read_name_with_use(&name)? {
-            self.refresh_later(&name, &record);
-            if let hit @ Some(_) = open(Policy::LOCAL, record, Size::Unknown)? {
-                self.store.record_name_use(&name, Some(last_use));
-                return Ok(hit);
-            }
-        }
         let asking =
             if policy.asks == Asks::Never { policy } else { Policy::MOUNT.along(policy.route) };
-        let Some(record) = self.get_name(asking.briefly(), &name)? else { return Ok(None) };
-        let size = Size::AtMost(record.size);
-        open(policy, record, size)
+        Ok(self.find_nearest((policy, asking.briefly()), names, open)?.map(|(_, hit)| hit))
     }
 
     /// As [`Self::open_key`], for a command. It counts the hit or the miss, and holds the body for the session.
-    pub(super) fn hold_key(&self, session: &Session, key: &ToolKey) -> Result<Option<Body>> {
-        let hit = self.open_key(Policy::COMMAND, key);
+    pub(super) fn hold_key(
+        &self,
+        session: &Session,
+        principal: &Principal,
+        key: &ToolKey,
+    ) -> Result<Option<Body>> {
+        let hit = self.open_key(Policy::COMMAND, &principal.scope, key);
         let size = hit.as_ref().ok().and_then(|hit| Some(hit.as_ref()?.reader.blob.size));
         self.store.count_traffic(key.space(), size.map_or(Traffic::Miss, Traffic::Hit));
         let Some(Hit { reader, written, .. }) = hit? else { return Ok(None) };
@@ -77,22 +72,27 @@ impl Cache {
     /// Points `key` at `body`, which the caller holds. It never waits for the remote.
     pub(crate) fn set_key(
         &self,
-        caller: Caller,
+        principal: &Principal,
         key: &ToolKey,
         note: &str,
         body: Blob,
     ) -> Result<()> {
-        check_may_write(caller)?;
+        principal.check_may_write(Role::Tool)?;
         if note.len() > MAX_NOTE || note.contains(char::is_control) {
             return Err(err!(
                 Invalid,
                 "what goes with the key {key} is over the limit of 512 bytes"
             ));
         }
-        let name = key.name();
-        let record =
-            Record { note: note.into(), size: body.size, ..Record::new(&name, body.digest.into()) };
-        self.update_name(&name, caller.user(), |_| Ok(Update::Set(record.clone())))?;
+        let name = key.name().within(&principal.scope);
+        let record = Record {
+            note: note.into(),
+            size: body.size,
+            ..principal.record(&name, body.digest.into())
+        };
+        self.update_name(&name, principal.caller.user(), |old| {
+            Ok(record.clone().over(old.as_ref()))
+        })?;
         self.store.count_traffic(key.space(), Traffic::Write(body.size));
         Ok(())
     }
@@ -101,124 +101,86 @@ impl Cache {
     pub(super) fn set_held_key(
         &self,
         session: &Session,
-        caller: Caller,
+        principal: &Principal,
         key: &ToolKey,
         body: Digest,
     ) -> Result<()> {
         session.keep(self.obtain(Policy::LOCAL, body.into(), &())?);
         self.set_key(
-            caller,
+            principal,
             key,
             "",
             Blob { digest: body, size: self.store.object_size(body)?.unwrap_or(0) },
         )
     }
 
-    /// As [`Self::set_key`], with what `publish` gives, unless the key has a valid body here or on the remote.
+    /// As [`Self::set_key`], with what `publish` gives, unless the key has a valid body in that scope, here or on the remote.
     pub(crate) fn set_key_once(
         &self,
         policy: Policy,
+        principal: &Principal,
         key: &ToolKey,
         publish: impl FnOnce() -> Result<Published>,
     ) -> Result<()> {
-        let lock = LockKey::of(Domain::Task, Digest::of(format!("digestfs once\0{key}")));
-        let lock = self.store.locks.try_lock(lock)?;
-        if lock.is_none() || self.open_key(policy, key)?.is_some() {
+        let name = key.name().within(&principal.scope);
+        let lock = self.store.locks.try_lock(LockKey::of(
+            Domain::Task,
+            Digest::of(format!("digestfs once\0{}", name.hash)),
+        ))?;
+        if lock.is_none() || self.open_nearest(policy, &[name])?.is_some() {
             return Err(err!(Conflict, "{key} is there already, and is written only once"));
         }
-        publish().and_then(|body| self.set_key(Caller::own(), key, "", body.blob))
-    }
-
-    /// Removes a key of any space from this host.
-    pub(super) fn remove_in_space(&self, caller: Caller, space: &Space, key: &str) -> Result<()> {
-        if space.as_str() == Space::SAVES {
-            return self.remove_save(caller, &key.parse()?);
-        }
-        check_may_write(caller)?;
-        match self.remove_key(&ToolKey::new(space.as_str(), key)?.name())? {
-            true => Ok(()),
-            false => {
-                Err(err!(Missing, "there is no key {key:?} in {} on this host", space.as_str()))
-            }
-        }
+        publish().and_then(|body| self.set_key(principal, key, "", body.blob))
     }
 
     /// The keys of one shard whose bodies are here. All saves are in the first.
     pub(super) fn list_space(
         &self,
-        caller: Caller,
+        principal: &Principal,
         space: &Space,
         prefix: &str,
         shard: u8,
     ) -> Result<Vec<ListedKey>> {
         if space.as_str() == Space::SAVES {
-            return if shard == 0 { self.list_saves(caller, prefix) } else { Ok(Vec::new()) };
+            return if shard == 0 { self.list_saves(principal, prefix) } else { Ok(Vec::new()) };
         }
-        let mut listed = Vec::new();
-        for name in self.store.list_names(Area::Names(NameKind::Tool, shard))? {
-            if let Some((record, used)) = self.store.read_name_with_use(&name)?
-                && let Some((own_space, path)) = record.key.split_once('/')
-                && own_space == space.as_str()
-                && path.starts_with(prefix)
-                && let Some(size) = self.store.object_size(record.target.digest())?
-            {
-                listed.push(ListedKey::new(path, &record, used, record.target, [size; 2]));
+        let (mut listed, start) = (Vec::new(), format!("{}/", space.as_str()));
+        for kind in [NameKind::Tool]
+            .into_iter()
+            .chain((space.as_str() == Space::ACTIONS).then_some(NameKind::Action))
+        {
+            for name in self.store.list_names(Area::Names(kind, shard))? {
+                if let Some((record, used)) = self.store.read_name_with_use(&name)?
+                    && let Some(path) =
+                        record.key.strip_prefix(if kind == NameKind::Tool { &*start } else { "" })
+                    && path.starts_with(prefix)
+                    && principal.sees(&record)
+                    && self.store.is_live(kind, &record)?
+                    && let Some(size) = self.store.object_size(record.target.digest())?
+                {
+                    listed.push(ListedKey::new(path, &record, used, record.target, [size; 2]));
+                }
             }
         }
         Ok(listed)
     }
-
-    pub(super) fn grant(&self, caller: Caller, read_only: bool, renew: bool) -> Result<Grant> {
-        let mut servers = self.store.servers()?;
-        let own = servers.iter().position(|server| server.pid == self.store.pid());
-        if !caller.is_privileged && renew {
-            return Err(err!(Denied, "only root and the store's owner can renew a token"));
-        }
-        if !caller.is_privileged && own.is_none() {
-            return Err(err!(Denied, "a mount gives other users a token only if it has --listen"));
-        }
-        let role = match caller {
-            _ if read_only || !caller.is_trusted => Role::Reader,
-            Caller { is_privileged: false, .. } => Role::Writer,
-            _ => Role::Owner,
-        };
-        let best = own.or(servers.iter().position(|server| !server.read_only));
-        let server = (!servers.is_empty()).then(|| servers.remove(best.unwrap_or(0)));
-        Ok(Grant { token: self.store.token(role, renew)?, read_only: role == Role::Reader, server })
-    }
-}
-
-pub(super) fn check_may_write(caller: Caller) -> Result<()> {
-    let denied = || {
-        err!(
-            Denied,
-            "only root and the store's owner write keys through a mount without --trust-users"
-        )
-    };
-    caller.is_trusted.then_some(()).ok_or_else(denied)
 }
 
 /// The results of actions.
 impl Cache {
-    /// The action's record, if every blob that its result names is valid here or on the remote. Each then counts as used:
+    /// The first of `names` whose result names only blobs that are valid here or on the remote. Each then counts as used:
     /// Bazel takes a hit without its outputs, and fails the build if one is gone when it needs it. `loading` is the policy
     /// for the name itself.
     pub(crate) fn get_action(
         &self,
         policy: Policy,
         loading: Policy,
-        key: &NameKey,
-    ) -> Result<Option<Record>> {
-        // A damaged result is set aside in the first round, and may come from the remote in the second.
-        for _ in 0..2 {
-            let Some(record) = self.get_name(loading, key)? else { break };
-            match self.outputs_of(policy, record.target.digest())? {
-                Some(outputs) => return Ok(self.renew(policy, outputs)?.then_some(record)),
-                None if self.store.has_object(record.target.digest())? => break,
-                None => {}
-            }
-        }
-        Ok(None)
+        names: &[NameKey],
+    ) -> Result<Option<(NameKey, Record)>> {
+        self.find_nearest((policy, loading), names, |policy, record| {
+            let outputs = self.outputs_of(policy, record.target.digest())?;
+            Ok(outputs.map_or(Ok(false), |outputs| self.renew(policy, outputs))?.then_some(record))
+        })
     }
 
     /// The blobs that a result names, those in its trees too. `None` if it or one of those trees cannot be had.
@@ -272,7 +234,7 @@ impl Cache {
                 absent.push(digest);
             }
         }
-        if absent.is_empty() || !self.has_remote() {
+        if absent.is_empty() || !self.has_remote() || policy.asks == Asks::Never {
             return Ok(absent.is_empty());
         }
         let _blocking = wait::remote(policy)?;

@@ -269,7 +269,7 @@ impl Cache {
     }
 
     fn format2_layout(&self, policy: Policy, root: Digest) -> Result<Layout> {
-        let Some(Link::Format2Index(index)) =
+        let Some((Link::Format2Index(index), _)) =
             self.remote_link(policy, Key::Hint(format2::key_of(root)))?
         else {
             return Ok(Layout::new([]));
@@ -433,7 +433,7 @@ impl Cache {
             Source::Local(digest) => self.find(policy, digest)?,
             Source::Remote => {
                 match self.remote_link(policy, Key::Hint(NameKey::index_of(root).hash))? {
-                    Some(Link::Manifest(blob)) => Some(blob),
+                    Some((Link::Manifest(blob), _)) => Some(blob),
                     _ => None,
                 }
             }

@@ -116,6 +116,17 @@ impl Upkeep {
         });
     }
 
+    /// One look at whether what is pinned is due to be renewed on the remote.
+    pub fn renew(&mut self, cache: &Cache) {
+        if self.retry_at.is_none_or(|at| at <= Instant::now())
+            && cache.outage().is_none()
+            && let Err(error) = cache.renew_pinned()
+        {
+            log::warn!("cannot renew what is pinned on the remote: {error}");
+            self.retry_at = Some(Instant::now() + 3600 * SECOND);
+        }
+    }
+
     /// Runs `work`, less often while it fails: each failure may have cost a scan or a timeout.
     fn paced(&mut self, what: &str, work: impl FnOnce() -> Result<bool>) {
         let started = Instant::now();

@@ -14,7 +14,7 @@ use crate::names::NameKey;
 use crate::pack::Index;
 use crate::policy::Policy;
 use crate::remote::Key;
-use crate::store::{Event, Upload};
+use crate::store::{Event, EventKind, Upload};
 
 const MAX_EVENTS: usize = 10;
 
@@ -107,13 +107,19 @@ impl Cache {
                 (self.check_presence(root)?.first_gap().is_none(), packed)
             }
         };
-        let (pins, holders) = self.protectors(id)?;
+        let (mut pins, mut holders) = self.protectors(id)?;
+        // The digest of one member must not lead to all of its tree.
+        pins.retain(|pin| pin.id == id || caller.sees(pin.uid));
+        holders.retain(|holder| holder.id == Some(id) || caller.sees(holder.uid()));
         let remote = match self.is_on_remote(id) {
             Ok(Some(false)) if whole != id => self.is_on_remote(whole),
             answer => answer,
         };
         let mut events = store.event_reader().read()?;
         events.retain(|event| event.what.digest() == digest);
+        events.retain(
+            |event| !matches!(event.what, EventKind::Rejected { uid, .. } if !caller.sees(uid)),
+        );
         events.drain(..events.len().saturating_sub(MAX_EVENTS));
         Ok(Why {
             id,

@@ -26,6 +26,12 @@ pub(super) fn collect(globals: &Globals, options: &GcOptions) -> Result<u8> {
         |digest, disk| chosen.borrow_mut().extend(options.dry_run.then_some((digest, disk)));
     let report = cache.collector.collect(options, &choose, &bar)?;
     drop(bar);
+    if !options.dry_run {
+        cache.remote().inspect(|remote| remote.give_up_soon());
+        cache.renew_pinned().unwrap_or_else(|error| {
+            log::warn!("cannot renew what is pinned on the remote: {error}")
+        });
+    }
 
     let (mut out, chosen) = (output::stdout(), chosen.into_inner());
     if globals.json {

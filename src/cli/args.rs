@@ -30,6 +30,16 @@ pub(super) struct Cli {
     #[arg(long, global = true, env = "DIGESTFS_STORE", value_name = "DIR", hide_env_values = true)]
     pub store: Option<OsString>,
 
+    /// The scope of saves, tools' keys and tokens, like app/pr-7 [default: found from the CI job or the checkout]
+    #[arg(
+        long,
+        global = true,
+        env = "DIGESTFS_SCOPE",
+        value_name = "SCOPE",
+        hide_env_values = true
+    )]
+    pub scope: Option<String>,
+
     /// Report as JSON
     #[arg(long, global = true)]
     pub json: bool,
@@ -93,12 +103,21 @@ pub(super) enum Command {
         read_only: bool,
     },
 
-    /// Print the token for the HTTP server, which is made at first use
+    /// Print a token for the HTTP server or a mount
+    ///
+    /// With --scope, it writes saves and keys in that scope and below, and reads those and what is above. Without, it
+    /// allows all that you may do.
     Token {
-        /// The token that only reads
+        /// Let it expire after this long, like 2h
+        #[arg(long, value_name = "TIME", value_parser = parse_time)]
+        ttl: Option<Duration>,
+        /// For the scope that this CI job's variables, or this checkout, give its saves
+        #[arg(long)]
+        job: bool,
+        /// Let it only read
         #[arg(long)]
         read_only: bool,
-        /// Replace it at once; without --read-only, replace all tokens
+        /// First end all earlier tokens; with --read-only, only those that read
         #[arg(long)]
         renew: bool,
     },
@@ -300,7 +319,7 @@ pub(super) struct Mount {
     /// Let the kernel serve the tree, with no daemon, once all its files have been hashed since boot; needs root and Linux 6.5
     #[arg(long, requires = "tree", conflicts_with = "metrics_listen")]
     pub kernel: bool,
-    /// Let every user write keys that all users and hosts believe
+    /// Let every user write every scope and the refs, and see every digest
     #[arg(long, conflicts_with = "tree")]
     pub trust_users: bool,
     /// Add bazel/, a directory for Bazel's --disk_cache
@@ -476,7 +495,7 @@ fn variable_name(text: &str) -> Result<String, &'static str> {
 
 #[derive(Subcommand)]
 pub(super) enum Key {
-    /// List the keys on this host: size, age, last use and key
+    /// List the keys on this host: size, age, last use, scope, writer and key
     Ls {
         /// Only those that begin so
         #[arg(default_value = "", hide_default_value = true)]
@@ -484,10 +503,17 @@ pub(super) enum Key {
         #[command(flatten)]
         space: SpaceArg,
     },
-    /// Remove a key from this host
+    /// Remove a key from your scope, on every host
     Rm {
-        /// The whole key, as `key ls` shows it
-        key: String,
+        /// The whole key, as `key ls` shows it; with --all, how the keys begin
+        #[arg(required_unless_present = "all")]
+        key: Option<String>,
+        /// End all that any host has written so far in the space, in your scope alone
+        #[arg(long)]
+        all: bool,
+        /// Remove only this host's copy
+        #[arg(long, conflicts_with = "all")]
+        local: bool,
         #[command(flatten)]
         space: SpaceArg,
     },
@@ -522,8 +548,14 @@ pub(super) enum Ref {
     },
     /// Print what a ref points at
     Get(NameArg),
-    /// Remove a ref from this host
-    Rm(NameArg),
+    /// Remove a ref, on every host
+    Rm {
+        #[command(flatten)]
+        name: NameArg,
+        /// Remove only this host's copy
+        #[arg(long)]
+        local: bool,
+    },
     /// List the refs on this host: ID and name
     Ls,
 }

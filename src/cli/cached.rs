@@ -16,6 +16,7 @@ use super::restore::Taken;
 use super::save::save_as;
 use super::search::Search;
 use super::{Globals, YES, complain, output};
+use crate::cache::JobContext;
 use crate::cache::requests::LockKey;
 use crate::error::{Error, ErrorKind};
 use crate::files::save::{Exclusions, Restore, read_manifest};
@@ -49,7 +50,7 @@ pub(super) fn cached(globals: &Globals, arguments: &Cached) -> Result<u8> {
     restore.clean_up()?;
     // The access ends here, and with it the holds on what was restored.
     let taken = access.filter(|_| !arguments.refresh).map_or(Ok(Taken::default()), |access| {
-        let mut search = Search::new(&access);
+        let mut search = Search::new(&access, &job.context);
         let taken = look_up(globals, arguments, (&restore, &key), &mut search, &mut claim);
         restoring
             .conclude(&job, search, taken)
@@ -129,7 +130,7 @@ fn look_up(
         let newest = newest_save(search, &subject.key);
         // A save that will be bound to one path is of no use to a job at another.
         let wanted = keys[usize::from(newest.as_ref().is_some_and(|it| !it.bound.is_empty()))];
-        let (claimed, has_waited) = claim_key(globals, wanted, deadline);
+        let (claimed, has_waited) = claim_key(globals, search.job, wanted, deadline);
         let is_new = |key: &&SaveKey| {
             search
                 .find(key, false, true)
@@ -151,10 +152,15 @@ fn look_up(
 }
 
 /// Gives what keeps the claim, and whether another job had it first.
-fn claim_key(globals: &Globals, key: &SaveKey, deadline: SystemTime) -> (Option<Access>, bool) {
+fn claim_key(
+    globals: &Globals,
+    job: &JobContext,
+    key: &SaveKey,
+    deadline: SystemTime,
+) -> (Option<Access>, bool) {
     let Ok(access) = Access::open(globals, IfAbsent::Fail) else { return (None, false) };
     let (began, mut has_waited) = (Instant::now(), false);
-    while access.ask(LockKey { key: key.clone() }).is_ok_and(|is_free| !is_free)
+    while access.ask(LockKey { job: job.clone(), key: key.clone() }).is_ok_and(|is_free| !is_free)
         && clock::now() < deadline
     {
         if !std::mem::replace(&mut has_waited, true) {

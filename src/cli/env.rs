@@ -11,34 +11,61 @@ use serde_json::json;
 
 use super::access::Access;
 use super::args::Tool;
+use super::scope::Purpose;
 use super::{Globals, YES, output};
 use crate::backoff::Backoff;
-use crate::cache::Grant;
 use crate::cache::requests::{GetToken, RenewToken};
+use crate::cache::{Grant, JobContext, Wish};
 use crate::failpoint;
-use crate::store::IfAbsent;
+use crate::store::{IfAbsent, Role};
 
 const BY_VARIABLES: [Tool; 6] =
     [Tool::Ccache, Tool::Sccache, Tool::Go, Tool::Turbo, Tool::Nx, Tool::Moon];
 
 type Variables = Vec<(&'static str, OsString)>;
 
-fn grant(globals: &Globals, if_absent: IfAbsent, read_only: bool, renew: bool) -> Result<Grant> {
-    let access = Access::open(globals, if_absent)?;
+fn grant(
+    globals: &Globals,
+    job: JobContext,
+    if_absent: IfAbsent,
+    Wish { role, ttl, renew }: Wish,
+) -> Result<Grant> {
+    let (access, read_only) = (Access::open(globals, if_absent)?, role == Role::Reader);
     let grant = if renew {
-        access.ask(RenewToken { read_only })
+        access.ask(RenewToken { job, role, ttl })
     } else {
-        access.ask(GetToken { read_only })
+        access.ask(GetToken { job, role, ttl })
     }?;
     // `env` asks again while there is no server.
     if grant.read_only && !read_only && (grant.server.is_some() || if_absent == IfAbsent::Create) {
-        log::warn!("this is read-only, since the mount has no --trust-users");
+        log::warn!(
+            "this is read-only, since the mount has no --trust-users and DIGESTFS_TOKEN allows no more"
+        );
     }
     Ok(grant)
 }
 
-pub(super) fn token(globals: &Globals, read_only: bool, renew: bool) -> Result<u8> {
-    let Grant { token, read_only, .. } = grant(globals, IfAbsent::Create, read_only, renew)?;
+pub(super) fn token(
+    globals: &Globals,
+    read_only: bool,
+    renew: bool,
+    ttl: Option<Duration>,
+    is_for_job: bool,
+) -> Result<u8> {
+    let job =
+        if is_for_job { globals.context(Purpose::Saves)? } else { globals.named_context()? };
+    if is_for_job && job.scope.is_root() && globals.scope.is_none() {
+        bail!(
+            "--job finds no CI job and no checkout with an origin; keep the CI's variables with `sudo -E`, or give --scope"
+        );
+    }
+    let role = match is_for_job || globals.scope.is_some() {
+        _ if read_only => Role::Reader,
+        true => Role::Job,
+        false => Role::Owner,
+    };
+    let wish = Wish { role, ttl, renew };
+    let Grant { token, read_only, .. } = grant(globals, job, IfAbsent::Create, wish)?;
     match globals.json {
         true => output::print_json(&json!({ "token": token, "read_only": read_only }))?,
         false => writeln!(std::io::stdout(), "{token}")?,
@@ -97,6 +124,12 @@ fn go_variables(globals: &Globals, read_only: bool) -> Result<Variables> {
     let (mut words, mut variables) =
         (vec![program.unwrap_or("digestfs".into()), "go-cache".into()], Variables::new());
     words.extend(read_only.then(|| "--read-only".into()));
+    let scope = globals.context(Purpose::Tools)?.scope;
+    match word(format!("--scope={scope}").as_ref()) {
+        _ if scope.is_root() && globals.scope.is_none() => {}
+        Some(flag) => words.push(flag),
+        None => variables.push(("DIGESTFS_SCOPE", scope.to_string().into())),
+    }
     match word(&store) {
         Some(store) => words.extend(["--store".into(), store]),
         None => variables.push(("DIGESTFS_STORE", store)),
@@ -124,7 +157,14 @@ impl Server {
     }
 
     fn look(globals: &Globals, read_only: bool) -> Result<Self> {
-        let Grant { token, read_only, server } = grant(globals, IfAbsent::Fail, read_only, false)?;
+        // Every compiler gets this token, so it writes no save and no ref.
+        let wish = Wish {
+            role: if read_only { Role::Reader } else { Role::Tool },
+            ttl: None,
+            renew: false,
+        };
+        let Grant { token, read_only, server } =
+            grant(globals, globals.context(Purpose::Tools)?, IfAbsent::Fail, wish)?;
         let server = server.context(
             "no server is running on this store; start `digestfs serve`, or mount with --listen",
         )?;

@@ -5,9 +5,10 @@ use std::io::{self, BufReader};
 use std::path::PathBuf;
 
 use super::access::Access;
+use super::scope::Purpose;
 use super::{Globals, YES};
-use crate::cache::Body;
 use crate::cache::requests::{GetKey, SetKey};
+use crate::cache::{Body, JobContext};
 use crate::digest::{Blob, CHUNK, Digest};
 use crate::error::Result;
 use crate::go::{self, Keys};
@@ -16,20 +17,22 @@ use crate::store::{IfAbsent, Origin, object_path};
 
 struct Reached {
     access: Access,
+    job: JobContext,
     may_write: bool,
 }
 
 pub(super) fn go_cache(globals: &Globals, read_only: bool) -> anyhow::Result<u8> {
-    let access = Access::open(globals, IfAbsent::Create)
-        .inspect_err(|error| log::warn!("Go gets no cache: {error:#}"));
-    let cache = access.ok().map(|access| {
+    let open =
+        || anyhow::Ok((globals.context(Purpose::Tools)?, Access::open(globals, IfAbsent::Create)?));
+    let opened = open().inspect_err(|error| log::warn!("Go gets no cache: {error:#}"));
+    let cache = opened.ok().map(|(job, access)| {
         if let Access::Direct(cache, _) = &access {
             cache.store.syncs.share();
         }
-        let ask = || access.ask(SetKey { entry: None });
+        let ask = || access.ask(SetKey { job: job.clone(), entry: None });
         let may_write = !read_only
             && ask().inspect_err(|error| log::warn!("Go only reads the cache: {error}")).is_ok();
-        Reached { access, may_write }
+        Reached { access, job, may_write }
     });
     let keys = cache.as_ref().map(|cache| cache as &dyn Keys);
     go::serve(keys, BufReader::with_capacity(CHUNK, io::stdin()), io::stdout())?;
@@ -39,7 +42,7 @@ pub(super) fn go_cache(globals: &Globals, read_only: bool) -> anyhow::Result<u8>
 
 impl Keys for Reached {
     fn get(&self, key: ToolKey) -> Result<Option<Body>> {
-        self.access.ask(GetKey { key })
+        self.access.ask(GetKey { job: self.job.clone(), key })
     }
 
     fn put(&self, key: ToolKey, mut body: &File, blob: Blob) -> Result<bool> {
@@ -49,7 +52,7 @@ impl Keys for Reached {
                 import.add(&mut body, Some(blob.size), Origin::Part, Some(blob.digest))?;
             }
             import.commit()?;
-            self.access.ask(SetKey { entry: Some((key, blob.digest)) })?;
+            self.access.ask(SetKey { job: self.job.clone(), entry: Some((key, blob.digest)) })?;
         }
         Ok(self.may_write)
     }

@@ -9,7 +9,9 @@ use clap::ArgMatches;
 
 use super::access::Access;
 use super::args::Subject;
+use super::scope::Purpose;
 use super::{Globals, output};
+use crate::cache::JobContext;
 use crate::daemon;
 use crate::files::save::{Exclusions, Index, Inputs, Pattern, Selection, Tracked, Workspace};
 use crate::id::Id;
@@ -22,6 +24,9 @@ pub(super) struct Job<'a> {
     pub subject: &'a Subject,
     pub selection: Selection,
     pub index: Index,
+    pub context: JobContext,
+    /// Whether a save must be told its scope.
+    pub is_scope_a_guess: bool,
 }
 
 pub(super) struct Key {
@@ -50,7 +55,9 @@ impl<'a> Job<'a> {
         };
         let index =
             Index::new(&selection, |slot| indexes::read(access?.store_path(), slot).ok()?);
-        Ok(Self { subject, selection, index })
+        let (context, is_scope_a_guess) =
+            (globals.context(Purpose::Saves)?, globals.is_scope_a_guess(&selection.workspace));
+        Ok(Self { subject, selection, index, context, is_scope_a_guess })
     }
 
     /// With the command and the exclusions of `cached`, it always has a hash.

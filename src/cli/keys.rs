@@ -6,23 +6,41 @@ use anyhow::Result;
 
 use super::access::Access;
 use super::args::Key;
+use super::scope::Purpose;
 use super::{Globals, YES, output};
-use crate::cache::requests::{ListKeys, RemoveKey};
+use crate::cache::requests::{ListKeys, Purge, RemoveKey};
 use crate::names::Space;
 use crate::store::IfAbsent;
 use crate::units::{age, size};
 
 pub(super) fn key(globals: &Globals, command: Key) -> Result<u8> {
-    let access = Access::open(globals, IfAbsent::Fail)?;
-    let (prefix, space) = match command {
-        Key::Ls { prefix, space } => (prefix, space.space),
-        Key::Rm { key, space } => {
-            return Ok(access.ask(RemoveKey { space: space.space, key }).map(|()| YES)?);
+    let access = Access::open(globals, IfAbsent::Fail)?.give_up_soon();
+    let (Key::Ls { space, .. } | Key::Rm { space, .. }) = &command;
+    let space = space.space.clone();
+    let job = globals.context(if space.as_str() == Space::SAVES {
+        Purpose::Saves
+    } else {
+        Purpose::Tools
+    })?;
+    let prefix = match command {
+        Key::Ls { prefix, .. } => prefix,
+        Key::Rm { key, all, local, .. } => {
+            let (key, scope) = (key.unwrap_or_default(), job.scope.clone());
+            if all {
+                access.ask(Purge { job, space, prefix: key })?;
+                output::note(format_args!(
+                    "digestfs: removed from the scope \"{scope}\"; other scopes keep theirs"
+                ));
+            } else {
+                access.ask(RemoveKey { job, space, key, is_local: local })?;
+            }
+            return Ok(YES);
         }
     };
     let mut keys = Vec::new();
     for shard in 0..=if space.as_str() == Space::SAVES { 0 } else { u8::MAX } {
         keys.extend(access.ask(ListKeys {
+            job: job.clone(),
             space: space.clone(),
             prefix: prefix.clone(),
             shard,
@@ -36,10 +54,12 @@ pub(super) fn key(globals: &Globals, command: Key) -> Result<u8> {
         for listed in keys {
             let (stored, age) = (size(listed.stored_bytes), age(listed.age_seconds));
             let whose = if listed.shared { "shared" } else { "yours" };
+            let writer = listed.host.unwrap_or("-".into())
+                + &listed.job.map_or(String::new(), |job| format!(":{job}"));
             writeln!(
                 out,
-                "{stored:>11}  {age:>4} old  last used {}  {whose:<6}  {}",
-                listed.last_used, listed.key
+                "{stored:>11}  {age:>4} old  last used {}  {whose:<6}  {}  {writer}  {}",
+                listed.last_used, listed.scope, listed.key
             )?;
         }
     }

@@ -25,6 +25,7 @@ mod reasons;
 mod resolve;
 mod restore;
 mod save;
+mod scope;
 mod search;
 mod status;
 
@@ -120,6 +121,8 @@ fn complain(error: &anyhow::Error) -> u8 {
 struct Globals {
     store: Option<PathBuf>,
     json: bool,
+    /// As it was typed.
+    scope: Option<String>,
 }
 
 impl Globals {
@@ -153,9 +156,12 @@ impl Globals {
     }
 }
 
-fn run(Cli { store, json, command }: Cli) -> Result<u8> {
-    let globals =
-        &Globals { store: store.filter(|store| !store.is_empty()).map(PathBuf::from), json };
+fn run(Cli { store, json, scope, command }: Cli) -> Result<u8> {
+    let globals = &Globals {
+        store: store.filter(|store| !store.is_empty()).map(PathBuf::from),
+        json,
+        scope: scope.filter(|it| !it.trim().is_empty()),
+    };
     match command {
         Command::Mount(arguments) => mount::mount(globals, arguments),
         Command::Unmount { mount_point } => mount::unmount(&mount_point),
@@ -165,7 +171,9 @@ fn run(Cli { store, json, command }: Cli) -> Result<u8> {
         Command::Worker { .. } => Ok(daemon::work().map(|()| YES)?),
         Command::Serve(arguments) => mount::serve(globals, arguments),
         Command::Env { tools, read_only } => env::env(globals, &tools, read_only),
-        Command::Token { read_only, renew } => env::token(globals, read_only, renew),
+        Command::Token { read_only, renew, ttl, job } => {
+            env::token(globals, read_only, renew, ttl, job)
+        }
         Command::GoCache { read_only } => go_cache::go_cache(globals, read_only),
         Command::Put(arguments) => put::put(globals, &arguments),
         Command::Get { id, destination, tar } => objects::get(globals, &id, destination, tar),
@@ -183,7 +191,7 @@ fn run(Cli { store, json, command }: Cli) -> Result<u8> {
         Command::Fetch(ids) => objects::fetch(globals, &ids.read()?),
         Command::Hold { ids, command } => hold::hold(globals, &ids.read()?, &command),
         Command::Pin { name, id, ttl } => names::pin(globals, name.name, &id, ttl.ttl),
-        Command::Unpin(name) => names::remove(globals, Link::Pin(name.name)),
+        Command::Unpin(name) => names::remove(globals, Link::Pin(name.name), true),
         Command::Ref(command) => names::reference(globals, command),
         Command::Gc { max_size, max_age, dry_run } => {
             admin::collect(globals, &crate::GcOptions { max_size, max_age, dry_run })

@@ -43,6 +43,7 @@ pub(super) fn mount(globals: &Globals, arguments: Mount) -> Result<u8> {
             tree,
             owner: arguments.owner.as_deref().map(parse_owner).transpose()?,
             trust_users: arguments.trust_users,
+            scope: globals.scope.as_deref().unwrap_or_default().parse().context("--scope")?,
         },
         allow_other: arguments.allow_other,
         no_exec: arguments.noexec,

@@ -35,9 +35,9 @@ pub(super) fn pin(
     Ok(YES)
 }
 
-pub(super) fn remove(globals: &Globals, link: Link) -> Result<u8> {
-    let access = Access::open(globals, IfAbsent::Fail)?;
-    access.ask(RemoveName { link })?;
+pub(super) fn remove(globals: &Globals, link: Link, is_local: bool) -> Result<u8> {
+    let access = Access::open(globals, IfAbsent::Fail)?.give_up_soon();
+    access.ask(RemoveName { link, is_local })?;
     access.settle();
     Ok(YES)
 }
@@ -52,17 +52,22 @@ pub(super) fn reference(globals: &Globals, command: Ref) -> Result<u8> {
                 None => Condition::None,
             };
             let (link, target) = (Link::Ref(name.name), access.fetched(&id)?);
-            access.request(
-                SetName { link: link.clone(), target, ttl: ttl.ttl, condition, within: None },
-                &Bar::new("fetching"),
-            )?;
+            let request =
+                SetName { link: link.clone(), target, ttl: ttl.ttl, condition, within: None };
+            say_if_private(&link, access.request(request, &Bar::new("fetching"))?);
             let sent = if no_wait { Ok(()) } else { access.upload(&[], &[link.key()]) };
             access.settle();
             Ok(sent.map(|()| YES)?)
         }
-        Ref::Rm(name) => remove(globals, Link::Ref(name.name)),
+        Ref::Rm { name, local } => remove(globals, Link::Ref(name.name), local),
         Ref::Get(name) => get(globals, &name.name),
         Ref::Ls => list(globals),
+    }
+}
+
+pub(super) fn say_if_private(link: &Link, is_shared: bool) {
+    if let (Link::Ref(name), false) = (link, is_shared) {
+        log::warn!("the ref \"{name}\" stays on this host, since the mount has no --trust-users");
     }
 }
 

@@ -50,13 +50,15 @@ pub(super) fn put(globals: &Globals, arguments: &Put) -> Result<u8> {
     // The import still holds what it took, so nothing can come between publishing and naming.
     let name = |target: Id| {
         names.iter().try_for_each(|link| {
-            access.ask(SetName {
-                link: link.clone(),
-                target,
-                ttl: ttl.ttl,
-                condition: Condition::None,
-                within: None,
-            })
+            access
+                .ask(SetName {
+                    link: link.clone(),
+                    target,
+                    ttl: ttl.ttl,
+                    condition: Condition::None,
+                    within: None,
+                })
+                .map(|is_shared| super::names::say_if_private(link, is_shared))
         })
     };
 

@@ -48,7 +48,7 @@ pub(super) fn restore(
             restore.clean_up()?;
         }
         let Some(access) = &access else { return Ok(Taken::default()) };
-        let mut search = Search::new(access);
+        let mut search = Search::new(access, &job.context);
         let taken = restoring.take(&restore, &mut search, &[key], &restoring.fallback);
         restoring.conclude(&job, search, taken)
     };

@@ -10,7 +10,7 @@ use super::output::{self, Bar};
 use super::search::Search;
 use super::{Globals, YES};
 use crate::cache::Lookup;
-use crate::cache::requests::{CheckSpace, FindSaves, SendSave, SetSave};
+use crate::cache::requests::{CheckSpace, FindSaves, MaySave, SendSave, SetSave};
 use crate::error::{ErrorKind, err};
 use crate::files::save::{Capture, Captured, Exclusions, read_manifest};
 use crate::id::Id;
@@ -27,6 +27,7 @@ pub(super) struct Saved {
     stored_bytes: u64,
     /// Whether other users and hosts see it.
     shared: bool,
+    scope: String,
 }
 
 pub(super) fn save(globals: &Globals, subject: &Subject, saving: &Saving) -> Result<u8> {
@@ -48,7 +49,12 @@ pub(super) fn save_as(
     exclusions: &Exclusions,
 ) -> Result<Saved> {
     let store = || {
-        let mut search = Search::new(access);
+        if access.ask(MaySave { job: job.context.clone() })? && job.is_scope_a_guess {
+            anyhow::bail!(
+                "this checkout is another user's, and nothing says whose job it is; give --scope or DIGESTFS_TOKEN, or keep the CI's variables with `sudo -E`"
+            );
+        }
+        let mut search = Search::new(access, &job.context);
         for key in [plain, bound].into_iter().filter(|_| saving.if_absent) {
             if search.first(key, false, |save, _, local| access.check_whole(save, local))?.is_some()
             {
@@ -67,7 +73,7 @@ pub(super) fn save_as(
             selection: &job.selection,
             exclusions,
             index: &job.index,
-            earlier: &similar_saves(access, plain)?,
+            earlier: &similar_saves(access, job, plain)?,
             progress: &Bar::new("saving"),
         };
         let Captured { digest, manifest } =
@@ -75,11 +81,15 @@ pub(super) fn save_as(
         let key = &manifest.key;
         // This save's packs may have made those whole again, here but not on the remote.
         let only_over = saving.if_absent.then(|| search.tried.into_iter().collect());
-        let shared = access.ask(SetSave { save: digest, only_over })?;
+        let shared = access.ask(SetSave { job: job.context.clone(), save: digest, only_over })?;
         job.store_index(access);
         // The import still keeps every part from eviction.
-        if shared && !saving.no_wait {
-            upload(access, key)?;
+        if !shared {
+            log::warn!(
+                "only this user restores the save, and only on this host; to share it, give a token as DIGESTFS_TOKEN"
+            );
+        } else if !saving.no_wait {
+            upload(access, job, key)?;
         }
         anyhow::Ok(Saved {
             id: Id::Tree(manifest.tree.root.digest),
@@ -87,6 +97,7 @@ pub(super) fn save_as(
             size: unpacked_size(&manifest.files),
             stored_bytes: manifest.stored_size(),
             shared,
+            scope: job.context.scope.to_string(),
         })
     };
     let saved = store().with_context(|| format!("cannot save {:?}", plain.as_str()));
@@ -94,15 +105,19 @@ pub(super) fn save_as(
     saved
 }
 
-fn similar_saves(access: &Access, key: &SaveKey) -> Result<Vec<Manifest>> {
-    let (found, _) =
-        access.ask(FindSaves { key: key.clone(), lookup: Lookup::Similar, local: true })?;
+fn similar_saves(access: &Access, job: &Job<'_>, key: &SaveKey) -> Result<Vec<Manifest>> {
+    let (found, _) = access.ask(FindSaves {
+        job: job.context.clone(),
+        key: key.clone(),
+        lookup: Lookup::Similar,
+        local: true,
+    })?;
     Ok(found.into_iter().filter_map(|save| read_manifest(access.source(), save).ok()).collect())
 }
 
-fn upload(access: &Access, key: &SaveKey) -> Result<()> {
+fn upload(access: &Access, job: &Job<'_>, key: &SaveKey) -> Result<()> {
     let bar = Bar::new("uploading");
-    match access.request(SendSave { key: key.clone() }, &bar) {
+    match access.request(SendSave { job: job.context.clone(), key: key.clone() }, &bar) {
         Err(error) if error.kind() == ErrorKind::Unavailable => {
             bar.aside(|| {
                 log::warn!(

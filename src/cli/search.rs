@@ -3,8 +3,8 @@
 use std::collections::HashSet;
 
 use super::access::Access;
-use crate::cache::Lookup;
 use crate::cache::requests::{FindSaves, UseSave};
+use crate::cache::{JobContext, Lookup};
 use crate::digest::Digest;
 use crate::error::{Error, ErrorKind};
 use crate::files::save::read_manifest;
@@ -14,14 +14,15 @@ use crate::pack::Manifest;
 /// Goes through saves until one is of use. Once the remote has failed, it is not asked again.
 pub(super) struct Search<'a> {
     pub access: &'a Access,
+    pub job: &'a JobContext,
     pub tried: HashSet<Digest>,
     pub outage: Option<Error>,
     pub too_large: Option<Error>,
 }
 
 impl<'a> Search<'a> {
-    pub fn new(access: &'a Access) -> Self {
-        Self { access, tried: HashSet::new(), outage: None, too_large: None }
+    pub fn new(access: &'a Access, job: &'a JobContext) -> Self {
+        Self { access, job, tried: HashSet::new(), outage: None, too_large: None }
     }
 
     /// The saves that a key or a prefix stands for, the best first.
@@ -36,6 +37,7 @@ impl<'a> Search<'a> {
         local: bool,
     ) -> crate::Result<(Vec<Digest>, Option<String>)> {
         self.access.ask(FindSaves {
+            job: self.job.clone(),
             key: key.clone(),
             lookup: if is_prefix { Lookup::Prefix } else { Lookup::Exact },
             local,
@@ -55,7 +57,12 @@ impl<'a> Search<'a> {
         for save in found.into_iter().filter(|&save| self.tried.insert(save)) {
             let local = self.outage.is_some();
             let attempt = || {
-                if !self.access.ask(UseSave { save, local })? {
+                if !self.access.ask(UseSave {
+                    job: self.job.clone(),
+                    save,
+                    is_listed: is_prefix,
+                    local,
+                })? {
                     return Ok(None);
                 }
                 let manifest = read_manifest(self.access.source(), save)?;

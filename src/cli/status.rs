@@ -154,7 +154,7 @@ pub(super) fn events(globals: &Globals, follow: bool) -> Result<u8> {
 
 pub(super) fn describe_event(Event { time, pid, what }: &Event) -> String {
     let text = match what {
-        EventKind::Published { digest, size } => format!("published {digest} {size} bytes"),
+        EventKind::Published { digest, size, .. } => format!("published {digest} {size} bytes"),
         EventKind::Fetched { digest, size } => format!("fetched {digest} {size} bytes"),
         EventKind::Rejected { expected, actual, size, uid } => {
             let writer = uid.map_or("the remote".to_owned(), |uid| format!("uid {uid}"));

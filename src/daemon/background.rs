@@ -25,6 +25,9 @@ pub(super) fn start(
     every("tidy", 250, Box::new(Upkeep::tidy))?;
     every("trim", 50, Box::new(Upkeep::trim))?;
     every("upload", 200, Box::new(move |upkeep, cache| upkeep.upload(cache, may_upload)))?;
+    if may_upload {
+        every("renew", 2000, Box::new(Upkeep::renew))?;
+    }
     every("refresh", 100, Box::new(|_, cache| cache.refresh_names()))?;
     let Some((fs, info)) = mount else { return Ok(()) };
     let mut described = cache.store.mounts()?.into_iter().find(|other| *other == info);

@@ -50,8 +50,9 @@ pub(super) fn serve_tools(
     let info = ServerInfo { address: listener.address, pid, read_only, no_auth };
     let serving = server::serve(listener, cache.clone(), options)?;
     let (store, described) = (cache.store.clone(), info.clone());
-    let describe =
-        move || store.token(Role::Reader, false).and_then(|_| store.describe_server(&described));
+    let describe = move || {
+        store.token(&Role::Reader.into(), false).and_then(|_| store.describe_server(&described))
+    };
     if let Err(error) = describe() {
         log::warn!("`digestfs env` will not find this server until that is cured: {error}");
         let retry = move || {

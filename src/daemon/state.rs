@@ -84,7 +84,7 @@ impl MountState {
         let (job, descriptors) = match role {
             Role::Kernel => {
                 let metrics = self.listeners.metrics.iter().map(AsFd::as_fd);
-                let job = Job::Kernel { mount_point: mount_point.into(), options: *options };
+                let job = Job::Kernel { mount_point: mount_point.into(), options: options.clone() };
                 (job, [self.ledger.as_fd()].into_iter().chain(metrics).collect())
             }
             Role::Http => {
@@ -136,8 +136,7 @@ impl MountState {
             passthrough: *passthrough,
         };
         let mount = || {
-            Connection::mount(path, *fs, settings)
-                .map_err(|cause| mount_point::explain(cause, path))
+            Connection::mount(path, fs, settings).map_err(|cause| mount_point::explain(cause, path))
         };
         let connection = mount_point::occupy(path, mount)?;
         self.entry = mount_point::occupant(path);

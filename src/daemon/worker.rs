@@ -54,13 +54,7 @@ fn obey(supervisor: &Supervisor, first: Option<Received>) -> Result<Report> {
     match &brief.job {
         Job::Kernel { mount_point, options } => {
             let metrics = second.map(Listener::inherit).transpose()?.map(Metrics::new);
-            serve_kernel(
-                supervisor,
-                &brief,
-                (mount_point.as_ref(), *options),
-                first.into(),
-                metrics,
-            )
+            serve_kernel(supervisor, &brief, (mount_point.as_ref(), options), first.into(), metrics)
         }
         &Job::Http(options) => serve_http(supervisor, &brief, Listener::inherit(first)?, options),
     }
@@ -69,7 +63,7 @@ fn obey(supervisor: &Supervisor, first: Option<Received>) -> Result<Report> {
 fn serve_kernel(
     supervisor: &Supervisor,
     brief: &Brief,
-    (mount_point, options): (&Path, mount::Options),
+    (mount_point, options): (&Path, &mount::Options),
     ledger: File,
     metrics: Option<Metrics>,
 ) -> Result<Report> {
@@ -85,7 +79,7 @@ fn serve_kernel(
     let device = Arc::new(Device::default());
     let takeover =
         Takeover { ledger, first_number: seat.first_number, loss, kernel: device.clone() };
-    let (fs, unfinished) = Fs::new(cache.clone(), options, takeover)?;
+    let (fs, unfinished) = Fs::new(cache.clone(), options.clone(), takeover)?;
     // Whatever becomes of this worker, what is open stays so.
     let (fs, unfinished) = (ManuallyDrop::new(Arc::new(fs)), ManuallyDrop::new(unfinished));
     let fs = Arc::clone(&fs);
@@ -143,7 +137,7 @@ fn announce(
     store: &Store,
     brief: &Brief,
     mount_point: &Path,
-    options: mount::Options,
+    options: &mount::Options,
 ) -> Result<MountInfo> {
     let log = brief.is_detached.then(|| log_file::log_to(store)).transpose()?.flatten();
     let info = MountInfo {

@@ -54,7 +54,7 @@ pub(crate) struct Connection {
 
 impl Connection {
     /// Mounts. Callers wait until there is a worker.
-    pub fn mount(mount_point: &Path, options: Options, settings: Settings) -> io::Result<Self> {
+    pub fn mount(mount_point: &Path, options: &Options, settings: Settings) -> io::Result<Self> {
         let mut config = Config::default();
         config.mount_options = vec![
             MountOption::FSName(settings.source),

@@ -17,6 +17,7 @@ use super::replay::Replay;
 use super::waiting::Waiting;
 use crate::error::{Error, ErrorKind, Need, Queue};
 use crate::mount::{Answer, Fail, Fs, Op};
+use crate::policy::Policy;
 use crate::wait::Allowance;
 use crate::{failpoint, handover};
 
@@ -102,7 +103,11 @@ impl Dispatcher {
 
     pub fn call(&self, name: &'static str, request: &Request) -> Call {
         self.note_read(name, request);
-        let op = self.fs.op(request.uid().unwrap_or(u32::MAX), request.pid());
+        let op = Op {
+            uid: request.uid().unwrap_or(u32::MAX),
+            thread: request.pid(),
+            policy: Policy::MOUNT,
+        };
         Call {
             name,
             id: request.request_id(),
@@ -214,7 +219,7 @@ impl Dispatcher {
         answer: impl FnOnce(&Fs, R, T) + Send + 'static,
     ) {
         call.allowance = call.allowance.meeting(need);
-        let (this, id, uid) = (self.clone(), call.id, call.op.caller.uid);
+        let (this, id, uid) = (self.clone(), call.id, call.op.uid);
         let run = move |stuck: Option<&Error>| {
             reply.lock().as_ref()?;
             failpoint::reach(format_args!("deferred-{}", call.name));

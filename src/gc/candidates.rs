@@ -6,6 +6,7 @@ use std::time::SystemTime;
 
 use super::protection::Protections;
 use super::view::Keeper;
+use crate::clock;
 use crate::digest::Digest;
 use crate::error::Result;
 use crate::names::{NameKey, NameKind};
@@ -217,6 +218,9 @@ pub(super) enum Standing {
     Dead,
 }
 
+/// How long a removal is kept. A host that uploads to this one even later brings the old value back.
+const REMOVAL_KEPT: std::time::Duration = std::time::Duration::from_secs(90 * 24 * 3600);
+
 /// Whether a name may be evicted. Those of build tools go by their last use, as objects do. The others stay as long as
 /// their targets do, and a pin until it expires.
 pub(super) fn standing(store: &Store, key: &NameKey) -> Result<Standing> {
@@ -226,6 +230,18 @@ pub(super) fn standing(store: &Store, key: &NameKey) -> Result<Standing> {
     let live = if key.kind == NameKind::Tool { Standing::Dispensable } else { Standing::Needed };
     // A record that cannot be read is left for `verify` to report.
     let Some(record) = store.read_name(key)? else { return Ok(live) };
+    if record.is_removed {
+        let is_spent =
+            clock::since(record.written) > REMOVAL_KEPT && !store.is_queued(key.into())?;
+        return Ok(match () {
+            () if is_spent => Standing::Dead,
+            () if record.synced.is_some() => Standing::Dispensable,
+            () => Standing::Needed,
+        });
+    }
+    if store.is_purged(key.kind, &record)? && !store.is_queued(key.into())? {
+        return Ok(Standing::Dead);
+    }
     let has_target = |record: &Record| store.has_object(record.target.digest());
     if !record.is_expired() && (key.kind == NameKind::Pin || has_target(&record)?) {
         return Ok(live);

@@ -5,6 +5,7 @@ use std::time::{Duration, SystemTime};
 use super::inodes::FOREVER;
 use super::layout::MountDir;
 use super::node::{Node, View};
+use crate::cache::Caller;
 use crate::tree::{Owner, Time};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -72,7 +73,7 @@ impl Attr {
                 Attr {
                     size: state.size,
                     mode: state.mode,
-                    uid: staged.caller.uid,
+                    uid: Caller::real_uid(staged.caller.uid, uid),
                     time: state.modified,
                     io_size,
                     ttl,
@@ -81,7 +82,14 @@ impl Attr {
             }
             &Node::Symlink { ref target, uid: owner, modified: time } => {
                 let (kind, size) = (FileKind::Symlink, target.len() as u64);
-                Attr { kind, size, mode: 0o777, uid: owner.unwrap_or(uid), time, ..file }
+                Attr {
+                    kind,
+                    size,
+                    mode: 0o777,
+                    uid: owner.map_or(uid, |it| Caller::real_uid(it, uid)),
+                    time,
+                    ..file
+                }
             }
         }
     }

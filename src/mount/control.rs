@@ -88,7 +88,7 @@ impl Fs {
             _ => wait::disk().inspect(|_| handover::commit())?,
         };
         let reply: ControlReply<Value> = self
-            .run_command(op.caller, open, request)
+            .run_command(self.caller(op), open, request)
             .map_err(|error| (error.kind(), error.to_string().chars().take(1000).collect()));
         handover::commit();
         self.save_command(number, open);

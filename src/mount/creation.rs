@@ -28,7 +28,7 @@ const RENAMES: &[libc::c_long] = &[libc::SYS_renameat2];
 
 pub(super) fn is_for_creation(op: &Op, name: &Meaning, scratch: &ScratchNames) -> bool {
     let is_being_renamed = || {
-        scratch.any(op.caller.uid, |state| match name {
+        scratch.any(op.uid, |state| match name {
             &Meaning::Object(digest) => state.hashed == Some(digest),
             _ => state.closed_by == Some(op.thread) && clock::since(state.touched).as_secs() < 1,
         })

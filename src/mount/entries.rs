@@ -11,7 +11,7 @@ use super::inodes::Subject;
 use super::layout::{Meaning, MountDir};
 use super::node::Node;
 use super::{Answer, FOREVER, Fail, Found, Fs, Op, Opened};
-use crate::cache::Condition;
+use crate::cache::{Caller, Condition};
 use crate::id::NAME_MAX;
 use crate::policy::Policy;
 use crate::wait;
@@ -57,16 +57,22 @@ impl Fs {
                 Ok(Found::new(Subject::MountDir(child), Node::MountDir(child), FOREVER))
             }
             _ => {
-                let staged = self.scratch_names.get(op.caller.uid, dir, name);
+                let staged = self.scratch_names.get(self.caller(op).uid, dir, name);
                 Ok(Found::staged(staged.ok_or(Errno::NOENT)?))
             }
         }
     }
 
     /// As a listing shows the entry, if it is still there.
-    pub(super) fn listed_entry(&self, op: &Op, dir: MountDir, name: &OsStr) -> Option<Found> {
+    pub(super) fn listed_entry(
+        &self,
+        op: &Op,
+        caller: Caller,
+        dir: MountDir,
+        name: &OsStr,
+    ) -> Option<Found> {
         match dir.meaning(name) {
-            Meaning::Link(key) | Meaning::Content(key) => self.listed_name(&key),
+            Meaning::Link(key) | Meaning::Content(key) => self.listed_name(caller, &key),
             _ => self.lookup_in(op, dir, name).ok(),
         }
     }
@@ -117,9 +123,9 @@ impl Fs {
         let dir = self.writable_dir(parent)?;
         match dir.meaning(name) {
             Meaning::Link(key) | Meaning::Content(key) => {
-                Ok(self.cache.remove_name(op.policy, &key, op.caller)?)
+                Ok(self.cache.remove_name(op.policy, &self.in_own_scope(key), self.caller(op))?)
             }
-            Meaning::Object(_) if !op.caller.is_privileged => Err(Errno::PERM.into()),
+            Meaning::Object(_) if !self.caller(op).is_privileged => Err(Errno::PERM.into()),
             Meaning::Object(digest) => {
                 let _blocking = wait::disk()?;
                 handover::commit();
@@ -131,7 +137,11 @@ impl Fs {
                 Ok(unlinked?)
             }
             Meaning::Scratch | Meaning::Nothing => {
-                self.scratch_names.take(op.caller.uid, dir, name).ok_or(Errno::NOENT)?.0.unname();
+                self.scratch_names
+                    .take(self.caller(op).uid, dir, name)
+                    .ok_or(Errno::NOENT)?
+                    .0
+                    .unname();
                 Ok(())
             }
         }
@@ -155,7 +165,7 @@ impl Fs {
         match (from.0.meaning(from.1), to.0.meaning(to.1)) {
             // `ln -sfn` makes a link under a temporary name, and renames that over the old one.
             (Meaning::Link(from), Meaning::Link(to)) => {
-                Ok(self.cache.rename_name(&from, to, condition, op.caller)?)
+                Ok(self.cache.rename_name(&from, to, condition, self.caller(op))?)
             }
             (_, Meaning::Link(_)) => Err(Errno::PERM.into()),
             (Meaning::Scratch, _) => self.rename_scratch(op, from, to),

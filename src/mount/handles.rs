@@ -127,7 +127,7 @@ pub(crate) struct Opened {
 
 impl Opened {
     pub(super) fn new(op: &Op, handle: Handle, caching: Caching) -> Self {
-        Self { handle, uid: op.caller.uid, thread: op.thread, caching }
+        Self { handle, uid: op.uid, thread: op.thread, caching }
     }
 
     /// Whether it is open for reading an object. Closing that needs no flush.

@@ -9,7 +9,7 @@ use rustix::io::Errno;
 use super::inodes::Subject;
 use super::node::{Node, View};
 use super::{Answer, Found, Fs, Op};
-use crate::cache::{Condition, NameWrite};
+use crate::cache::{Caller, Condition, NameWrite};
 use crate::id::Id;
 use crate::names::NameKey;
 use crate::names::NameKind;
@@ -19,23 +19,25 @@ use crate::tree::Time;
 
 impl Fs {
     pub(super) fn lookup_name(&self, op: &Op, key: &NameKey) -> Answer<Found> {
+        if key.kind != NameKind::Action {
+            return self
+                .found_name(key, &self.cache.get_name(op.policy, key)?.ok_or(Errno::NOENT)?);
+        }
         let briefly = op.policy.briefly();
-        let record = match key.kind {
-            NameKind::Action => self.cache.get_action(briefly, briefly, key)?,
-            _ => self.cache.get_name(op.policy, key)?,
-        };
-        match record {
-            Some(record) => self.found_name(key, &record),
-            None if key.kind == NameKind::Action => {
-                Err(self.last_answers.miss(&self.cache, op, key.hash, false))
-            }
-            None => Err(Errno::NOENT.into()),
+        match self.cache.get_action(briefly, briefly, &key.seen_from(&self.options.scope))? {
+            Some((key, record)) => self.found_name(&key, &record),
+            None => Err(self.last_answers.miss(&self.cache, op, key.hash, false)),
         }
     }
 
     /// As a listing shows it: only what is on this host counts.
-    pub(super) fn listed_name(&self, key: &NameKey) -> Option<Found> {
-        self.found_name(key, &self.cache.listed_name(key)?).ok()
+    pub(super) fn listed_name(&self, caller: Caller, key: &NameKey) -> Option<Found> {
+        self.found_name(key, &self.cache.listed_for(caller, key)?).ok()
+    }
+
+    /// An action's result is written and removed in the mount's own scope.
+    pub(super) fn in_own_scope(&self, key: NameKey) -> NameKey {
+        if key.kind == NameKind::Action { key.within(&self.options.scope) } else { key }
     }
 
     fn found_name(&self, key: &NameKey, &Record { target, owner, .. }: &Record) -> Answer<Found> {
@@ -61,10 +63,10 @@ impl Fs {
 
     pub(super) fn create_name(&self, op: &Op, key: NameKey, target: Id) -> Answer<Found> {
         let write = NameWrite { condition: Condition::Absent, ..NameWrite::new(key, target) };
-        self.cache.set_name(op.policy, &write, op.caller, &())?;
+        self.cache.set_name(op.policy, &write, self.caller(op), &())?;
         self.found_name(
             &write.key,
-            &Record { owner: Some(op.caller.uid), ..Record::new(&write.key, target) },
+            &Record { owner: Some(self.caller(op).uid), ..Record::new(&write.key, target) },
         )
     }
 }

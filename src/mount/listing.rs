@@ -89,10 +89,15 @@ impl Fs {
         let Handle::Directory(open) = &*handle else { return Err(Errno::NOTDIR.into()) };
         let mut cursor = open.cursor.lock();
         if offset == 0 || cursor.share.is_none() {
-            *cursor = Cursor { share: self.quotas.listing(op.caller.uid), ..Cursor::default() };
+            *cursor = Cursor { share: self.quotas.listing(op.uid), ..Cursor::default() };
         }
-        let page = (self.list_names(op, dir, &mut cursor, offset, most))
-            .and_then(|page| self.list_objects(dir, &mut cursor, offset, most, page));
+        let page = (self.list_names(op, dir, &mut cursor, offset, most)).and_then(|page| {
+            match self.caller(op).is_trusted {
+                true => self.list_objects(dir, &mut cursor, offset, most, page),
+                // Whoever knows a digest may read its object.
+                false => Ok(page),
+            }
+        });
         if cursor.share.is_none() {
             *cursor = Cursor::default();
         }
@@ -108,6 +113,7 @@ impl Fs {
         offset: u64,
         most: usize,
     ) -> Answer<Vec<Listed>> {
+        let caller = self.caller(op);
         let names = match (&mut cursor.names, dir.names()) {
             _ if offset >= FIRST_OBJECT => return Ok(Vec::new()),
             (Some(names), _) => names,
@@ -117,13 +123,13 @@ impl Fs {
             }
             (none, None) => {
                 let children = dir.children(self.options.bazel).into_iter().map(|it| it.0.into());
-                let names = children.chain(self.scratch_names.names(op.caller.uid, dir));
+                let names = children.chain(self.scratch_names.names(caller.uid, dir));
                 none.insert(with_offsets(names.collect(), name_offset))
             }
         };
         let names = &names[names.partition_point(|listed| listed.0 <= offset)..];
         let listed = names.iter().filter_map(|&(offset, ref name)| {
-            let found = self.listed_entry(op, dir, name)?;
+            let found = self.listed_entry(op, caller, dir, name)?;
             Some(Listed { name: name.clone(), offset, found })
         });
         Ok(listed.take(most).collect())

@@ -48,10 +48,12 @@ use crate::digest::Digest;
 use crate::error::{Error, Need};
 use crate::failpoint;
 use crate::id::Id;
+use crate::names::Scope;
+use crate::os::is_in_own_pid_namespace;
 use crate::policy::Policy;
 use crate::tree::{Owner, Properties};
 
-#[derive(Clone, Copy, Debug, Default, serde::Serialize, serde::Deserialize)]
+#[derive(Clone, Debug, Default, serde::Serialize, serde::Deserialize)]
 pub(crate) struct Options {
     pub read_only: bool,
     pub bazel: bool,
@@ -61,12 +63,14 @@ pub(crate) struct Options {
     pub owner: Option<Owner>,
     /// Whether every user writes keys for all.
     pub trust_users: bool,
+    /// That of `bazel/`.
+    pub scope: Scope,
 }
 
 /// Who asks.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Op {
-    pub caller: Caller,
+    pub uid: u32,
     /// The caller's thread id, or 0 if it is outside the daemon's pid namespace.
     pub thread: u32,
     pub policy: Policy,
@@ -129,16 +133,13 @@ impl Fs {
         let Takeover { ledger, first_number, loss, kernel } = takeover;
         let (ledger, records) = Ledger::open(ledger, first_number)?;
         let mut recovered = Recovered::sort(records, loss);
-        let (top, mounted) = hold_tree(&cache, options, &ledger, &mut recovered)?.unzip();
+        let (top, mounted) = hold_tree(&cache, &options, &ledger, &mut recovered)?.unzip();
         let owner = cache.store.root.owner();
+        let shown = options.owner.unwrap_or(Owner::read_only(owner));
         let fs = Self {
             options,
             cache,
-            inodes: inodes::Inodes::new(
-                ledger.clone(),
-                top,
-                options.owner.unwrap_or(Owner::read_only(owner)),
-            ),
+            inodes: inodes::Inodes::new(ledger.clone(), top, shown),
             handles: handles::Handles::new(ledger.clone()),
             ledger,
             kernel,
@@ -156,12 +157,11 @@ impl Fs {
         Ok((fs, unfinished))
     }
 
-    pub fn op(&self, uid: u32, thread: u32) -> Op {
-        Op {
-            caller: Caller::visitor(uid, self.store_owner, self.options.trust_users),
-            thread,
-            policy: Policy::MOUNT,
-        }
+    /// For root and the store's owner this reads /proc, so requests that need only the uid do without.
+    fn caller(&self, op: &Op) -> Caller {
+        Caller::visitor(op.uid, self.store_owner, self.options.trust_users, || {
+            !is_in_own_pid_namespace(op.thread)
+        })
     }
 
     /// Drops what has run out of time. Call it about twice a second.
@@ -184,7 +184,7 @@ impl Fs {
 /// The tree that is the mount's root, if one is. Only the first worker has to look whether it is there.
 fn hold_tree(
     cache: &Cache,
-    options: Options,
+    options: &Options,
     ledger: &Arc<Ledger>,
     recovered: &mut Recovered,
 ) -> crate::Result<Option<((Digest, Properties), Hold)>> {

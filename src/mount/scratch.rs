@@ -106,10 +106,11 @@ impl Fs {
         from: (MountDir, &OsStr),
         to: (MountDir, &OsStr),
     ) -> Answer<()> {
-        let staged = self.scratch_names.get(op.caller.uid, from.0, from.1).ok_or(Errno::NOENT)?;
+        let staged =
+            self.scratch_names.get(self.caller(op).uid, from.0, from.1).ok_or(Errno::NOENT)?;
         if let Meaning::Scratch = to.0.meaning(to.1) {
             let file =
-                self.scratch_names.take(op.caller.uid, from.0, from.1).ok_or(Errno::NOENT)?;
+                self.scratch_names.take(self.caller(op).uid, from.0, from.1).ok_or(Errno::NOENT)?;
             self.scratch_names.put(to.0, to.1, file);
             return Ok(());
         }
@@ -128,7 +129,7 @@ impl Fs {
         dir: MountDir,
         name: &OsStr,
     ) -> Answer<Found> {
-        let is_own = staged.caller.uid == op.caller.uid && staged.state().is_scratch;
+        let is_own = staged.caller.uid == self.caller(op).uid && staged.state().is_scratch;
         match dir.meaning(name) {
             Meaning::Object(_) if is_own => {
                 Ok(Found::object(dir, self.publish_scratch(op, staged, (dir, name))?))
@@ -146,7 +147,7 @@ impl Fs {
     ) -> Answer<Blob> {
         let (digest, key) = match to.0.meaning(to.1) {
             Meaning::Object(digest) => (Some(digest), None),
-            Meaning::Content(key) => (None, Some(key)),
+            Meaning::Content(key) => (None, Some(self.in_own_scope(key))),
             _ => return Err(Errno::INVAL.into()),
         };
         // So that it does not expire in the middle of this.
@@ -166,7 +167,7 @@ impl Fs {
         let blob = sealed?;
         if let Some(key) = key {
             let write = NameWrite::new(key, blob.digest.into());
-            self.cache.set_name(op.policy, &write, op.caller, &())?;
+            self.cache.set_name(op.policy, &write, self.caller(op), &())?;
         }
         Ok(blob)
     }

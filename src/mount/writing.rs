@@ -23,8 +23,8 @@ use crate::wait;
 
 impl Fs {
     fn begin_staged(&self, op: &Op, mode: u32, dir: MountDir, digest: Digest) -> Arc<StagedInode> {
-        let content = Content::Writing(self.cache.writer(Some(op.caller)));
-        StagedInode::new(&self.ledger, op.caller, mode, Some((dir, digest)), content)
+        let content = Content::Writing(self.cache.writer(Some(self.caller(op))));
+        StagedInode::new(&self.ledger, self.caller(op), mode, Some((dir, digest)), content)
     }
 
     pub(super) fn create_staged(
@@ -34,7 +34,7 @@ impl Fs {
         mode: u32,
         flags: i32,
     ) -> Answer<(Found, Opened)> {
-        let share = self.quotas.open_staged_file(op.caller.uid)?;
+        let share = self.quotas.open_staged_file(op.uid)?;
         let staged = match dir.meaning(name) {
             Meaning::Object(digest) => {
                 let told = self.last_answers.get(op.thread, digest);
@@ -49,12 +49,17 @@ impl Fs {
                 self.begin_staged(op, mode, dir, digest)
             }
             Meaning::Scratch => {
-                let share = self.quotas.scratch_file(op.caller.uid)?;
-                let mut writer = self.cache.writer(Some(op.caller));
+                let share = self.quotas.scratch_file(op.uid)?;
+                let mut writer = self.cache.writer(Some(self.caller(op)));
                 writer.reserve(0)?;
                 writer.park();
-                let staged =
-                    StagedInode::new(&self.ledger, op.caller, mode, None, Content::Writing(writer));
+                let staged = StagedInode::new(
+                    &self.ledger,
+                    self.caller(op),
+                    mode,
+                    None,
+                    Content::Writing(writer),
+                );
                 self.scratch_names.put(dir, name, (staged.clone(), share));
                 staged
             }
@@ -107,7 +112,7 @@ impl Fs {
             return Ok(None);
         };
         let staged = offered.0.clone();
-        if staged.caller.uid != op.caller.uid || staged.name != Some((dir, digest)) {
+        if staged.caller.uid != self.caller(op).uid || staged.name != Some((dir, digest)) {
             return Ok(None);
         }
         if reads {
@@ -135,7 +140,7 @@ impl Fs {
         staged: &Arc<StagedInode>,
         flags: i32,
     ) -> Answer<Opened> {
-        if op.caller.uid != staged.caller.uid {
+        if self.caller(op).uid != staged.caller.uid {
             return Err(Errno::ACCESS.into());
         }
         let (state, is_write) = (staged.state(), flags & libc::O_ACCMODE != libc::O_RDONLY);
@@ -147,7 +152,7 @@ impl Fs {
         if state.is_sealed && is_write && !state.is_abandoned {
             return Err(Errno::PERM.into());
         }
-        let share = self.quotas.open_staged_file(op.caller.uid);
+        let share = self.quotas.open_staged_file(op.uid);
         let opened = share.and_then(|share| self.opened_staged(op, staged, flags, share));
         if is_first && !staged.state().is_abandoned {
             self.last_answers.clear(op.thread);

@@ -6,8 +6,9 @@ use std::ops::RangeInclusive;
 
 use prost::Message;
 use prost::encoding::{DecodeContext, WireType, decode_key, decode_varint, skip_field};
+use serde_json::json;
 
-use super::ToolKey;
+use super::{NameKind, Purges, ToolKey};
 use crate::digest::{Blob, Digest, WireDigest};
 use crate::error::{Error, ErrorKind, Result};
 use crate::id::Id;
@@ -28,6 +29,9 @@ const PACKS_PATH: &str = "digestfs-packs";
 const SAVE_PATH: &str = "digestfs-save";
 /// It goes on with the tool's key, and with a tab and a note if there is one.
 const KEY_PATH: &str = "digestfs-key/";
+/// These go on with JSON. No space begins with a dot, so earlier releases take them for a miss.
+const REMOVED_PATH: &str = "digestfs-key/.removed\t";
+const PURGES_PATH: &str = "digestfs-key/.purges\t";
 pub(crate) const MAX_NOTE: usize = 512;
 const OWN_PATHS: [&str; 4] = [OBJECT_PATH, TREE_PATH, PACKS_PATH, SAVE_PATH];
 
@@ -121,6 +125,9 @@ pub(crate) enum Link {
     Format2Index(Blob),
     /// With what the tool wants given back beside the body.
     Tool(ToolKey, String, Blob),
+    /// With the text of a save's or a tool's key.
+    Removed(NameKind, String),
+    Purges(Purges),
 }
 
 impl Link {
@@ -129,6 +136,10 @@ impl Link {
             Self::Ref(Id::Object(digest), size) => (OBJECT_PATH.into(), Blob { digest, size }),
             Self::Ref(Id::Tree(digest), size) => (TREE_PATH.into(), Blob { digest, size }),
             Self::Manifest(blob) => (SAVE_PATH.into(), blob),
+            Self::Removed(kind, ref text) => {
+                (format!("{REMOVED_PATH}{}", json!((kind, text))), Blob::of(&[]))
+            }
+            Self::Purges(ref purges) => (format!("{PURGES_PATH}{}", json!(purges)), Blob::of(&[])),
             Self::Format2Index(blob) => (PACKS_PATH.into(), blob),
             Self::Tool(ref key, ref note, blob) if note.is_empty() => {
                 (format!("{KEY_PATH}{key}"), blob)
@@ -150,6 +161,12 @@ impl Link {
             TREE_PATH => Self::Ref(Id::Tree(blob.digest), blob.size),
             PACKS_PATH => Self::Format2Index(blob),
             SAVE_PATH => Self::Manifest(blob),
+            _ if let Some(rest) = path.strip_prefix(REMOVED_PATH) => {
+                serde_json::from_str(rest).map(|(kind, text)| Self::Removed(kind, text)).ok()?
+            }
+            _ if let Some(rest) = path.strip_prefix(PURGES_PATH) => {
+                Self::Purges(serde_json::from_str(rest).ok()?)
+            }
             path => {
                 let rest = path.strip_prefix(KEY_PATH)?;
                 let (key, note) = rest.split_once('\t').unwrap_or((rest, ""));

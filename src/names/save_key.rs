@@ -69,7 +69,7 @@ impl SaveKey {
 
     pub fn name(&self) -> NameKey {
         let hash = Digest::of(format!("digestfs save\0{}", Digest::of(&self.0)));
-        NameKey { kind: NameKind::Save, hash, text: self.0.clone() }
+        NameKey { text: self.0.clone(), ..NameKind::Save.at(hash) }
     }
 
     /// The name that lists the saves whose keys begin so.

@@ -18,6 +18,8 @@ impl Space {
     pub const MAX_LEN: usize = 32;
     /// Its keys are no tool's.
     pub const SAVES: &str = "saves";
+    /// It stands for the results of actions too.
+    pub const ACTIONS: &str = "bazel";
 
     pub fn as_str(&self) -> &str {
         &self.0
@@ -77,7 +79,7 @@ impl ToolKey {
 
     pub fn name(&self) -> NameKey {
         let hash = Digest::of(format!("digestfs key\0{self}"));
-        NameKey { kind: NameKind::Tool, hash, text: self.0.clone() }
+        NameKey { text: self.0.clone(), ..NameKind::Tool.at(hash) }
     }
 }
 

@@ -25,7 +25,12 @@ pub(super) fn connect(
     let builder = read(from)?.with_container_name(&container.name).with_retry(no_retries());
     let store = builder.with_http_connector(transport.clone()).build();
     let store = store.map_err(|_| malformed("the account's key, or another AZURE_* variable,"))?;
-    Ok(Cloud::new(store.credentials().clone(), store, transport, &container.prefix))
+    Ok(Cloud::new(
+        store.credentials().clone(),
+        [store.clone(), store],
+        transport,
+        &container.prefix,
+    ))
 }
 
 /// The names of Azure's own tools, and then the client's.

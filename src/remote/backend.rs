@@ -10,20 +10,37 @@ use futures_util::stream::BoxStream;
 
 use super::upload::Source;
 use crate::digest::Digest;
+use crate::names::NameKey;
 use crate::route::Route;
 
 /// The name of something on a remote.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Key {
+pub(crate) enum Key<'a> {
     /// An object, under `cas/`.
     Object(Digest),
     /// A name's value, under `ac/`. Its digest is not the hash of its bytes.
     Name(Digest),
     /// Like a name, but its reader checks all that it leads to, so it need not be trusted.
     Hint(Digest),
+    /// A name in a scope. In a bucket it lies below that scope's prefix, so that a policy can fence it.
+    Scoped(&'a NameKey),
 }
 
-impl Key {
+impl<'a> From<&'a NameKey> for Key<'a> {
+    fn from(name: &'a NameKey) -> Self {
+        if name.scope.is_root() { Self::Name(name.hash) } else { Self::Scoped(name) }
+    }
+}
+
+impl Key<'_> {
+    /// Its hash tells a name from those of other scopes, so only a bucket needs more.
+    pub(super) fn flat(self) -> Key<'static> {
+        match self {
+            Self::Object(digest) => Key::Object(digest),
+            other => Key::Name(other.digest()),
+        }
+    }
+
     pub fn digest(self) -> Digest {
         self.parts().1
     }
@@ -32,17 +49,20 @@ impl Key {
         match self {
             Self::Object(digest) => ("cas", digest),
             Self::Name(digest) | Self::Hint(digest) => ("ac", digest),
+            Self::Scoped(name) => ("ac", name.hash),
         }
     }
 
     /// The path in a bucket or a directory.
     pub(super) fn sharded(self) -> String {
         let (space, digest) = self.parts();
-        format!("{space}/{:02x}/{digest}", digest.shard())
+        let scope =
+            if let Self::Scoped(name) = self { name.scope.bucket_prefix() } else { String::new() };
+        format!("{scope}{space}/{:02x}/{digest}", digest.shard())
     }
 }
 
-impl fmt::Display for Key {
+impl fmt::Display for Key<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (space, digest) = self.parts();
         write!(f, "{space}/{digest}")
@@ -53,19 +73,29 @@ impl fmt::Display for Key {
 /// Callers set the deadlines of reads. `put` gives up by itself once it makes no progress.
 #[async_trait]
 pub(super) trait Backend: Send + Sync {
-    async fn head(&self, key: Key, route: Route) -> Attempt<Head>;
+    async fn head(&self, key: Key<'_>, route: Route) -> Attempt<Head>;
 
     /// A server may send the whole object in place of `span`.
-    async fn get(&self, key: Key, span: Option<Span>, route: Route) -> Attempt<Option<Download>>;
+    async fn get(
+        &self,
+        key: Key<'_>,
+        span: Option<Span>,
+        route: Route,
+    ) -> Attempt<Option<Download>>;
 
     /// With up to `width` requests at once.
     async fn put(
         &self,
-        key: Key,
+        key: Key<'_>,
         source: Source<'_>,
         width: usize,
         route: Route,
     ) -> Attempt<Receipt>;
+
+    /// Makes `key` count as new for the remote's rules of expiry, without sending it. False if that cannot be done.
+    async fn renew(&self, _: Key<'_>) -> bool {
+        false
+    }
 
     /// Whether a web page has come as an answer since the last call, as a sign-in page would.
     fn has_seen_page(&self) -> bool {

@@ -10,7 +10,7 @@ use futures_util::TryStreamExt;
 
 use super::backend::{Attempt, Backend, Download, Failure, Key, Span};
 use super::pace::Pace;
-use super::ranges::PackRange;
+use super::ranges::Section;
 use super::retry::Attempts;
 use super::runtime::STALL;
 use crate::error::{Result, err};
@@ -28,12 +28,12 @@ pub struct Body<'a> {
     backend: &'a Arc<dyn Backend>,
     pace: &'a Pace,
     attempts: &'a mut Attempts,
-    key: Key,
+    key: Key<'a>,
     size: Option<u64>,
     takes_ranges: bool,
     has_restarted: bool,
-    current: PackRange,
-    ahead: VecDeque<PackRange>,
+    current: Section,
+    ahead: VecDeque<Section>,
     received: u64,
     /// The bytes and the time of waiting since the last progress.
     trickle: (u64, Duration),
@@ -44,7 +44,7 @@ pub struct Body<'a> {
 
 impl<'a> Body<'a> {
     pub(super) fn new(
-        (backend, pace, key): (&'a Arc<dyn Backend>, &'a Pace, Key),
+        (backend, pace, key): (&'a Arc<dyn Backend>, &'a Pace, Key<'a>),
         attempts: &'a mut Attempts,
         Download { size, takes_ranges, chunks, .. }: Download,
     ) -> Self {
@@ -56,7 +56,7 @@ impl<'a> Body<'a> {
             size,
             takes_ranges: takes_ranges && matches!(key, Key::Object(_)),
             has_restarted: false,
-            current: PackRange::new(Some(chunks), None),
+            current: Section::new(Some(chunks), None),
             ahead: VecDeque::new(),
             received: 0,
             trickle: Default::default(),
@@ -113,7 +113,7 @@ impl<'a> Body<'a> {
     /// A name's value may change in between, so only an object is pieced together.
     fn may_resume(&mut self, failure: &Failure) -> bool {
         let (broken, end) = (std::mem::take(&mut self.current), self.size);
-        self.current = PackRange::new(None, broken.end.or(end));
+        self.current = Section::new(None, broken.end.or(end));
         self.trickle = Default::default();
         if broken.is_range && broken.delivered >= LEAST_PROGRESS {
             self.attempts.renew();
@@ -126,7 +126,7 @@ impl<'a> Body<'a> {
             match self.ahead.pop_front() {
                 Some(next) => self.current = next,
                 None if self.size == Some(self.received) => return Ok(None),
-                None => self.current = PackRange::new(None, self.size),
+                None => self.current = Section::new(None, self.size),
             }
         }
         if self.current.chunks.is_none() {
@@ -210,9 +210,9 @@ impl<'a> Body<'a> {
                 break;
             };
             let range = (start, size.min(start + RANGE));
-            self.ahead.push_back(PackRange::prefetch(
+            self.ahead.push_back(Section::prefetch(
                 self.backend.clone(),
-                self.key,
+                self.key.flat(),
                 range,
                 passes,
             )?);

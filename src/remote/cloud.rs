@@ -30,6 +30,8 @@ const BUCKET_TRUSTED: Duration = Duration::from_secs(5);
 
 pub(super) struct Cloud<S, C> {
     store: S,
+    /// The same, set up to copy an object onto itself.
+    copier: S,
     credentials: Arc<dyn CredentialProvider<Credential = C>>,
     transport: Transport,
     prefix: String,
@@ -44,15 +46,22 @@ pub(super) fn no_retries() -> RetryConfig {
 impl<S: ObjectStore + MultipartStore, C> Cloud<S, C> {
     pub fn new(
         credentials: Arc<dyn CredentialProvider<Credential = C>>,
-        store: S,
+        [store, copier]: [S; 2],
         transport: Transport,
         prefix: &str,
     ) -> Self {
-        Self { store, credentials, transport, prefix: prefix.into(), bucket_seen: Mutex::default() }
+        Self {
+            store,
+            copier,
+            credentials,
+            transport,
+            prefix: prefix.into(),
+            bucket_seen: Mutex::default(),
+        }
     }
 
     /// The path of `key`, once credentials are at hand: a 404 on the way to them is not a miss.
-    async fn prepare(&self, key: Key) -> Attempt<Path> {
+    async fn prepare(&self, key: Key<'_>) -> Attempt<Path> {
         self.credentials.get_credential().await.map_err(|error| {
             let cause = failure(error);
             Failure::Transient(format!(
@@ -99,7 +108,7 @@ async fn persist<T, F: Future<Output = object_store::Result<T>>>(
 impl<S: ObjectStore + MultipartStore, C> Backend for Cloud<S, C> {
     /// The cause of a refusal is in its body, and HEAD has none. So is the difference between a
     /// missing key and a missing bucket.
-    async fn head(&self, key: Key, _: Route) -> Attempt<Head> {
+    async fn head(&self, key: Key<'_>, _: Route) -> Attempt<Head> {
         let found = found(self.store.head(&self.prepare(key).await?).await);
         let has_bucket = self.bucket_seen.lock().is_some_and(|at| at.elapsed() < BUCKET_TRUSTED);
         match found {
@@ -112,7 +121,12 @@ impl<S: ObjectStore + MultipartStore, C> Backend for Cloud<S, C> {
         }
     }
 
-    async fn get(&self, key: Key, span: Option<Span>, route: Route) -> Attempt<Option<Download>> {
+    async fn get(
+        &self,
+        key: Key<'_>,
+        span: Option<Span>,
+        route: Route,
+    ) -> Attempt<Option<Download>> {
         let range = span.map(|Span { start, end }| {
             end.map_or(GetRange::Offset(start), |end| GetRange::Bounded(start..end))
         });
@@ -133,7 +147,13 @@ impl<S: ObjectStore + MultipartStore, C> Backend for Cloud<S, C> {
     }
 
     /// The client insists on an `ETag` in the answer, which is the receipt.
-    async fn put(&self, key: Key, source: Source<'_>, width: usize, _: Route) -> Attempt<Receipt> {
+    async fn put(
+        &self,
+        key: Key<'_>,
+        source: Source<'_>,
+        width: usize,
+        _: Route,
+    ) -> Attempt<Receipt> {
         let path = self.prepare(key).await?;
         if source.size() <= PART {
             let bytes = source.read(0, source.size() as usize)?;
@@ -161,6 +181,15 @@ impl<S: ObjectStore + MultipartStore, C> Backend for Cloud<S, C> {
             }
         }
         outcome.map(|()| Receipt::Stored)
+    }
+
+    async fn renew(&self, key: Key<'_>) -> bool {
+        let Ok(path) = self.prepare(key).await else { return false };
+        self.copier
+            .copy(&path, &path)
+            .await
+            .map_err(|error| log::debug!("cannot copy {key}: {}", failure(error)))
+            .is_ok()
     }
 
     fn has_seen_page(&self) -> bool {

@@ -61,12 +61,14 @@ async fn finish<T>(job: JoinHandle<Attempt<T>>) -> Attempt<T> {
 
 #[async_trait]
 impl Backend for Directory {
-    async fn head(&self, key: Key, _: Route) -> Attempt<Head> {
+    async fn head(&self, key: Key<'_>, _: Route) -> Attempt<Head> {
+        let key = key.flat();
         let stat = finish(self.start(move |root| stat(root, key)).await).await?;
         Ok(stat.map_or(Head::Absent, Head::Found))
     }
 
-    async fn get(&self, key: Key, span: Option<Span>, _: Route) -> Attempt<Option<Download>> {
+    async fn get(&self, key: Key<'_>, span: Option<Span>, _: Route) -> Attempt<Option<Download>> {
+        let key = key.flat();
         let start = span.map(|span| span.start);
         let (announce, announced) = oneshot::channel();
         let (sender, mut chunks) = mpsc::channel(2);
@@ -85,7 +87,8 @@ impl Backend for Directory {
         Ok(Some(Download { size: Some(size), start, takes_ranges: false, chunks }))
     }
 
-    async fn put(&self, key: Key, source: Source<'_>, _: usize, _: Route) -> Attempt<Receipt> {
+    async fn put(&self, key: Key<'_>, source: Source<'_>, _: usize, _: Route) -> Attempt<Receipt> {
+        let key = key.flat();
         let size = source.size();
         let upload = source.feed(|chunks| async move {
             let job = self.start(move |root| store(root, key, size, chunks).map_err(failure));
@@ -115,7 +118,7 @@ fn open_below(directory: &File, path: &str, flags: OFlags) -> io::Result<File> {
 }
 
 /// The regular file of `key`, and its size. Anything else is a miss.
-fn find(root: &File, key: Key, flags: OFlags) -> Attempt<Option<(File, u64)>> {
+fn find(root: &File, key: Key<'_>, flags: OFlags) -> Attempt<Option<(File, u64)>> {
     let opened = open_below(root, &key.sharded(), flags);
     if let Some(Errno::NOENT | Errno::NOTDIR | Errno::LOOP) =
         opened.as_ref().err().and_then(Errno::from_io_error)
@@ -127,12 +130,12 @@ fn find(root: &File, key: Key, flags: OFlags) -> Attempt<Option<(File, u64)>> {
     Ok(metadata.map(|metadata| (file, metadata.len())))
 }
 
-fn stat(root: &File, key: Key) -> Attempt<Option<Stat>> {
+fn stat(root: &File, key: Key<'_>) -> Attempt<Option<Stat>> {
     let modified = |file: File| file.metadata().and_then(|meta| meta.modified()).ok();
     Ok(find(root, key, OFlags::PATH)?.map(|(file, size)| Stat { size, modified: modified(file) }))
 }
 
-fn open(root: &File, key: Key) -> Attempt<Option<(File, u64)>> {
+fn open(root: &File, key: Key<'_>) -> Attempt<Option<(File, u64)>> {
     // Opening a device can have effects, so look first. The flags cover a swap in between.
     if stat(root, key)?.is_none() {
         return Ok(None);
@@ -154,7 +157,7 @@ fn send_chunks(file: &File, sender: &mpsc::Sender<Attempt<Bytes>>) {
     }
 }
 
-fn store(root: &File, key: Key, size: u64, chunks: mpsc::Receiver<Bytes>) -> io::Result<()> {
+fn store(root: &File, key: Key<'_>, size: u64, chunks: mpsc::Receiver<Bytes>) -> io::Result<()> {
     // A new directory admits the writers that the root admits, and every reader.
     let mode = root.metadata()?.mode() & 0o3777 | 0o755;
     let (space, digest) = key.parts();

@@ -17,6 +17,7 @@ use super::connect::Connector;
 use super::upload::Source;
 use super::wire::{self, Wire};
 use crate::address::Login;
+use crate::names::NameKey;
 use crate::route::Route;
 
 const ACCESS: &str = "check the user and password in the remote's URL, or DIGESTFS_TOKEN";
@@ -59,14 +60,14 @@ impl HttpCache {
     async fn send(
         &self,
         method: Method,
-        (key, route): (Key, Route),
+        (key, route): (Key<'_>, Route),
         span: Option<Span>,
         source: Option<Source<'_>>,
     ) -> Attempt<Response> {
-        self.send_to(self.url_of(key), method, route, span, source).await
+        self.send_to(self.url_of(key), method, (key, route), span, source).await
     }
 
-    fn url_of(&self, key: Key) -> Url {
+    fn url_of(&self, key: Key<'_>) -> Url {
         let mut url = self.base.clone();
         url.set_path(&format!("{}/{key}", self.base.path().trim_end_matches('/')));
         url
@@ -74,13 +75,15 @@ impl HttpCache {
 
     /// A strict WebDAV server takes no PUT until MKCOL has made each directory above it. One that is there
     /// already is refused, so only the next PUT tells.
-    async fn make_parents(&self, key: Key, route: Route) -> Attempt<()> {
+    async fn make_parents(&self, key: Key<'_>, route: Route) -> Attempt<()> {
         let (url, mkcol) = (self.url_of(key), Method::from_bytes(b"MKCOL").unwrap_or_default());
         for (end, _) in url.path().match_indices('/').skip(1) {
             let mut parent = url.clone();
             parent.set_path(&url.path()[..=end]);
-            wire::complaint(&mut self.send_to(parent, mkcol.clone(), route, None, None).await?)
-                .await;
+            wire::complaint(
+                &mut self.send_to(parent, mkcol.clone(), (key, route), None, None).await?,
+            )
+            .await;
         }
         Ok(())
     }
@@ -91,7 +94,7 @@ impl HttpCache {
         &self,
         mut url: Url,
         method: Method,
-        route: Route,
+        (key, route): (Key<'_>, Route),
         span: Option<Span>,
         source: Option<Source<'_>>,
     ) -> Attempt<Response> {
@@ -105,6 +108,11 @@ impl HttpCache {
             request.headers_mut().extend(span.and_then(range_header).map(|range| (RANGE, range)));
             if let Ok(route) = route.to_string().try_into() {
                 request.headers_mut().insert(Route::HEADER, route);
+            }
+            if let Key::Scoped(name) = key
+                && let Ok(name) = name.to_header().try_into()
+            {
+                request.headers_mut().insert(NameKey::HEADER, name);
             }
             let response = self.wire.send(request, source).await?;
             match (response.status().as_u16(), source) {
@@ -147,7 +155,7 @@ fn redirected(from: &Url, response: &Response) -> Attempt<Url> {
 
 #[async_trait]
 impl Backend for HttpCache {
-    async fn head(&self, key: Key, route: Route) -> Attempt<Head> {
+    async fn head(&self, key: Key<'_>, route: Route) -> Attempt<Head> {
         if self.skips_head.load(Ordering::Relaxed) {
             return Ok(Head::Unsure);
         }
@@ -170,7 +178,12 @@ impl Backend for HttpCache {
         }
     }
 
-    async fn get(&self, key: Key, span: Option<Span>, route: Route) -> Attempt<Option<Download>> {
+    async fn get(
+        &self,
+        key: Key<'_>,
+        span: Option<Span>,
+        route: Route,
+    ) -> Attempt<Option<Download>> {
         let mut response = self.send(Method::GET, (key, route), span, None).await?;
         let (start, size) = match response.status().as_u16() {
             200 => (None, response.content_length()),
@@ -189,7 +202,13 @@ impl Backend for HttpCache {
         Ok(Some(Download { size, start, takes_ranges, chunks }))
     }
 
-    async fn put(&self, key: Key, source: Source<'_>, _: usize, route: Route) -> Attempt<Receipt> {
+    async fn put(
+        &self,
+        key: Key<'_>,
+        source: Source<'_>,
+        _: usize,
+        route: Route,
+    ) -> Attempt<Receipt> {
         let mut response = self.send(Method::PUT, (key, route), None, Some(source)).await?;
         if response.status() == StatusCode::CONFLICT
             && wire::retry_after(response.headers()).is_none()

@@ -36,7 +36,7 @@ use std::time::Instant;
 use parking_lot::Mutex;
 
 use self::backend::{Attempt, Failure, Receipt};
-pub use self::backend::{Key, Stat};
+pub(crate) use self::backend::{Key, Stat};
 pub use self::body::Body;
 use self::connect::Connector;
 pub(crate) use self::connect::is_credential;
@@ -104,12 +104,12 @@ impl Remote {
     }
 
     /// The size that the remote claims for `key`, or `None` for a miss.
-    pub fn size(&self, policy: Policy, key: Key) -> Result<Option<u64>> {
+    pub fn size(&self, policy: Policy, key: Key<'_>) -> Result<Option<u64>> {
         Ok(self.stat(policy, key)?.map(|stat| stat.size))
     }
 
     /// As [`Self::size`], with the time of the upload if the remote tells it.
-    pub fn stat(&self, policy: Policy, key: Key) -> Result<Option<Stat>> {
+    pub fn stat(&self, policy: Policy, key: Key<'_>) -> Result<Option<Stat>> {
         self.call(policy, key, |link, attempts| link.stat(key, &self.pace, attempts))
     }
 
@@ -118,7 +118,7 @@ impl Remote {
     pub fn get<T>(
         &self,
         policy: Policy,
-        key: Key,
+        key: Key<'_>,
         mut receive: impl FnMut(&mut Body) -> Result<T>,
     ) -> Result<Option<T>> {
         let received = self.call(policy, key, |link, attempts| {
@@ -131,7 +131,7 @@ impl Remote {
             // An object vouches for itself, by its digest.
             if link.backend.has_seen_page() {
                 link.probe(attempts.deadline)?;
-            } else if let Key::Name(_) = key {
+            } else if let Key::Name(_) | Key::Scoped(_) = key {
                 link.vouch(attempts.deadline)?;
             }
             let mut body = Body::new((&link.backend, &self.pace, key), attempts, download);
@@ -144,7 +144,7 @@ impl Remote {
 
     /// Stores `source` under `key`, replacing what was there. It succeeds only once the remote has
     /// shown that it is a cache, and has it.
-    pub fn put(&self, policy: Policy, key: Key, source: Source<'_>) -> Result<()> {
+    pub fn put(&self, policy: Policy, key: Key<'_>, source: Source<'_>) -> Result<()> {
         let (policy, is_large) = (policy.afresh(), source.size() > LARGE);
         let turn = is_large.then(|| self.pace.large_uploads.enter(false));
         let receipt = self.call(policy, key, |link, attempts| {
@@ -173,6 +173,15 @@ impl Remote {
                     .into(),
             ))
         })
+    }
+
+    /// Makes `key` count as new by a copy on the server. False if the remote has no such thing, or does not allow it.
+    pub fn renew(&self, key: Key<'_>) -> bool {
+        let copy = |link: &Trusted, attempts: &mut Attempts| {
+            attempts.deadline.wait(async { Ok(link.backend.renew(key).await) })
+        };
+        let is_renewed = self.call(Policy::COMMAND, key, copy).unwrap_or(false);
+        is_renewed.then(|| log::debug!("the remote has renewed {key}")).is_some()
     }
 
     /// The cause of the outage, while there is one.
@@ -213,7 +222,7 @@ impl Remote {
     fn call<T>(
         &self,
         policy: Policy,
-        key: Key,
+        key: Key<'_>,
         mut attempt: impl FnMut(&Trusted, &mut Attempts) -> Attempt<T>,
     ) -> Result<T> {
         crate::wait::assert_allowed();

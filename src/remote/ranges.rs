@@ -14,7 +14,7 @@ const CHUNKS_AHEAD: usize = 8;
 
 /// A range of an object that comes as the answer to one request.
 #[derive(Default)]
-pub(super) struct PackRange {
+pub(super) struct Section {
     /// `None` until it is asked for, and again after a failure.
     pub chunks: Option<Chunks>,
     /// `None` is the object's end.
@@ -28,7 +28,7 @@ pub(super) struct PackRange {
     _memory: Option<Permit>,
 }
 
-impl PackRange {
+impl Section {
     pub fn new(chunks: Option<Chunks>, end: Option<u64>) -> Self {
         Self { chunks, end, ..Self::default() }
     }
@@ -36,7 +36,7 @@ impl PackRange {
     /// Asks for `start..end` now, and keeps it in memory until it is read.
     pub fn prefetch(
         backend: Arc<dyn Backend>,
-        key: Key,
+        key: Key<'static>,
         (start, end): (u64, u64),
         (request, memory): (Permit, Permit),
     ) -> Attempt<Self> {

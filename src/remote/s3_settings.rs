@@ -1,7 +1,8 @@
 //! The settings of an S3 client, from the `AWS_*` variables and the remote's URL.
 
+use object_store::ClientOptions;
 use object_store::aws::{AmazonS3, AmazonS3Builder, AmazonS3ConfigKey as Setting, AwsCredential};
-use reqwest::header::HeaderValue;
+use reqwest::header::{HeaderName, HeaderValue};
 
 use super::backend::{Attempt, Failure};
 use super::cloud::{Cloud, no_retries};
@@ -34,10 +35,20 @@ pub(super) fn connect(
     }
     let transport = Transport::new(&from.environment, CURES, role_token);
     let builder = builder.with_bucket_name(&bucket.name).with_retry(no_retries());
-    let store = builder.with_http_connector(transport.clone()).build();
-    let store = store.map_err(|_| malformed("an AWS_* variable"))?;
+    let builder = builder.with_http_connector(transport.clone());
+    let build =
+        |builder: AmazonS3Builder| builder.build().map_err(|_| malformed("an AWS_* variable"));
+    let store = build(builder.clone())?;
+    // S3 copies an object onto itself only if that replaces its metadata.
+    let replace = [(
+        HeaderName::from_static("x-amz-metadata-directive"),
+        HeaderValue::from_static("REPLACE"),
+    )];
+    let options = ClientOptions::new().with_default_headers(replace.into_iter().collect());
+    let copier =
+        build(builder.with_credentials(store.credentials().clone()).with_client_options(options))?;
     transport.sign_with(store.credentials());
-    Ok(Cloud::new(store.credentials().clone(), store, transport, &bucket.prefix))
+    Ok(Cloud::new(store.credentials().clone(), [store, copier], transport, &bucket.prefix))
 }
 
 /// Checks the settings as well, because the client panics on one that does not fit in a request,

@@ -71,7 +71,12 @@ impl Trusted {
         Ok(())
     }
 
-    pub fn stat(&self, key: Key, pace: &Pace, attempts: &mut Attempts) -> Attempt<Option<Stat>> {
+    pub fn stat(
+        &self,
+        key: Key<'_>,
+        pace: &Pace,
+        attempts: &mut Attempts,
+    ) -> Attempt<Option<Stat>> {
         match attempts.deadline.wait(self.backend.head(key, attempts.route))? {
             Head::Absent => {
                 self.note_no();
@@ -89,7 +94,7 @@ impl Trusted {
 
     pub fn size_by_get(
         &self,
-        key: Key,
+        key: Key<'_>,
         pace: &Pace,
         attempts: &mut Attempts,
     ) -> Attempt<Option<u64>> {

@@ -4,22 +4,33 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use http::header::{AUTHORIZATION, AsHeaderName};
 use http::{HeaderMap, StatusCode};
 
+use super::target::{Item, Target};
 use super::{Options, Refusal};
+use crate::cache::Principal;
+use crate::names::{NameKey, NameKind};
 use crate::route::Route;
-use crate::store::{Role, Store};
+use crate::store::{Rights, Role, Store};
 
 pub(super) fn header(headers: &HeaderMap, name: impl AsHeaderName) -> Option<&str> {
     headers.get(name)?.to_str().ok()
 }
 
 /// A token that is shown counts also where none is needed, so that a read-only one stays so.
-pub(super) fn role(store: &Store, options: Options, headers: &HeaderMap) -> Result<Role, Refusal> {
-    let shown =
-        header(headers, AUTHORIZATION).and_then(token_in).and_then(|token| store.role_of(&token));
-    shown.or(options.no_auth.then_some(Role::Owner)).ok_or_else(|| {
+pub(super) fn rights(
+    store: &Store,
+    options: Options,
+    headers: &HeaderMap,
+) -> Result<Rights, Refusal> {
+    let token = header(headers, AUTHORIZATION)
+        .and_then(token_in)
+        .and_then(|token| String::from_utf8(token).ok());
+    // One that has expired must not come to allow more than it did.
+    let needs_none = options.no_auth && !token.as_deref().is_some_and(Rights::is_signed);
+    let shown = token.and_then(|token| store.rights_of(&token));
+    shown.or(needs_none.then(|| Role::Owner.into())).ok_or_else(|| {
         Refusal::new(
             StatusCode::UNAUTHORIZED,
-            "give what `digestfs token` prints, as a bearer token or a password",
+            "the token is missing, wrong or expired; give what `digestfs token` prints, as a bearer token or a password",
         )
     })
 }
@@ -39,4 +50,28 @@ fn token_in(authorization: &str) -> Option<Vec<u8>> {
 /// `None` unless it is from a digestfs.
 pub(super) fn route(headers: &HeaderMap) -> Option<Route> {
     header(headers, Route::HEADER).map(Route::parse)
+}
+
+/// The token decides a tool's scope. A host says the scope of each entry, with the hash that it has without one.
+pub(super) fn principal(
+    rights: Rights,
+    headers: &HeaderMap,
+    target: &mut Target,
+) -> Result<Principal, Refusal> {
+    let scope = match (route(headers), target) {
+        (Some(_), Target::Item(Item::Action(hash))) => {
+            let named = |text| {
+                NameKey::from_header(NameKind::Action, text).filter(|name| name.hash == *hash)
+            };
+            let name =
+                header(headers, NameKey::HEADER).map_or(Some(NameKind::Action.at(*hash)), named);
+            let name = name.ok_or_else(|| {
+                Refusal::new(StatusCode::BAD_REQUEST, "the scope does not go with the hash")
+            })?;
+            *hash = name.base;
+            name.scope
+        }
+        _ => rights.scope.clone(),
+    };
+    Ok(Principal::holding(rights, scope)?)
 }

@@ -22,7 +22,7 @@ use reply::Refusal;
 pub(crate) use reply::{Reply, line, reply};
 use target::Target;
 
-use crate::cache::Cache;
+use crate::cache::{Cache, Principal};
 use crate::error::{Context, Result};
 use crate::policy::Policy;
 use crate::route::Route;
@@ -58,7 +58,7 @@ pub(crate) fn serve(listener: Listener, cache: Cache, options: Options) -> Resul
 #[derive(Clone)]
 struct Visit {
     cache: Cache,
-    role: Role,
+    principal: Principal,
     /// That of a digestfs which has this server as its remote. A tool has none.
     route: Option<Route>,
 }
@@ -69,12 +69,16 @@ async fn answer(
     request: Request<Incoming>,
 ) -> Result<Reply, Refusal> {
     let (head, body) = request.into_parts();
-    let role = access::role(&cache.store, options, &head.headers)?;
-    let target = Target::parse(head.uri.path())?;
-    let visit = Visit { cache, role, route: access::route(&head.headers) };
+    let rights = access::rights(&cache.store, options, &head.headers)?;
+    let (role, mut target) = (rights.role, Target::parse(head.uri.path())?);
+    let principal = access::principal(rights, &head.headers, &mut target)?;
+    let visit = Visit { cache, principal, route: access::route(&head.headers) };
     let is_write = matches!(head.method.as_str(), "PUT" | "DELETE" | "MKCOL");
     if is_write && (role == Role::Reader || options.read_only) {
         return Err(Refusal::new(StatusCode::FORBIDDEN, "this token or this server is read-only"));
+    }
+    if is_write {
+        visit.principal.check_may_write(Role::Tool)?;
     }
     match (head.method.clone(), target) {
         (Method::GET | Method::HEAD, Target::TurboStatus) => {

@@ -14,7 +14,7 @@ use crate::digest::Digest;
 use crate::error::{Result, err};
 use crate::names::NameKind;
 use crate::policy::{Asks, Policy};
-use crate::store::{Role, Traffic, Verify};
+use crate::store::{Record, Role, Traffic, Verify};
 use crate::wait;
 
 /// With the note that was put beside it.
@@ -61,7 +61,8 @@ impl Visit {
             }
             &Item::Action(hash) => self.here_or_there(|policy| self.entry(policy, hash)).map(plain),
             Item::Key(key, _) => {
-                let Some(Hit { reader, note, .. }) = self.cache.open_key(self.policy(), key)?
+                let Some(Hit { reader, note, .. }) =
+                    self.cache.open_key(self.policy(), &self.principal.scope, key)?
                 else {
                     return Ok(None);
                 };
@@ -98,32 +99,35 @@ impl Visit {
         }
         // Whoever hears yes does not send it, and goes on to name it.
         self.cache.store.record_use(digest);
-        if self.role > Role::Reader && policy.route.has_ended() {
+        if self.principal.rights.role > Role::Reader && policy.route.has_ended() {
             self.cache.pass_on(digest)?;
         }
         Ok(self.cache.is_readable(policy, digest)?.then_some(Content::Unread(blob.size)))
     }
 
-    /// What is under `/ac/`: an action's result, or for another host a link.
-    fn entry(&self, policy: Policy, hash: Digest) -> Result<Option<Content>> {
-        let (cache, name, is_host) = (&self.cache, NameKind::Action.at(hash), self.route.is_some());
-        let _blocking = is_host.then(wait::disk).transpose()?;
-        if is_host && let Some(link) = cache.local_link(policy, hash)? {
-            return Ok(Some(Content::Bytes(link.encode().into())));
-        }
-        let Some(record) =
-            cache.get_action(policy, if is_host { Policy::LOCAL } else { policy }, &name)?
-        else {
-            let passed_on = if is_host { cache.passed_on_value(policy, hash)? } else { None };
-            return Ok(passed_on.map(|value| Content::Bytes(value.into())));
+    /// What is under `/ac/`: for a tool, an action's result in the nearest scope. For another host, any entry of one scope.
+    fn entry(&self, policy: Policy, base: Digest) -> Result<Option<Content>> {
+        let (cache, scope, name) = (&self.cache, &self.principal.scope, NameKind::Action.at(base));
+        let open = |record: &Record| {
+            cache.open_object(Policy::LOCAL, record.target.digest(), Size::Unknown, Verify::AsSet)
         };
-        cache.store.record_name_use(&name, None);
-        let reader = cache.open_object(
-            Policy::LOCAL,
-            record.target.digest(),
-            Size::Unknown,
-            Verify::AsSet,
-        )?;
-        reader.map(Content::of).transpose()
+        if self.route.is_none() {
+            let found = cache.get_action(policy, policy, &name.seen_from(scope))?;
+            return found
+                .map_or(Ok(None), |(_, record)| open(&record))?
+                .map(Content::of)
+                .transpose();
+        }
+        let (_blocking, names) = (wait::disk()?, [name.within(scope)]);
+        let entry = match cache.local_entry(policy, scope, base)? {
+            entry @ Some(_) => entry,
+            None if let Some((_, record)) = cache.get_action(policy, Policy::LOCAL, &names)? => {
+                open(&record)?
+                    .map(|result| result.read_all().map(|it| record.stamp().after(it)))
+                    .transpose()?
+            }
+            None => cache.passed_on_entry(policy, &names[0])?,
+        };
+        Ok(entry.map(|entry| Content::Bytes(entry.into())))
     }
 }

@@ -11,8 +11,8 @@ use super::{Refusal, Reply, Visit, line, reply};
 use crate::cache::{Caller, NameWrite, Writer};
 use crate::digest::{CHUNK, Digest};
 use crate::error::{Result, err};
-use crate::names::NameKind;
 use crate::names::action_result::{MAX_REF, MAX_RESULT, resembles_ref};
+use crate::names::{NameKind, Stamp};
 use crate::route::Route;
 use crate::store::{Origin, Traffic};
 
@@ -33,6 +33,14 @@ pub(super) async fn skip(body: Incoming) -> Result<(), Refusal> {
         }
     }
     Ok(())
+}
+
+/// Takes off the end of a result what its host has put there.
+fn cut_stamp(writer: &mut Writer) -> Result<Option<Stamp>> {
+    let start = writer.size().saturating_sub(Stamp::MAX_SIZE as u64);
+    let end = writer.read(start, Stamp::MAX_SIZE)?;
+    let (rest, stamp) = Stamp::split(&end);
+    writer.set_size(start + rest.len() as u64).map(|()| stamp)
 }
 
 impl Visit {
@@ -114,7 +122,7 @@ impl Visit {
 
     /// `rest` is the end of the body, which `writer` does not have yet.
     fn publish(&self, item: &Item, note: &str, mut writer: Writer, rest: &[u8]) -> Result<()> {
-        let (cache, caller, policy) = (&self.cache, Caller::own(), self.policy());
+        let (cache, principal, policy) = (&self.cache, &self.principal, self.policy());
         let is_link = writer.is_untouched() && rest.len() as u64 <= MAX_REF && resembles_ref(rest);
         match *item {
             // This store has sent it, and may have a newer value by now.
@@ -126,27 +134,38 @@ impl Visit {
                     "it has come through three servers already; shorten the chain"
                 ));
             }
-            Item::Action(hash) if is_link => cache.receive_link(policy, self.role, hash, rest)?,
+            Item::Action(hash) if is_link => cache.receive_entry(policy, principal, hash, rest)?,
             _ if rest.is_empty() => {}
             _ => writer.append(rest)?,
         }
+        let stamp = match item {
+            Item::Action(_) if self.route.is_some() => cut_stamp(&mut writer)?,
+            _ => None,
+        };
         let size = writer.size();
         let mut publish = |expected: Option<Digest>, origin| writer.publish(expected, origin);
         match item {
             &Item::Object(digest) => drop(publish(Some(digest), Origin::Tool)?),
             Item::Action(_) if is_link => {}
             &Item::Action(hash) => {
-                let (result, key) = (publish(None, Origin::Part)?, NameKind::Action.at(hash));
-                let write = NameWrite::new(key, result.blob.digest.into());
-                cache.set_name(policy, &write, caller, &())?;
+                let (result, key) = (
+                    publish(None, Origin::Part)?,
+                    NameKind::Action.at(hash).within(&principal.scope),
+                );
+                let write = NameWrite {
+                    job: principal.rights.job.clone(),
+                    stamp,
+                    ..NameWrite::new(key, result.blob.digest.into())
+                };
+                cache.set_name(policy, &write, principal.caller, &())?;
             }
             // Nx runs a cached task's outputs as they are, so a later job must not swap them.
             Item::Key(key, _) if key.space() == "nx" => {
-                return cache.set_key_once(policy, key, || publish(None, Origin::Part));
+                return cache.set_key_once(policy, principal, key, || publish(None, Origin::Part));
             }
             Item::Key(key, _) => {
                 let body = publish(None, Origin::Part)?;
-                return cache.set_key(caller, key, note, body.blob);
+                return cache.set_key(principal, key, note, body.blob);
             }
         }
         cache.store.count_traffic(item.space(self.route.is_some()), Traffic::Write(size));
@@ -157,7 +176,10 @@ impl Visit {
         let Item::Key(key, _) = item else {
             return Err(Refusal::new(StatusCode::METHOD_NOT_ALLOWED, "only keys can be deleted"));
         };
-        match self.block(move |visit| visit.cache.remove_key(&key.name())).await? {
+        match self
+            .block(move |visit| visit.cache.remove_key(&key.name().within(&visit.principal.scope)))
+            .await?
+        {
             true => Ok(reply::empty(StatusCode::NO_CONTENT)),
             false => Err(Refusal::missing()),
         }

@@ -33,7 +33,7 @@ pub(crate) enum Area {
 impl Area {
     pub const PINS: Self = Self::Names(NameKind::Pin, 0);
     /// How many there are.
-    pub(super) const COUNT: usize = 3 * 256 + 7;
+    pub(super) const COUNT: usize = 3 * 256 + 10;
 
     pub fn all() -> impl Iterator<Item = Self> + Clone {
         [Self::Quarantine, Self::Uploads].into_iter().chain((0..=255).flat_map(Self::in_shard))

@@ -57,9 +57,12 @@ impl Cause {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(tag = "event", rename_all = "kebab-case")]
 pub(crate) enum EventKind {
+    /// `uid` is the writer, if that is another user of a mount.
     Published {
         digest: Digest,
         size: u64,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        uid: Option<u32>,
     },
     /// `uid` is the writer, and is absent if the bytes came from the remote.
     Rejected {
@@ -94,6 +97,15 @@ pub(crate) enum EventKind {
 }
 
 impl EventKind {
+    /// Who did it, if the event tells.
+    pub fn uid(&self) -> Option<u32> {
+        if let Self::Published { uid, .. } | Self::Rejected { uid, .. } = self {
+            *uid
+        } else {
+            None
+        }
+    }
+
     /// The object or name that it is about.
     pub fn digest(&self) -> Digest {
         let (Self::Published { digest, .. }

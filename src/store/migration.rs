@@ -165,7 +165,10 @@ fn read_all(
                 Some(Label { key, written, size, route }) => {
                     (Record { key, written, route, ..record }, size)
                 }
-                None => (Record { written: meta.used, ..record }, None),
+                None => (
+                    Record { written: meta.used, is_untimed: record.synced.is_some(), ..record },
+                    None,
+                ),
             };
             all.push((name, record, size, meta.used));
         }
@@ -190,7 +193,16 @@ fn convert_keys(root: &Dir, old: &Dir, shard: u8) -> Result<()> {
             Some(Link::Tool(tool_key, note, _)) => {
                 records.insert(
                     key,
-                    (Record { key: tool_key.to_string(), note, size, ..record }, used),
+                    (
+                        Record {
+                            key: tool_key.to_string(),
+                            note,
+                            size,
+                            is_untimed: record.synced.is_some(),
+                            ..record
+                        },
+                        used,
+                    ),
                 );
             }
             Some(Link::Ref(..)) => {

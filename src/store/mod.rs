@@ -56,7 +56,7 @@ pub(crate) use format::{FORMAT, IfAbsent, OTHER_FORMAT};
 pub(crate) use limits::{BLOCK, Space};
 pub(crate) use locks::{Domain, Hold, HoldCursor, LOCK_TIMEOUT, Lock, LockKey, Opener, Process};
 pub(crate) use mount_roots::{KernelMount, MOUNTS};
-pub(crate) use names::{Record, Update};
+pub(crate) use names::{LONG_AGO, Record, Update};
 pub(crate) use objects::{Health, MAPPABLE_SIZE, StoredFile, object_path, path_in_shard};
 pub(crate) use pins::PinReader;
 pub(crate) use publish::Origin;
@@ -67,7 +67,7 @@ pub(crate) use session::{Loan, MountInfo, Seat, ServerInfo};
 pub(crate) use spaces::{SpaceCounts, Traffic};
 pub(crate) use staged::{Staged, StagedRecord};
 pub(crate) use temp_roots::{TempRoot, TempRootReader};
-pub(crate) use tokens::Role;
+pub(crate) use tokens::{Rights, Role};
 pub(crate) use uploads::{Upload, count_queued_uploads};
 pub(crate) use verified::Verify;
 

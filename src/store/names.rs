@@ -2,8 +2,8 @@
 
 use std::collections::BTreeSet;
 use std::path::PathBuf;
-use std::sync::Arc;
-use std::time::SystemTime;
+use std::sync::{Arc, LazyLock};
+use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
 
@@ -14,10 +14,15 @@ use crate::clock;
 use crate::digest::Digest;
 use crate::error::{Context, Result};
 use crate::id::Id;
-use crate::names::{NameKey, NameKind};
+use crate::names::{NameKey, NameKind, Purges, Scope, Space, Stamp};
 use crate::route::Route;
 
-const MAX_RECORD: u64 = 8192;
+pub(crate) const LONG_AGO: SystemTime = SystemTime::UNIX_EPOCH;
+const MAX_RECORD: u64 = 16 << 10;
+static HOST: LazyLock<String> = LazyLock::new(|| {
+    let name = std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default();
+    name.chars().filter(|c| !c.is_control()).collect()
+});
 /// How many saves a prefix lists.
 const MAX_SAVES: usize = 16;
 
@@ -32,6 +37,22 @@ pub(crate) struct Record {
     pub synced: Option<SystemTime>,
     #[serde(default = "long_ago")]
     pub written: SystemTime,
+    /// Whether `written` is only when it came here. It then counts as older than every other write.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub is_untimed: bool,
+    /// Where it was written, and by which CI job, as far as is known.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub host: String,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub job: String,
+    /// Whether the write is a removal. Its target is then the empty object.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub is_removed: bool,
+    /// Its scope, and unless that is the fleet's, its [`NameKey::base`].
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub scope: Scope,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub base: Option<Digest>,
     /// The name's [`NameKey::text`], if this host has learnt it.
     #[serde(default, skip_serializing_if = "is_default")]
     pub key: String,
@@ -46,6 +67,8 @@ pub(crate) struct Record {
     /// For a prefix: when each save was written and the hash of its name, the newest first.
     #[serde(default, skip_serializing_if = "is_default")]
     pub saves: Vec<(SystemTime, Digest)>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub purges: Purges,
     /// Whether it is by a user whom others do not trust. It then never leaves this host.
     #[serde(default, skip_serializing_if = "is_default")]
     pub is_private: bool,
@@ -55,7 +78,7 @@ pub(crate) struct Record {
 }
 
 fn long_ago() -> SystemTime {
-    SystemTime::UNIX_EPOCH
+    LONG_AGO
 }
 
 fn is_default<T: Default + PartialEq>(value: &T) -> bool {
@@ -65,22 +88,89 @@ fn is_default<T: Default + PartialEq>(value: &T) -> bool {
 impl Record {
     /// A local write, made now.
     pub fn new(key: &NameKey, target: Id) -> Self {
-        let (owner, expires, synced, size, note, within, saves, is_private, route) =
+        let (owner, expires, synced, size, note, within, saves, purges, job, route) =
             Default::default();
-        let (written, key) = (clock::now(), key.text.clone());
+        let [is_untimed, is_removed, is_private] = [false; 3];
+        let (written, host, scope) = (clock::now(), HOST.clone(), key.scope.clone());
+        let base = (!scope.is_root()).then_some(key.base);
+        let key =
+            if key.kind == NameKind::Action { key.base.to_string() } else { key.text.clone() };
         Self {
             target,
             owner,
             expires,
             synced,
             written,
+            is_untimed,
+            host,
+            job,
+            is_removed,
+            scope,
+            base,
             key,
             size,
             note,
             within,
             saves,
+            purges,
             is_private,
             route,
+        }
+    }
+
+    /// As a write of another host, which no clock can put in the future.
+    pub fn relayed(self, stamp: Option<Stamp>) -> Self {
+        match stamp {
+            Some(Stamp { written, host, job, .. }) => {
+                Self { written: written.min(clock::now()), host, job, ..self }
+            }
+            None => Self { host: String::new(), ..self },
+        }
+    }
+
+    pub fn into_removal(self) -> Self {
+        Self { is_removed: true, ..self }
+    }
+
+    /// When it was written, for putting writes in order.
+    pub fn time(&self) -> SystemTime {
+        if self.is_untimed { LONG_AGO } else { self.written }
+    }
+
+    pub fn stamp(&self) -> Stamp {
+        Stamp {
+            written: self.time(),
+            scope: self.scope.clone(),
+            host: self.host.clone(),
+            job: self.job.clone(),
+        }
+    }
+
+    /// What this write does to a name that has `old`. One that another host has sent gives way to a later one. One
+    /// that is made here is the later, whatever the clock says.
+    pub fn over(self, old: Option<&Self>) -> Update {
+        match old.map(Self::time).filter(|&time| time >= self.written) {
+            Some(time) if self.route == Route::NONE => Update::Set(Self {
+                written: time.checked_add(Duration::from_nanos(1)).unwrap_or(time),
+                ..self
+            }),
+            Some(time) if time > self.written => Update::Keep,
+            _ => Update::Set(self),
+        }
+    }
+
+    /// All of its name, of which `filed` may have only the kind and the hash.
+    pub fn name(&self, filed: &NameKey) -> NameKey {
+        let text = if filed.text.is_empty() && filed.kind != NameKind::Action {
+            &self.key
+        } else {
+            &filed.text
+        };
+        NameKey {
+            text: text.clone(),
+            scope: self.scope.clone(),
+            base: self.base.unwrap_or(filed.hash),
+            ..filed.clone()
         }
     }
 
@@ -91,7 +181,13 @@ impl Record {
     /// The record of a prefix or an index for this save. Those go up with their save, so they are never queued.
     pub fn derived(&self, key: &NameKey) -> Self {
         let Self { target, written, is_private, .. } = *self;
-        Self { written, is_private, synced: Some(written), ..Self::new(key, target) }
+        Self {
+            written,
+            is_private,
+            synced: Some(written),
+            host: String::new(),
+            ..Self::new(key, target)
+        }
     }
 
     /// The user that it is private to.
@@ -121,6 +217,7 @@ impl Record {
 }
 
 /// What is to become of a name.
+#[allow(clippy::large_enum_variant, reason = "there is one at a time")]
 pub(crate) enum Update {
     Keep,
     Set(Record),
@@ -150,15 +247,41 @@ impl Store {
         Ok(self.read_name_with_use(key)?.map(|(record, _)| record))
     }
 
-    /// The record, unless it has expired.
+    /// The record, unless it has expired, or was removed or purged.
     pub fn live_name(&self, key: &NameKey) -> Result<Option<Record>> {
-        Ok(self.read_name(key)?.filter(|record| !record.is_expired()))
+        let Some(record) = self.read_name(key)? else { return Ok(None) };
+        Ok(self.is_live(key.kind, &record)?.then_some(record))
+    }
+
+    pub fn is_live(&self, kind: NameKind, record: &Record) -> Result<bool> {
+        Ok(!record.is_expired() && !record.is_removed && !self.is_purged(kind, record)?)
+    }
+
+    pub fn is_purged(&self, kind: NameKind, record: &Record) -> Result<bool> {
+        let may_be = kind.is_scoped() && !record.is_removed;
+        let list = may_be
+            .then(|| self.read_name(&NameKey::purges_of(&record.scope)))
+            .transpose()?
+            .flatten();
+        let key = || match kind {
+            NameKind::Save => format!("{}/{}", Space::SAVES, record.key),
+            NameKind::Action => format!("{}/{}", Space::ACTIONS, record.key),
+            _ => record.key.clone(),
+        };
+        Ok(list.is_some_and(|list| list.purges.covers(&key(), record.time())))
     }
 
     /// The record, and when it was last used.
     pub fn read_name_with_use(&self, key: &NameKey) -> Result<Option<(Record, SystemTime)>> {
         let read = self.root.read_with_meta(&path_of(key), MAX_RECORD)?;
-        Ok(read.and_then(|(bytes, meta)| Some((serde_json::from_slice(&bytes).ok()?, meta.used))))
+        Ok(read.and_then(|(bytes, meta)| {
+            let mut record: Record = serde_json::from_slice(&bytes).ok()?;
+            // Earlier formats wrote an action's record without it.
+            if key.kind == NameKind::Action && record.key.is_empty() {
+                record.key = key.hash.to_string();
+            }
+            Some((record, meta.used))
+        }))
     }
 
     /// When the name was last written or used.
@@ -237,7 +360,7 @@ impl Store {
             self.dequeue(Upload::from(key))?;
         }
         drop(edit);
-        if is_local_write || matches!(update, Update::Remove) {
+        if is_local_write || is_private || matches!(update, Update::Remove) {
             self.sync_areas(&queues.then_some(Area::Uploads).into_iter().chain([area]).collect())?;
         }
         Ok(true)
@@ -246,8 +369,6 @@ impl Store {
 
 #[cfg(test)]
 mod tests {
-    use std::time::Duration;
-
     use super::*;
     use crate::store::IfAbsent;
 

@@ -107,7 +107,7 @@ impl Store {
                     file.staged.duplicate = Some(meta.id);
                     self.log_event(match origin {
                         Origin::Remote => EventKind::Fetched { digest, size },
-                        _ => EventKind::Published { digest, size },
+                        _ => EventKind::Published { digest, size, uid: file.staged.user },
                     });
                     return Ok(meta.id);
                 }

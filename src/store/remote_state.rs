@@ -1,14 +1,16 @@
 //! What processes tell each other about the remote. Each table is small, and a newer entry may
 //! push out an older one, which costs a request and nothing else.
 
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use super::Store;
 use super::shared::{Word, word_for};
 use crate::address::Address;
 use crate::clock;
 use crate::digest::Digest;
+use crate::error::Result;
 
+const RENEWED: &str = "renewed";
 const ABSENCE_LASTS: Duration = Duration::from_secs(5);
 const SENT_TREE_LASTS: Duration = Duration::from_secs(3600);
 /// A stamp is the top of a hash, over the low bits of the time in milliseconds.
@@ -60,7 +62,24 @@ impl Store {
     }
 
     pub fn is_noted_absent(&self, item: RemoteItem) -> bool {
-        is_recent(&self.shared.absences, item.hash(), ABSENCE_LASTS)
+        self.is_noted_within(item, ABSENCE_LASTS)
+    }
+
+    pub fn is_noted_within(&self, item: RemoteItem, time: Duration) -> bool {
+        is_recent(&self.shared.absences, item.hash(), time)
+    }
+
+    /// When all that is pinned was last renewed on the remote.
+    pub fn last_renewal(&self) -> Option<SystemTime> {
+        serde_json::from_slice(&self.locks.run.read(RENEWED, 256).ok()??).ok()
+    }
+
+    pub fn note_renewal(&self) -> Result<()> {
+        self.write_file(
+            serde_json::json!(clock::now()).to_string().as_bytes(),
+            &self.locks.run,
+            RENEWED,
+        )
     }
 
     /// Notes that every member of a tree was just seen on the remote at `address`.

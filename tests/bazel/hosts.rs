@@ -31,7 +31,7 @@ fn a_ref_travels_as_an_action_result_under_the_hash_of_its_name() {
     first.run(&["push"]).ok();
 
     let root = Blob::of(fs::read(first.object_file(&tree["trees/".len()..])).unwrap());
-    let sent = |name| server.entry(&Entry::Ref(name).url_path()).unwrap();
+    let sent = |name| server.value(&Entry::Ref(name).url_path()).unwrap();
     assert_eq!(sent(name), result_naming("digestfs-object", &value));
     assert_eq!(sent("tree"), result_naming("digestfs-tree", &root));
     assert_eq!([get(&second, name), get(&second, "tree")], [value.hex, tree]);
@@ -119,7 +119,7 @@ fn pins_and_times_to_live_stay_on_their_host() {
 }
 
 #[test]
-fn conditions_hold_per_host_and_the_last_upload_wins() {
+fn conditions_hold_per_host_and_the_later_write_wins() {
     let (test, server) = (Sandbox::begin(), HttpCache::start());
     let (sandbox, failpoints) = test.steered();
     let [first, second] = two_hosts(&sandbox, &server.url());
@@ -131,13 +131,13 @@ fn conditions_hold_per_host_and_the_last_upload_wins() {
     second.run(&["push"]).ok();
     first.run(&["push"]).ok();
     failpoints.set_clock_ahead(STALE);
-    assert_eq!(get(&second, "name"), early.hex);
+    assert_eq!([get(&first, "name"), get(&second, "name")], [&*late.hex; 2]);
 
     // A host that has not seen the name loads it before it judges a condition.
     let third = sandbox.with_store("third");
     third.configure("remote", &server.url());
-    third.run(&["ref", "set", "name", &late.hex, "--if-absent"]).exits(1);
-    third.run(&["ref", "set", "name", &late.hex, "--if", &early.hex]).ok();
+    third.run(&["ref", "set", "name", &early.hex, "--if-absent"]).exits(1);
+    third.run(&["ref", "set", "name", &early.hex, "--if", &late.hex]).ok();
 }
 
 #[test]

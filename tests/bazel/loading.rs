@@ -53,7 +53,7 @@ fn a_name_is_loaded_once_for_all_who_ask() {
 }
 
 #[test]
-fn a_fresh_name_is_not_asked_for_and_a_stale_one_is_served_and_refreshed() {
+fn a_fresh_name_is_not_asked_for_and_a_stale_one_is_loaded_again() {
     for entry in [REF, ACTION] {
         let Host { mount, failpoints, server, .. } = &host();
         let [old, new] = ["old", "new"].map(Blob::of);
@@ -62,11 +62,12 @@ fn a_fresh_name_is_not_asked_for_and_a_stale_one_is_served_and_refreshed() {
         entry.offer(server, &new);
         failpoints.set_clock_ahead(Duration::from_secs(20));
         assert_eq!(entry.read(mount).unwrap(), old.hex);
-        assert_eq!(server.count("GET", "/ac/"), 1);
+        assert_eq!(server.count("GET", &entry.url_path()), 1);
         failpoints.set_clock_ahead(STALE);
-        assert_eq!(entry.read(mount).unwrap(), old.hex);
+        // Only a tool's key may be refreshed in the background.
+        assert_eq!(entry.read(mount).unwrap(), if entry == REF { &*new.hex } else { &old.hex });
         eventually("the name is refreshed", || entry.read(mount).unwrap() == new.hex);
-        assert_eq!(server.count("GET", "/ac/"), 2);
+        assert_eq!(server.count("GET", &entry.url_path()), 2);
         assert_eq!(server.count("PUT", ""), 0, "what was loaded is not sent back");
     }
 }
@@ -108,10 +109,9 @@ fn a_write_that_is_not_uploaded_is_never_replaced() {
         failpoints.set_background(true);
         eventually("an upload has failed", || server.count("PUT", "/ac/") > 1);
         assert_eq!(entry.read(mount).unwrap(), ours.hex);
-        assert_eq!(server.count("GET", "/ac/"), 1);
         server.heal();
         sandbox.run(&["push"]).ok();
-        assert_eq!(server.entry(&entry.url_path()), Some(entry.encode(&ours)));
+        assert_eq!(server.value(&entry.url_path()), Some(entry.encode(&ours)));
     }
 }
 
@@ -160,7 +160,7 @@ fn what_is_no_ref_is_an_error_until_the_ref_is_set_again() {
     }
     REF.write(sandbox, mount, &value);
     sandbox.run(&["push"]).ok();
-    assert_eq!(server.entry(&REF.url_path()), Some(REF.encode(&value)));
+    assert_eq!(server.value(&REF.url_path()), Some(REF.encode(&value)));
 }
 
 #[test]
@@ -170,7 +170,7 @@ fn a_ref_whose_target_is_nowhere_is_absent() {
     assert_eq!(REF.read(mount), None);
     sandbox.run(&["ref", "get", "name"]).exits(1);
     assert_eq!(sandbox.run(&["ref", "ls"]).ok().stdout, "");
-    sandbox.run(&["ref", "rm", "name"]).exits(1);
+    sandbox.run(&["ref", "rm", "name", "--local"]).exits(1);
 }
 
 #[test]

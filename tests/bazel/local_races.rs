@@ -87,5 +87,5 @@ fn a_write_during_the_upload_of_its_name_is_uploaded_too() {
     pause.resume();
     push.wait().ok();
     assert_eq!(sandbox.run(&["ref", "get", "name"]).ok().stdout.trim(), second.hex);
-    assert_eq!(server.entry(&REF.url_path()), Some(REF.encode(&second)));
+    assert_eq!(server.value(&REF.url_path()), Some(REF.encode(&second)));
 }

@@ -51,17 +51,18 @@ fn race(entry: Entry, transfer: Transfer, meanwhile: Meanwhile) {
     }
     entry.offer(&server, &late);
 
+    let is_served_stale = transfer == Transfer::Refresh && entry == ACTION;
     let pause = failpoints.pause("name-loaded");
     let answer = thread::scope(|scope| {
         let asker = scope.spawn(|| entry.read(&loader));
         pause.wait_until_reached();
         failpoints.set_background(false);
         server.remove(&entry.url_path());
-        if transfer == Transfer::Refresh {
+        if is_served_stale {
             eventually("the stale value is served", || asker.is_finished());
         }
         let remove = || match entry {
-            Entry::Ref(name) => drop(sandbox.run(&["ref", "rm", name]).ok()),
+            Entry::Ref(name) => drop(sandbox.run(&["ref", "rm", name, "--local"]).ok()),
             Entry::Action(_) => fs::remove_file(entry.path(&other)).unwrap(),
         };
         match meanwhile {
@@ -102,7 +103,7 @@ fn race(entry: Entry, transfer: Transfer, meanwhile: Meanwhile) {
         Meanwhile::Write | Meanwhile::UploadedWrite => Some(local.hex),
         Meanwhile::Removal | Meanwhile::WriteAndRemoval | Meanwhile::Expiry => None,
     };
-    assert_eq!(answer, if transfer == Transfer::Load { expected.clone() } else { Some(old.hex) });
+    assert_eq!(answer, if is_served_stale { Some(old.hex) } else { expected.clone() });
     assert_eq!([entry.read(&loader), entry.read(&other)], [expected.clone(), expected]);
     if meanwhile == Meanwhile::Expiry {
         // An expired record is absent whatever it holds, so look at it from before its time.

@@ -6,7 +6,7 @@ mod destinations;
 mod examples;
 mod helper;
 mod holding;
-mod host;
+pub mod host;
 mod ids;
 mod manuals;
 mod metrics;

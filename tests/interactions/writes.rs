@@ -74,7 +74,7 @@ fn update_with_events(world: &mut World) {
     push.wait().ok();
     world
         .check(&[(REF, Some(&new))], &[(&old, "published uploaded"), (&new, "published uploaded")]);
-    assert_eq!(world.server.entry(&REF.url_path()), Some(REF.encode(&new)));
+    assert_eq!(world.server.value(&REF.url_path()), Some(REF.encode(&new)));
     assert_eq!(story_of(&world.events(), &REF.key()), "uploaded uploaded");
 }
 

@@ -144,6 +144,17 @@ impl HttpCache {
     }
 
     /// Every request so far, oldest first.
+    /// An entry under `/ac/`, without the stamp that says when and where it was written.
+    pub fn value(&self, path: &str) -> Option<Vec<u8>> {
+        let mut entry = self.entry(path)?;
+        if let Some((_, &length)) =
+            entry.strip_suffix(b"digestfs stamp").and_then(<[u8]>::split_last_chunk)
+        {
+            entry.truncate(entry.len() - 20 - usize::from(u16::from_le_bytes(length)));
+        }
+        Some(entry)
+    }
+
     pub fn requests(&self) -> Vec<Request> {
         self.state().log.clone()
     }

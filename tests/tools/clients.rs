@@ -58,6 +58,12 @@ impl Tool {
         let _server = second.serve(&[]);
         assert!(!self.works_on(&second), "no hit through the remote");
 
+        let request = |host: &Sandbox| host.with_variable("DIGESTFS_SCOPE", "app/pr-7");
+        assert!(
+            !self.works_on(&request(&second)),
+            "a pull request gets no hit from the default branch"
+        );
+
         remote.fail("", "", Fault::Hangup);
         let _server = cut_off.serve(&[]);
         assert!(self.works_on(&cut_off));
@@ -74,6 +80,21 @@ impl Tool {
         let _server = full.serve(&[]);
         assert!(self.works_on(&full));
         assert_eq!(full.status()["objects"], 1);
+    }
+
+    fn keeps_a_pull_request_to_itself(&self) {
+        let (sandbox, remote) =
+            (Sandbox::begin_with_deadline(Duration::from_secs(600)), HttpCache::start());
+        let [first, second] = ["first", "second"].map(|name| sandbox.with_store(name));
+        let _servers = [&first, &second]
+            .map(|host| (host.configure("remote", &remote.url()), host.serve(&[])));
+        let request = |host: &Sandbox| {
+            host.with_variable("GITLAB_CI", "true").with_variable("CI_MERGE_REQUEST_IID", 7)
+        };
+        assert!(self.works_on(&request(&first)));
+        first.run(&["push"]).ok();
+        assert!(!self.works_on(&request(&second)), "no hit on its second run");
+        assert!(self.works_on(&second), "the default branch has taken a pull request's entry");
     }
 }
 
@@ -92,7 +113,9 @@ fn ccache() {
     let script = r#"eval "$(digestfs env ccache)"
         chmod +x bin/as; PATH=$PWD/bin:$PATH ccache /usr/bin/gcc -c a.c
         gcc a.o; ./a.out"#;
-    Tool { name: "ccache", files: C_PROJECT, script }.misses_hits_travels_and_outlasts_trouble();
+    let tool = Tool { name: "ccache", files: C_PROJECT, script };
+    tool.misses_hits_travels_and_outlasts_trouble();
+    tool.keeps_a_pull_request_to_itself();
 }
 
 #[test]
@@ -124,7 +147,9 @@ fn go() {
         go list -compiled ./lib
         if grep -q '/compile ' log; then touch "$WORKED"; fi
         ./a 2>&1"#;
-    Tool { name: "go", files, script }.misses_hits_travels_and_outlasts_trouble();
+    let tool = Tool { name: "go", files, script };
+    tool.misses_hits_travels_and_outlasts_trouble();
+    tool.keeps_a_pull_request_to_itself();
 }
 
 const JAVA_PROJECT: &[(&str, &str)] = &[
@@ -224,7 +249,9 @@ fn moon() {
         git init -q -b master; git add .; git -c user.name=a -c user.email=a@example.invalid commit -qm a
         moon run app:build
         cat app/dist/a"#;
-    Tool { name: "bazel", files, script }.misses_hits_travels_and_outlasts_trouble();
+    let tool = Tool { name: "bazel", files, script };
+    tool.misses_hits_travels_and_outlasts_trouble();
+    tool.keeps_a_pull_request_to_itself();
 }
 
 #[test]
@@ -243,5 +270,7 @@ fn bazel() {
             --host_platform=//:p --platforms=//:p //:g 2>log || { cat log; exit 1; }
         grep '1 remote cache hit' log || touch "$WORKED"
         cat bazel-bin/a"#;
-    Tool { name: "bazel", files, script }.misses_hits_travels_and_outlasts_trouble();
+    let tool = Tool { name: "bazel", files, script };
+    tool.misses_hits_travels_and_outlasts_trouble();
+    tool.keeps_a_pull_request_to_itself();
 }

@@ -171,9 +171,9 @@ fn two_servers_that_name_each_other_share_all_and_come_to_rest() {
     fill(&left);
     right.run(&["push"]).ok();
     left.run(&["push"]).ok();
-    for host in [&left, &right] {
-        assert_eq!(host.status()["upload_queue"], 0);
-    }
+    eventually("both queues are empty", || {
+        [&left, &right, &left].iter().all(|host| host.status()["upload_queue"] == 0)
+    });
     finds_all(&right);
 }
 
@@ -216,7 +216,7 @@ fn a_host_sends_its_action_results_while_the_servers_own_remote_is_down() {
 fn the_upload_of_a_saved_tree_does_not_roll_its_key_back() {
     let test = Sandbox::begin();
     let server = test.serve(&[]);
-    let host = test.with_remote(&server, &test.token(&[]));
+    let host = test.with_store("host").with_remote(&server, &test.token(&[]));
     let script = "echo old >out; tree=$(digestfs save key out --no-wait); digestfs ref set --no-wait name ${tree%% *}
         echo new >out; digestfs save key out; digestfs push; rm out";
     host.shell(script).ok();
@@ -229,7 +229,7 @@ fn a_server_passes_on_a_file_that_it_has_only_unpacked() {
         (Sandbox::begin(), crate::servers::HttpCache::start(), Blob::of("member"));
     test.configure("remote", &bucket.url());
     let server = test.serve(&[]);
-    let host = test.with_remote(&server, &test.token(&[]));
+    let host = test.with_store("host").with_remote(&server, &test.token(&[]));
     host.write("tree/file", &blob.bytes);
     host.run(&["put", "--ref", "name", "tree"]).ok();
     test.run(&["fetch", "refs/name"]).ok();

@@ -4,6 +4,11 @@ use std::os::unix::fs::PermissionsExt;
 
 use crate::support::Sandbox;
 
+/// The one that `env` gives the tools.
+fn tools_token(host: &Sandbox) -> String {
+    host.shell(r#"eval "$(digestfs env turbo)"; printf %s "$TURBO_TOKEN""#).ok().stdout
+}
+
 #[test]
 fn a_token_lasts_until_it_is_renewed_and_shows_nowhere() {
     let sandbox = Sandbox::begin();
@@ -30,7 +35,7 @@ fn what_env_prints_is_safe_to_eval_whatever_the_store_is_called() {
         let script = r#"eval "$(digestfs env)"; printf '%s\n' "$TURBO_API" "$TURBO_TOKEN" "$GOCACHEPROG $DIGESTFS_STORE""#;
         let printed = host.shell(script).ok().stdout;
         assert!(
-            printed.starts_with(&format!("{}\n{}\n", server.url(), host.token(&[]))),
+            printed.starts_with(&format!("{}\n{}\n", server.url(), tools_token(&host))),
             "{printed}"
         );
         assert!(printed.contains(name) && !sandbox.path("run").exists());
@@ -65,7 +70,8 @@ fn env_prefers_a_server_that_writes_and_otherwise_lets_no_tool_write() {
 
     let writing = sandbox.serve(&[]);
     let printed = sandbox.run(&["env", "turbo"]).ok().stdout;
-    assert!(printed.contains(&token) && printed.contains(&writing.url()), "{printed}");
+    assert!(!printed.contains(&token) && printed.contains(&writing.url()), "{printed}");
+    writing.with_token(&tools_token(&sandbox)).put("/keys/a/b", "x").is(200);
 }
 
 #[test]
@@ -83,7 +89,7 @@ fn env_waits_for_a_server_that_is_just_starting() {
 #[test]
 fn env_keeps_the_token_from_proxies_and_from_other_caches() {
     let sandbox = Sandbox::begin();
-    let (server, token) = (sandbox.serve(&[]), sandbox.token(&[]));
+    let (server, token) = (sandbox.serve(&[]), tools_token(&sandbox));
     for tool in ["sccache", "turbo", "nx", "moon"] {
         let script = format!(
             r#"eval "$(digestfs env {tool})"; eval "$(digestfs env)"; echo $no_proxy $NO_PROXY"#

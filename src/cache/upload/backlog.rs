@@ -3,12 +3,14 @@
 use std::collections::HashSet;
 use std::time::{Duration, Instant};
 
+use super::send::DELIVERY_LASTS;
 use crate::cache::status::members_of;
 use crate::cache::{Cache, Caller};
 use crate::digest::Digest;
 use crate::error::{Result, err};
 use crate::id::Id;
 use crate::names::NameKind;
+use crate::progress::Progress;
 use crate::store::{Area, Origin, Upload};
 use crate::tree;
 use crate::units::size;
@@ -106,8 +108,46 @@ impl Cache {
         self.with_space(0, || self.store.queue_object(digest, None, origin, caller.user()))
     }
 
+    /// Queues an object that a host was about to send, since this host's own remote may have it only in a pack. Not one that
+    /// was just seen there: two servers that name each other would ask for it in turn for ever.
+    pub(crate) fn pass_on(&self, digest: Digest) -> Result<()> {
+        let is_delivered =
+            self.uploader.delivered.get(digest).is_some_and(|it| it.at.elapsed() < DELIVERY_LASTS);
+        if !is_delivered
+            && self.store.queues(Origin::Tool)
+            && !self.store.is_queued(Upload::Object(digest))?
+        {
+            let _blocking = crate::wait::disk()?;
+            self.with_space(0, || self.store.queue_object(digest, None, Origin::Tool, None))?;
+        }
+        Ok(())
+    }
+
+    /// Returns once none of the caller's uploads is queued. With `all`, it first queues all that is here.
+    pub(in crate::cache) fn push_for(
+        &self,
+        caller: Caller,
+        all: bool,
+        progress: &dyn Progress,
+    ) -> Result<()> {
+        if all && !caller.is_trusted {
+            return Err(err!(
+                Denied,
+                "only root and the store's owner push --all through a mount without --trust-users"
+            ));
+        }
+        all.then(|| self.queue_all(caller.user())).transpose()?;
+        self.drain_uploads(caller.user(), progress)?;
+        if caller.is_privileged
+            && let Err(error) = self.renew_pinned()
+        {
+            log::warn!("cannot renew what is pinned on the remote: {error}");
+        }
+        Ok(())
+    }
+
     /// Queues all that is here, as after a remote is first set.
-    pub(in crate::cache) fn queue_all(&self, user: Option<u32>) -> Result<()> {
+    fn queue_all(&self, user: Option<u32>) -> Result<()> {
         if !self.store.config().uploads() {
             return Err(err!(
                 Invalid,
@@ -116,12 +156,15 @@ impl Cache {
         }
         // The parts of a save go to a remote with its key, or not at all.
         let mut carried = HashSet::new();
-        self.each_save(None, "", |record, _, manifest| {
-            carried.extend(
-                manifest.parts().iter().map(|part| part.digest).chain([record.target.digest()]),
-            );
-            Ok(())
-        })?;
+        self.each_save(
+            |_| true,
+            |record, _, manifest| {
+                carried.extend(
+                    manifest.parts().iter().map(|part| part.digest).chain([record.target.digest()]),
+                );
+                Ok(())
+            },
+        )?;
         let queue = |digest, origin| {
             self.with_space(0, || self.store.queue_object(digest, None, origin, user))
         };

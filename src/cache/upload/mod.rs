@@ -1,6 +1,8 @@
 //! Draining the upload queue. Nothing goes up before what it points to.
 
 mod backlog;
+mod names;
+mod renew;
 mod send;
 
 use std::collections::{BTreeSet, HashSet};
@@ -123,7 +125,7 @@ impl Cache {
             }
             // One that was written again since is back on the queue.
             let (version, record) = (self.store.name_version(key), self.store.live_name(key)?);
-            if record.is_some_and(|record| record.synced.is_none())
+            if record.is_some_and(|record| record.synced.is_none() && !record.is_private)
                 && !self.store.is_queued(key.into())?
                 && self.store.name_version(key) == version
             {

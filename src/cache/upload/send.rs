@@ -1,4 +1,4 @@
-//! Sending one object, tree or name.
+//! Sending one object or tree.
 
 use std::cell::Cell;
 use std::io;
@@ -6,29 +6,25 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
+use super::renew::may_soon_expire;
 use super::{Delivery, Round, is_final, nowhere};
-use crate::cache::relay::link_of;
 use crate::digest::{Blob, Digest};
 use crate::error::{ErrorKind, Result, err};
 use crate::id::Id;
-use crate::names::action_result::{self, Link, MAX_REF, MAX_RESULT, REF_SIZES};
-use crate::names::{NameKey, NameKind, SaveKey};
-use crate::pack::Index;
+use crate::names::NameKey;
+use crate::names::action_result::Link;
 use crate::policy::Policy;
-use crate::remote::{Key, Source};
+use crate::remote::{Key, Source, Stat};
 use crate::route::Route;
-use crate::store::{EventKind, Record, Update, Upload, Verify};
-use crate::units::size;
-use crate::{clock, failpoint, tree};
+use crate::store::{EventKind, Upload, Verify};
+use crate::{failpoint, tree};
 
 const POLICY: Policy = Policy::COMMAND;
 /// How long an object that was seen on the remote is assumed to be there.
-const DELIVERY_LASTS: Duration = Duration::from_secs(60);
+pub(super) const DELIVERY_LASTS: Duration = Duration::from_secs(60);
 /// After this many objects in a row that the remote lacked, small ones are sent without asking.
 const FRESH_AFTER: u32 = 32;
 const SMALL: u64 = 64 << 10;
-/// A bucket's rules expire an object by the time of its upload, however often it is used.
-const RESEND_AFTER: Duration = Duration::from_secs(2 * 24 * 3600);
 
 /// What is here can be sent to a server that lacks it, so that need not ask its own remote.
 fn asking(is_here: bool) -> Policy {
@@ -61,7 +57,7 @@ impl Round<'_> {
         Ok(size.get())
     }
 
-    fn ensure_objects(
+    pub(super) fn ensure_objects(
         &self,
         digests: impl IntoIterator<Item = Digest, IntoIter: Send>,
     ) -> Result<()> {
@@ -100,7 +96,7 @@ impl Round<'_> {
         sent
     }
 
-    fn send_object(&self, upload: Upload) -> Result<u64> {
+    pub(super) fn send_object(&self, upload: Upload) -> Result<u64> {
         let (store, digest) = (&self.cache.store, upload.digest());
         let here = store.object_size(digest)?;
         // One in sixteen is asked for all the same, to notice when the remote has them again.
@@ -108,9 +104,10 @@ impl Round<'_> {
             && self.misses_in_a_row.load(Ordering::Relaxed) >= FRESH_AFTER
             && fastrand::u8(..16) > 0;
         if !is_surely_new {
-            match self.remote.size(asking(here.is_some()), Key::Object(digest))? {
-                Some(size)
-                    if here.is_none_or(|here| here == size && !store.is_copy_bad(digest)) =>
+            match self.remote.stat(asking(here.is_some()), Key::Object(digest))? {
+                Some(found @ Stat { size, .. })
+                    if here.is_none_or(|here| here == size && !store.is_copy_bad(digest))
+                        && self.will_last(digest, found, here.is_some()) =>
                 {
                     self.misses_in_a_row.store(0, Ordering::Relaxed);
                     return Ok(size);
@@ -119,6 +116,11 @@ impl Round<'_> {
             };
         }
         self.put_copy(digest).inspect(|_| self.report(upload))
+    }
+
+    /// Renews an object that may soon expire on the remote. False if that takes an upload, and this host `can_send` it.
+    fn will_last(&self, digest: Digest, found: Stat, can_send: bool) -> bool {
+        !may_soon_expire(found) || self.remote.renew(Key::Object(digest)) || !can_send
     }
 
     /// Sends the local copy, which may be removed or replaced meanwhile. Returns its size.
@@ -143,7 +145,7 @@ impl Round<'_> {
         Err(err!(Unavailable, "{digest} keeps being replaced while it is sent; try again"))
     }
 
-    fn report(&self, upload: Upload) {
+    pub(super) fn report(&self, upload: Upload) {
         let (digest, kind) = (upload.digest(), upload.kind().to_owned());
         self.cache.store.note_copy_mended(digest);
         self.cache.store.log_event(EventKind::Uploaded { digest, kind });
@@ -153,7 +155,11 @@ impl Round<'_> {
 /// Trees, and the packs of trees and saves.
 impl Round<'_> {
     /// The root goes last, under its own key, so whoever finds that finds the rest.
-    fn send_tree(&self, root: Digest, (is_packed, is_loose): (bool, bool)) -> Result<u64> {
+    pub(super) fn send_tree(
+        &self,
+        root: Digest,
+        (is_packed, is_loose): (bool, bool),
+    ) -> Result<u64> {
         let _hold = self.cache.protect(Id::Tree(root))?;
         let has_packs = match is_packed.then(|| self.send_packs(root)).transpose() {
             // As from a server that takes no entries under `ac/`.
@@ -189,6 +195,14 @@ impl Round<'_> {
             };
             match self.pool.for_each(parts.into_iter().chain([index]), has) {
                 Err(error) if error.kind() == ErrorKind::Missing => {}
+                Ok(())
+                    if self.remote.stat(POLICY, Key::Hint(key))?.is_some_and(may_soon_expire) =>
+                {
+                    return self
+                        .remote
+                        .put(POLICY, Key::Hint(key), Source::Bytes(&Link::Manifest(index).encode()))
+                        .map(|()| true);
+                }
                 found => return found.map(|()| true),
             }
         }
@@ -206,13 +220,12 @@ impl Round<'_> {
         Ok(true)
     }
 
-    /// Whether the remote has a pack or an index. If this host `can_send` it, one that may soon expire there does not count.
+    /// Whether the remote has a pack or an index, and will go on having it.
     fn has_part(&self, Blob { digest, size }: Blob, can_send: bool) -> Result<bool> {
         let found =
             self.remote.stat(asking(can_send), Key::Object(digest))?.filter(|it| it.size == size);
-        let is_old = |time| can_send && clock::since(time) > RESEND_AFTER;
-        Ok(found.is_some_and(|it| !it.modified.is_some_and(is_old))
-            && !self.cache.store.is_copy_bad(digest))
+        Ok(!self.cache.store.is_copy_bad(digest)
+            && found.is_some_and(|it| self.will_last(digest, it, can_send)))
     }
 
     fn send_bytes(&self, bytes: &[u8], is_doubted: bool) -> Result<Blob> {
@@ -225,7 +238,7 @@ impl Round<'_> {
     }
 
     /// It asks for each every time, since a part that was lost a moment ago must go again too.
-    fn send_parts(&self, parts: Vec<Blob>, index: Blob) -> Result<()> {
+    pub(super) fn send_parts(&self, parts: Vec<Blob>, index: Blob) -> Result<()> {
         self.pool.for_each(parts.into_iter().chain([index]), |part| {
             let upload = Upload::Object(part.digest);
             self.alone(
@@ -250,120 +263,5 @@ impl Round<'_> {
         levels
             .chunk_by(|one, other| one.0 == other.0)
             .try_for_each(|level| self.ensure_objects(level.iter().map(|it| it.1)))
-    }
-}
-
-/// Names.
-impl Round<'_> {
-    pub(super) fn send_name(&self, key: &NameKey) -> Result<()> {
-        let (store, upload) = (&self.cache.store, Upload::from(key));
-        let (version, record) = (store.name_version(key), store.live_name(key)?);
-        // A newer write has a claim on the same entry of the queue.
-        let give_up = || store.dequeue_orphan(upload, || Ok(store.name_version(key) != version));
-        let Some(record) = record.filter(|record| !record.is_private) else { return give_up() };
-        // What came from a remote, or went to one, may have been replaced there since.
-        if record.synced.is_some() && self.remote.size(POLICY, Key::Name(key.hash))?.is_some() {
-            return give_up();
-        }
-        let sent = self.send_target(key, &record).and_then(|(value, further)| {
-            let put =
-                |entry| self.remote.put(POLICY.along(record.route), entry, Source::Bytes(&value));
-            self.pool.for_each(further.into_iter().chain([Key::Name(key.hash)]), put)
-        });
-        match sent {
-            Ok(()) => self.report(upload),
-            Err(error) if is_final(error.kind()) => {
-                let key = NameKey { text: record.key, ..key.clone() };
-                store.report_lost(upload, true, &format!("the {key}: {error}"));
-                return give_up();
-            }
-            Err(error) => return Err(error),
-        }
-        failpoint::reach("name-uploaded");
-        let synced = Record { synced: Some(clock::now()), ..record.clone() };
-        let mark = |now| {
-            Ok(if now == Some(record.clone()) { Update::Set(synced.clone()) } else { Update::Keep })
-        };
-        // Without room it stays a local write, which only means that it is not refreshed.
-        self.cache.update_name(key, None, mark).map(drop).or_else(|_| give_up())
-    }
-
-    /// Sends all that the name leads to. Gives its value on the remote, and the other entries that get the same.
-    fn send_target(&self, key: &NameKey, record: &Record) -> Result<(Vec<u8>, Vec<Key>)> {
-        let (store, digest, mut further) = (&self.cache.store, record.target.digest(), Vec::new());
-        let size = match (key.kind, record.target) {
-            (NameKind::Action, _) => return Ok((self.send_outputs(key, digest)?, further)),
-            (NameKind::Save, _) => {
-                let save = self.cache.open_save(POLICY, digest)?.ok_or_else(|| nowhere(digest))?;
-                self.send_parts(save.manifest.parts(), save.blob)?;
-                // After an outage, or with `push --all`, an older save may go up later than a newer one.
-                for prefix in save.prefixes() {
-                    let is_coming = |it: &Record| {
-                        let name = it.key.parse().map(|key: SaveKey| key.name());
-                        it.synced.is_some()
-                            || name.is_ok_and(|name| {
-                                matches!(store.is_queued((&name).into()), Ok(true))
-                            })
-                    };
-                    if !self
-                        .cache
-                        .saves_under(&prefix)?
-                        .iter()
-                        .any(|it| it.written > record.written && is_coming(it))
-                    {
-                        further.push(Key::Name(prefix.hash));
-                    }
-                }
-                further.push(Key::Hint(NameKey::index_of(save.manifest.tree.root.digest).hash));
-                save.blob.size
-            }
-            (NameKind::Index, _) => {
-                let index = Index::load(store, digest)?.ok_or_else(|| nowhere(digest))?;
-                self.ensure_objects(index.parts().iter().map(|part| part.digest))?;
-                self.ensure(Upload::Object(digest))?
-            }
-            (_, Id::Tree(root))
-                if store.is_tree_sent(self.remote.address(), root)
-                    && !store.is_queued(Upload::Tree(root))?
-                    && let Some(size) = self.remote.size(POLICY, Key::Object(root))? =>
-            {
-                size
-            }
-            (_, target) => self.ensure(target.into())?,
-        };
-        let link = link_of(key.kind, record.clone(), Blob { digest, size });
-        Ok((link.ok_or_else(|| err!(Missing, "its record is damaged"))?.encode(), further))
-    }
-
-    /// The bytes of an action's result, once all that they name is on the remote.
-    fn send_outputs(&self, key: &NameKey, result: Digest) -> Result<Vec<u8>> {
-        let read = |digest| match self.cache.store.open_valid(digest, Verify::Always)? {
-            Some(copy) if copy.meta.size > MAX_RESULT => Err(err!(
-                Refused,
-                "{digest} is over the limit of {} for a result",
-                size(MAX_RESULT)
-            )),
-            Some(copy) => copy.read(0, usize::MAX).map(Some),
-            None => Ok((digest == Digest::EMPTY).then(Vec::new)),
-        };
-        let bytes = read(result)?.ok_or_else(|| err!(Missing, "its result is gone"))?;
-        action_result::check_is_no_ref(&bytes, ErrorKind::Refused)?;
-        let (files, trees) = action_result::outputs(&bytes);
-        self.ensure_objects(files)?;
-        self.pool.for_each(&trees, |&tree| {
-            self.ensure_objects(
-                read(tree)?.map(|it| action_result::files_of_inline_tree(&it)).unwrap_or_default(),
-            )
-        })?;
-        self.ensure_objects(trees)?;
-        // A digestfs server looks for itself before it passes a result on.
-        let (policy, key) = (POLICY.along(Route::END), Key::Name(key.hash));
-        if self.remote.size(policy, key)?.is_some_and(|size| REF_SIZES.contains(&size))
-            && let Some(value) = self.remote.get(policy, key, |body| body.read_all(MAX_REF))?
-            && action_result::resembles_ref(&value)
-        {
-            return Err(err!(Refused, "the remote has a ref under that key, which stays"));
-        }
-        Ok(bytes)
     }
 }

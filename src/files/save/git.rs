@@ -160,16 +160,35 @@ fn ls_files(top: &Path) -> Command {
     git
 }
 
-fn read_index(top: &Path) -> Option<Vec<u8>> {
-    let read = |path: PathBuf| {
-        let (mut file, mut bytes) = (disk::open_file(&real_path(&path)).ok()?.0, Vec::new());
-        file.read_to_end(&mut bytes).ok().map(|_| bytes)
-    };
-    let directory = match read(top.join(".git")) {
+fn read(path: PathBuf) -> Option<Vec<u8>> {
+    let (mut file, mut bytes) = (disk::open_file(&real_path(&path)).ok()?.0, Vec::new());
+    file.read_to_end(&mut bytes).ok().map(|_| bytes)
+}
+
+fn git_directory(top: &Path) -> Option<PathBuf> {
+    Some(match read(top.join(".git")) {
         Some(link) => top.join(OsStr::from_bytes(link.strip_prefix(b"gitdir: ")?.trim_ascii())),
         None => top.join(".git"),
-    };
-    read(directory.join("index"))
+    })
+}
+
+fn read_index(top: &Path) -> Option<Vec<u8>> {
+    read(git_directory(top)?.join("index"))
+}
+
+/// The first address of the remote `origin`. It is read from the file, so that it is the same without git, and for root.
+pub(super) fn origin(top: &Path) -> Option<String> {
+    let directory = git_directory(top)?;
+    let common = read(directory.join("commondir")).unwrap_or_default();
+    let config = read(directory.join(OsStr::from_bytes(common.trim_ascii())).join("config"))?;
+    let mut is_origin = false;
+    String::from_utf8_lossy(&config).lines().map(str::trim).find_map(|line| {
+        if let Some(section) = line.strip_prefix('[') {
+            is_origin = section.split(']').next()?.split_whitespace().eq(["remote", "\"origin\""]);
+        }
+        let (name, value) = line.split_once('=').filter(|_| is_origin)?;
+        name.trim().eq_ignore_ascii_case("url").then(|| value.trim().trim_matches('"').to_owned())
+    })
 }
 
 /// See gitformat-index(5).

@@ -10,7 +10,7 @@ pub(crate) struct Workspace {
     pub(super) cwd: PathBuf,
     /// The checkout, or without one, the working directory.
     pub root: PathBuf,
-    pub(super) is_checkout: bool,
+    pub is_checkout: bool,
     /// The git work tree around the working directory, though it may hold the home directory.
     pub(super) work_tree: Option<PathBuf>,
     pub(super) home: Option<PathBuf>,
@@ -34,6 +34,11 @@ impl Workspace {
             (workspace.root, workspace.is_checkout) = (top.into(), true);
         }
         Ok(workspace)
+    }
+
+    /// The address that the checkout was cloned from.
+    pub fn origin(&self) -> Option<String> {
+        super::git::origin(self.is_checkout.then_some(&self.root)?)
     }
 
     pub(super) fn holds_home(&self, real: &Path) -> bool {

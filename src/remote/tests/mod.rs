@@ -33,7 +33,7 @@ fn brief() -> Policy {
     FULL.briefly()
 }
 
-fn key() -> Key {
+fn key() -> Key<'static> {
     Key::Object(Digest::of(BYTES))
 }
 
