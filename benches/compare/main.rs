@@ -17,6 +17,7 @@ mod reload;
 mod remote;
 mod saves;
 mod scale;
+mod scopes;
 mod small;
 mod timing;
 mod tools;
@@ -28,7 +29,7 @@ use support::Sandbox;
 
 type Group = (&'static str, fn(&Sandbox));
 
-const GROUPS: [Group; 15] = [
+const GROUPS: [Group; 16] = [
     ("small", small::reads),
     ("kernel", kernel::run),
     ("build", small::build),
@@ -39,6 +40,7 @@ const GROUPS: [Group; 15] = [
     ("packs", distance::trees),
     ("distance", distance::objects),
     ("saves", saves::run),
+    ("scopes", scopes::run),
     ("tools", tools::run),
     ("keys", tools::many_keys),
     ("reload", reload::run),

@@ -218,9 +218,10 @@ impl Cache {
             Some(synced) => Ok(clock::since(synced) > fresh_for),
             None => self.store.is_purged(key.kind, &old),
         };
+        let asking = if fresh_for.is_zero() { policy } else { Policy::MOUNT };
         Ok(key.kind != NameKind::Pin
             && policy.asks != Asks::Never
-            && self.would_ask(Policy::MOUNT, RemoteItem::Name(key.hash))
+            && self.would_ask(asking, RemoteItem::Name(key.hash))
             && self.store.read_name(key)?.map_or(Ok(true), is_due)?)
     }
 
@@ -351,7 +352,10 @@ impl Cache {
                 let save = save.filter(|it| {
                     it.manifest.key.name().hash == key.base && !it.manifest.is_expired()
                 });
+                // Though it has expired or is lost, it has replaced the saves before it.
+                let ended = || Record { expires: Some(LONG_AGO), ..new(Digest::EMPTY.into()) };
                 save.map(|save| (save.record(&key.scope), Some(save.hold)))
+                    .or(stamp.as_ref().map(|_| (ended(), None)))
             }
             _ => None,
         };
@@ -477,7 +481,9 @@ impl Cache {
             ..Record::new(key, target)
         };
         if policy.route != Route::NONE {
-            record = record.relayed(write.stamp.clone());
+            // It may have waited in its host's queue since before a purge.
+            record =
+                Record { is_untimed: write.stamp.is_none(), ..record.relayed(write.stamp.clone()) };
         } else {
             record.owner = Some(caller.uid);
         }
@@ -500,6 +506,14 @@ impl Cache {
         }
         self.update_name(key, caller.user(), |stored| {
             let update = record.clone().over(stored.as_ref());
+            if record.is_private
+                && stored.as_ref().is_some_and(|it| it.is_removed && it.synced.is_none())
+            {
+                return Err(err!(
+                    Denied,
+                    "the {key} was removed for all hosts; choose another name"
+                ));
+            }
             let stored = stored.filter(|stored| !stored.is_expired() && !stored.is_removed);
             // Where nothing depends on the old target, a remote that is down does not matter.
             let is_free = condition == Condition::None

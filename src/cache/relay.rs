@@ -2,6 +2,8 @@
 //!
 //! A host names an entry by its scope and by the hash that it has without one. The principal's scope is that of the entry.
 
+use std::time::Duration;
+
 use super::names::FRESH_FOR;
 use super::{Cache, Principal};
 use crate::digest::{Blob, Digest};
@@ -44,7 +46,10 @@ impl Cache {
                     .next(),
                 Index | Purge => self.local_name(policy, &key)?,
                 _ => {
-                    self.load_name(briefly, &key, FRESH_FOR)?;
+                    // The host that asks keeps the answer for a minute itself.
+                    let fresh_for =
+                        if matches!(key.kind, Ref | Save) { Duration::ZERO } else { FRESH_FOR };
+                    self.load_name(briefly, &key, fresh_for)?;
                     let removal = self.store.read_name(&key)?.filter(|it| it.is_removed);
                     if removal.is_some() || key.kind == Action {
                         removal

@@ -143,6 +143,8 @@ requests! { it;
         it.cache.locate(policy(local), root, &path, fetches.then_some(it.progress));
     /// Whether this process has seen the remote fail.
     Read HasTrouble {} -> bool = Ok(it.cache.trouble().is_some());
+    /// Whether it has a remote, and sends nothing there.
+    Read OnlyReads {} -> bool = Ok(it.cache.has_remote() && !it.cache.store.config().uploads());
 
     /// With `local`, as a listing shows it.
     Read GetName { link: Link, local: bool } -> Option<Record> = match local {

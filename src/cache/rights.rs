@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Cache;
 use crate::clock;
-use crate::error::{Result, err};
+use crate::error::{Error, Result, err};
 use crate::id::Id;
 use crate::names::{NameKey, Scope};
 use crate::store::{Record, Rights, Role, ServerInfo};
@@ -76,12 +76,14 @@ pub(crate) struct Principal {
     pub rights: Rights,
     /// Whether they have neither trust nor a token.
     is_plain: bool,
+    /// The one that their rights come from, if they use a mount.
+    token: Option<String>,
 }
 
 impl Principal {
     /// A client of the HTTP server.
     pub fn holding(rights: Rights, scope: Scope) -> Result<Self> {
-        Self { caller: Caller::own(), scope, rights, is_plain: false }.admitted()
+        Self { caller: Caller::own(), scope, rights, is_plain: false, token: None }.admitted()
     }
 
     fn admitted(self) -> Result<Self> {
@@ -116,10 +118,14 @@ impl Principal {
 
     /// False for one whose saves are private. It fails for one who may share saves, but not in this scope.
     pub(super) fn may_share_saves(&self) -> Result<bool> {
-        (self.rights.role >= Role::Job)
-            .then(|| self.check_may_write(Role::Job))
-            .transpose()
-            .map(|it| it.is_some())
+        if self.is_plain { Ok(false) } else { self.check_may_write(Role::Job).map(|()| true) }
+    }
+
+    /// Their own name, if they have any, and then the shared one. A token's holder has none: another job of the same
+    /// uid could drop its token, and write that.
+    pub(super) fn visible(&self, name: NameKey) -> impl Iterator<Item = NameKey> + use<> {
+        let user = self.caller.user().filter(|_| self.token.is_none());
+        user.map(|_| name.clone().private_to(user)).into_iter().chain([name])
     }
 
     /// Whether a listing shows them the save or the key.
@@ -157,6 +163,13 @@ pub(crate) struct Grant {
     pub server: Option<ServerInfo>,
 }
 
+fn ended_token() -> Error {
+    err!(
+        Denied,
+        "DIGESTFS_TOKEN has expired, or is not this store's; get another from `digestfs token`"
+    )
+}
+
 impl Cache {
     pub(super) fn principal(
         &self,
@@ -173,12 +186,7 @@ impl Cache {
                 ..Role::Owner.into()
             },
             Some(rights) => rights,
-            None if Rights::is_signed(&token) => {
-                return Err(err!(
-                    Denied,
-                    "DIGESTFS_TOKEN has expired, or is not this store's; get another from `digestfs token`"
-                ));
-            }
+            None if Rights::is_signed(&token) => return Err(ended_token()),
             None => {
                 is_plain = true;
                 Role::Reader.into()
@@ -187,7 +195,8 @@ impl Cache {
         if rights.job.is_empty() {
             rights.job = label.chars().filter(|c| !c.is_control()).take(60).collect();
         }
-        Principal { caller, scope, rights, is_plain }.admitted()
+        let token = (!caller.is_trusted && !is_plain).then_some(token);
+        Principal { caller, scope, rights, is_plain, token }.admitted()
     }
 
     /// A token for the principal's scope, which allows no more than they may do, and for no longer.
@@ -224,6 +233,10 @@ impl Cache {
         let token = self
             .store
             .token(&Rights { role, scope: scope.clone(), expires, job: own.job.clone() }, renew)?;
+        // Otherwise one that is asked for during a renewal would be signed with the new secret.
+        if principal.token.as_ref().is_some_and(|own| self.store.rights_of(own).is_none()) {
+            return Err(ended_token());
+        }
         let best = mounts.or(servers.iter().position(|server| !server.read_only));
         let server = (!servers.is_empty()).then(|| servers.remove(best.unwrap_or(0)));
         Ok(Grant { token, read_only: role == Role::Reader, server })

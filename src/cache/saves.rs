@@ -219,18 +219,13 @@ impl Cache {
             return Ok(None);
         }
         self.store.check_fits(contents.stored_size())?;
-        for name in names.into_iter().flat_map(|name| visible(principal.caller, name)) {
+        for name in names.into_iter().flat_map(|name| principal.visible(name)) {
             if self.store.read_name(&name)?.is_some_and(|it| it.target.digest() == manifest) {
                 self.store.record_name_use(&name, None);
             }
         }
         Ok(Some(hold))
     }
-}
-
-/// The caller's own name, if they have any, and then the shared one.
-fn visible(caller: Caller, name: NameKey) -> impl Iterator<Item = NameKey> {
-    caller.user().map(|uid| name.clone().private_to(Some(uid))).into_iter().chain([name])
 }
 
 /// Keys.
@@ -243,7 +238,7 @@ impl Cache {
         key: &SaveKey,
         lookup: Lookup,
     ) -> Result<(Vec<Digest>, Option<String>)> {
-        let Principal { caller, scope, .. } = principal;
+        let scope = &principal.scope;
         let outage = match self.load_saves(policy, scope, key, lookup) {
             Err(error) if error.kind() == ErrorKind::Unavailable => Some(error.to_string()),
             asked => asked.map(|()| None)?,
@@ -260,7 +255,7 @@ impl Cache {
         for name in exact
             .into_iter()
             .flat_map(|key| key.name().seen_from(scope))
-            .flat_map(|it| visible(*caller, it))
+            .flat_map(|it| principal.visible(it))
         {
             if self.is_removed(&name)? {
                 break;
@@ -271,7 +266,7 @@ impl Cache {
             .iter()
             .rev()
             .flat_map(|it| it.as_prefix().seen_from(scope))
-            .flat_map(|it| visible(*caller, it))
+            .flat_map(|it| principal.visible(it))
         {
             found.extend(self.saves_under(&name)?);
         }
@@ -456,7 +451,7 @@ impl Cache {
         // First, since the key's upload takes the prefixes with it.
         self.link_save(&save, &record, caller.is_trusted)?;
         self.update_name(&name.clone().private_to(record.private_to()), caller.user(), |old| {
-            for name in only_over.iter().flat_map(|_| visible(caller, name.clone())) {
+            for name in only_over.iter().flat_map(|_| principal.visible(name.clone())) {
                 let current = self.store.live_name(&name)?.map(|it| it.target.digest());
                 if current.zip(only_over).is_some_and(|(current, known)| !known.contains(&current))
                 {

@@ -129,6 +129,7 @@ impl Cache {
             );
             new.purges = new.purges.merged(more, now);
             let is_news = new.purges != Purges::default().merged(more, now);
+            new.written = if synced.is_none() { now } else { new.written };
             new.owner = new.owner.or(synced.is_none().then_some(self.store.root.owner().0));
             new.synced = synced.filter(|_| !(is_news && new.owner.is_some()));
             let is_same = |old: Record| {

@@ -49,10 +49,7 @@ impl Access {
 
     /// For a report. Whoever can open the store behind a mount does, so that it needs no daemon.
     pub fn for_report(globals: &Globals) -> anyhow::Result<Self> {
-        globals.store_path().map_or_else(
-            |_| Self::open(globals, IfAbsent::Fail),
-            |path| Ok(Self::to(Cache::at(&path, IfAbsent::Fail)?)),
-        )
+        globals.cache().map(Self::to).or_else(|_| Self::open(globals, IfAbsent::Fail))
     }
 
     /// For `fetch`, `push` and `why`. Only the store's owner brings credentials of their own, so root too uses

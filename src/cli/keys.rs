@@ -6,6 +6,7 @@ use anyhow::Result;
 
 use super::access::Access;
 use super::args::Key;
+use super::names::say_if_local;
 use super::scope::Purpose;
 use super::{Globals, YES, output};
 use crate::cache::requests::{ListKeys, Purge, RemoveKey};
@@ -34,6 +35,7 @@ pub(super) fn key(globals: &Globals, command: Key) -> Result<u8> {
             } else {
                 access.ask(RemoveKey { job, space, key, is_local: local })?;
             }
+            say_if_local(&access, local)?;
             return Ok(YES);
         }
     };

@@ -157,6 +157,12 @@ impl Globals {
 }
 
 fn run(Cli { store, json, scope, command }: Cli) -> Result<u8> {
+    // A hook whose variable is unset must not hand out the owner's token.
+    if matches!(command, Command::Token { job: false, .. })
+        && scope.as_ref().is_some_and(|it| it.trim().is_empty())
+    {
+        anyhow::bail!("the scope is empty; is a variable unset? The fleet's scope is /");
+    }
     let globals = &Globals {
         store: store.filter(|store| !store.is_empty()).map(PathBuf::from),
         json,

@@ -13,7 +13,7 @@ use super::output::{self, Bar};
 use super::resolve::{Found, Reach};
 use super::{Globals, YES};
 use crate::cache::Condition;
-use crate::cache::requests::{GetName, Link, ListRefs, RemoveName, SetName};
+use crate::cache::requests::{GetName, Link, ListRefs, OnlyReads, RemoveName, SetName};
 use crate::clock;
 use crate::error::err;
 use crate::id::Name;
@@ -38,6 +38,7 @@ pub(super) fn pin(
 pub(super) fn remove(globals: &Globals, link: Link, is_local: bool) -> Result<u8> {
     let access = Access::open(globals, IfAbsent::Fail)?.give_up_soon();
     access.ask(RemoveName { link, is_local })?;
+    say_if_local(&access, is_local)?;
     access.settle();
     Ok(YES)
 }
@@ -69,6 +70,15 @@ pub(super) fn say_if_private(link: &Link, is_shared: bool) {
     if let (Link::Ref(name), false) = (link, is_shared) {
         log::warn!("the ref \"{name}\" stays on this host, since the mount has no --trust-users");
     }
+}
+
+pub(super) fn say_if_local(access: &Access, is_meant: bool) -> Result<()> {
+    if !is_meant && access.ask(OnlyReads {})? {
+        log::warn!(
+            "other hosts keep it, since `upload` is false here; remove it on a host that uploads"
+        );
+    }
+    Ok(())
 }
 
 fn describe(name: &Name, record: &Record) -> serde_json::Value {

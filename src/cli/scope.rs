@@ -124,7 +124,15 @@ fn ci_job() -> Option<CiJob> {
 }
 
 fn github_job() -> CiJob {
-    let payload = std::env::var_os("GITHUB_EVENT_PATH").and_then(|path| std::fs::read(path).ok());
+    let read = |path| {
+        let warn = |cause: &_| {
+            log::warn!(
+                "cannot read the event {path:?}, so no branch counts as the default: {cause}"
+            )
+        };
+        std::fs::read(&path).inspect_err(warn).ok()
+    };
+    let payload = std::env::var_os("GITHUB_EVENT_PATH").and_then(read);
     let payload: Value =
         payload.and_then(|bytes| serde_json::from_slice(&bytes).ok()).unwrap_or_default();
     let (event, run) =

@@ -11,7 +11,7 @@ use crate::digest::Digest;
 use crate::error::Result;
 use crate::names::{NameKey, NameKind};
 use crate::pack::{Index, Manifest};
-use crate::store::{Area, Meta, Protector, Record, Store, Upload};
+use crate::store::{Area, Meta, Protector, REMOVAL_KEPT, Record, Store, Upload};
 
 /// Candidates sort in the order of their eviction.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -218,16 +218,10 @@ pub(super) enum Standing {
     Dead,
 }
 
-/// How long a removal is kept. A host that uploads to this one even later brings the old value back.
-const REMOVAL_KEPT: std::time::Duration = std::time::Duration::from_secs(90 * 24 * 3600);
-
 /// Whether a name may be evicted. Those of build tools go by their last use, as objects do. The others stay as long as
 /// their targets do, and a pin until it expires.
 pub(super) fn standing(store: &Store, key: &NameKey) -> Result<Standing> {
-    if key.kind == NameKind::Action {
-        return Ok(Standing::Dispensable);
-    }
-    let live = if key.kind == NameKind::Tool { Standing::Dispensable } else { Standing::Needed };
+    let live = if key.kind.is_sharded() { Standing::Dispensable } else { Standing::Needed };
     // A record that cannot be read is left for `verify` to report.
     let Some(record) = store.read_name(key)? else { return Ok(live) };
     if record.is_removed {
@@ -241,6 +235,9 @@ pub(super) fn standing(store: &Store, key: &NameKey) -> Result<Standing> {
     }
     if store.is_purged(key.kind, &record)? && !store.is_queued(key.into())? {
         return Ok(Standing::Dead);
+    }
+    if key.kind == NameKind::Action {
+        return Ok(live);
     }
     let has_target = |record: &Record| store.has_object(record.target.digest());
     if !record.is_expired() && (key.kind == NameKind::Pin || has_target(&record)?) {

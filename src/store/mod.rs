@@ -56,7 +56,7 @@ pub(crate) use format::{FORMAT, IfAbsent, OTHER_FORMAT};
 pub(crate) use limits::{BLOCK, Space};
 pub(crate) use locks::{Domain, Hold, HoldCursor, LOCK_TIMEOUT, Lock, LockKey, Opener, Process};
 pub(crate) use mount_roots::{KernelMount, MOUNTS};
-pub(crate) use names::{LONG_AGO, Record, Update};
+pub(crate) use names::{LONG_AGO, REMOVAL_KEPT, Record, Update};
 pub(crate) use objects::{Health, MAPPABLE_SIZE, StoredFile, object_path, path_in_shard};
 pub(crate) use pins::PinReader;
 pub(crate) use publish::Origin;

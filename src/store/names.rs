@@ -18,6 +18,8 @@ use crate::names::{NameKey, NameKind, Purges, Scope, Space, Stamp};
 use crate::route::Route;
 
 pub(crate) const LONG_AGO: SystemTime = SystemTime::UNIX_EPOCH;
+/// How long a removal is kept. A host that uploads even later brings the old value back.
+pub(crate) const REMOVAL_KEPT: Duration = Duration::from_secs(90 * 24 * 3600);
 const MAX_RECORD: u64 = 16 << 10;
 static HOST: LazyLock<String> = LazyLock::new(|| {
     let name = std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default();

@@ -6,10 +6,12 @@
 
 mod anomalies;
 mod history;
+mod keys;
 mod model;
 mod names;
 mod objects;
 mod remote;
+mod trees;
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Mutex, PoisonError, RwLock, RwLockReadGuard};

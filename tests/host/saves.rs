@@ -42,7 +42,7 @@ fn without_trust_a_users_saves_are_theirs_alone_and_stay_on_the_host() {
     let (host, server) = (Host::begin(), HttpCache::start());
     let _daemon = serve(&host, &server, "");
     save(&host, ALICE, "npm/1");
-    job(&host, ALICE, "digestfs push --all").ok();
+    job(&host, OWNER, "digestfs push --all").ok();
     assert_eq!(server.count("PUT", ""), 0);
     job(
         &host,

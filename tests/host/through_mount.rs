@@ -21,11 +21,20 @@ impl Shared {
 
     /// The owner runs `script` before there is a remote or a mount.
     fn begin_after(script: &str) -> Self {
+        Self::mounted(script, "")
+    }
+
+    /// Its users see every digest.
+    fn trusting_after(script: &str) -> Self {
+        Self::mounted(script, "--trust-users")
+    }
+
+    fn mounted(script: &str, flags: &str) -> Self {
         // The server first: a thread that was started in the namespace would keep this one there.
         let (server, host) = (HttpCache::start(), Host::begin());
         host.allow_others();
         host.shell_as(OWNER, &format!("{script}\ndigestfs config remote {}", server.url())).ok();
-        let daemon = host.mount_as(OWNER, "--allow-other mnt");
+        let daemon = host.mount_as(OWNER, &format!("--allow-other {flags} mnt"));
         Self { daemon, server, store: host.store_of(OWNER), host }
     }
 
@@ -112,7 +121,7 @@ fn sorted(text: &str) -> Vec<&str> {
 #[test]
 #[ignore = "needs root"]
 fn reports_are_the_same_as_on_the_store() {
-    let shared = Shared::begin_after("echo text | digestfs put --pin 'a \"pin\"' --ttl 1h -");
+    let shared = Shared::trusting_after("echo text | digestfs put --pin 'a \"pin\"' --ttl 1h -");
     for command in ["status", "ls", "events"] {
         for flag in ["", "--json"] {
             let outcome = shared.assert_same(&format!("{command} {flag}")).ok();
@@ -124,7 +133,7 @@ fn reports_are_the_same_as_on_the_store() {
 #[test]
 #[ignore = "needs root"]
 fn long_reports_arrive_whole() {
-    let shared = Shared::begin_after(
+    let shared = Shared::trusting_after(
         "digestfs config sync false
         mkdir files; for n in $(seq 1000); do echo $n > files/$n; done
         digestfs put files/*",
@@ -148,7 +157,7 @@ fn long_reports_arrive_whole() {
 #[test]
 #[ignore = "needs root"]
 fn a_follower_gets_each_event_once_as_it_happens() {
-    let shared = Shared::begin();
+    let shared = Shared::trusting_after("");
     let mut followers =
         ["", "--json"].map(|flag| (flag, shared.start(ALICE, &format!("events --follow {flag}"))));
     for blob in ["first", "second"].map(Blob::of) {
@@ -258,6 +267,7 @@ fn an_evicted_upload_fails_one_push_of_its_user_and_one_of_root() {
         // A lack of rights keeps it in the queue.
         shared.server.fail("PUT", &blob.hex, Fault::Status(403));
         shared.put(ALICE, &blob);
+        shared.store.let_uploads_be_evicted();
         eventually("it is evicted", || {
             shared.store.run(&["gc", "--max-size", "0"]).ok();
             !shared.store.stores(&blob)
@@ -315,7 +325,7 @@ fn a_users_queue_entries_keep_to_the_limit() {
     );
     shared.server.fail("", "", Fault::Status(403));
     shared.host.shell(&format!("cp -r home/{OWNER}/files .; chmod -R a+rX files")).ok();
-    shared.run(ALICE, "put ../../files").exits(2).says("max-size");
+    shared.run(ALICE, "put ../../files/*").exits(2).says("max-size");
     assert!(shared.store.status()["usage_bytes"].as_u64().unwrap() <= 1700 << 10);
 }
 

@@ -193,7 +193,7 @@ fn a_user_follows_the_events_through_reloads_and_sees_each_once() {
     let follower = host.start_as(ALICE, "exec digestfs --store mnt events --follow");
     for round in 1..=3 {
         let blob = Blob::of(round.to_string());
-        host.store_of(OWNER).put(&blob);
+        host.shell_as(ALICE, &format!("printf {round} | digestfs --store mnt put -")).ok();
         eventually("it follows", || follower.stdout_so_far().contains(&blob.hex));
         assert_eq!(follower.stdout_so_far().lines().count(), round);
         host.shell_as(OWNER, "digestfs reload mnt").ok();

@@ -68,7 +68,8 @@ pub fn balance(sandbox: &Sandbox, events: &[Value]) -> Verdict {
     figure("objects", objects.len() as u64)?;
     same("the objects that the events leave", replay(events)?, objects)?;
 
-    let flat = ["pins", "refs", "quarantine", "uploads"].map(|name| store.join(name));
+    let flat = ["pins", "refs", "saves", "prefixes", "indexes", "purges", "quarantine", "uploads"]
+        .map(|name| store.join(name));
     let counted = shards.into_iter().chain(children(&store.join("ac"))).chain(flat);
     figure("usage_bytes", counted.map(|directory| disk_of(&directory)).sum())?;
     same("staged files", sandbox.staged_files(), Vec::new())?;

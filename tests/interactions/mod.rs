@@ -46,6 +46,17 @@
 //! | eviction, loading, write | A load has its answer | The entry is written and evicted | Absent |
 //! | eviction, expiry, write | `--if` has seen its value | That expires; `gc` | The write fails |
 //! | eviction, write, size | A close relies on the stored copy | A file wants its room | `ENOSPC` |
+//!
+//! Scopes, removals, saves and trees each meet the feature that could undo them:
+//!
+//! | Pair | Held open | Meanwhile | Outcome |
+//! |---|---|---|---|
+//! | removal, loading | A load has a save | The key is saved and removed | A miss |
+//! | purge, loading | A load has a save | Its scope is purged | A miss |
+//! | removal, eviction | `gc` has chosen a part | The key is removed | It is not loaded again |
+//! | scope, loading | A load has the save above | The job saves its own | Each scope keeps its own |
+//! | save, eviction | The parts are stored, the key not yet | `gc` empties the cache | It is whole |
+//! | tree, eviction | `gc` has chosen a member | The tree is opened | It is whole |
 
 use crate::bazel::entries;
 
@@ -69,6 +80,7 @@ macro_rules! both_ways {
 mod books;
 mod eviction;
 mod expiry;
+mod keys;
 mod loading;
 mod repair;
 mod triples;

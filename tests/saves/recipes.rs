@@ -85,6 +85,34 @@ fn npm() {
 
 #[test]
 #[ignore = "needs npm"]
+fn a_pull_requests_install_script_stays_in_its_scope_on_every_host() {
+    let (test, remote) = (Sandbox::begin(), crate::servers::HttpCache::start());
+    let npm =
+        "export npm_config_offline=true npm_config_update_notifier=false npm_config_audit=false";
+    let manifest = r#"echo '{"dependencies": {"dep": "file:dep1.tgz"}, "scripts": {"postinstall": "sh hook"}}' > package.json"#;
+    let main = Checkout::new(
+        &test,
+        "node_modules",
+        &format!("{npm}; {PACK}; {manifest}; touch hook; npm install"),
+    );
+    let job = |variables: &str, key: &str, mark: &str| {
+        let script = format!(
+            "{npm} GITLAB_CI=true CI_PROJECT_URL=https://example.invalid/app CI_DEFAULT_BRANCH=main {variables}
+            git clean -qfdx; echo 'echo {mark} > node_modules/mark' > hook
+            digestfs cached {key} node_modules --key-from package-lock.json -- npm ci >&2; cat node_modules/mark"
+        );
+        main.on(&super::join(&test, &remote.url())).words(&script)
+    };
+    let (branch, request) = ("CI_COMMIT_BRANCH=main", "CI_MERGE_REQUEST_IID=7");
+    assert_eq!([job(branch, "a-", "main"), job(request, "a-", "unused")], ["main", "main"]);
+    assert_eq!(
+        [job(request, "b-", "own"), job(request, "b-", "unused"), job(branch, "b-", "main")],
+        ["own", "own", "main"]
+    );
+}
+
+#[test]
+#[ignore = "needs npm"]
 fn npm_with_workspaces() {
     let (files, judge) =
         (&format!("{PACK}; {WORKSPACES}; npm install"), "cd app; node -p \"require('dep')\"");

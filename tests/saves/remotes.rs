@@ -7,7 +7,7 @@ use super::{join, lay_out, objects, restore_mark, save_marked, uploads};
 use crate::servers::{Azurite, Fault, HttpCache, Minio, Nginx};
 use crate::support::{Blob, KIB, Sandbox};
 
-/// Also shows that a part is sent again once the remote has had it for days, and no sooner.
+/// Also shows that a part is sent again once the remote has had it for days, and no sooner. A cloud copies it instead.
 fn share(sandbox: &Sandbox, remote: &str) {
     lay_out(sandbox);
     let first = join(sandbox, remote);
@@ -25,7 +25,8 @@ fn share(sandbox: &Sandbox, remote: &str) {
     assert_eq!(sent(&second), 2, "more than the manifest and the key went up");
     failpoints.set_clock_ahead(Duration::from_secs(3 * 24 * 3600));
     second.run(&["save", "npm/main/3", "work"]).ok();
-    assert_eq!(sent(&second), 2 + sent(&first));
+    let is_cloud = remote.starts_with("s3:") || remote.starts_with("az:");
+    assert_eq!(sent(&second), 2 + if is_cloud { 2 } else { sent(&first) });
 }
 
 #[test]

@@ -27,6 +27,7 @@ fn a_restore_evicts_from_a_store_that_has_filled_its_disk() {
     lay_out(&test);
     test.shell("mkdir disk; mount -t tmpfs -o size=48m none disk").ok();
     let host = test.with_store("disk/store");
+    host.configure("max-size", "none");
     host.run(&["save", "key", "work"]).ok();
     let mount = host.mount(&[]);
     for (round, job) in [host.clone(), host.with_store(&mount.root)].iter().enumerate() {

@@ -171,6 +171,7 @@ fn a_scope_that_is_none_is_refused_by_name() {
     ] {
         save(&scoped(&test, scope), "key", "").exits(2).says(words);
     }
+    test.run(&["token", "--scope", ""]).exits(2).says("empty");
     save(&scoped(&test, " /a/b/\r\n"), "key", "typed").ok();
     assert_eq!(restored(&scoped(&test, "a/b"), "key"), "typed");
 }

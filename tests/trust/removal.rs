@@ -226,3 +226,64 @@ fn one_entry_of_a_tool_is_removed_on_every_host() {
     clock.set_clock_ahead(MINUTE);
     eventually("the hits end", || paths.iter().all(|path| server.get(path).is_none()));
 }
+
+#[test]
+fn two_purges_that_cross_both_hold() {
+    let (test, server) = (Sandbox::begin(), HttpCache::start());
+    let new_host = || join(&test, &server.url());
+    for key in ["npm-1", "pip-1"] {
+        save(&new_host(), key, "bad").ok();
+    }
+    let held = ["npm-", "pip-"].map(|prefix| {
+        let (host, failpoints) = new_host().steered();
+        let (pause, remover) =
+            (failpoints.pause("name-compared"), host.start(&["key", "rm", "--all", prefix]));
+        pause.wait_until_reached();
+        (pause, remover)
+    });
+    for mut remover in held.map(|(_resumed, remover)| remover) {
+        remover.wait().ok();
+    }
+    assert_eq!(["npm-1", "pip-1"].map(|key| restored(&new_host(), key)), ["", ""]);
+}
+
+#[test]
+fn a_clock_that_is_ahead_neither_loses_its_removal_nor_blocks_later_writes() {
+    let (test, server) = (Sandbox::begin(), HttpCache::start());
+    let [(ahead, its_clock), (other, clock)] =
+        [(); 2].map(|()| join(&test, &server.url()).steered());
+    save(&ahead, "key", "bad").ok();
+    save(&other, "--no-wait key", "queued").ok();
+    clock.set_clock_ahead(1440 * MINUTE);
+    its_clock.set_clock_ahead(1450 * MINUTE);
+    ahead.shell("digestfs key rm key; digestfs key rm --all npm-").ok();
+    other.shell("digestfs push; digestfs key rm --all pip-").ok();
+    save(&other, "npm-1", "good").ok();
+    clock.set_clock_ahead(1442 * MINUTE);
+    assert_eq!(["key", "npm-1"].map(|key| restored(&other, key)), ["", "good"]);
+}
+
+#[test]
+fn a_save_that_has_expired_has_still_replaced_the_one_before() {
+    let (test, server) = (Sandbox::begin(), HttpCache::start());
+    let (sandbox, clock) = test.steered();
+    let [stale, other] = [(); 2].map(|()| join(&sandbox, &server.url()));
+    save(&stale, "key", "bad").ok();
+    save(&other, "key --ttl 1h", "good").ok();
+    clock.set_clock_ahead(120 * MINUTE);
+    assert_eq!(restored(&stale, "key"), "");
+}
+
+#[test]
+fn a_removal_follows_a_local_one_and_reaches_a_servers_hosts_within_the_minute() {
+    let (test, remote) = (Sandbox::begin(), HttpCache::start());
+    let (sandbox, clock) = test.steered();
+    let [middle, remover] = [(); 2].map(|()| join(&sandbox, &remote.url()));
+    let server = middle.serve(&[]);
+    let host = sandbox.with_store("behind").with_remote(&server, &middle.token(&[]));
+    save(&remover, "key", "bad").ok();
+    assert_eq!(restored(&middle, "key"), "bad");
+    remover.shell("digestfs key rm --local key; digestfs key rm key").ok();
+    clock.set_clock_ahead(MINUTE / 2);
+    assert_eq!(restored(&host, "key"), "");
+}

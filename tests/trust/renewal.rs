@@ -100,3 +100,42 @@ fn azure_renews_by_a_copy() {
     let test = test.with_variable("AZURE_STORAGE_CONNECTION_STRING", azurite.connection_string());
     renews_by_a_copy(&test, &format!("az://{}/ci", Azurite::CONTAINER));
 }
+
+#[test]
+fn a_new_ref_renews_a_target_that_is_not_here() {
+    let test = Sandbox::begin();
+    let remote = directory_remote(&test);
+    let ids = join(&test, &remote).run(&["put", "tree", "tree/0"]).ok().stdout;
+    pass(&test, 29);
+    for (id, name) in ids.split_whitespace().step_by(2).zip(["tree", "file"]) {
+        join(&test, &remote).run(&["ref", "set", name, id]).ok();
+    }
+    pass(&test, 27);
+    join(&test, &remote)
+        .shell(
+            "digestfs get refs/tree copy; diff -r tree copy; digestfs get refs/file | cmp tree/0",
+        )
+        .ok();
+}
+
+#[test]
+fn a_pin_behind_a_server_and_a_removal_outlast_the_rule() {
+    let test = Sandbox::begin();
+    let (remote, (sandbox, clock)) = (directory_remote(&test), test.steered());
+    let (middle, stale) = (join(&sandbox, &remote), join(&sandbox, &remote));
+    let server = middle.serve(&[]);
+    let host = sandbox.with_store("behind").with_remote(&server, &middle.token(&[]));
+    super::save(&stale, "key", "bad").ok();
+    host.shell("digestfs put --pin tools --ref tools tree; digestfs key rm key").ok();
+    middle.run(&["push"]).ok();
+    server.stop();
+    let server = middle.serve(&[]);
+    let host = host.with_remote(&server, &middle.token(&[]));
+    pass(&test, 20);
+    clock.set_clock_ahead(DAY + DAY / 2);
+    host.run(&["push"]).ok();
+    middle.run(&["push"]).ok();
+    pass(&test, 20);
+    join(&test, &remote).shell("digestfs get refs/tools copy; diff -r tree copy").ok();
+    assert_eq!(super::restored(&stale, "key"), "");
+}

@@ -156,11 +156,14 @@ fn a_token_through_a_mount_allows_its_scope_and_gives_only_lesser_tokens() {
                 who,
                 "touch out; DIGESTFS_TOKEN=$(digestfs token --scope app) digestfs save key out",
             )
-            .ok()
-            .says("only this user");
+            .exits(2)
+            .says("does not allow");
     }
     let lesser = "export DIGESTFS_TOKEN=$(digestfs env turbo | sed -n \"s/.*TURBO_TOKEN='\\(.*\\)'/\\1/p\"); touch out; digestfs save key out";
-    shared.run(Who::Holder, lesser).ok().says("only this user");
+    shared.run(Who::Holder, lesser).exits(2).says("does not allow");
+    // The same uid saves this without a token.
+    shared.run(Who::Plain, "touch out; digestfs save key out; digestfs restore key out").ok();
+    shared.run(Who::Holder, "digestfs restore key out").exits(1);
     assert_eq!(shared.host.run(&["key", "ls"]).ok().stdout, "");
 }
 
@@ -227,4 +230,27 @@ fn under_a_plain_sudo_a_save_needs_a_scope() {
     save(&scoped(&host, "app")).ok();
     save(&host.with_variable("DIGESTFS_TOKEN", host.token(&["--scope", "app"]))).ok();
     save(&host.with_variable("GITLAB_CI", "true")).ok();
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_private_save_stays_here_though_its_user_has_read_it_as_a_tree() {
+    let shared = Shared::begin();
+    let script = "mkdir -p out/sub; echo secret >out/sub/file; cat $DIGESTFS_STORE/$(digestfs save key out | cut -c-70)/out/sub/file";
+    assert_eq!(shared.run(Who::Plain, script).ok().stdout, "secret\n");
+    shared.host.run(&["push", "--all"]).ok();
+    assert_eq!(shared.remote.paths(), [""; 0]);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_user_does_not_cancel_a_removal_that_waits_for_upload() {
+    let shared = Shared::begin();
+    shared.run(Who::Owner, "echo bad | digestfs put --ref name -; digestfs push").ok();
+    let gate = shared.remote.hold("PUT", "/ac/");
+    shared.run(Who::Owner, "digestfs ref rm name").ok();
+    shared.run(Who::Plain, "echo own | digestfs put --ref name -").exits(2).says("removed");
+    gate.open();
+    shared.host.run(&["push"]).ok();
+    join(&shared.host, &shared.remote.url()).run(&["ref", "get", "name"]).exits(1);
 }

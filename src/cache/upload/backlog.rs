@@ -6,13 +6,14 @@ use std::time::{Duration, Instant};
 use super::send::DELIVERY_LASTS;
 use crate::cache::status::members_of;
 use crate::cache::{Cache, Caller};
-use crate::digest::Digest;
+use crate::digest::{Blob, Digest};
 use crate::error::{Result, err};
 use crate::id::Id;
 use crate::names::NameKind;
+use crate::pack;
 use crate::progress::Progress;
 use crate::store::{Area, Origin, Upload};
-use crate::tree;
+use crate::tree::{self, FlatTree};
 use crate::units::size;
 
 /// So many entries go up between two looks at whether that was enough.
@@ -155,27 +156,42 @@ impl Cache {
             ));
         }
         // The parts of a save go to a remote with its key, or not at all.
-        let mut carried = HashSet::new();
+        let (mut carried, mut private) = (HashSet::new(), HashSet::new());
         self.each_save(
             |_| true,
             |record, _, manifest| {
                 carried.extend(
                     manifest.parts().iter().map(|part| part.digest).chain([record.target.digest()]),
                 );
+                // Its user may have read it as a tree, which has unpacked it.
+                let read = |part: Blob| {
+                    self.store
+                        .open_copy(part.digest)?
+                        .ok_or_else(|| pack::lost(part))?
+                        .read(0, usize::MAX)
+                };
+                if record.is_private
+                    && let Ok(tree) = manifest.tree.flat_tree(&read)
+                {
+                    let messages = tree.span(FlatTree::ROOT).map(|folder| tree.blob(folder));
+                    private.extend(
+                        messages.chain(tree.files().map(|file| file.blob)).map(|it| it.digest),
+                    );
+                }
                 Ok(())
             },
         )?;
         let queue = |digest, origin| {
             self.with_space(0, || self.store.queue_object(digest, None, origin, user))
         };
-        for root in self.whole_trees()? {
+        for root in self.whole_trees()?.into_iter().filter(|root| !private.contains(root)) {
             queue(root, Origin::Tree { is_loose: true })?;
             carried.extend(members_of(&self.store, Id::Tree(root))?);
         }
         for shard in 0..=u8::MAX {
             let objects = self.store.list_shard(shard)?.into_iter();
             objects
-                .filter(|it| !carried.contains(it))
+                .filter(|it| !carried.contains(it) && !private.contains(it))
                 .try_for_each(|digest| queue(digest, Origin::Tool))?;
         }
         for area in Area::all()

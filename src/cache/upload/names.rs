@@ -19,6 +19,9 @@ use crate::units::size;
 use crate::{clock, failpoint};
 
 const POLICY: Policy = Policy::COMMAND;
+/// Not for ever, since a proxy may go on giving the old list.
+const PURGE_WATCHED_FOR: Duration = Duration::from_secs(30);
+const RACE_ENDS_AFTER: Duration = Duration::from_millis(400);
 
 /// What goes up for a name, once all that it leads to is there.
 #[derive(Default)]
@@ -42,9 +45,12 @@ impl Round<'_> {
         if key.kind.is_scoped() && !record.is_removed {
             self.cache.load_purges(POLICY.along(record.route), &key.scope)?;
         }
-        // What came from a remote, or went to one, may have been replaced there since.
+        // What came from a remote, or went to one, may have been replaced there since. A removal always has a time to go by.
+        let is_removal = record.is_removed || key.kind == NameKind::Purge;
         if store.is_purged(key.kind, &record)?
-            || record.synced.is_some() && self.remote.size(POLICY, key.into())?.is_some()
+            || record.synced.is_some()
+                && !is_removal
+                && self.remote.size(POLICY, key.into())?.is_some()
         {
             return give_up();
         }
@@ -133,6 +139,16 @@ impl Round<'_> {
             }
         })?;
         self.report(key.into());
+        // Another host may have read the list before this write, and be about to write it back without.
+        if key.kind == NameKind::Purge && clock::since(record.written) < PURGE_WATCHED_FOR {
+            std::thread::sleep(RACE_ENDS_AFTER.mul_f32(1. + fastrand::f32()));
+            let value = self.small_value(POLICY.along(Route::END), key.into())?.unwrap_or_default();
+            if let Some(Link::Purges(theirs)) = Link::decode(Stamp::split(&value).0)
+                && theirs.clone().merged(&record.purges, clock::now()) != theirs
+            {
+                return Ok(None);
+            }
+        }
         Ok(Some(true))
     }
 
@@ -163,8 +179,12 @@ impl Round<'_> {
             _ => {}
         }
         match theirs.map(|it| it.written) {
-            // A host whose clock is ahead must not have the last word for ever.
-            Some(theirs) if theirs > clock::now() => {
+            // A host whose clock is ahead must not have the last word for ever, nor lose it to an old write.
+            Some(theirs)
+                if theirs
+                    .duration_since(clock::now())
+                    .is_ok_and(|ahead| ahead > clock::since(ours.written)) =>
+            {
                 ours.written =
                     theirs.checked_add(Duration::from_nanos(1)).unwrap_or(theirs).max(ours.written);
             }

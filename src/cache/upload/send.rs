@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use super::renew::may_soon_expire;
 use super::{Delivery, Round, is_final, nowhere};
+use crate::cache::Size;
 use crate::digest::{Blob, Digest};
 use crate::error::{ErrorKind, Result, err};
 use crate::id::Id;
@@ -118,9 +119,22 @@ impl Round<'_> {
         self.put_copy(digest).inspect(|_| self.report(upload))
     }
 
-    /// Renews an object that may soon expire on the remote. False if that takes an upload, and this host `can_send` it.
+    /// Renews an object that may soon expire on the remote. False if that takes an upload, and the caller `can_send` it.
     fn will_last(&self, digest: Digest, found: Stat, can_send: bool) -> bool {
-        !may_soon_expire(found) || self.remote.renew(Key::Object(digest)) || !can_send
+        let send_back = || {
+            let _hold = self.cache.protect(digest.into())?;
+            self.cache
+                .fetch(POLICY, digest, Size::AtMost(found.size))
+                .and_then(|_| self.put_copy(digest))
+        };
+        let needs_upload = may_soon_expire(found) && !self.remote.renew(Key::Object(digest));
+        if needs_upload
+            && !can_send
+            && let Err(error) = send_back()
+        {
+            log::warn!("cannot renew {digest} on the remote: {error}");
+        }
+        !(needs_upload && can_send)
     }
 
     /// Sends the local copy, which may be removed or replaced meanwhile. Returns its size.
