@@ -17,3 +17,4 @@ mod support;
 mod tools;
 mod trees;
 mod trust;
+mod volumes;

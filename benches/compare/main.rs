@@ -21,6 +21,7 @@ mod scopes;
 mod small;
 mod timing;
 mod tools;
+mod volumes;
 mod work;
 
 use std::time::Duration;
@@ -29,7 +30,7 @@ use support::Sandbox;
 
 type Group = (&'static str, fn(&Sandbox));
 
-const GROUPS: [Group; 16] = [
+const GROUPS: [Group; 17] = [
     ("small", small::reads),
     ("kernel", kernel::run),
     ("build", small::build),
@@ -40,6 +41,7 @@ const GROUPS: [Group; 16] = [
     ("packs", distance::trees),
     ("distance", distance::objects),
     ("saves", saves::run),
+    ("volumes", volumes::run),
     ("scopes", scopes::run),
     ("tools", tools::run),
     ("keys", tools::many_keys),

@@ -1,26 +1,35 @@
 //! Getting a tree ready for the kernel, which will read the store's files with no check of its own.
 
 use std::collections::HashSet;
+use std::ffi::OsString;
 use std::fs::File;
 use std::path::Path;
+use std::time::Duration;
+
+use parking_lot::Mutex;
 
 use super::read::lost;
-use super::{Cache, Hold, missing};
+use super::{Cache, Hold, Import, missing};
 use crate::digest::{Blob, Digest};
 use crate::error::Result;
+use crate::files::Sink;
 use crate::id::Id;
+use crate::pack::{self, Packed, Unpacked};
 use crate::policy::Policy;
 use crate::progress::Progress;
-use crate::store::{Domain, LockKey, Meta, Verify};
+use crate::store::{BLOCK, Domain, LockKey, Meta, Origin, TempRoot, Verify};
 use crate::tree::FlatTree;
 use crate::{clock, failpoint, parallel};
 
+/// A volume may be mounted many times a minute, and writing a use for each member would take most of its time.
+const USE_LASTS: Duration = Duration::from_secs(600);
+
 /// A tree whose every member is here, checked and held.
 pub(crate) struct Export {
-    pub root: Digest,
     pub flat_tree: FlatTree,
     /// The hold lasts for as long as this is open anywhere.
     pub mount_root: File,
+    pub name: OsString,
     _hold: Hold,
 }
 
@@ -35,13 +44,24 @@ impl Cache {
         let flat_tree =
             self.check_export(root, progress).or_else(|_| self.fetch_and_check(root, progress))?;
         self.store.sweep_mount_roots()?;
+        self.export_unpacked(flat_tree, mount_point)
+    }
+
+    /// For a tree that the caller has checked, and holds.
+    pub(crate) fn export_unpacked(
+        &self,
+        flat_tree: FlatTree,
+        mount_point: &Path,
+    ) -> Result<Export> {
+        let root = flat_tree.blob(FlatTree::ROOT).digest;
+        let _hold = self.protect(Id::Tree(root))?;
         failpoint::reach("tree-checked");
-        let mount_root = self.store.add_mount_root(root, mount_point)?;
+        let (name, mount_root) = self.store.add_mount_root(root, mount_point)?;
         // A collector that has found neither the root nor a mount root for the hold would not look again.
         if !self.store.has_object(root)? {
             return Err(missing(Id::Tree(root)));
         }
-        Ok(Export { root, flat_tree, mount_root, _hold })
+        Ok(Export { flat_tree, mount_root, name, _hold })
     }
 
     /// A check puts damaged copies in quarantine, so the second round fetches those.
@@ -57,64 +77,150 @@ impl Cache {
     /// Fails unless every member is here and valid. That counts as a use.
     fn check_export(&self, root: Digest, progress: &dyn Progress) -> Result<FlatTree> {
         let flat_tree = FlatTree::load(&self.store, root, u64::MAX)?;
-        let messages = flat_tree.span(FlatTree::ROOT).map(|folder| flat_tree.blob(folder));
-        let files = flat_tree.files().map(|file| file.blob);
+        match self
+            .check_copies(flat_tree.members(FlatTree::ROOT), Duration::ZERO, progress)?
+            .first()
+        {
+            Some(&member) => Err(lost(member)),
+            None => Ok(flat_tree),
+        }
+    }
+
+    /// Has all members of the folders `tops` here and checked, and holds them. It reads only the packs of those that are not.
+    pub(crate) fn unpack_for_export(
+        &self,
+        packed: Packed<'_>,
+        tops: &[usize],
+        progress: &dyn Progress,
+    ) -> Result<Vec<Hold>> {
+        let tree = packed.tree;
+        let holds = tops
+            .iter()
+            .map(|&top| self.protect(Id::Tree(tree.blob(top).digest)))
+            .collect::<Result<_>>()?;
+        let members = || tops.iter().flat_map(|&top| tree.members(top));
+        let mut imports = Vec::new();
+        // Until its messages are here a hold covers nothing, so making room may have taken other members.
+        loop {
+            let lacking = self.check_copies(members(), USE_LASTS, &())?;
+            match lacking.first() {
+                None => return Ok(holds),
+                Some(&member) if imports.len() > 2 => return Err(lost(member)),
+                Some(_) => imports.push(self.unpack_members(packed, lacking, progress)?),
+            }
+        }
+    }
+
+    fn unpack_members(
+        &self,
+        Packed { tree, files, read }: Packed<'_>,
+        lacking: Vec<Blob>,
+        progress: &dyn Progress,
+    ) -> Result<Import> {
+        self.check_space(
+            lacking
+                .iter()
+                .fold(0, |sum: u64, it| sum.saturating_add(it.size.next_multiple_of(BLOCK))),
+        )?;
+        progress.expect(lacking.len() as u64);
+        let (import, lacking) =
+            (self.import(None, true)?, Mutex::new(HashSet::<Blob>::from_iter(lacking)));
+        let take = |blob: &Blob| lacking.lock().remove(blob).then(|| progress.advance()).is_some();
+        let folders =
+            Vec::from_iter(tree.span(FlatTree::ROOT).rev().filter(|&it| take(&tree.blob(it))));
+        parallel::for_each(parallel::cores(), folders, |folder| {
+            let Blob { digest, size } = tree.blob(folder);
+            import
+                .add(&mut tree.directory(folder).message(), Some(size), Origin::Part, Some(digest))
+                .map(drop)
+        })?;
+        let ranges = pack::pack_ranges(files, tree.files().map(|file| (file.blob, ())))?;
+        // More than the cores, since each also waits for the disk.
+        parallel::for_each(2 * parallel::cores(), ranges, |range| {
+            let wanted = Vec::from_iter(range.files.iter().map(|(file, ())| take(file)));
+            let (mut unpacked, end) = (
+                Unpacked::new(range.packs, read),
+                wanted.iter().rposition(|&it| it).map_or(0, |last| last + 1),
+            );
+            range.files[..end].iter().zip(wanted).try_for_each(|(&(file, ()), is_wanted)| {
+                match is_wanted {
+                    true => self.unpack_file(&import, &mut unpacked, file, Origin::Part),
+                    false => unpacked.take(file.size, |_| Ok(())),
+                }
+            })
+        })?;
+        import.commit().map(|()| import)
+    }
+
+    /// Protects `blobs` for as long as the temporary root lasts, and gives those that are absent or damaged.
+    pub(crate) fn keep_checked(&self, blobs: &[Blob]) -> Result<(TempRoot, HashSet<Blob>)> {
+        let mut temp_root = self.with_space(0, || self.store.begin_temp_root())?;
+        temp_root.extend(blobs.iter().map(|blob| blob.digest))?;
+        let lacking = self.check_copies(blobs.iter().copied(), Duration::ZERO, &())?;
+        Ok((temp_root, HashSet::from_iter(lacking)))
+    }
+
+    /// Gives those of `members` that are absent or damaged. It hashes the copies that have no mark, and records a use of
+    /// those that were last used over `use_lasts` ago.
+    fn check_copies(
+        &self,
+        members: impl Iterator<Item = Blob>,
+        use_lasts: Duration,
+        progress: &dyn Progress,
+    ) -> Result<Vec<Blob>> {
         let mut members =
-            Vec::from_iter(messages.chain(files).filter(|&blob| blob != Blob::of(&[])));
+            Vec::from_iter(members.filter(|blob| blob.digest != Digest::EMPTY || blob.size > 0));
         members.sort_unstable_by_key(|blob| (blob.digest, blob.size));
         members.dedup();
-        // A removal that has not seen the whole tree held still has its lock.
+        // A removal that has not seen them protected still has its lock.
         let locked = self.store.locks.locked_keys(Domain::Object)?;
         for member in
             members.iter().filter(|it| locked.contains(&LockKey::of(Domain::Object, it.digest)))
         {
             self.store.locks.hold_object(member.digest)?;
         }
-        self.check_copies(&members, progress).map(|()| flat_tree)
-    }
-
-    /// Hashes those of `members` whose copies have no mark.
-    fn check_copies(&self, members: &[Blob], progress: &dyn Progress) -> Result<()> {
-        let mark_of = self.store.marker()?;
+        let (mark_of, now) = (self.store.marker()?, clock::now());
         let mark = |blob: Blob, copy: Option<Meta>| {
-            let copy = copy.filter(|meta| meta.size == blob.size);
-            copy.map(|meta| mark_of(blob.digest, &meta)).ok_or_else(|| lost(blob))
+            copy.filter(|meta| meta.size == blob.size).map(|meta| mark_of(blob.digest, &meta))
         };
         let shards = members.chunk_by(|one, other| one.digest.shard() == other.digest.shard());
         let marks = parallel::map(parallel::cores(), shards, |shard| {
             let digests = Vec::from_iter(shard.iter().map(|blob| blob.digest));
-            self.store.write_uses(&digests, clock::now());
             let copies = self.store.stat_in_shard(&digests)?;
-            shard
-                .iter()
-                .zip(copies)
-                .map(|(&blob, copy)| mark(blob, copy))
-                .collect::<Result<Vec<_>>>()
-        })?;
+            let is_due =
+                |copy: &Meta| !now.duration_since(copy.used).is_ok_and(|age| age < use_lasts);
+            let due =
+                digests.iter().zip(&copies).filter(|(_, copy)| copy.as_ref().is_some_and(is_due));
+            self.store.write_uses(&Vec::from_iter(due.map(|(&digest, _)| digest)), now);
+            Ok(Vec::from_iter(shard.iter().zip(copies).map(|(&blob, copy)| mark(blob, copy))))
+        })?
+        .concat();
         let mut unknown = HashSet::from_iter(marks.iter().flatten().copied());
         self.store.strike_known(&mut unknown)?;
-        if unknown.is_empty() {
-            return Ok(());
-        }
 
         progress.expect(unknown.len() as u64);
-        let marked = members.iter().zip(marks.iter().flatten());
-        let new = parallel::map(
-            parallel::cores(),
-            marked.filter(|it| unknown.contains(it.1)),
-            |(&blob, _)| {
-                let copy = self.store.open_valid(blob.digest, Verify::Always)?;
+        let doubtful = members
+            .iter()
+            .zip(&marks)
+            .filter(|(_, mark)| mark.is_none_or(|it| unknown.contains(&it)));
+        let checked =
+            parallel::map(parallel::cores(), Vec::from_iter(doubtful), |(&blob, found)| {
+                let copy = found
+                    .map(|_| self.store.open_valid(blob.digest, Verify::Always))
+                    .transpose()?
+                    .flatten();
                 progress.advance();
-                Ok(mark(blob, copy.map(|copy| copy.meta)))
-            },
-        )?;
-        let new = new.into_iter().collect::<Result<Vec<_>>>()?;
+                Ok((blob, mark(blob, copy.map(|copy| copy.meta))))
+            })?;
+        let new = Vec::from_iter(checked.iter().filter_map(|&(_, mark)| mark));
         let kept =
-            Vec::from_iter(marks.into_iter().flatten().filter(|mark| !unknown.contains(mark)));
-        if let Err(error) = self.store.record_marks(&new, &kept) {
+            || Vec::from_iter(marks.into_iter().flatten().filter(|mark| !unknown.contains(mark)));
+        if !new.is_empty()
+            && let Err(error) = self.store.record_marks(&new, &kept())
+        {
             log::warn!("the next mount will hash these files again: {error}");
         }
-        Ok(())
+        Ok(checked.into_iter().filter(|(_, mark)| mark.is_none()).map(|(blob, _)| blob).collect())
     }
 
     /// Up to `len` bytes from the start of a member.

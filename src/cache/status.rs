@@ -48,6 +48,7 @@ pub(crate) struct Status {
     pub removed: BTreeMap<String, u64>,
     pub worker_crashes: u64,
     pub mounts: Vec<MountInfo>,
+    pub volumes: Vec<Volume>,
     pub servers: Vec<ServerInfo>,
     pub spaces: BTreeMap<String, SpaceCounts>,
     pub holders: Vec<Holder>,
@@ -57,6 +58,14 @@ pub(crate) struct Status {
     pub upload_queue: u64,
     pub failed_uploads: u64,
     pub remote: Option<RemoteHealth>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Volume {
+    pub path: String,
+    pub tree: Option<Id>,
+    /// Only root can tell.
+    pub changed_bytes: Option<u64>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -92,6 +101,7 @@ impl Status {
         self.pins.retain(|pin| caller.sees(pin.uid));
         self.holders.retain(|holder| caller.sees(holder.uid()));
         self.mounts.iter_mut().for_each(|mount| mount.tree = None);
+        self.volumes.iter_mut().for_each(|volume| volume.tree = None);
         let outages = self.mounts.iter_mut().filter_map(|mount| mount.remote_outage.as_mut());
         let errors = self.remote.iter_mut().filter_map(|remote| remote.error.as_mut());
         outages
@@ -193,9 +203,18 @@ impl Cache {
                 .into(),
             worker_crashes: store.counter(Counter::WorkerCrashes),
             remote: self.remote_health(&mounts),
+            volumes: kernel_mounts
+                .iter()
+                .filter(|it| it.is_volume)
+                .map(|it| Volume {
+                    path: it.path.clone(),
+                    tree: Some(Id::Tree(it.root)),
+                    changed_bytes: store.size_of_volume(&it.name),
+                })
+                .collect(),
             mounts: mounts
                 .into_iter()
-                .chain(kernel_mounts.into_iter().map(MountInfo::from))
+                .chain(kernel_mounts.into_iter().filter(|it| !it.is_volume).map(MountInfo::from))
                 .collect(),
             servers: store.servers()?,
             spaces: store.space_counts(),

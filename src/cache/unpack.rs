@@ -359,7 +359,7 @@ impl Cache {
         if is_done()? { Ok(()) } else { unpack() }
     }
 
-    fn unpack_file(
+    pub(super) fn unpack_file(
         &self,
         import: &Import,
         unpacked: &mut Unpacked<'_>,

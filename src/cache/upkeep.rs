@@ -37,6 +37,7 @@ pub(crate) struct Upkeep {
     sweep: PeriodicTask,
     share: PeriodicTask,
     memory: PeriodicTask,
+    volumes: PeriodicTask,
     areas_recounted: usize,
     /// Set while trimming or uploading fails, to pace the next try.
     retry_at: Option<Instant>,
@@ -76,6 +77,7 @@ impl Upkeep {
         };
         self.sweep.run_if_due(period, "sweeping", || collector.sweep());
         self.share.run_if_due(SECOND / 4, "evicting", || collector.leave_half(SECOND));
+        self.volumes.run_if_due(5 * SECOND, "clearing volumes", || store.sweep_volumes().map(drop));
         self.memory.run_if_due(10 * SECOND, "freeing memory", || collector.forget_idle());
     }
 
@@ -152,6 +154,7 @@ impl Cache {
     /// The upkeep of a command that is about to exit, since no mount may be running.
     pub(crate) fn settle(&self) -> Result<()> {
         self.refresh_names();
+        self.store.sweep_volumes()?;
         if self.store.config().max_size.is_some() {
             self.store.trim_events();
             self.store.audit_all()?;

@@ -10,8 +10,10 @@ use clap::builder::{OsStringValueParser, TypedValueParser, ValueParser, ValuePar
 use clap::{Args, Parser, Subcommand, ValueEnum};
 
 use super::locator::Locator;
+use super::owner::parse_owner;
 use crate::id::Name;
 use crate::names::{SaveKey, Space};
+use crate::tree::Owner;
 use crate::units::{parse_size, parse_time};
 
 const AFTER_HELP: &str = "\
@@ -60,12 +62,15 @@ pub(super) enum Command {
     /// by-digest/.
     Mount(Mount),
 
-    /// Unmount, and wait until the daemon has left
+    /// Unmount, and wait until the daemon has left; or discard a volume
     #[command(visible_alias = "umount")]
     Unmount {
         /// The mount point
         #[arg(value_name = "MNT")]
         mount_point: PathBuf,
+        /// Discard each volume at or below MNT, if there are any
+        #[arg(long)]
+        all: bool,
     },
 
     /// Hand a mount over to a new build of this program, with all files open
@@ -314,8 +319,8 @@ pub(super) struct Mount {
     #[arg(long, value_name = "ID", conflicts_with = "bazel")]
     pub tree: Option<Locator>,
     /// Show the tree's entries as this user's and writable by them, for an overlay: NAME, UID or UID:GID
-    #[arg(long, value_name = "USER", requires = "tree")]
-    pub owner: Option<String>,
+    #[arg(long, value_name = "USER", requires = "tree", value_parser = parse_owner)]
+    pub owner: Option<Owner>,
     /// Let the kernel serve the tree, with no daemon, once all its files have been hashed since boot; needs root and Linux 6.5
     #[arg(long, requires = "tree", conflicts_with = "metrics_listen")]
     pub kernel: bool,
@@ -465,6 +470,12 @@ pub(super) struct Restoring {
     /// Delete nothing: add to every path, and replace files that git does not track
     #[arg(long)]
     pub merge: bool,
+    /// Mount each output directory as a writable volume, in place of copying it; needs root and Linux 6.5
+    #[arg(long, conflicts_with = "check")]
+    pub mount: bool,
+    /// Give the files to this user, who also runs the command of `cached`: NAME, UID or UID:GID [default: the directory's owner]
+    #[arg(long, value_name = "USER", requires = "mount", value_parser = parse_owner)]
+    pub owner: Option<Owner>,
 }
 
 #[derive(Args)]

@@ -15,6 +15,7 @@ use super::job::{Job, Key};
 use super::restore::Taken;
 use super::save::save_as;
 use super::search::Search;
+use super::volumes::Overlays;
 use super::{Globals, YES, complain, output};
 use crate::cache::JobContext;
 use crate::cache::requests::LockKey;
@@ -23,6 +24,7 @@ use crate::files::save::{Exclusions, Restore, read_manifest};
 use crate::names::SaveKey;
 use crate::pack::{Input, Manifest};
 use crate::store::IfAbsent;
+use crate::tree::Owner;
 use crate::{clock, failpoint};
 
 /// For another job that is making the same key.
@@ -46,7 +48,9 @@ pub(super) fn cached(globals: &Globals, arguments: &Cached) -> Result<u8> {
     let job = Job::new(globals, subject, access.as_ref())?;
     // Before the command, which may change the files that the key is made from.
     let key = job.key(Some((command, &exclusions)))?;
-    let (restore, mut claim) = (restoring.of(&job, &key, false), None);
+    let overlays =
+        restoring.mount.then(|| Overlays::for_mounting(globals, access.as_ref())).flatten();
+    let (restore, mut claim) = (restoring.of(&job, &key, false, overlays.as_ref()), None);
     restore.clean_up()?;
     // The access ends here, and with it the holds on what was restored.
     let taken = access.filter(|_| !arguments.refresh).map_or(Ok(Taken::default()), |access| {
@@ -70,13 +74,15 @@ pub(super) fn cached(globals: &Globals, arguments: &Cached) -> Result<u8> {
     if !is_hit {
         let emptied = restore.empty(&exclusions, &taken.restored, !taken.exact);
         let emptied = emptied.context("cannot empty the paths for the command")?;
-        let ended = run(command);
+        restore.mount_empty();
+        let ended = run(command, restoring.owner);
         let save = || {
             (key.tracked
                 .check_unchanged(&job.index)
                 .and_then(|()| restore.check_made(&exclusions, &emptied)))
             .with_context(|| format!("not saving {:?}", key.plain.as_str()))?;
             save_as(
+                globals,
                 &Access::open(globals, IfAbsent::Create)?.give_up_soon(),
                 &job,
                 &key,
@@ -209,8 +215,8 @@ fn explain(key: &Key, newest: Option<Manifest>) -> String {
 }
 
 /// One that cannot start has the exit code that a shell gives.
-fn run(command: &[OsString]) -> Ended {
-    child::run(command).unwrap_or_else(|error| {
+fn run(command: &[OsString], user: Option<Owner>) -> Ended {
+    child::run(command, user).unwrap_or_else(|error| {
         complain(&error);
         let is_absent = error.downcast_ref().map(io::Error::kind) == Some(io::ErrorKind::NotFound);
         Ended { code: if is_absent { 127 } else { 126 }, was_signalled: false }

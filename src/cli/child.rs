@@ -13,7 +13,9 @@ use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM};
 use signal_hook::flag;
 use signal_hook::iterator::Signals;
 
+use super::owner::run_as;
 use crate::daemon::is_ignored;
+use crate::tree::Owner;
 
 pub(super) struct Ended {
     /// As a shell gives it.
@@ -23,7 +25,7 @@ pub(super) struct Ended {
 }
 
 /// While it runs, a signal goes to it, and this process stays.
-pub(super) fn run(command: &[OsString]) -> Result<Ended> {
+pub(super) fn run(command: &[OsString], user: Option<Owner>) -> Result<Ended> {
     let (program, arguments) = command.split_first().context("give a command after --")?;
     let passed_on = [SIGTERM, SIGHUP, SIGINT, SIGQUIT].into_iter().filter(|&it| !is_ignored(it));
     let has_ended = Arc::new(AtomicBool::new(false));
@@ -31,10 +33,12 @@ pub(super) fn run(command: &[OsString]) -> Result<Ended> {
         flag::register_conditional_default(signal, has_ended.clone())?;
     }
     let mut signals = Signals::new(passed_on.chain([SIGCHLD]))?;
-    let mut child = Command::new(program)
-        .args(arguments)
-        .spawn()
-        .with_context(|| format!("cannot run {program:?}"))?;
+    let mut command = Command::new(program);
+    user.filter(|_| rustix::process::geteuid().is_root())
+        .map(|user| run_as(&mut command, user))
+        .transpose()?;
+    let mut child =
+        command.args(arguments).spawn().with_context(|| format!("cannot run {program:?}"))?;
     let mut was_signalled = false;
     let status = loop {
         if let Some(status) = child.try_wait()? {

@@ -40,7 +40,7 @@ pub(super) fn hold(globals: &Globals, ids: &[Locator], command: &[OsString]) -> 
         keep(&globals, access, &held, &ended);
         drop(keeping);
     })?;
-    let code = child::run(command).map(|ended| ended.code);
+    let code = child::run(command, None).map(|ended| ended.code);
     drop(running);
     let _ = kept.recv_timeout(LAST_CHECK);
     code

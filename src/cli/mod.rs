@@ -20,6 +20,7 @@ mod mount;
 mod names;
 mod objects;
 mod output;
+mod owner;
 mod put;
 mod reasons;
 mod resolve;
@@ -28,6 +29,7 @@ mod save;
 mod scope;
 mod search;
 mod status;
+mod volumes;
 
 use std::io;
 use std::path::PathBuf;
@@ -170,7 +172,7 @@ fn run(Cli { store, json, scope, command }: Cli) -> Result<u8> {
     };
     match command {
         Command::Mount(arguments) => mount::mount(globals, arguments),
-        Command::Unmount { mount_point } => mount::unmount(&mount_point),
+        Command::Unmount { mount_point, all } => volumes::unmount(&mount_point, all),
         Command::Reload { mount_point, credentials } => {
             Ok(daemon::reload(&mount_point, credentials).map(|()| YES)?)
         }

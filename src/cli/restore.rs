@@ -11,6 +11,7 @@ use super::args::{Restoring, Subject};
 use super::job::{Job, Key, print_save};
 use super::output::{self, Bar};
 use super::search::Search;
+use super::volumes::Overlays;
 use super::{Globals, NO, YES};
 use crate::cache::requests::{CountRestore, FreeDisk, HoldPart};
 use crate::digest::Blob;
@@ -42,7 +43,10 @@ pub(super) fn restore(
     let access = Access::if_present(globals)?;
     let job = Job::new(globals, subject, access.as_ref())?;
     let key = job.key(None)?;
-    let (restore, key) = (restoring.of(&job, &key, !subject.sources.is_empty()), &key.plain);
+    let overlays =
+        restoring.mount.then(|| Overlays::for_mounting(globals, access.as_ref())).flatten();
+    let (restore, key) =
+        (restoring.of(&job, &key, !subject.sources.is_empty(), overlays.as_ref()), &key.plain);
     let take = || {
         if !restoring.check {
             restore.clean_up()?;
@@ -53,6 +57,9 @@ pub(super) fn restore(
         restoring.conclude(&job, search, taken)
     };
     let taken = take().with_context(|| format!("cannot restore {:?}", key.as_str()))?;
+    if taken.id.is_none() {
+        restore.mount_empty();
+    }
     match (taken.id, &taken.key) {
         _ if globals.json => output::print_json(&taken)?,
         (Some(id), Some(key)) => print_save(id, key)?,
@@ -66,7 +73,13 @@ pub(super) fn restore(
 }
 
 impl Restoring {
-    pub fn of<'a>(&self, job: &'a Job<'_>, key: &'a Key, relocates: bool) -> Restore<'a> {
+    pub fn of<'a>(
+        &self,
+        job: &'a Job<'_>,
+        key: &'a Key,
+        relocates: bool,
+        overlays: Option<&'a Overlays>,
+    ) -> Restore<'a> {
         let policy = match (self.exact, self.merge) {
             (true, _) => Policy::All,
             (_, true) => Policy::None,
@@ -79,6 +92,11 @@ impl Restoring {
             relocates,
             inputs: &key.inputs,
             is_partial: false.into(),
+            volumes: overlays.map(|it| it as _),
+            owner: self
+                .owner
+                .filter(|_| rustix::process::geteuid().is_root())
+                .map(|it| (it.uid, it.gid)),
         }
     }
 

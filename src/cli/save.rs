@@ -8,6 +8,7 @@ use super::args::{Saving, Subject};
 use super::job::{Job, Key, print_save};
 use super::output::{self, Bar};
 use super::search::Search;
+use super::volumes::Overlays;
 use super::{Globals, YES};
 use crate::cache::Lookup;
 use crate::cache::requests::{CheckSpace, FindSaves, MaySave, SendSave, SetSave};
@@ -36,12 +37,13 @@ pub(super) fn save(globals: &Globals, subject: &Subject, saving: &Saving) -> Res
         Access::open(globals, IfAbsent::Create)?.give_up_soon(),
     );
     let job = Job::new(globals, subject, Some(&access))?;
-    let saved = save_as(&access, &job, &job.key(None)?, saving, &exclusions)?;
+    let saved = save_as(globals, &access, &job, &job.key(None)?, saving, &exclusions)?;
     if globals.json { output::print_json(&saved) } else { print_save(saved.id, &saved.key) }?;
     Ok(YES)
 }
 
 pub(super) fn save_as(
+    globals: &Globals,
     access: &Access,
     job: &Job<'_>,
     Key { plain, bound, inputs, .. }: &Key,
@@ -61,7 +63,7 @@ pub(super) fn save_as(
                 return Err(err!(Conflict, "the key has a save already").into());
             }
         }
-        let import = access.import(true)?;
+        let (import, overlays) = (access.import(true)?, Overlays::open(globals, Some(access)).ok());
         let capture = Capture {
             sink: &*import,
             source: access.source(),
@@ -74,6 +76,7 @@ pub(super) fn save_as(
             exclusions,
             index: &job.index,
             earlier: &similar_saves(access, job, plain)?,
+            volumes: overlays.as_ref().map(|it| it as _),
             progress: &Bar::new("saving"),
         };
         let Captured { digest, manifest } =

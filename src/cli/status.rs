@@ -98,6 +98,13 @@ fn print_status(status: &Status) -> io::Result<()> {
             ),
         )?;
     }
+    for volume in &status.volumes {
+        let tree = volume.tree.map_or(String::new(), |tree| format!(", {tree}"));
+        let changes = volume
+            .changed_bytes
+            .map_or(String::new(), |bytes| format!(", {} of changes", size(bytes)));
+        row("volume", format!("{:?}{tree}{changes}", volume.path))?;
+    }
     if let crashes @ 1.. = status.worker_crashes {
         row("crashes", format!("{crashes}; the mounts' logs say how their workers died"))?;
     }

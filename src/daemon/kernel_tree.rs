@@ -4,10 +4,14 @@ use super::{MountOptions, mount_point};
 use crate::cache::Cache;
 use crate::digest::Digest;
 use crate::erofs::{Detached, Settings};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::failpoint;
 use crate::progress::Progress;
 use crate::tree::Owner;
+
+pub(crate) fn without_kernel(error: Error) -> Error {
+    error.cure("the mount works without --kernel")
+}
 
 pub(crate) fn mount_in_kernel(
     cache: &Cache,
@@ -22,14 +26,11 @@ pub(crate) fn mount_in_kernel(
         store.path().to_string_lossy().into(),
         options.fs.owner.unwrap_or(Owner::read_only(store.owner())),
     );
-    let settings = Settings {
-        source,
-        no_exec: options.no_exec,
-        allow_other: options.allow_other,
-        labels: options.labels,
-    };
+    let settings =
+        Settings { source, no_exec: options.no_exec, volume: None, labels: options.labels };
     mount_point::occupy(path, || {
-        let mount = Detached::of(cache, &export, owner, path, &settings)?;
+        let mount = Detached::of(cache, &export, (owner, options.allow_other), &settings)
+            .map_err(without_kernel)?;
         failpoint::reach("overlay-made");
         mount.attach(path)
     })

@@ -26,10 +26,10 @@ mod supervisor;
 mod worker;
 
 pub(crate) use detach::detach;
-pub(crate) use kernel_tree::mount_in_kernel;
+pub(crate) use kernel_tree::{mount_in_kernel, without_kernel};
 pub(crate) use listeners::Addresses;
 pub(crate) use mount_point::unmount;
-pub(crate) use mount_table::{TableEntry, mount_at};
+pub(crate) use mount_table::{TableEntry, mount_at, require_mount, volumes_below};
 pub(crate) use reload::reload;
 pub(crate) use server::serve_http;
 pub(crate) use signals::is_ignored;

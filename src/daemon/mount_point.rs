@@ -6,14 +6,16 @@
 
 use std::fs::{self, File, TryLockError};
 use std::io;
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
 
+use rustix::fs::{CWD, Mode, OFlags, ResolveFlags, openat2};
 use rustix::io::Errno;
 use rustix::mount::UnmountFlags;
 
-use super::mount_table::{TableEntry, mount_at, mount_at_resolved, require_mount, resolve};
+use super::mount_table::{TableEntry, mount_at, mount_at_resolved, resolve};
 use crate::backoff::Backoff;
 use crate::error::{Context, Error, Result, err};
 use crate::store::LOCK_TIMEOUT;
@@ -114,8 +116,7 @@ pub(super) fn explain(cause: io::Error, mount_point: &Path) -> Error {
 }
 
 /// Unmounts, and returns once the daemon has left.
-pub(crate) fn unmount(path: &Path) -> Result<()> {
-    let mount = require_mount(path)?;
+pub(crate) fn unmount(mount: &TableEntry) -> Result<()> {
     let path = &mount.mount_point;
     // The kernel may still be telling the daemon of files that were just closed.
     let mut backoff = Backoff::new(Duration::from_millis(200));
@@ -125,7 +126,7 @@ pub(crate) fn unmount(path: &Path) -> Result<()> {
             outcome => break outcome?,
         }
     }
-    let Ok(covered) = File::open(path) else { return Ok(()) };
+    let Some(Ok(covered)) = mount.has_daemon.then(|| File::open(path)) else { return Ok(()) };
     let mut backoff = Backoff::new(LOCK_TIMEOUT);
     while let Err(TryLockError::WouldBlock) = covered.try_lock() {
         if !backoff.wait() {
@@ -142,7 +143,21 @@ pub(crate) fn unmount(path: &Path) -> Result<()> {
 fn detach(path: &Path, flags: UnmountFlags) -> Result<()> {
     let busy =
         || err!(Busy, "{path:?} is busy; close what is open in it, and leave its directories");
-    match rustix::mount::unmount(path, flags) {
+    // By its directory's descriptor, so that a symlink which a job swaps into the path leads to no other mount.
+    let (parent, name) = (path.parent().unwrap_or(path), path.file_name().unwrap_or_default());
+    let unmount = |parent: OwnedFd| {
+        let path = Path::new("/proc/self/fd").join(parent.as_raw_fd().to_string()).join(name);
+        rustix::mount::unmount(path, flags | UnmountFlags::NOFOLLOW)
+    };
+    match openat2(
+        CWD,
+        parent,
+        OFlags::PATH | OFlags::CLOEXEC,
+        Mode::empty(),
+        ResolveFlags::NO_SYMLINKS,
+    )
+    .and_then(unmount)
+    {
         Err(Errno::PERM) => {}
         Err(Errno::BUSY) => return Err(busy()),
         outcome => return outcome.cannot(|| format!("unmount {path:?}")),

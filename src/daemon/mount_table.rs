@@ -20,6 +20,7 @@ pub(crate) struct TableEntry {
     /// The uid of its daemon.
     pub mounted_by: Option<u32>,
     pub has_daemon: bool,
+    pub is_volume: bool,
 }
 
 impl TableEntry {
@@ -55,7 +56,7 @@ pub(crate) fn mount_at(path: &Path) -> Result<Option<TableEntry>> {
 }
 
 /// As [`mount_at`], for a command that needs one.
-pub(super) fn require_mount(path: &Path) -> Result<TableEntry> {
+pub(crate) fn require_mount(path: &Path) -> Result<TableEntry> {
     mount_at(path)?.ok_or_else(|| {
         err!(Invalid, "{path:?} is not mounted by digestfs; `digestfs status` lists the mounts")
     })
@@ -63,26 +64,38 @@ pub(super) fn require_mount(path: &Path) -> Result<TableEntry> {
 
 /// As [`mount_at`], for a path without symlinks, which is not looked at.
 pub(super) fn mount_at_resolved(path: &Path) -> Result<Option<TableEntry>> {
+    Ok(rows()?.into_iter().find(|(point, _)| point == path).and_then(|(_, entry)| entry))
+}
+
+/// Those at and below `path`, each before the one that it lies in or on.
+pub(crate) fn volumes_below(path: &Path) -> Result<Vec<TableEntry>> {
+    let path = resolve(path)?;
+    Ok(rows()?
+        .into_iter()
+        .filter_map(|(point, entry)| entry.filter(|it| it.is_volume && point.starts_with(&path)))
+        .collect())
+}
+
+/// Each mount point, the latest first, with its entry if it is digestfs's.
+fn rows() -> Result<Vec<(PathBuf, Option<TableEntry>)>> {
     let table = fs::read("/proc/self/mountinfo").cannot(|| "read the mount table in /proc")?;
-    let rows = table
-        .split(|&byte| byte == b'\n')
-        .map(|line| Vec::from_iter(line.split(|&byte| byte == b' ').map(unescape)));
-    let topmost = rows.rev().find(|fields| fields.get(4).is_some_and(|point| point == path));
-    Ok(match topmost.as_deref() {
-        Some([_, _, device, .., kind, store, options])
-            if kind == FILESYSTEM_TYPE || is_kernel_tree(kind, options) =>
-        {
-            Some(TableEntry {
-                mount_point: path.into(),
+    let row = |line: &[u8]| {
+        let fields = Vec::from_iter(line.split(|&byte| byte == b' ').map(unescape));
+        let [_, _, device, _, point, .., kind, store, options] = &fields[..] else { return None };
+        let text = options.to_string_lossy();
+        let option = |name| text.split(',').find_map(|option| option.strip_prefix(name));
+        let entry =
+            (kind == FILESYSTEM_TYPE || is_kernel_tree(kind, options)).then(|| TableEntry {
+                mount_point: point.into(),
                 store: store.into(),
                 device: device.clone(),
                 has_daemon: kind == FILESYSTEM_TYPE,
-                mounted_by: (options.to_string_lossy().split(','))
-                    .find_map(|option| option.strip_prefix("user_id=")?.parse().ok()),
-            })
-        }
-        _ => None,
-    })
+                is_volume: option("upperdir=").is_some(),
+                mounted_by: option("user_id=").and_then(|uid| uid.parse().ok()),
+            });
+        Some((point.into(), entry))
+    };
+    Ok(table.rsplit(|&byte| byte == b'\n').filter_map(row).collect())
 }
 
 fn is_kernel_tree(kind: &OsStr, options: &OsStr) -> bool {

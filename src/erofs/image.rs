@@ -3,9 +3,8 @@
 use std::io;
 
 use super::format::{self, Attributes, Child, Image};
-use crate::digest::Digest;
 use crate::store::path_in_shard;
-use crate::tree::{FlatTree, Kind, Owner, Properties};
+use crate::tree::{FlatTree, Kind, Properties};
 
 /// The tree itself. The name shows in the mount table, and tells this overlay from others.
 pub(crate) const TREE_LAYER: &str = "digestfs-tree";
@@ -13,20 +12,25 @@ pub(crate) const TREE_LAYER: &str = "digestfs-tree";
 /// missing object is an error. As a miss, it would send a compiler on along its search path.
 pub(super) const GAP_LAYER: &str = "gaps";
 
-pub(super) fn write(
-    image: Image,
-    flat_tree: &FlatTree,
-    root: Digest,
-    (owner, allow_other): (Owner, bool),
-) -> io::Result<()> {
-    let mut writer = Writer { image, flat_tree, root, owner, allow_other };
+#[derive(Clone, Copy)]
+pub(super) enum Shape {
+    File { executable: bool },
+    Directory,
+    Symlink,
+}
+
+/// Gives the attributes of an entry that has recorded these properties.
+pub(super) type Show<'a> = &'a dyn Fn(Properties, Shape) -> Attributes;
+
+pub(super) fn write(image: Image, flat_tree: &FlatTree, show: Show<'_>) -> io::Result<()> {
+    let mut writer = Writer { image, flat_tree, show };
     let top = writer.image.place_directory([TREE_LAYER, GAP_LAYER].into_iter())?;
     let tree = writer.add_folder(
         FlatTree::ROOT,
         top.inode,
         flat_tree.directory(FlatTree::ROOT).properties,
     )?;
-    let plain = writer.attributes(0o555, Properties::default());
+    let plain = show(Properties::default(), Shape::Directory);
 
     let shards = Vec::from_iter((0..=u8::MAX).map(|shard| format!("{shard:02x}")));
     let mut image = writer.image;
@@ -49,29 +53,13 @@ pub(super) fn write(
 struct Writer<'a> {
     image: Image<'a>,
     flat_tree: &'a FlatTree,
-    root: Digest,
-    owner: Owner,
-    allow_other: bool,
+    show: Show<'a>,
 }
 
 impl Writer<'_> {
-    /// The kernel admits every user to such a mount, so only the modes can keep a file from them.
-    fn mode(&self, recorded: Properties, opened_up: u16) -> u16 {
-        if self.allow_other { opened_up } else { self.owner.own_mode(recorded, opened_up) }
-    }
-
-    fn attributes(&self, mode: u16, recorded: Properties) -> Attributes {
-        Attributes {
-            mode,
-            uid: self.owner.uid,
-            gid: self.owner.gid,
-            time: recorded.shown_time(self.root),
-        }
-    }
-
     /// A flattened tree is of bounded depth.
     fn add_folder(&mut self, folder: usize, parent: u64, recorded: Properties) -> io::Result<u64> {
-        let (flat_tree, owner) = (self.flat_tree, self.owner);
+        let (flat_tree, show) = (self.flat_tree, self.show);
         let directory = flat_tree.directory(folder);
         let entries = Vec::from_iter(directory.entries());
         let place = self.image.place_directory(entries.iter().map(|entry| &*entry.name))?;
@@ -81,16 +69,13 @@ impl Writer<'_> {
                 &Kind::File { blob, executable } => {
                     let redirect = format!("/{}", path_in_shard(blob.digest));
                     let pointer = [("overlay.metacopy", ""), ("overlay.redirect", &redirect)];
-                    let attributes = self.attributes(
-                        self.mode(entry.properties, owner.file_mode(entry.properties, executable)),
-                        entry.properties,
-                    );
+                    let attributes = show(entry.properties, Shape::File { executable });
                     let pointer = if blob.size == 0 { &[][..] } else { &pointer };
                     (format::Kind::File, self.image.add_file(attributes, blob.size, pointer)?)
                 }
                 Kind::Symlink(target) => (
                     format::Kind::Symlink,
-                    self.image.add_symlink(self.attributes(0o777, entry.properties), target)?,
+                    self.image.add_symlink(show(entry.properties, Shape::Symlink), target)?,
                 ),
                 Kind::Directory(_) => {
                     let below = subfolders.next().ok_or(io::ErrorKind::InvalidData)?;
@@ -105,8 +90,7 @@ impl Writer<'_> {
             };
             children.push(Child { name: &entry.name, kind, inode });
         }
-        let attributes =
-            self.attributes(self.mode(recorded, owner.directory_mode(recorded)), recorded);
+        let attributes = show(recorded, Shape::Directory);
         self.image.fill_directory(&place, attributes, parent, children).map(|()| place.inode)
     }
 }

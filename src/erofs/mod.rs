@@ -7,6 +7,7 @@ mod format;
 mod image;
 mod loop_device;
 mod mounting;
+mod volume;
 
 use std::fs::File;
 use std::io::{self, Read};
@@ -18,40 +19,57 @@ use rustix::mount::{MoveMountFlags, move_mount};
 
 pub(crate) use image::TREE_LAYER;
 pub(crate) use mounting::{Settings, check_support};
+pub(crate) use volume::Mounter;
 
-use format::Image;
+use format::{Attributes, Image};
+use image::{Shape, Show};
 
 use crate::cache::{Cache, Export};
 use crate::error::{Context, Result, err};
 use crate::failpoint;
-use crate::tree::{FlatTree, Owner};
+use crate::tree::{FlatTree, Owner, Properties};
 
 /// A mount that is in no namespace yet. Dropping it ends it.
 pub(crate) struct Detached(OwnedFd);
 
 impl Detached {
-    /// `mount_point` must be a directory, but is not changed.
+    /// With `allow_other`, all users may read what the tree's own modes keep from them. Nothing else could: the kernel
+    /// admits every user to such a mount.
     pub fn of(
         cache: &Cache,
         export: &Export,
-        owner: Owner,
-        mount_point: &Path,
+        (owner, allow_other): (Owner, bool),
+        settings: &Settings,
+    ) -> Result<Self> {
+        let root = export.flat_tree.blob(FlatTree::ROOT).digest;
+        let show = |recorded: Properties, shape| {
+            let mode = |opened_up| {
+                if allow_other { opened_up } else { owner.own_mode(recorded, opened_up) }
+            };
+            let mode = match shape {
+                Shape::File { executable } => mode(owner.file_mode(recorded, executable)),
+                Shape::Directory => mode(owner.directory_mode(recorded)),
+                Shape::Symlink => 0o777,
+            };
+            Attributes { mode, uid: owner.uid, gid: owner.gid, time: recorded.shown_time(root) }
+        };
+        Self::showing(cache, export, &show, settings)
+    }
+
+    fn showing(
+        cache: &Cache,
+        export: &Export,
+        show: Show<'_>,
         settings: &Settings,
     ) -> Result<Self> {
         let (file, room) = cache.private_file()?;
-        image::write(
-            Image::new(&file, room),
-            &export.flat_tree,
-            export.root,
-            (owner, settings.allow_other),
-        )
-        .cannot(|| format!("write the tree's image in {:?}", cache.store.root.path()))?;
+        image::write(Image::new(&file, room), &export.flat_tree, show)
+            .cannot(|| format!("write the tree's image in {:?}", cache.store.root.path()))?;
         failpoint::reach("image-written");
         let layers = mounting::make(
             &file,
             &export.mount_root,
             cache.store.objects_dir()?.as_fd(),
-            mount_point,
             settings,
         )?;
         let mount = Self(layers);
@@ -74,14 +92,10 @@ impl Detached {
             let read = opened
                 .map_err(io::Error::from)
                 .and_then(|it| File::from(it).take(HEAD as u64).read_to_end(&mut found));
-            read.cannot(|| format!("read {path:?} through overlayfs"))
-                .map_err(mounting::without_kernel)?;
+            read.cannot(|| format!("read {path:?} through overlayfs"))?;
             return match found == expected {
                 true => Ok(()),
-                false => Err(mounting::without_kernel(err!(
-                    Io,
-                    "overlayfs gives wrong bytes for {path:?}"
-                ))),
+                false => Err(err!(Io, "overlayfs gives wrong bytes for {path:?}")),
             };
         }
         Ok(())

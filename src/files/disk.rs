@@ -41,13 +41,15 @@ pub(super) struct Stat {
     pub gid: u32,
     pub links: u32,
     pub is_mount_point: bool,
+    /// Whether `changed` can be believed. An image, and so a volume, only repeats the modification time there.
+    pub has_change_time: bool,
 }
 
 impl Stat {
     /// Of `name` itself, or with an empty name, of `fd`.
     pub fn at(fd: impl AsFd, name: &OsStr) -> Result<Self, Errno> {
         let flags = AtFlags::SYMLINK_NOFOLLOW | AtFlags::EMPTY_PATH | AtFlags::NO_AUTOMOUNT;
-        let found = sys::statx(fd, name, flags, StatxFlags::BASIC_STATS)?;
+        let found = sys::statx(fd, name, flags, StatxFlags::BASIC_STATS | StatxFlags::BTIME)?;
         let time = |time: sys::StatxTimestamp| Time::new(time.tv_sec, time.tv_nsec);
         Ok(Self {
             version: Version {
@@ -62,6 +64,8 @@ impl Stat {
             gid: found.stx_gid,
             links: found.stx_nlink,
             is_mount_point: found.stx_attributes.contains(StatxAttributes::MOUNT_ROOT),
+            has_change_time: found.stx_mask & StatxFlags::BTIME.bits() != 0
+                || time(found.stx_ctime) != time(found.stx_mtime),
         })
     }
 
@@ -126,6 +130,13 @@ pub(super) fn open_file(path: &Path) -> Result<(File, Stat)> {
         true => Ok((fd.into(), stat)),
         false => Err(Errno::NOENT).cannot(|| "read it, since it is no longer a file"),
     }
+}
+
+/// Its target and its owner, both of one and the same symlink.
+pub(super) fn read_symlink(path: &Path) -> Option<(OsString, u32)> {
+    let fd = path.is_symlink().then(|| open(path, OFlags::PATH).ok())??;
+    let Found { stat, target, .. } = look_at(&fd, "".as_ref()).ok()?;
+    Some((target?, stat.uid))
 }
 
 /// In the order of their names.

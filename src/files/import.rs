@@ -130,7 +130,8 @@ fn import_directory(
     let real = root.canonicalize().cannot(|| format!("find {root:?}"))?;
     let stat = Stat::of_open(File::open(&real).cannot(|| format!("list {root:?}"))?)?;
     let tree_builder = Scan::strict(preserve).directory((&real, &stat), 0, &|_| false)?;
-    let files = Vec::from_iter(tree_builder.unread().into_iter().map(|(_, file)| file));
+    let files =
+        Vec::from_iter(tree_builder.files().into_iter().filter_map(|(_, file)| file.unread()));
     // About what they take in a store, if no two are the same.
     let blocks = files.iter().map(|file| file.stat.version.size.next_multiple_of(BLOCK));
     let disk = blocks.fold(0, u64::saturating_add);

@@ -122,7 +122,7 @@ pub(super) fn skip_if_gone<T>(path: &Path, outcome: Result<T>) -> Result<Option<
     Ok(found)
 }
 
-fn text(raw: OsString, what: &str, path: &Path) -> Result<Box<str>> {
+pub(super) fn text(raw: OsString, what: &str, path: &Path) -> Result<Box<str>> {
     raw.into_string().map(String::into_boxed_str).map_err(|_| {
         err!(Invalid, "the {what} of {path:?} is not UTF-8, which a tree requires; change it")
     })

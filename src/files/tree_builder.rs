@@ -42,27 +42,45 @@ impl Unread {
     }
 }
 
+#[derive(Clone, Copy)]
+pub(super) enum Member<'a> {
+    Unread(&'a Unread),
+    /// Its bytes are an object's.
+    Stored(&'a Blob, &'a Properties),
+}
+
+impl<'a> Member<'a> {
+    pub fn unread(self) -> Option<&'a Unread> {
+        if let Self::Unread(file) = self { Some(file) } else { None }
+    }
+}
+
 pub(super) fn file_kind(blob: Blob, mode: u32) -> Kind {
     Kind::File { blob, executable: mode & 0o100 != 0 }
 }
 
 impl TreeBuilder {
-    /// The files on disk, in the order of a flattened tree. Each comes with a hash of its place, which leaves out
+    /// The files, in the order of a flattened tree. Each comes with a hash of its place, which leaves out
     /// the directory at the top: a job may restore that under another name.
-    pub fn unread(&self) -> Vec<(u64, &Unread)> {
+    pub fn files(&self) -> Vec<(u64, Member<'_>)> {
         let mut files = Vec::new();
         self.collect(None, &mut files);
         files
     }
 
-    fn collect<'a>(&'a self, place: Option<u64>, files: &mut Vec<(u64, &'a Unread)>) {
+    fn collect<'a>(&'a self, place: Option<u64>, files: &mut Vec<(u64, Member<'a>)>) {
         let hash = |place: u64, name: &str| {
             Digest::of([&place.to_le_bytes(), name.as_bytes()].concat()).prefix()
         };
         for (name, node) in &self.entries {
-            if let Node::Unread(file) = node {
-                files.push((hash(place.unwrap_or(0), name), file));
-            }
+            let member = match node {
+                Node::Unread(file) => Member::Unread(file),
+                Node::Known(Kind::File { blob, .. }, properties) => {
+                    Member::Stored(blob, properties)
+                }
+                _ => continue,
+            };
+            files.push((hash(place.unwrap_or(0), name), member));
         }
         for (name, node) in &self.entries {
             if let Node::Directory(directory) = node {

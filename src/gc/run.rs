@@ -76,6 +76,11 @@ impl Collector {
         let store = &self.store;
         if !options.dry_run {
             store.sweep_mount_roots()?;
+            if let left @ 1.. = store.sweep_volumes()? {
+                log::warn!(
+                    "the changes of {left} volumes that have ended stay; run `digestfs gc` as root"
+                );
+            }
         }
         let (removed_other, freed_bytes) = store.sweep_leftovers(options.dry_run)?;
         Area::all().try_for_each(|area| store.recount(area))?;

@@ -145,6 +145,14 @@ impl Pack {
 /// Gives the bytes of a pack.
 pub(crate) type ReadPack<'a> = &'a (dyn Fn(Blob) -> Result<Vec<u8>> + Sync);
 
+/// A tree, and the packs of its files.
+#[derive(Clone, Copy)]
+pub(crate) struct Packed<'a> {
+    pub tree: &'a FlatTree,
+    pub files: &'a [Pack],
+    pub read: ReadPack<'a>,
+}
+
 pub(crate) fn damaged(cause: impl std::fmt::Display) -> Error {
     err!(Mismatch, "it is damaged: {cause}")
 }

@@ -40,6 +40,7 @@ mod trailing;
 mod uploads;
 mod uses;
 mod verified;
+mod volumes;
 
 use std::fs::File;
 use std::path::Path;
@@ -70,6 +71,7 @@ pub(crate) use temp_roots::{TempRoot, TempRootReader};
 pub(crate) use tokens::{Rights, Role};
 pub(crate) use uploads::{Upload, count_queued_uploads};
 pub(crate) use verified::Verify;
+pub(crate) use volumes::VOLUMES;
 
 use crate::error::Result;
 use crate::names::NameKind;

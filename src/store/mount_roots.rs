@@ -23,7 +23,10 @@ pub(crate) const MOUNTS: &str = "mounts";
 
 #[derive(Clone, Debug)]
 pub(crate) struct KernelMount {
+    /// That of its mount root.
+    pub name: OsString,
     pub root: Digest,
+    pub is_volume: bool,
     /// Where it was made. It may have been moved or bound since.
     pub path: String,
     /// The mount root's change time.
@@ -47,7 +50,7 @@ impl From<KernelMount> for MountInfo {
 
 impl Store {
     /// Protects the tree while the returned file is open anywhere. The caller holds the tree until this returns.
-    pub fn add_mount_root(&self, root: Digest, mount_point: &Path) -> Result<File> {
+    pub fn add_mount_root(&self, root: Digest, mount_point: &Path) -> Result<(OsString, File)> {
         let (dir, name) =
             (self.root.require_dir(MOUNTS)?, format!("{root}.{:016x}", fastrand::u64(..)));
         let mut mount_root = dir.open_writable(&name, OFlags::CREATE | OFlags::EXCL)?;
@@ -56,7 +59,7 @@ impl Store {
             .and_then(|_| mount_root.write_all(mount_point.to_string_lossy().as_bytes()))
             .cannot(|| format!("take a lease on a file in {:?}", dir.path()))
             .inspect_err(|_| drop(dir.remove(&name)))?;
-        Ok(mount_root)
+        Ok((name.into(), mount_root))
     }
 
     pub fn kernel_mounts(&self) -> Result<Vec<KernelMount>> {
@@ -85,7 +88,11 @@ impl Store {
     fn live_mount_roots(&self, is_wanted: impl Fn(Digest) -> bool) -> Result<Vec<KernelMount>> {
         let Some(dir) = self.mount_roots_dir()? else { return Ok(Vec::new()) };
         let wanted = mount_roots_in(&dir)?.into_iter().filter(|&(_, root)| is_wanted(root));
-        wanted.filter_map(|(name, root)| mount_at(&dir, &name, root).transpose()).collect()
+        let live = wanted.filter_map(|(name, root)| mount_at(&dir, &name, root).transpose());
+        live.map(|it| {
+            it.and_then(|it| Ok(KernelMount { is_volume: self.is_volume(&it.name)?, ..it }))
+        })
+        .collect()
     }
 
     /// Two that look at one mount root would take each other for its mount, so they take turns if they can.
@@ -117,7 +124,7 @@ fn mount_at(dir: &Dir, name: &OsString, root: Digest) -> Result<Option<KernelMou
         |(file, meta)| {
             let mut path = String::new();
             let _ = file.take(libc::PATH_MAX as u64).read_to_string(&mut path);
-            KernelMount { root, path, made: meta.changed }
+            KernelMount { name: name.clone(), root, is_volume: false, path, made: meta.changed }
         },
     ))
 }

@@ -119,6 +119,27 @@ impl FlatTree {
         std::iter::successors(within(folder + 1), move |&child| within(self.0[child].end))
     }
 
+    pub fn child(&self, folder: usize, name: &str) -> Option<usize> {
+        self.children(folder).find(|&child| self.name(child) == name)
+    }
+
+    /// The tree whose root is `top`.
+    pub fn below(&self, top: usize) -> Self {
+        let moved = |Folder { parent, name, end, blob, directory }: &Folder| Folder {
+            parent: parent.saturating_sub(top),
+            name: name.clone(),
+            end: end - top,
+            blob: *blob,
+            directory: directory.clone(),
+        };
+        Self(self.0[self.span(top)].iter().map(moved).collect())
+    }
+
+    /// The messages and the files at and below `top`, some more than once.
+    pub fn members(&self, top: usize) -> impl Iterator<Item = Blob> {
+        self.span(top).flat_map(|it| self.files_in(it).map(|file| file.blob).chain([self.blob(it)]))
+    }
+
     /// The way from `top` down to `folder`.
     pub fn path(&self, top: usize, folder: usize) -> PathBuf {
         let upwards = std::iter::successors(Some(folder), |&folder| Some(self.0[folder].parent));

@@ -11,7 +11,7 @@ use crate::id::Id;
 use crate::store::{KernelMount, Store};
 
 pub(super) fn check(store: &Store, mode: &Mode<'_>, findings: &Findings<'_>) -> Result<()> {
-    for KernelMount { root, path, made } in store.kernel_mounts()? {
+    for KernelMount { root, path, made, .. } in store.kernel_mounts()? {
         let (path, tree) = (Path::new(&path), Id::Tree(root));
         if let Some(damaged) = file_set_aside(store, root, made)? {
             let fault = Fault::StaleMount { tree, damaged };

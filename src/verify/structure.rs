@@ -5,7 +5,7 @@ use std::ffi::OsStr;
 use super::finding::{Fault, Findings};
 use crate::digest::Digest;
 use crate::error::Result;
-use crate::store::{Area, Dir, MOUNTS, Meta, Store, Upload, fixed_dirs, sharded_dirs};
+use crate::store::{Area, Dir, MOUNTS, Meta, Store, Upload, VOLUMES, fixed_dirs, sharded_dirs};
 
 pub(super) fn check(store: &Store, findings: &Findings<'_>) -> Result<()> {
     let root = &store.root;
@@ -15,7 +15,7 @@ pub(super) fn check(store: &Store, findings: &Findings<'_>) -> Result<()> {
 
     // Quarantine first, since the other repairs need it.
     let areas = Area::all().map(Area::path).filter(|path| path.components().count() == 1);
-    for name in areas.chain(fixed_dirs().chain([MOUNTS]).map(Into::into)) {
+    for name in areas.chain(fixed_dirs().chain([MOUNTS, VOLUMES]).map(Into::into)) {
         let name = name.as_path();
         match root.stat(name)? {
             Some(meta) if meta.kind.is_dir() => {}

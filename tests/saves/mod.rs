@@ -4,7 +4,7 @@ use crate::trees::wire;
 
 mod builds;
 mod cached;
-mod checkout;
+pub mod checkout;
 mod damage;
 mod inputs;
 mod keys;
@@ -14,7 +14,7 @@ mod outputs;
 mod paths;
 mod patterns;
 mod random;
-mod recipes;
+pub mod recipes;
 mod remotes;
 mod room;
 mod sources;
@@ -25,7 +25,7 @@ use crate::servers::HttpCache;
 use crate::support::{Blob, KIB, MIB, Outcome, Sandbox};
 
 /// Makes the directory `work`, with an entry of every kind, and files of every size that packs tell apart.
-fn lay_out(sandbox: &Sandbox) {
+pub fn lay_out(sandbox: &Sandbox) {
     for number in 0..40 {
         sandbox.write(
             format!("work/package{}/file{number}", number / 4),
@@ -60,14 +60,14 @@ fn restore_mark(host: &Sandbox, key: &str, fallbacks: &[&str]) -> (i32, String) 
     (outcome.code, mark)
 }
 
-fn join(sandbox: &Sandbox, remote: &str) -> Sandbox {
+pub fn join(sandbox: &Sandbox, remote: &str) -> Sandbox {
     let host = sandbox.with_store(sandbox.fresh_path("host"));
     host.configure("remote", remote);
     host
 }
 
 /// The digests of the local objects, the largest first.
-fn objects(host: &Sandbox) -> Vec<String> {
+pub fn objects(host: &Sandbox) -> Vec<String> {
     let mut listed = host.run(&["ls", "--json"]).ok().json_lines();
     listed.sort_by_key(|object| std::cmp::Reverse(object["size"].as_u64()));
     listed.iter().map(|object| object["digest"].as_str().unwrap().to_owned()).collect()

@@ -26,7 +26,8 @@ fn clean_build(job: &Checkout, target: &str) -> String {
     }
 }
 
-fn play(test: &Sandbox, seed: u64) {
+/// With `may_mount`, most restores mount.
+fn play(test: &Sandbox, seed: u64, may_mount: bool) {
     let mut random = fastrand::Rng::with_seed(seed);
     let host = test.with_store(test.fresh_path("store"));
     let script = format!(
@@ -44,8 +45,10 @@ fn play(test: &Sandbox, seed: u64) {
     for step in 0..40 {
         let (number, tag, key) = (random.usize(..2), random.u8(..4), random.u8(..3));
         let sources = if random.u8(..4) == 0 { "" } else { "--sources ." };
-        let restore =
-            format!("digestfs restore k/{key} {paths} {sources} --fallback k/ --allow-miss");
+        let mount = if may_mount && random.u8(..4) > 0 { "--mount" } else { "" };
+        let restore = format!(
+            "digestfs restore k/{key} {paths} {sources} {mount} --fallback k/ --allow-miss"
+        );
         let (action, target) = (random.u8(..13), random.choice(TARGETS).unwrap());
         let script = match action {
             0 => {
@@ -60,7 +63,7 @@ fn play(test: &Sandbox, seed: u64) {
             6..=8 => restore,
             9 => format!("exec {restore}"),
             10 => format!(
-                "digestfs cached c- gen out --fallback c- {sources} -- make out/all; make {target}"
+                "digestfs cached c- gen out --fallback c- {sources} {mount} -- make out/all; make {target}"
             ),
             _ => format!("make {target}"),
         };
@@ -91,7 +94,17 @@ fn play(test: &Sandbox, seed: u64) {
 
 #[test]
 fn every_build_equals_a_clean_one() {
+    play_all(false);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn every_build_equals_a_clean_one_in_volumes_too() {
+    play_all(true);
+}
+
+fn play_all(may_mount: bool) {
     let (first, count) = (variable("DIGESTFS_SEED", 1), variable("DIGESTFS_SAVE_ROUNDS", 6));
     let test = Sandbox::begin_with_deadline(std::time::Duration::from_secs(30 * count));
-    (first..first + count).for_each(|seed| play(&test, seed));
+    (first..first + count).for_each(|seed| play(&test, seed, may_mount));
 }

@@ -59,7 +59,7 @@ fn follow(Project { heading, ignored, files, judge, work }: Project<'_>) {
 }
 
 /// `pack NAME VERSION CODE` makes a package of the directory `package`.
-const PACK: &str = r#"pack() { mkdir -p package; echo "{\"name\": \"$1\", \"version\": \"$2.0.0\"$4}" > package/package.json
+pub const PACK: &str = r#"pack() { mkdir -p package; echo "{\"name\": \"$1\", \"version\": \"$2.0.0\"$4}" > package/package.json
         echo "module.exports = $3" > package/index.js; tar czf $1$2.tgz package; rm -r package; }
     test -e dep1.tgz || { pack dep 1 1; pack dep 2 2; pack mid 1 "require('dep')"
         mkdir -p package/node_modules/dep; tar xzf dep2.tgz -C package/node_modules/dep --strip-components 1
@@ -130,7 +130,7 @@ fn pnpm() {
 }
 
 /// The program `dep` prints its version, if it runs in this checkout's environment. Only the second commit has `extra`.
-const WHEELS: &str = r#"wheel() { mkdir -p wheels $1-$2.dist-info; (cd $1-$2.dist-info; touch RECORD
+pub const WHEELS: &str = r#"wheel() { mkdir -p wheels $1-$2.dist-info; (cd $1-$2.dist-info; touch RECORD
         printf "Metadata-Version: 2.1\nName: $1\nVersion: $2\n" > METADATA
         printf 'Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n' > WHEEL
         printf "[console_scripts]\n$1 = $1:main\n" > entry_points.txt)

@@ -81,7 +81,11 @@ fn both_kinds_of_mount_agree_on_generated_trees() {
         sandbox.run(&["get", &id, &text(&copy)]).ok();
         let script = "find . -type f -size 1 -exec chmod 1640 {} +; find . -type l -exec touch -h -d 1960-01-01 {} +";
         sandbox.spawn(sandbox.program("sh").args(["-ec", script]).current_dir(&copy)).wait().ok();
-        let flags: &[_] = if index % 2 == 0 { &["--owner", "100000:7"] } else { &[] };
+        let flags: &[_] = if index % 2 == 0 {
+            &["--allow-other", "--owner", "100000:7"]
+        } else {
+            &["--allow-other"]
+        };
         assert_both_kinds_agree(&sandbox, &put_preserved(&sandbox, &copy), flags);
     }
 }

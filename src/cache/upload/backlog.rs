@@ -173,10 +173,7 @@ impl Cache {
                 if record.is_private
                     && let Ok(tree) = manifest.tree.flat_tree(&read)
                 {
-                    let messages = tree.span(FlatTree::ROOT).map(|folder| tree.blob(folder));
-                    private.extend(
-                        messages.chain(tree.files().map(|file| file.blob)).map(|it| it.digest),
-                    );
+                    private.extend(tree.members(FlatTree::ROOT).map(|it| it.digest));
                 }
                 Ok(())
             },

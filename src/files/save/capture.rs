@@ -13,21 +13,21 @@ use fastcdc::v2020::FastCDC;
 use super::git::Listing;
 use super::index::Content;
 use super::lock::{Turn, lock_checkout};
-use super::packer::{GRAIN, Packer};
+use super::packer::{GRAIN, Packer, flatten};
 use super::paths::{Target, nested};
 use super::sources::Sources;
-use super::{Exclusions, Index, Selection, stage};
+use super::{Exclusions, Index, Selection, Volumes, read_object, stage};
 use crate::digest::{Blob, Digest};
 use crate::error::{Context, Result, err};
 use crate::files::disk::Stat;
 use crate::files::scan::Scan;
-use crate::files::tree_builder::{TreeBuilder, Unread};
+use crate::files::tree_builder::{Member, TreeBuilder};
 use crate::files::{Sink, Source};
 use crate::names::SaveKey;
-use crate::pack::{ALONE, Input, MAX_UNPACKED, Manifest, Pack, SavedPath, Version, divide};
+use crate::pack::{ALONE, Input, MAX_UNPACKED, Manifest, Pack, Packed, SavedPath, Version, divide};
 use crate::progress::Progress;
 use crate::store::BLOCK;
-use crate::tree::{Properties, Time};
+use crate::tree::{FlatTree, Properties, Time};
 use crate::{clock, failpoint, parallel};
 
 /// Each has up to two packs in memory.
@@ -51,11 +51,21 @@ pub(crate) struct Capture<'a> {
     pub index: &'a Index,
     /// Saves whose packs this one may share, the likeliest first.
     pub earlier: &'a [Manifest],
+    /// With these, a path that is a volume is read from its layers.
+    pub volumes: Option<&'a dyn Volumes>,
     pub progress: &'a dyn Progress,
 }
 
+struct Scanned {
+    root: TreeBuilder,
+    paths: Vec<SavedPath>,
+    /// The root's entries that are volumes, and the bindings that their trees mention.
+    mounted: Vec<String>,
+    mentions: u8,
+}
+
 /// Some files that go into the same packs, each with a hash of its place.
-type Group<'a> = &'a [(u64, &'a Unread)];
+type Group<'a> = &'a [(u64, Member<'a>)];
 
 impl Capture<'_> {
     /// The save gets the second of `keys` if it is bound to this checkout's path.
@@ -76,18 +86,19 @@ impl Capture<'_> {
             )
         };
         let before = inodes();
-        let (tree_builder, paths) = self.scan(&targets)?;
+        let Scanned { root: tree_builder, paths, mounted, mentions } = self.scan(&targets)?;
+        let volumes = self.volumes.filter(|_| !mounted.is_empty());
         failpoint::reach("paths-scanned");
-        let unread = tree_builder.unread();
+        let members = tree_builder.files();
         let (packer, mentions) =
-            (Packer::new(self.sink, self.source, self.earlier), AtomicU8::new(0));
-        let files = self.pack_files(&packer, &unread, &mentions)?;
+            (Packer::new(self.sink, self.source, self.earlier), AtomicU8::new(mentions));
+        let files = self.pack_files(&packer, volumes, &members, &mentions)?;
         if let Some((target, _)) =
             targets.iter().zip(before.iter().zip(inodes())).find(|(_, (then, now))| *then != now)
         {
             return Err(err!(Io, "{:?} was moved while it was read; try again", target.typed));
         }
-        let (links, mut mentions) = (hard_links(&unread), mentions.into_inner());
+        let (links, mut mentions) = (hard_links(&members), mentions.into_inner());
         tree_builder.symlinks(&mut |target| mentions |= index.mentions(target.as_bytes()));
 
         // After the files, so that no output is from a later source than the one that is recorded.
@@ -98,18 +109,22 @@ impl Capture<'_> {
         };
         let sources = Sources::new(selection, &listing, index, targets.iter());
         let named = sources.named()?;
-        let times = unread.iter().map(|(_, file)| file.stat.version.modified);
+        let times = members.into_iter().filter_map(|(_, member)| match member {
+            Member::Unread(file) => Some(file.stat.version.modified),
+            Member::Stored(_, properties) => properties.modified,
+        });
         let ignored = sources.record_ignored(
             &named,
             times.max().unwrap_or(Time::THE_DAY),
             self.exclusions,
         )?;
         let sources = (!named.is_empty())
-            .then(|| packer.pack_messages(sources.record(&named)?))
+            .then(|| packer.pack_messages(&flatten(sources.record(&named)?)?))
             .transpose()?;
 
         let bound = index.mentioned(mentions);
-        let (tree, saved) = (packer.pack_messages(tree_builder)?, clock::now());
+        let flat_tree = flatten(tree_builder)?;
+        let (tree, saved) = (packer.pack_messages(&flat_tree)?, clock::now());
         let manifest = Manifest {
             format: Version::First,
             key: keys[usize::from(!bound.is_empty())].clone(),
@@ -126,11 +141,24 @@ impl Capture<'_> {
             bound,
             inputs,
         };
-        Ok(Captured { digest: packer.store(&manifest.encode()?)?.digest, manifest })
+        let digest = packer.store(&manifest.encode()?)?.digest;
+        if let Some(volumes) = volumes {
+            let tops = Vec::from_iter(
+                mounted.iter().filter_map(|name| flat_tree.child(FlatTree::ROOT, name)),
+            );
+            let read = |part: Blob| read_object(self.source, part.digest, part.size);
+            if let Err(error) = volumes
+                .unpack(Packed { tree: &flat_tree, files: &manifest.files, read: &read }, &tops)
+            {
+                log::warn!("the next volume of this save will have to unpack it: {error}");
+            }
+        }
+        Ok(Captured { digest, manifest })
     }
 
     /// The root of the tree has an entry for each path that exists, called as the path is if that is free.
-    fn scan(&self, targets: &[Target]) -> Result<(TreeBuilder, Vec<SavedPath>)> {
+    fn scan(&self, targets: &[Target]) -> Result<Scanned> {
+        let (mut mounted, mut mentions) = (Vec::new(), 0);
         let (scan, mut saved, mut taken) = (Scan::lenient(), Vec::new(), HashMap::new());
         let mut root = TreeBuilder { properties: Properties::OF_SAVE, ..TreeBuilder::default() };
         for (target, is_nested) in targets.iter().zip(nested(targets.iter())) {
@@ -150,8 +178,20 @@ impl Capture<'_> {
                     || lost_and_found.as_deref() == Some(path)
                     || self.exclusions.has((typed, real), path)
             };
-            let node =
-                stat.map(|stat| scan.node((real, &stat), 1, &leaves_out)).transpose()?.flatten();
+            let layers = stat
+                .filter(|it| it.is_mount_point)
+                .zip(self.volumes)
+                .map(|(stat, volumes)| volumes.find(stat.inode()));
+            let layers = layers
+                .transpose()
+                .inspect_err(|error| log::warn!("reading all of {typed:?}: {error}"));
+            let layers = layers.unwrap_or_default().flatten();
+            let node = match &layers {
+                Some(layers) => Some(layers.scan(real, &scan, &leaves_out)?),
+                None => {
+                    stat.map(|stat| scan.node((real, &stat), 1, &leaves_out)).transpose()?.flatten()
+                }
+            };
             if is_unfinished.into_inner() {
                 return Err(target.unfinished());
             }
@@ -164,6 +204,14 @@ impl Capture<'_> {
                 root.entries.insert(entry.as_str().into(), node);
                 entry
             });
+            if let Some(layers) = layers {
+                mounted.extend(entry.clone());
+                layers
+                    .view
+                    .bound
+                    .iter()
+                    .for_each(|path| mentions |= self.index.mentions(path.as_bytes()));
+            }
             let place = Some(self.selection.workspace.place(&target.path));
             let typed = (!self.exclusions.patterns.is_empty())
                 .then(|| typed.to_string_lossy().into_owned());
@@ -175,22 +223,46 @@ impl Capture<'_> {
                 "there is nothing to save; check the paths and the working directory"
             ));
         }
-        Ok((root, saved))
+        Ok(Scanned { root, paths: saved, mounted, mentions })
     }
 
     fn pack_files(
         &self,
         packer: &Packer<'_>,
+        volumes: Option<&dyn Volumes>,
         files: Group<'_>,
         mentions: &AtomicU8,
     ) -> Result<Vec<Pack>> {
         self.progress.expect(files.len() as u64);
-        let weight = |file: &Unread| file.stat.version.size.saturating_add(FILE_WEIGHT);
+        let weight = |member: &Member<'_>| match member {
+            Member::Unread(file) => file.stat.version.size.saturating_add(FILE_WEIGHT),
+            Member::Stored(blob, _) => blob.size.saturating_add(FILE_WEIGHT),
+        };
         let groups = divide(files, GRAIN, |(place, file)| (*place, weight(file)));
         // More than the cores, since each also waits for the disk.
         let threads = MAX_THREADS.min(2 * parallel::cores());
-        let mut packs =
-            parallel::map(threads, &groups, |group| self.reuse(packer, group, mentions))?;
+        let known = parallel::map(threads, &groups, |group| Ok(self.known(group)))?;
+        let all =
+            || Vec::from_iter(known.iter().flatten().flat_map(|(_, packs)| packs).map(Pack::blob));
+        let lacking = volumes.map(|volumes| volumes.keep(&all())).transpose()?;
+        let keep = |pack: &Pack| {
+            lacking
+                .as_ref()
+                .map_or_else(|| packer.keep(pack.digest), |it| Ok(!it.contains(&pack.blob())))
+        };
+        let mut packs = parallel::map(threads, groups.iter().zip(known), |(group, known)| {
+            let Some((contents, packs)) = known else { return Ok(None) };
+            for pack in &packs {
+                if !keep(pack)? {
+                    return Ok(None);
+                }
+            }
+            group
+                .iter()
+                .zip(contents)
+                .for_each(|(&(_, file), it)| self.record(file, it, None, mentions));
+            Ok(Some(packs))
+        })?;
         let rest =
             Vec::from_iter(groups.iter().zip(&mut packs).filter(|(_, packs)| packs.is_none()));
         let sizes = rest.iter().flat_map(|(group, _)| group.iter().map(|(_, file)| weight(file)));
@@ -206,7 +278,7 @@ impl Capture<'_> {
         parallel::for_each(threads, rest, |(group, packs)| {
             let mut blobs = Vec::new();
             let made = self.pack_group(packer, group, |file, content, stat| {
-                self.record(file, content, &stat, mentions);
+                self.record(file, content, stat, mentions);
                 blobs.push(content.blob);
             })?;
             self.index.record_packs(blobs.into_iter(), packs.insert(made));
@@ -215,34 +287,26 @@ impl Capture<'_> {
         Ok(packs.into_iter().flatten().flatten().collect())
     }
 
-    fn record(&self, file: &Unread, content: Content, stat: &Stat, mentions: &AtomicU8) {
-        file.record(content.blob, stat, true);
+    fn record(
+        &self,
+        member: Member<'_>,
+        content: Content,
+        stat: Option<Stat>,
+        mentions: &AtomicU8,
+    ) {
+        member.unread().inspect(|file| file.record(content.blob, &stat.unwrap_or(file.stat), true));
         mentions.fetch_or(content.mentions, Ordering::Relaxed);
         self.progress.advance();
     }
 
     /// The packs that a group has already, if none of its files has changed since they were made or unpacked.
-    fn reuse(
-        &self,
-        packer: &Packer<'_>,
-        group: Group<'_>,
-        mentions: &AtomicU8,
-    ) -> Result<Option<Vec<Pack>>> {
-        let known: Option<Vec<Content>> =
-            group.iter().map(|(_, file)| self.index.known(&file.stat)).collect();
-        let packs =
-            known.as_ref().and_then(|known| self.index.packs(known.iter().map(|it| it.blob)));
-        let Some((known, packs)) = known.zip(packs) else { return Ok(None) };
-        for pack in &packs {
-            if !packer.keep(pack.digest)? {
-                return Ok(None);
-            }
-        }
-        group
-            .iter()
-            .zip(known)
-            .for_each(|((_, file), it)| self.record(file, it, &file.stat, mentions));
-        Ok(Some(packs))
+    fn known(&self, group: Group<'_>) -> Option<(Vec<Content>, Vec<Pack>)> {
+        let content = |&(_, member): &(u64, Member<'_>)| match member {
+            Member::Unread(file) => self.index.known(&file.stat),
+            Member::Stored(&blob, _) => Some(Content { blob, mentions: 0 }),
+        };
+        let contents: Vec<Content> = group.iter().map(content).collect::<Option<_>>()?;
+        self.index.packs(contents.iter().map(|it| it.blob)).map(|packs| (contents, packs))
     }
 
     /// Tells `found` of each file that has not vanished.
@@ -250,7 +314,7 @@ impl Capture<'_> {
         &self,
         packer: &Packer<'_>,
         group: Group<'_>,
-        mut found: impl FnMut(&Unread, Content, Stat),
+        mut found: impl FnMut(Member<'_>, Content, Option<Stat>),
     ) -> Result<Vec<Pack>> {
         // Whole files that are in no pack yet.
         let (mut bytes, mut packs) = (Vec::new(), Vec::new());
@@ -259,12 +323,12 @@ impl Capture<'_> {
             bytes.clear();
             pack
         };
-        for (_, member) in group {
+        for &(_, member) in group {
             if bytes.len() + ALONE as usize > MAX_UNPACKED {
                 packs.extend(flush(&mut bytes)?);
             }
             let (start, mut own_packs) = (bytes.len(), Vec::new());
-            let read = self.index.read(&member.path, |file, size| {
+            let mut take = |file: &File, size| {
                 bytes.truncate(start);
                 own_packs.clear();
                 if size >= ALONE {
@@ -276,7 +340,30 @@ impl Capture<'_> {
                     blob: Blob::of(&bytes[start..]),
                     mentions: self.index.mentions(&bytes[start..]),
                 })
-            })?;
+            };
+            let read = match member {
+                Member::Unread(file) => {
+                    self.index.read(&file.path, take)?.map(|(content, stat)| (content, Some(stat)))
+                }
+                Member::Stored(&blob, _) => {
+                    let content = self
+                        .source
+                        .open(blob.digest)?
+                        .file()
+                        .map(|file| take(file, blob.size))
+                        .transpose()?;
+                    Some((content.unwrap_or(Content { blob, mentions: 0 }), None))
+                        .filter(|(it, _)| it.blob == blob)
+                        .map(Some)
+                        .ok_or_else(|| {
+                            err!(
+                                Io,
+                                "{} has changed in the store; run `digestfs verify --repair`",
+                                blob.digest
+                            )
+                        })?
+                }
+            };
             let Some((content, stat)) = read else {
                 bytes.truncate(start);
                 continue;
@@ -328,11 +415,16 @@ fn free_name(root: &TreeBuilder, name: &str, taken: &mut HashMap<String, usize>)
 
 /// The number of each saved file that is a further name of an earlier one, with that one's number.
 fn hard_links(files: Group<'_>) -> Vec<(usize, usize)> {
-    let saved = files.iter().filter_map(|(_, file)| Some((file.stat, file.found.get()?)));
+    let saved = files
+        .iter()
+        .map(|(_, it)| it.unread())
+        .filter(|it| it.is_none_or(|file| file.found.get().is_some()));
     let mut firsts = HashMap::new();
-    let linked = saved.enumerate().filter(|(_, (stat, _))| stat.links > 1);
-    let pairs = linked.map(|(number, (stat, found))| {
-        (number, *firsts.entry((stat.inode(), found)).or_insert(number))
+    let linked = saved
+        .enumerate()
+        .filter_map(|(number, file)| Some((number, file.filter(|it| it.stat.links > 1)?)));
+    let pairs = linked.map(|(number, file)| {
+        (number, *firsts.entry((file.stat.inode(), file.found.get())).or_insert(number))
     });
     pairs.filter(|(number, first)| number != first).collect()
 }

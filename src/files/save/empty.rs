@@ -55,6 +55,9 @@ impl Restore<'_> {
         let workspace = &self.selection.workspace;
         let (_turn, mut stages) = (lock_checkout(workspace, Turn::Restore)?, Stages::default());
         let mut targets = self.selection.targets(exclusions);
+        self.end_volumes(
+            targets.iter().filter(|it| !(is_fallback && restored.paths.contains_key(&it.real))),
+        )?;
         let mut are_nested = nested(targets.iter()).into_iter();
         targets.retain(|Target { real, .. }| {
             are_nested.next() == Some(false)

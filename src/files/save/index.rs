@@ -126,7 +126,7 @@ impl Index {
     pub(super) fn record(&self, stat: &Stat, content: Content) {
         // Where times are whole seconds, a later write may yet get the same one.
         let changed = stat.version.changed;
-        if changed.nanos != 0 || age(changed) > Duration::from_secs(2) {
+        if stat.has_change_time && (changed.nanos != 0 || age(changed) > Duration::from_secs(2)) {
             self.files.learnt.lock().insert(stat.version, content);
         }
     }
@@ -230,8 +230,8 @@ impl Examiner<'_> {
         self.hasher.update(bytes);
         self.mentions |= self.index.mentions(bytes);
         if !self.tail.is_empty() {
-            let failpoint = [&self.tail, &bytes[..overlap.min(bytes.len())]].concat();
-            self.mentions |= self.index.mentions(&failpoint);
+            let joint = [&self.tail, &bytes[..overlap.min(bytes.len())]].concat();
+            self.mentions |= self.index.mentions(&joint);
         }
         self.tail.extend(&bytes[bytes.len().saturating_sub(overlap)..]);
         self.tail.drain(..self.tail.len().saturating_sub(overlap));

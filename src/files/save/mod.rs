@@ -18,6 +18,8 @@ mod restore;
 mod sources;
 mod stage;
 mod times;
+mod upper;
+mod volume;
 mod workspace;
 
 use std::io::Read;
@@ -28,6 +30,7 @@ pub(crate) use index::Index;
 pub(crate) use inputs::{Inputs, Tracked, changed_setting};
 pub(crate) use pattern::{Exclusions, Pattern};
 pub(crate) use restore::{Parts, Policy, Restore, Restored};
+pub(crate) use volume::{Layers, View, Volumes};
 pub(crate) use workspace::Workspace;
 
 use super::Source;

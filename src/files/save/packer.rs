@@ -109,16 +109,18 @@ impl<'a> Packer<'a> {
         Unpacked::new(&[*pack], &read).take(pack.unpacked.into(), compare).is_ok() && is_same
     }
 
-    /// Stores the messages of a tree whose files have been read.
-    pub fn pack_messages(&self, tree_builder: TreeBuilder) -> Result<Messages> {
-        let mut directories = HashMap::new();
-        let root = tree_builder.encode(".".as_ref(), &mut |message| {
-            let blob = Blob::of(&message);
-            directories.insert(blob, Arc::new(Directory::decode(message)?));
-            Ok(blob)
-        })?;
-        let root = Arc::new(Directory::decode(root)?);
-        let tree = FlatTree::of(root, |blob| Ok(directories[&blob].clone()))?;
-        Messages::of(&tree, GRAIN, |bytes| self.pack(bytes))
+    pub fn pack_messages(&self, tree: &FlatTree) -> Result<Messages> {
+        Messages::of(tree, GRAIN, |bytes| self.pack(bytes))
     }
+}
+
+/// For a tree whose files have been read.
+pub(super) fn flatten(tree_builder: TreeBuilder) -> Result<FlatTree> {
+    let mut directories = HashMap::new();
+    let root = tree_builder.encode(".".as_ref(), &mut |message| {
+        let blob = Blob::of(&message);
+        directories.insert(blob, Arc::new(Directory::decode(message)?));
+        Ok(blob)
+    })?;
+    FlatTree::of(Arc::new(Directory::decode(root)?), |blob| Ok(directories[&blob].clone()))
 }

@@ -1,13 +1,12 @@
 //! The paths of a job as they lie on disk, and pairing them with those of a save.
 
 use std::collections::{HashMap, HashSet};
-use std::fs;
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use super::pattern::{Exclusions, plain};
 use super::{Selection, Workspace, stage};
 use crate::error::{Error, Result, err};
+use crate::files::disk::{self, Stat};
 use crate::os::real_path;
 use crate::pack::{Manifest, SavedPath};
 
@@ -19,6 +18,8 @@ pub(super) struct Target {
     pub path: PathBuf,
     /// Where those lead. Unlike below a path, they are followed.
     pub real: PathBuf,
+    /// Each that was followed, with its owner at that moment.
+    symlinks: Vec<(PathBuf, u32)>,
     pub is_match: bool,
 }
 
@@ -26,7 +27,8 @@ impl Target {
     fn new(workspace: &Workspace, typed: &Path, is_match: bool) -> Self {
         let path = workspace.absolute(typed);
         let typed = Some(plain(typed)).filter(|it| it != Path::new("")).unwrap_or(".".into());
-        Self { typed, real: resolve(&path), path, is_match }
+        let (real, symlinks) = resolve(&path);
+        Self { typed, real, symlinks, path, is_match }
     }
 
     pub fn last_component(&self) -> String {
@@ -43,15 +45,11 @@ impl Target {
 
     /// Root must not be led by a user's symlink to where that user could not write.
     pub fn check_way(&self) -> Result<()> {
-        if self.real == self.path || !stage::is_root() {
+        if self.symlinks.is_empty() || !stage::is_root() {
             return Ok(());
         }
-        let owner = self.real.ancestors().find_map(|step| step.metadata().ok()).map(|it| it.uid());
-        let is_foreign = |link: &&Path| {
-            (link.symlink_metadata().ok())
-                .is_some_and(|it| it.is_symlink() && it.uid() != 0 && Some(it.uid()) != owner)
-        };
-        self.path.ancestors().find(is_foreign).map_or(Ok(()), |link| {
+        let owner = self.real.ancestors().find_map(|step| Stat::of(step).ok()?).map(|it| it.uid);
+        self.symlinks.iter().find(|&&(_, uid)| uid != 0 && Some(uid) != owner).map_or(Ok(()), |(link, _)| {
             Err(err!(
                 Denied,
                 "{link:?} is a user's symlink to a place that is not theirs; run this as that user"
@@ -60,14 +58,26 @@ impl Target {
     }
 }
 
-/// As [`real_path`], but also through a symlink to what does not exist yet.
-fn resolve(path: &Path) -> PathBuf {
-    let follow = |real: &PathBuf| {
-        let mut absent = real.ancestors().take_while(|step| !step.exists());
-        let (link, target) = absent.find_map(|step| Some((step, fs::read_link(step).ok()?)))?;
-        Some(real_path(&link.parent()?.join(target).join(real.strip_prefix(link).ok()?)))
-    };
-    std::iter::successors(Some(real_path(path)), follow).take(40).last().unwrap_or_default()
+/// As [`real_path`], but also through a symlink to what does not exist yet. With it come the symlinks and their owners.
+fn resolve(path: &Path) -> (PathBuf, Vec<(PathBuf, u32)>) {
+    let steps =
+        |path: &Path| Vec::from_iter(path.components().rev().map(|it| it.as_os_str().to_owned()));
+    let (mut real, mut rest, mut symlinks) = (PathBuf::new(), steps(path), Vec::new());
+    while let Some(name) = rest.pop() {
+        match name.as_encoded_bytes() {
+            b"." => continue,
+            b".." => _ = real.pop(),
+            _ => real.push(name),
+        }
+        if symlinks.len() < 40
+            && let Some((target, owner)) = disk::read_symlink(&real)
+        {
+            symlinks.push((real.clone(), owner));
+            real.pop();
+            rest.extend(steps(target.as_ref()));
+        }
+    }
+    (real, symlinks)
 }
 
 /// For each target, whether the way to it leads through another. Such a one is dealt with as a part of the
@@ -102,6 +112,11 @@ pub(super) struct Pair<'a> {
 impl Selection {
     pub(super) fn is_cache(&self, real: &Path) -> bool {
         self.cache.iter().any(|cache| cache.as_os_str() == real.as_os_str())
+    }
+
+    /// Whether the store or the working directory lies in it, so that it must stay in its place.
+    pub(super) fn holds_own_place(&self, real: &Path) -> bool {
+        self.cache.iter().chain([&self.workspace.cwd]).any(|it| it.starts_with(real))
     }
 
     /// The literal paths, whether they exist or not, and what the patterns match on disk.

@@ -40,6 +40,8 @@ pub(super) struct Destination<'a> {
     /// Whether the user has said so, whatever is in it.
     pub is_forced: bool,
     pub is_tools_own: bool,
+    /// The user and group of `--owner`.
+    pub owner: Option<(u32, u32)>,
     pub outcome: Outcome,
 }
 
@@ -246,7 +248,7 @@ impl Planner<'_> {
         tops.map(|top| (top.into(), Listing::of_tracked(top))).collect()
     }
 
-    fn list(
+    pub fn list(
         &self,
         destination: &Destination<'_>,
         path: &Path,
@@ -437,7 +439,7 @@ impl Planner<'_> {
 
 impl Plan<'_> {
     fn top(&self, destination: usize, entry: Entry) -> Result<Node> {
-        let Destination { target, stat, .. } = &self.destinations[destination];
+        let Destination { target, stat, owner, .. } = &self.destinations[destination];
         let parent = target.real.parent().unwrap_or(&target.real);
         let parent =
             Stat::of(parent)?.ok_or_else(|| err!(Io, "{parent:?} has vanished; try again"))?;
@@ -451,7 +453,7 @@ impl Plan<'_> {
             is_kept: false,
             content: None,
             is_spared: false,
-            owner: Owner::wanted_in(&parent),
+            owner: Owner::wanted_in(&parent).or(*owner),
             mount: None,
             link: None,
         })
@@ -475,7 +477,9 @@ impl Plan<'_> {
             found: found.map(|found| found.stat),
             content: None,
             is_spared: false,
-            owner: kept.map_or(above.owner, |directory| Owner::wanted_in(&directory)),
+            owner: kept.map_or(above.owner, |it| {
+                Owner::wanted_in(&it).or(self.destinations[above.destination].owner)
+            }),
             mount: if is_mount { Some(parent) } else { above.mount },
             link: None,
         }

@@ -86,10 +86,7 @@ impl Sources<'_> {
         let compared = |top: &Path, entry: Option<String>| {
             let mut found = self.at(top)?;
             let folder = record.zip(entry).and_then(|(flat_tree, entry)| {
-                Some((
-                    flat_tree,
-                    flat_tree.children(FlatTree::ROOT).find(|&it| flat_tree.name(it) == entry)?,
-                ))
+                Some((flat_tree, flat_tree.child(FlatTree::ROOT, &entry)?))
             });
             folder.map_or(Ok(()), |(flat_tree, folder)| {
                 self.compare(&mut found, flat_tree, folder)

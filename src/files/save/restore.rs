@@ -15,13 +15,14 @@ use super::plan::{Destination, Goal, Outcome, Plan, Planner};
 use super::sources::Sources;
 use super::stage::{self, STAGE, Stages};
 use super::times::Dating;
+use super::volume::{Chosen, Volumes, times_below};
 use super::{Exclusions, Index, Selection, changed_setting, read_object};
 use crate::digest::Blob;
 use crate::error::{ErrorKind, Result, err};
 use crate::files::Source;
 use crate::files::destination::{is_empty_directory_but_for, must_stay};
 use crate::files::disk::Stat;
-use crate::pack::{Input, Manifest, ReadPack, damaged, lost};
+use crate::pack::{Input, Manifest, Packed, damaged, lost};
 use crate::progress::Progress;
 use crate::tree::{FlatTree, Kind};
 use crate::{failpoint, parallel};
@@ -70,6 +71,10 @@ pub(crate) struct Restore<'a> {
     pub inputs: &'a [Input],
     /// Set while a path that is merged into has a part of a save.
     pub is_partial: Cell<bool>,
+    /// With these, output directories are mounted where they can be.
+    pub volumes: Option<&'a dyn Volumes>,
+    /// The user and group that get the files, in place of the directory's owner.
+    pub owner: Option<(u32, u32)>,
 }
 
 /// A target, what it is to become, and how the save's job typed it.
@@ -114,23 +119,36 @@ impl Restore<'_> {
             hold(part).and_then(|()| read_object(cache.source(), part.digest, part.size))
         };
         let hold_all = || parts.iter().try_for_each(|&part| hold(part));
+        let may_mount = self.volumes.is_some();
         thread::scope(|scope| {
             // It goes on past a lost part, so that the next save knows of all that it must send again.
             let download = || {
                 // Parts that are here need only hashing, which must leave a core to the thread that plans.
                 let is_here = parts.iter().all(|&part| cache.has(part));
                 let threads = if is_here { parallel::cores() - 1 } else { MAX_DOWNLOADS };
-                parallel::for_each(threads, &parts, |&part| is_held(part).map(drop))
+                // A volume may need none of them.
+                let needed = if is_here && may_mount { &[][..] } else { &parts };
+                parallel::for_each(threads, needed, |&part| is_held(part).map(drop))
             };
             // Without that thread, each part comes when its turn does.
             let _ = thread::Builder::new().spawn_scoped(scope, download);
             let flat_tree = manifest.tree.flat_tree(&read)?;
             check_shape(&flat_tree)?;
             let _turn = lock_checkout(&self.selection.workspace, Turn::Restore)?;
-            let mut slack = 1 << 20;
+            let (mut slack, mut volumes) = (1 << 20, self.volumes);
+            let packed = Packed { tree: &flat_tree, files: &manifest.files, read: &read };
             loop {
-                let mut needs = HashMap::new();
-                match self.attempt(manifest, &flat_tree, (&read, &hold_all), &mut needs, progress) {
+                let (mut needs, was_mounting) = (HashMap::new(), volumes.is_some());
+                match self.attempt(
+                    (manifest, packed),
+                    &hold_all,
+                    &mut volumes,
+                    &mut needs,
+                    progress,
+                ) {
+                    Err(error) if was_mounting && volumes.is_none() => {
+                        log::warn!("copying in place of --mount: {error}")
+                    }
                     Err(error) if error.kind() == ErrorKind::Full => {
                         hold_all()?;
                         let free = |(path, size): &(PathBuf, u64)| {
@@ -148,17 +166,20 @@ impl Restore<'_> {
         })
     }
 
-    /// `needs` gets, for each device, a directory there and the bytes that the restore will write.
+    /// `needs` gets, for each device, a directory there and the bytes that the restore will write. It takes `volumes`
+    /// away if a copy may do where they have failed.
     fn attempt(
         &self,
-        manifest: &Manifest,
-        flat_tree: &FlatTree,
-        (read, hold_all): (ReadPack<'_>, &dyn Fn() -> Result<()>),
+        (manifest, packed): (&Manifest, Packed<'_>),
+        hold_all: &dyn Fn() -> Result<()>,
+        volumes: &mut Option<&dyn Volumes>,
         needs: &mut HashMap<u64, (PathBuf, u64)>,
         progress: &dyn Progress,
     ) -> Result<Restored> {
-        let pairs = self.selection.pair(manifest)?;
+        let (Packed { tree: flat_tree, read, .. }, pairs) =
+            (packed, self.selection.pair(manifest)?);
         let (wanted, unsaved) = wanted(&pairs, flat_tree)?;
+        self.end_volumes(wanted.iter().map(|(target, ..)| target))?;
         for (target, ..) in &wanted {
             let existing = |step: &Path| Some((step.to_owned(), Stat::of(step).ok()??));
             let nearest = target.real.ancestors().find_map(existing);
@@ -175,6 +196,8 @@ impl Restore<'_> {
         let (selection, index) = (self.selection, self.index);
         let planner =
             Planner { selection, listing: &listing, index, exclusions: &exclusions, flat_tree };
+        let chosen =
+            volumes.map_or(Ok(Vec::new()), |_| planner.choose_volumes(&mut destinations))?;
         let mut plan = planner.plan(destinations, &manifest.links)?;
         plan.check_finishes(&stages)?;
 
@@ -182,14 +205,23 @@ impl Restore<'_> {
             Sources::new(selection, &listing, index, pairs.iter().map(|pair| &pair.target));
         let has_leftovers = unsaved.iter().any(|it| it.real.exists())
             || plan.destinations.iter().any(|it| it.outcome.has_leftovers && !it.is_tools_own);
-        let dating = self.dating(&sources, &plan, has_leftovers, (manifest, read))?;
+        let dating = self.dating(&sources, (&plan, &chosen), has_leftovers, (manifest, packed))?;
         plan.date(&dating);
         let restored = report(&plan, &unsaved);
 
+        let mounts = volumes
+            .filter(|_| !chosen.is_empty())
+            .map(|it| self.make_volumes(it, (&plan, &chosen), (manifest, packed), &dating));
+        let mounts = mounts.transpose().inspect_err(|error| {
+            volumes
+                .take_if(|_| !matches!(error.kind(), ErrorKind::Mismatch | ErrorKind::Unavailable));
+        })?;
         let mut staged = Staged::new(plan, stages, index)?;
         needs.values_mut().for_each(|(_, size)| *size = staged.size());
-        staged.extract(manifest, read, progress)?;
-        hold_all()?;
+        if mounts.is_none() || !staged.plan.nodes.is_empty() {
+            staged.extract(manifest, read, progress)?;
+        }
+        mounts.is_none().then(hold_all).transpose()?;
         failpoint::reach("save-checked");
         dating.date_forward()?;
         for Destination { target, outcome, .. } in &staged.plan.destinations {
@@ -205,6 +237,9 @@ impl Restore<'_> {
         });
         // From here on it is too late for a miss, and for trying another save.
         let committed = staged.commit(|| self.is_partial.set(true));
+        let committed = committed.and_then(|()| {
+            mounts.into_iter().flatten().try_for_each(|(mount, path)| self.attach(mount, &path))
+        });
         committed.map_err(|error| error.into_final().cure("the restore is not complete"))?;
         self.is_partial.set(false);
         failpoint::reach("outputs-committed");
@@ -219,16 +254,13 @@ impl Restore<'_> {
         mut wanted: Vec<Wanted<'a>>,
         stages: &mut Stages,
     ) -> Result<(Vec<Destination<'a>>, Listing)> {
-        let Selection { workspace, cache, .. } = self.selection;
+        let workspace = &self.selection.workspace;
         // In one order for all, so that two restores cannot wait for each other.
         wanted.sort_by(|one, other| one.0.real.cmp(&other.0.real));
         let mut own = Vec::new();
         for (target @ Target { real, .. }, ..) in &wanted {
             target.check_way()?;
-            let is_fixed = || {
-                must_stay(real)
-                    || cache.iter().chain([&workspace.cwd]).any(|it| it.starts_with(real))
-            };
+            let is_fixed = || must_stay(real) || self.selection.holds_own_place(real);
             let path =
                 if real.is_dir() && is_fixed() { real.join(STAGE) } else { stage::beside(real) };
             let number = stages.add(path.clone())?;
@@ -274,6 +306,7 @@ impl Restore<'_> {
                 is_output,
                 is_forced,
                 is_tools_own,
+                owner: self.owner,
                 outcome,
             })
         };
@@ -283,9 +316,9 @@ impl Restore<'_> {
     fn dating(
         &self,
         sources: &Sources<'_>,
-        plan: &Plan<'_>,
+        (plan, volumes): (&Plan<'_>, &[Chosen]),
         has_leftovers: bool,
-        (manifest, read): (&Manifest, ReadPack<'_>),
+        (manifest, Packed { tree, read, .. }): (&Manifest, Packed<'_>),
     ) -> Result<Dating> {
         let (workspace, named, changes) =
             (&self.selection.workspace, sources.named()?, plan.changes_outputs());
@@ -328,7 +361,14 @@ impl Restore<'_> {
                 && (record.is_some() && plan.destinations.iter().any(is_outside)
                     || sources.ignored(&workspace.root).any(|path| !is_source(&path)));
         let restored = plan.outputs().filter_map(|it| Some((it.properties.modified?, it.is_dir())));
-        Ok(Dating::new(found, restored, has_other_outputs, SystemTime::now()))
+        let mounted = volumes.iter().filter(|it| !plan.destinations[it.destination].is_tools_own);
+        let mounted = Vec::from_iter(mounted.flat_map(|it| times_below(tree, it.top)));
+        Ok(Dating::new(
+            found,
+            restored.chain(mounted.iter().copied()),
+            has_other_outputs,
+            SystemTime::now(),
+        ))
     }
 }
 

@@ -71,7 +71,7 @@ pub(super) fn is_root() -> bool {
 #[derive(Clone, Copy, PartialEq)]
 pub(super) struct Owner {
     pub uid: u32,
-    gid: u32,
+    pub gid: u32,
     /// The set-group-id bit, if a new directory inherits it.
     pub inherited: u32,
 }
@@ -89,6 +89,15 @@ impl Owner {
             own @ Self { uid: 0, .. } => Self { uid: directory.uid, gid: directory.gid, ..own },
             own => own,
         }
+    }
+
+    /// With the user and group of `--owner`, if that was given.
+    pub fn or(self, named: Option<(u32, u32)>) -> Self {
+        named.map_or(self, |(uid, gid)| Self {
+            uid,
+            gid: if self.inherited == 0 { gid } else { self.gid },
+            ..self
+        })
     }
 
     /// A user outside the group cannot, nor can root in a user namespace. The entry then stays theirs.
@@ -263,7 +272,7 @@ fn is_shared(path: &Path) -> bool {
     parent.is_some_and(|parent| parent.mode & libc::S_ISVTX != 0)
 }
 
-fn make_parents(path: &Path) -> Result<()> {
+pub(super) fn make_parents(path: &Path) -> Result<()> {
     let parent = path.parent().unwrap_or(path);
     let make =
         |above: &OwnedFd, name: &OsStr| match sys::mkdirat(above, name, Mode::from_raw_mode(0o777))

@@ -19,14 +19,15 @@ use crate::tree::Time;
 use crate::{clock, parallel};
 
 /// Gives times their order anew, from one moment on.
-struct Shift {
+#[derive(Clone, serde::Serialize, serde::Deserialize)]
+pub(super) struct Shift {
     old: Vec<Time>,
     start: SystemTime,
     step: Duration,
 }
 
 impl Shift {
-    fn apply(&self, time: Time) -> Time {
+    pub fn apply(&self, time: Time) -> Time {
         (self.start + self.step * self.old.partition_point(|&old| old < time) as u32).into()
     }
 }
@@ -34,7 +35,7 @@ impl Shift {
 /// The default gives every restored file its saved time, and dates no source.
 #[derive(Default)]
 pub(super) struct Dating {
-    shift: Option<Shift>,
+    pub shift: Option<Shift>,
     forward: Vec<(PathBuf, Time)>,
     back: Vec<(Source, Time)>,
 }
