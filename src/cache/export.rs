@@ -98,11 +98,14 @@ impl Cache {
             .iter()
             .map(|&top| self.protect(Id::Tree(tree.blob(top).digest)))
             .collect::<Result<_>>()?;
-        let members = || tops.iter().flat_map(|&top| tree.members(top));
+        let folders = || tops.iter().flat_map(|&top| tree.span(top));
         let mut imports = Vec::new();
-        // Until its messages are here a hold covers nothing, so making room may have taken other members.
+        // Until its messages are here a hold covers nothing. So they come first, and files count only if none was absent.
         loop {
-            let lacking = self.check_copies(members(), USE_LASTS, &())?;
+            let mut lacking =
+                self.check_copies(folders().map(|it| tree.blob(it)), USE_LASTS, &())?;
+            let files = folders().flat_map(|it| tree.files_in(it)).map(|file| file.blob);
+            lacking.extend(self.check_copies(files, USE_LASTS, &())?);
             match lacking.first() {
                 None => return Ok(holds),
                 Some(&member) if imports.len() > 2 => return Err(lost(member)),
@@ -117,6 +120,8 @@ impl Cache {
         lacking: Vec<Blob>,
         progress: &dyn Progress,
     ) -> Result<Import> {
+        // Or making room would evict them.
+        let _packs = self.protect_all(files.iter().map(|pack| pack.digest))?;
         self.check_space(
             lacking
                 .iter()
@@ -152,10 +157,14 @@ impl Cache {
         import.commit().map(|()| import)
     }
 
+    fn protect_all(&self, digests: impl Iterator<Item = Digest>) -> Result<TempRoot> {
+        let mut temp_root = self.with_space(0, || self.store.begin_temp_root())?;
+        temp_root.extend(digests).map(|()| temp_root)
+    }
+
     /// Protects `blobs` for as long as the temporary root lasts, and gives those that are absent or damaged.
     pub(crate) fn keep_checked(&self, blobs: &[Blob]) -> Result<(TempRoot, HashSet<Blob>)> {
-        let mut temp_root = self.with_space(0, || self.store.begin_temp_root())?;
-        temp_root.extend(blobs.iter().map(|blob| blob.digest))?;
+        let temp_root = self.protect_all(blobs.iter().map(|blob| blob.digest))?;
         let lacking = self.check_copies(blobs.iter().copied(), Duration::ZERO, &())?;
         Ok((temp_root, HashSet::from_iter(lacking)))
     }
@@ -192,7 +201,19 @@ impl Cache {
             let due =
                 digests.iter().zip(&copies).filter(|(_, copy)| copy.as_ref().is_some_and(is_due));
             self.store.write_uses(&Vec::from_iter(due.map(|(&digest, _)| digest)), now);
-            Ok(Vec::from_iter(shard.iter().zip(copies).map(|(&blob, copy)| mark(blob, copy))))
+            // The store dates a copy itself when it publishes or uses it. So these times are those of someone's write.
+            let is_written =
+                |copy: &Meta| clock::since_epoch(copy.used).as_nanos() == copy.changed.into();
+            let unmarked = |copy: Meta| {
+                if is_written(&copy) {
+                    Meta { id: copy.id.as_of(copy.changed), ..copy }
+                } else {
+                    copy
+                }
+            };
+            Ok(Vec::from_iter(
+                shard.iter().zip(copies).map(|(&blob, copy)| mark(blob, copy.map(unmarked))),
+            ))
         })?
         .concat();
         let mut unknown = HashSet::from_iter(marks.iter().flatten().copied());

@@ -74,7 +74,8 @@ pub(super) fn cached(globals: &Globals, arguments: &Cached) -> Result<u8> {
     if !is_hit {
         let emptied = restore.empty(&exclusions, &taken.restored, !taken.exact);
         let emptied = emptied.context("cannot empty the paths for the command")?;
-        restore.mount_empty();
+        // A command may do something else with a directory that exists, as `cp -r` and make do.
+        restore.mount_empty(false);
         let ended = run(command, restoring.owner);
         let save = || {
             (key.tracked

@@ -1,6 +1,7 @@
 //! Users that are named on the command line.
 
 use std::ffi::CString;
+use std::os::unix::fs::MetadataExt;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
@@ -42,7 +43,12 @@ pub(super) fn become_user(name: &str) -> Result<()> {
 
 /// Has `command` run with the owner's groups, and none of root's.
 pub(super) fn run_as(command: &mut Command, Owner { uid, gid, .. }: Owner) -> Result<()> {
-    let name = User::from_uid(uid.into())?.map(|user| CString::new(user.name)).transpose()?;
+    let (user, home) =
+        (User::from_uid(uid.into())?, std::env::home_dir().and_then(|home| home.metadata().ok()));
+    if let Some(user) = user.as_ref().filter(|_| home.is_none_or(|home| home.uid() != uid)) {
+        command.env("HOME", &user.dir).env("USER", &user.name).env("LOGNAME", &user.name);
+    }
+    let name = user.map(|user| CString::new(user.name)).transpose()?;
     let groups = name.map(|name| getgrouplist(&name, gid.into())).transpose()?.unwrap_or_default();
     let change = move || {
         Ok(setgroups(&groups)

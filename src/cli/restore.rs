@@ -58,7 +58,7 @@ pub(super) fn restore(
     };
     let taken = take().with_context(|| format!("cannot restore {:?}", key.as_str()))?;
     if taken.id.is_none() {
-        restore.mount_empty();
+        restore.mount_nothing()?;
     }
     match (taken.id, &taken.key) {
         _ if globals.json => output::print_json(&taken)?,

@@ -14,7 +14,7 @@ use crate::cache::Cache;
 use crate::daemon::{self, TableEntry};
 use crate::digest::Blob;
 use crate::erofs::{self, Mounter};
-use crate::error::Result;
+use crate::error::{Result, err};
 use crate::files::save::{Layers, View, Volumes};
 use crate::pack::Packed;
 use crate::store::{self, IfAbsent};
@@ -70,6 +70,11 @@ impl Volumes for Overlays {
         Ok(self.mounter.find(inode)?.inspect(|_| _ = self.works.set(Ok(()))))
     }
 
+    fn contains(&self, path: &Path) -> bool {
+        let all = daemon::volumes_below("/".as_ref()).unwrap_or_default();
+        all.iter().any(|it| path.parent().is_some_and(|parent| parent.starts_with(&it.mount_point)))
+    }
+
     fn end(&self, path: &Path) {
         if let Ok(Some(mount)) = daemon::mount_at(path)
             && mount.is_volume
@@ -81,6 +86,17 @@ impl Volumes for Overlays {
 }
 
 fn end(mount: &TableEntry) -> Result<()> {
+    let is_it =
+        |other: &TableEntry| other.device == mount.device && other.mount_point == mount.mount_point;
+    if !daemon::mount_at(&mount.mount_point)?.is_some_and(|top| is_it(&top)) {
+        // It may have gone with one that it was a copy of.
+        let is_hidden = daemon::volumes_below(&mount.mount_point)?.iter().any(is_it);
+        return if is_hidden {
+            Err(err!(Busy, "{:?} is covered by another mount; unmount that", mount.mount_point))
+        } else {
+            Ok(())
+        };
+    }
     daemon::unmount(mount)?;
     let store = match Cache::at(&mount.store, IfAbsent::Fail) {
         Ok(cache) => cache.store,

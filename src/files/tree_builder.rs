@@ -28,11 +28,13 @@ pub(super) struct Unread {
     /// As it was when its directory was listed.
     pub stat: Stat,
     pub found: OnceLock<(Kind, Properties)>,
+    /// Whether it lies in an overlay's upper layer.
+    pub is_upper: bool,
 }
 
 impl Unread {
     pub fn new(path: &Path, stat: Stat) -> Box<Self> {
-        Box::new(Self { path: path.into(), stat, found: OnceLock::new() })
+        Box::new(Self { path: path.into(), stat, found: OnceLock::new(), is_upper: false })
     }
 
     /// `stat` is from when the file had the bytes of `blob`.

@@ -31,6 +31,11 @@ pub(crate) struct FileId {
 }
 
 impl FileId {
+    /// That of the copy as it was at this change time.
+    pub fn as_of(self, changed: u64) -> Self {
+        Self { birth: changed, ..self }
+    }
+
     pub(super) fn to_bytes(self) -> Vec<u8> {
         [self.inode, self.birth, self.size].map(u64::to_le_bytes).concat()
     }
@@ -60,7 +65,7 @@ impl Meta {
     /// What a check of the bytes applies to. Where nothing tells this copy from a later one, any
     /// change to the inode ends the check, even that of recording a use.
     pub fn checked_as(&self) -> FileId {
-        if self.id.birth == 0 { FileId { birth: self.changed, ..self.id } } else { self.id }
+        if self.id.birth == 0 { self.id.as_of(self.changed) } else { self.id }
     }
 
     pub fn of(fd: impl AsFd) -> io::Result<Self> {

@@ -2,7 +2,7 @@
 
 use std::ffi::OsStr;
 
-use rustix::fs::{Mode, fstat, mkdirat};
+use rustix::fs::{FlockOperation, Mode, flock, fstat, mkdirat};
 
 use super::dir::attempt;
 use super::{Dir, Store};
@@ -55,10 +55,21 @@ impl Store {
         if !ended.is_empty() {
             self.sweep_mount_roots()?;
         }
-        // Another process may be at it too.
-        ended.retain(|name| {
-            all.remove(name).is_err_and(|error| error.errno() == Some(libc::EACCES))
-        });
-        Ok(ended.len())
+        let mut left = 0;
+        for name in ended {
+            // Two that remove one directory would hide its entries from each other.
+            let remove = |dir: Option<Dir>| match dir
+                .as_ref()
+                .map(|it| flock(it, FlockOperation::NonBlockingLockExclusive))
+            {
+                Some(Err(_)) => Ok(()),
+                _ => all.remove(&name),
+            };
+            match all.dir(&name).and_then(remove) {
+                Err(error) if error.errno() == Some(libc::EACCES) => left += 1,
+                removed => removed?,
+            }
+        }
+        Ok(left)
     }
 }

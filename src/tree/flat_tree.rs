@@ -152,7 +152,7 @@ impl FlatTree {
         self.span(Self::ROOT).flat_map(|folder| self.files_in(folder))
     }
 
-    fn files_in(&self, folder: usize) -> impl Iterator<Item = Member> + Clone {
+    pub fn files_in(&self, folder: usize) -> impl Iterator<Item = Member> + Clone {
         self.directory(folder).entries().filter_map(move |entry| {
             let Kind::File { blob, executable } = entry.kind else { return None };
             Some(Member {

@@ -122,6 +122,9 @@ fn a_kill_at_any_step_leaves_a_whole_volume_or_none_and_nothing_else() {
                 _ => (mounted(&test) > 0).then_some("out"),
             };
             assert!(found.is_some() || code != 0);
+            if steps.get(number) == Some(&"mount-point-made") {
+                host.run(&["save", "half", "out"]).exits(2).says("unfinished");
+            }
             found.inspect(|found| {
                 assert_eq!(test.describe(found), test.describe(due), "step {number}")
             });

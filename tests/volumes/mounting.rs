@@ -36,11 +36,16 @@ fn a_volume_shows_the_save_and_keeps_its_writes_to_itself() {
 #[ignore = "needs root"]
 fn a_miss_gives_an_empty_volume_and_leaves_files_alone() {
     let test = Sandbox::begin();
-    test.shell("mkdir empty full; touch full/file").ok();
+    test.shell("mkdir -m 700 empty full; touch full/file").ok();
     test.run(&["restore", "key", "absent", "--mount"]).exits(1);
     test.run(&["restore", "key", "empty", "full", "stamp", "new/deep/", "--mount"]).exits(1);
     test.shell("mountpoint absent; mountpoint empty; mountpoint new/deep; test -e full/file; test ! -e stamp").ok();
-    assert_eq!(mounted(&test), 3);
+    assert_eq!((mounted(&test), &*test.shell("stat -c %a empty").ok().stdout), (3, "700\n"));
+    test.write("absent/left", "by a cancelled job");
+    test.run(&["restore", "key", "absent", "--mount"]).exits(1);
+    test.run(&["save", "key", "absent"]).exits(2).says("nothing to save");
+    test.shell("digestfs cached c- copy --key-env A --mount -- cp -r full copy; test -e copy/file")
+        .ok();
     test.write("absent/made", "by the job");
     save(&test, "key", "absent");
     mount(&test, "key", "next");
@@ -67,6 +72,11 @@ fn it_copies_where_a_volume_would_hide_something_and_says_why() {
         assert_eq!(mounted(&test), 0);
     }
     job.shell("echo stale > out/extra; digestfs restore key out --mount; mountpoint out; digestfs unmount out").ok();
+    job.shell("digestfs restore key out --mount; digestfs restore key out/in --mount")
+        .ok()
+        .says("lies in a volume");
+    job.shell("mount -t tmpfs none out; digestfs unmount --all .").exits(1).says("covered");
+    job.shell("umount out; digestfs unmount out").ok();
     assert_eq!(job.files("out"), "");
 }
 
@@ -80,6 +90,12 @@ fn it_copies_without_the_privilege_the_filesystem_or_the_room() {
     let on_overlay = host.with_store("/usr/store");
     on_overlay.shell(script).ok().says("copying");
     assert_eq!((objects(&on_overlay).len(), remains(&on_overlay)), (3, [0, 0]));
+
+    // Making room must not take the save's own packs.
+    let tight = host.with_store("tight");
+    tight.configure("max-size", "12M");
+    host.write("random/file", Blob::seeded(1, 8 << 20).bytes);
+    tight.shell("digestfs save key random; digestfs restore key tight-copy --mount; diff -r random tight-copy").ok().says("copying");
 
     host.configure("max-size", "1M");
     host.shell("seq 2000000 | tr 0-9 x > out/file; digestfs save key out; digestfs restore key small --mount; cmp out/file small/file").ok().says("copying");
@@ -100,6 +116,11 @@ fn damage_is_mended_from_the_packs_or_is_a_miss() {
     test.shell(&format!("echo SECRET > wrong; mv wrong {file:?}")).ok();
     test.shell("digestfs restore key out --mount; mountpoint out").ok().says("quarantined");
     assert_eq!(test.describe("out"), test.describe("work"));
+
+    test.damage(&member.hex);
+    test.shell("digestfs restore key out --mount; grep secret out/shut/in/file")
+        .ok()
+        .says("quarantined");
 
     test.shell("digestfs unmount out; rmdir out; digestfs gc --max-size 0; digestfs save key work")
         .ok();
@@ -126,7 +147,7 @@ fn the_files_are_the_named_owners_or_the_directorys() {
     );
     host.shell_as(ALICE, "echo own > out/sub/file; mv out/sub out/moved").ok();
     host.shell_as(BOB, "cat ../../team/out/sub/file").exits(1);
-    let run = host.shell(&format!("digestfs cached c- new --key-env A --mount --owner {BOB} -- sh -c 'id -u; id -G; touch new/file'; mountpoint -q new"));
+    let run = host.shell(&format!("digestfs cached c- new/ --key-env A --mount --owner {BOB} -- sh -c 'id -u; id -G; touch ~/own new/file'; mountpoint -q new"));
     assert_eq!(run.ok().stdout, "61002\n61002\n");
 }
 

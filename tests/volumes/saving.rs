@@ -53,11 +53,14 @@ fn exclusions_hard_links_and_other_paths_are_saved_as_from_a_copy() {
         "mkdir -p out/logs; echo old | tee out/a.log out/logs/b > out/kept",
     );
     let script = "digestfs save 0 out; digestfs restore 0 out --mount
-        echo new | tee stamp out/c.log > out/first; ln out/first out/second; mkfifo out/pipe; mkdir plain; touch plain/file
+        echo new | tee stamp out/c.log > out/first; ln out/first out/second; ln out/kept out/link; mkfifo out/pipe; mkdir plain; touch plain/file
         digestfs save 1 out stamp plain --exclude '*.log' --exclude logs
-        digestfs unmount out; rm -r stamp plain; digestfs restore 1 out stamp plain; test out/first -ef out/second";
+        digestfs unmount out; rm -r stamp plain; digestfs restore 1 out stamp plain; test out/first -ef out/second; test out/kept -ef out/link";
     job.shell(script).ok().says("FIFO");
-    assert_eq!(job.files("out stamp plain"), "out/first out/kept out/second plain/file stamp");
+    assert_eq!(
+        job.files("out stamp plain"),
+        "out/first out/kept out/link out/second plain/file stamp"
+    );
     job.shell("rm stamp; digestfs restore 1 out stamp plain --mount; mountpoint out; mountpoint plain; grep new stamp").ok();
 }
 
@@ -107,4 +110,22 @@ fn two_volumes_whose_files_differ_only_in_their_bytes_are_told_apart_by_a_plain_
         save(&other, "key", "out");
         other.shell(&format!("digestfs restore key {text}; grep {text} {text}/file")).ok();
     }
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_volume_stays_while_it_is_saved_and_a_file_that_is_replaced_is_never_saved_as_zeros() {
+    let test = Sandbox::begin();
+    test.write("work/lower", "bytes");
+    save(&test, "0", "work");
+    mount(&test, "0", "out");
+    test.write("out/upper", "other");
+    let (steered, failpoints) = test.steered();
+    let (pause, mut saving) =
+        (failpoints.pause("paths-scanned"), steered.start(&["save", "1", "out"]));
+    pause.wait_until_reached();
+    test.run(&["unmount", "out"]).exits(1);
+    test.shell("mv out/lower out/upper").ok();
+    pause.resume();
+    saving.wait().exits(2).says("try again");
 }

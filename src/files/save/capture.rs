@@ -4,6 +4,7 @@
 use std::collections::HashMap;
 use std::fs::File;
 use std::io::Read;
+use std::os::fd::OwnedFd;
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, AtomicU8, Ordering};
 use std::time::Duration;
@@ -16,10 +17,10 @@ use super::lock::{Turn, lock_checkout};
 use super::packer::{GRAIN, Packer, flatten};
 use super::paths::{Target, nested};
 use super::sources::Sources;
-use super::{Exclusions, Index, Selection, Volumes, read_object, stage};
+use super::{Exclusions, Index, Selection, Volumes, read_object, stage, upper};
 use crate::digest::{Blob, Digest};
 use crate::error::{Context, Result, err};
-use crate::files::disk::Stat;
+use crate::files::disk::{self, Stat};
 use crate::files::scan::Scan;
 use crate::files::tree_builder::{Member, TreeBuilder};
 use crate::files::{Sink, Source};
@@ -62,6 +63,8 @@ struct Scanned {
     /// The root's entries that are volumes, and the bindings that their trees mention.
     mounted: Vec<String>,
     mentions: u8,
+    /// They keep the volumes from being unmounted, which would take their changes away.
+    _mounts: Vec<OwnedFd>,
 }
 
 /// Some files that go into the same packs, each with a hash of its place.
@@ -86,7 +89,8 @@ impl Capture<'_> {
             )
         };
         let before = inodes();
-        let Scanned { root: tree_builder, paths, mounted, mentions } = self.scan(&targets)?;
+        let Scanned { root: tree_builder, paths, mounted, mentions, _mounts } =
+            self.scan(&targets)?;
         let volumes = self.volumes.filter(|_| !mounted.is_empty());
         failpoint::reach("paths-scanned");
         let members = tree_builder.files();
@@ -158,7 +162,7 @@ impl Capture<'_> {
 
     /// The root of the tree has an entry for each path that exists, called as the path is if that is free.
     fn scan(&self, targets: &[Target]) -> Result<Scanned> {
-        let (mut mounted, mut mentions) = (Vec::new(), 0);
+        let (mut mounted, mut mounts, mut mentions) = (Vec::new(), Vec::new(), 0);
         let (scan, mut saved, mut taken) = (Scan::lenient(), Vec::new(), HashMap::new());
         let mut root = TreeBuilder { properties: Properties::OF_SAVE, ..TreeBuilder::default() };
         for (target, is_nested) in targets.iter().zip(nested(targets.iter())) {
@@ -178,16 +182,17 @@ impl Capture<'_> {
                     || lost_and_found.as_deref() == Some(path)
                     || self.exclusions.has((typed, real), path)
             };
-            let layers = stat
-                .filter(|it| it.is_mount_point)
-                .zip(self.volumes)
-                .map(|(stat, volumes)| volumes.find(stat.inode()));
+            let volumes = self.volumes.filter(|_| stat.is_some_and(|it| it.is_mount_point));
+            let layers = volumes.map(|volumes| {
+                mounts.push(disk::open_directory(real).cannot(|| format!("open {typed:?}"))?);
+                volumes.find(Stat::of_open(&mounts[mounts.len() - 1])?.inode())
+            });
             let layers = layers
                 .transpose()
                 .inspect_err(|error| log::warn!("reading all of {typed:?}: {error}"));
             let layers = layers.unwrap_or_default().flatten();
             let node = match &layers {
-                Some(layers) => Some(layers.scan(real, &scan, &leaves_out)?),
+                Some(layers) => layers.scan(real, &scan, &leaves_out)?,
                 None => {
                     stat.map(|stat| scan.node((real, &stat), 1, &leaves_out)).transpose()?.flatten()
                 }
@@ -195,7 +200,7 @@ impl Capture<'_> {
             if is_unfinished.into_inner() {
                 return Err(target.unfinished());
             }
-            if stat.is_none() && !is_nested {
+            if (stat.is_none() || layers.is_some() && node.is_none()) && !is_nested {
                 log::warn!("skipping {typed:?}, which is missing");
             }
             let name = target.last_component();
@@ -223,7 +228,7 @@ impl Capture<'_> {
                 "there is nothing to save; check the paths and the working directory"
             ));
         }
-        Ok(Scanned { root, paths: saved, mounted, mentions })
+        Ok(Scanned { root, paths: saved, mounted, mentions, _mounts: mounts })
     }
 
     fn pack_files(
@@ -342,26 +347,29 @@ impl Capture<'_> {
                 })
             };
             let read = match member {
-                Member::Unread(file) => {
-                    self.index.read(&file.path, take)?.map(|(content, stat)| (content, Some(stat)))
-                }
+                Member::Unread(unread) => self
+                    .index
+                    .read(&unread.path, |file, size| {
+                        unread
+                            .is_upper
+                            .then(|| upper::check_has_bytes(file))
+                            .transpose()
+                            .and_then(|_| take(file, size))
+                    })?
+                    .map(|(content, stat)| (content, Some(stat))),
                 Member::Stored(&blob, _) => {
-                    let content = self
-                        .source
-                        .open(blob.digest)?
+                    let object = self.source.open(blob.digest)?;
+                    let content = object
                         .file()
-                        .map(|file| take(file, blob.size))
-                        .transpose()?;
-                    Some((content.unwrap_or(Content { blob, mentions: 0 }), None))
-                        .filter(|(it, _)| it.blob == blob)
-                        .map(Some)
-                        .ok_or_else(|| {
-                            err!(
-                                Io,
-                                "{} has changed in the store; run `digestfs verify --repair`",
-                                blob.digest
-                            )
-                        })?
+                        .map_or(Ok(Content { blob, mentions: 0 }), |file| take(file, blob.size))?;
+                    if content.blob != blob {
+                        return Err(err!(
+                            Io,
+                            "{} has changed in the store; run `digestfs verify --repair`",
+                            blob.digest
+                        ));
+                    }
+                    Some((content, None))
                 }
             };
             let Some((content, stat)) = read else {

@@ -23,8 +23,13 @@ use crate::{failpoint, parallel};
 struct Detached(Vec<Option<PathBuf>>);
 
 impl Staged<'_> {
-    /// `merging` is called before anything changes in a path that cannot be made whole or absent.
-    pub fn commit(&mut self, merging: impl FnOnce()) -> Result<()> {
+    /// `merging` is called before anything changes in a path that cannot be made whole or absent, and `mount` once
+    /// the directories are back.
+    pub fn commit(
+        &mut self,
+        merging: impl FnOnce(),
+        mount: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
         let changing = |it: &&Destination<'_>| it.outcome.changes;
         if !self.plan.destinations.iter().any(|it| it.outcome.changes) {
             return Ok(());
@@ -39,6 +44,7 @@ impl Staged<'_> {
         self.change(&detached)?;
         failpoint::reach("outputs-changed");
         self.attach(detached)?;
+        mount()?;
         for (number, node) in self.changing().filter(|(_, it)| it.is_dir() && it.parent.is_none()) {
             self.finish(number, &node.path, false)?;
         }

@@ -159,7 +159,7 @@ impl Restore<'_> {
             Planner { selection, listing, index, exclusions, flat_tree }.plan(destinations, &[])?;
         plan.check_finishes(&stages)?;
         let has_removed = plan.destinations.iter().any(|it| it.outcome.changes);
-        Staged::new(plan, stages, index)?.commit(|| ()).map(|()| has_removed)
+        Staged::new(plan, stages, index)?.commit(|| (), || Ok(())).map(|()| has_removed)
     }
 }
 

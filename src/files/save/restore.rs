@@ -197,7 +197,7 @@ impl Restore<'_> {
         let planner =
             Planner { selection, listing: &listing, index, exclusions: &exclusions, flat_tree };
         let chosen =
-            volumes.map_or(Ok(Vec::new()), |_| planner.choose_volumes(&mut destinations))?;
+            volumes.map_or(Ok(Vec::new()), |it| planner.choose_volumes(it, &mut destinations))?;
         let mut plan = planner.plan(destinations, &manifest.links)?;
         plan.check_finishes(&stages)?;
 
@@ -236,10 +236,13 @@ impl Restore<'_> {
             log::warn!("leaving {:?} alone, since the save does not have it", it.typed)
         });
         // From here on it is too late for a miss, and for trying another save.
-        let committed = staged.commit(|| self.is_partial.set(true));
-        let committed = committed.and_then(|()| {
-            mounts.into_iter().flatten().try_for_each(|(mount, path)| self.attach(mount, &path))
-        });
+        for volume in chosen {
+            staged.stages.all[staged.plan.destinations[volume.destination].stage]
+                .set_unfinished(true)?;
+        }
+        let attach =
+            || mounts.into_iter().flatten().try_for_each(|(mount, path)| self.attach(mount, &path));
+        let committed = staged.commit(|| self.is_partial.set(true), attach);
         committed.map_err(|error| error.into_final().cure("the restore is not complete"))?;
         self.is_partial.set(false);
         failpoint::reach("outputs-committed");

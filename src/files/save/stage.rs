@@ -272,7 +272,7 @@ fn is_shared(path: &Path) -> bool {
     parent.is_some_and(|parent| parent.mode & libc::S_ISVTX != 0)
 }
 
-pub(super) fn make_parents(path: &Path) -> Result<()> {
+fn make_parents(path: &Path) -> Result<()> {
     let parent = path.parent().unwrap_or(path);
     let make =
         |above: &OwnedFd, name: &OsStr| match sys::mkdirat(above, name, Mode::from_raw_mode(0o777))

@@ -4,6 +4,7 @@
 //! mounts in it, leads outside.
 
 use std::ffi::OsStr;
+use std::fs::File;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
@@ -14,8 +15,18 @@ use super::volume::Layers;
 use crate::error::{Context, Result, err};
 use crate::files::disk::{self, Found, Stat};
 use crate::files::scan::{self, LeavesOut, Scan};
-use crate::files::tree_builder::{Node, TreeBuilder, file_kind};
+use crate::files::tree_builder::{Node, TreeBuilder, Unread, file_kind};
 use crate::tree::{Entry, FlatTree, Kind, MAX_DEPTH, Properties};
+
+const METACOPY: &str = "trusted.overlay.metacopy";
+
+/// A lower file that is renamed onto an upper one leaves only zeros there.
+pub(super) fn check_has_bytes(file: &File) -> Result<()> {
+    match sys::fgetxattr(file, METACOPY, &mut [0u8; 0]) {
+        Err(Errno::NODATA) => Ok(()),
+        _ => Err(err!(Io, "it was replaced while it was read; try again")),
+    }
+}
 
 /// What overlayfs notes on an entry of its upper layer.
 struct Notes {
@@ -40,7 +51,7 @@ impl Notes {
             };
             Ok::<_, Errno>(Self {
                 is_opaque: get("trusted.overlay.opaque")?.is_some_and(|value| value == b"y"),
-                is_metacopy: get("trusted.overlay.metacopy")?.is_some(),
+                is_metacopy: get(METACOPY)?.is_some(),
                 redirect: get("trusted.overlay.redirect")?,
             })
         };
@@ -55,14 +66,19 @@ struct Reader<'a> {
 }
 
 impl Layers {
-    /// What a scan of the volume at `path` would give, with the digests of all files whose bytes are the tree's.
-    pub(super) fn scan(&self, path: &Path, scan: &Scan, leaves_out: LeavesOut<'_>) -> Result<Node> {
+    /// What a scan of the volume at `path` would give, with the digests of all files whose bytes are the tree's. One that
+    /// has always been empty stands for a directory that the job has not made.
+    pub(super) fn scan(
+        &self,
+        path: &Path,
+        scan: &Scan,
+        leaves_out: LeavesOut<'_>,
+    ) -> Result<Option<Node>> {
         let stat = Stat::of(&self.upper)?
             .ok_or_else(|| err!(Io, "{path:?} was unmounted while it was read"))?;
         let reader = Reader { layers: self, leaves_out, scan };
-        reader
-            .directory(path, Some((&self.upper, stat)), Some(FlatTree::ROOT), 1)
-            .map(Node::Directory)
+        let top = reader.directory(path, Some((&self.upper, stat)), Some(FlatTree::ROOT), 1)?;
+        Ok((self.view.has_save || !top.entries.is_empty()).then_some(Node::Directory(top)))
     }
 }
 
@@ -156,7 +172,13 @@ impl Reader<'_> {
             )?)));
         }
         if !notes.is_metacopy {
-            return self.scan.node((upper, &stat), depth, self.leaves_out);
+            return Ok(Some(Node::Unread(
+                Unread { is_upper: true, ..*Unread::new(upper, stat) }.into(),
+            )));
+        }
+        // So that its hard links are saved as such.
+        if stat.links > 1 {
+            return self.scan.node((path, &stat), depth, self.leaves_out);
         }
         match origin.and_then(|(folder, name)| tree.directory(folder).find(name.as_bytes())) {
             Some(Entry { kind: Kind::File { blob, .. }, .. }) => {

@@ -9,9 +9,10 @@ use rustix::io::Errno;
 use rustix::mount::{MoveMountFlags, move_mount};
 use serde::{Deserialize, Serialize};
 
+use super::lock::{Turn, lock_checkout};
 use super::paths::{Target, nested};
 use super::plan::{Destination, Goal, Plan, Planner};
-use super::stage::{self, Owner, STAGE, in_parent};
+use super::stage::{self, Owner, STAGE, Stages, in_parent};
 use super::times::{Dating, Shift};
 use super::{Exclusions, Policy, Restore};
 use crate::digest::Blob;
@@ -37,6 +38,9 @@ pub(crate) trait Volumes: Sync {
     /// The volume whose root has this device and inode.
     fn find(&self, inode: (u64, u64)) -> Result<Option<Layers>>;
 
+    /// Whether `path` lies inside a volume, whose save would leave out a mount there.
+    fn contains(&self, path: &Path) -> bool;
+
     /// Discards the volume at `path`, if there is one and it is not in use.
     fn end(&self, path: &Path);
 }
@@ -48,6 +52,8 @@ pub(crate) struct View {
     pub gid: u32,
     /// The set-group-id bit, if its directories have it.
     pub inherited: u32,
+    /// False for the empty volume of a miss.
+    pub(super) has_save: bool,
     shift: Option<Shift>,
     /// The paths that its save is bound to.
     pub(super) bound: Vec<String>,
@@ -55,7 +61,7 @@ pub(crate) struct View {
 
 impl View {
     fn plain(Owner { uid, gid, inherited }: Owner) -> Self {
-        Self { uid, gid, inherited, shift: None, bound: Vec::new() }
+        Self { uid, gid, inherited, ..Self::default() }
     }
 
     pub fn time(&self, saved: Time) -> Time {
@@ -80,12 +86,16 @@ pub(super) struct Chosen {
 
 impl Planner<'_> {
     /// Picks the destinations that get a volume. For the plan, each of those is then only to be emptied.
-    pub fn choose_volumes(&self, destinations: &mut [Destination<'_>]) -> Result<Vec<Chosen>> {
+    pub fn choose_volumes(
+        &self,
+        volumes: &dyn Volumes,
+        destinations: &mut [Destination<'_>],
+    ) -> Result<Vec<Chosen>> {
         let (tree, mut chosen) = (self.flat_tree, Vec::new());
         for (number, destination) in destinations.iter_mut().enumerate() {
             let Goal::Saved(name) = destination.goal else { continue };
             let Some(top) = tree.child(FlatTree::ROOT, name) else { continue };
-            match self.obstacle(destination)? {
+            match self.obstacle(volumes, destination)? {
                 Some(cause) => {
                     log::warn!("copying into {:?}, since {cause}", destination.target.typed)
                 }
@@ -98,7 +108,11 @@ impl Planner<'_> {
         Ok(chosen)
     }
 
-    fn obstacle(&self, destination: &Destination<'_>) -> Result<Option<&'static str>> {
+    fn obstacle(
+        &self,
+        volumes: &dyn Volumes,
+        destination: &Destination<'_>,
+    ) -> Result<Option<&'static str>> {
         const HAS_WORK: &str = "it may hold other work, which a volume would hide";
         let real = &destination.target.real;
         Ok(match destination.stat {
@@ -106,6 +120,7 @@ impl Planner<'_> {
             _ if self.selection.holds_own_place(real) => {
                 Some("the store or the working directory is in it")
             }
+            _ if volumes.contains(real) => Some("it lies in a volume"),
             None => None,
             Some(stat) if !stat.is_dir() => Some("it is a file now"),
             Some(stat) if stat.is_mount_point => Some("it is a mount point already"),
@@ -148,6 +163,7 @@ impl Restore<'_> {
             let view = View {
                 shift: dating.shift.clone().filter(|_| !is_tools_own),
                 bound: manifest.bound.clone(),
+                has_save: true,
                 ..View::plain(self.owner_at(&target.real)?)
             };
             Ok((volumes.make(packed.tree.below(top), &view, &target.real)?, target.real.clone()))
@@ -178,34 +194,51 @@ impl Restore<'_> {
         Ok(())
     }
 
-    /// Gives each empty directory an empty volume. An absent path gets one if it can only be meant as a directory.
-    pub fn mount_empty(&self) {
+    /// What `restore` does on a miss. One path that is absent can only be meant as a directory.
+    pub fn mount_nothing(&self) -> Result<()> {
+        if self.volumes.is_some() {
+            self.end_volumes(&self.selection.targets(&Exclusions::default()))?;
+            self.mount_empty(self.selection.paths.len() == 1);
+        }
+        Ok(())
+    }
+
+    /// Gives each empty directory an empty volume. An absent path gets one if it ends in a slash, or with `makes_all`.
+    pub fn mount_empty(&self, makes_all: bool) {
         let Some(volumes) = self.volumes.filter(|_| self.policy != Policy::None) else { return };
         let (selection, targets) = (self.selection, self.selection.targets(&Exclusions::default()));
-        let is_directory = |target: &Target| {
-            let has_slash = |typed: &Path| typed.as_os_str().as_encoded_bytes().ends_with(b"/");
-            selection.paths.len() == 1
-                || selection.paths.iter().any(|it| {
-                    has_slash(&it.typed) && selection.workspace.absolute(&it.typed) == target.path
-                })
+        let has_slash = |target: &Target| {
+            let mut typed = selection.paths.iter().map(|it| &it.typed);
+            typed.any(|it| {
+                it.as_os_str().as_encoded_bytes().ends_with(b"/")
+                    && selection.workspace.absolute(it) == target.path
+            })
+        };
+        // That of its root, if the target is to get one.
+        let mode = |target @ Target { real, .. }: &Target| {
+            Result::Ok(match Stat::of(real)? {
+                _ if selection.holds_own_place(real) || volumes.contains(real) => None,
+                Some(stat) => {
+                    (!stat.is_mount_point && is_empty_directory(real)).then_some(stat.mode)
+                }
+                None => (makes_all || has_slash(target)).then_some(0o755),
+            })
         };
         let mount = |target @ Target { real, .. }: &Target| {
-            let is_free = |stat: Stat| {
-                !stat.is_mount_point && is_empty_directory(real) && !selection.holds_own_place(real)
-            };
-            if !Stat::of(real)?.map_or(is_directory(target), is_free) {
-                return Ok(());
-            }
+            let Some(_) = mode(target)? else { return Ok(()) };
             target.check_way()?;
-            let message = Directory::encode(Vec::new(), Properties::new(Time::THE_DAY, 0o755))?;
+            let (_turn, mut stages) =
+                (lock_checkout(&selection.workspace, Turn::Restore)?, Stages::default());
+            stages.add(stage::beside(real))?;
+            let Some(mode) = mode(target)? else { return Ok(()) };
+            let message = Directory::encode(Vec::new(), Properties::new(Time::THE_DAY, mode))?;
             let tree =
                 FlatTree::of(Directory::decode(message)?.into(), |_| Ok(Default::default()))?;
             volumes.unpack(
                 Packed { tree: &tree, files: &[], read: &|part| Err(pack::lost(part)) },
                 &[FlatTree::ROOT],
             )?;
-            let mount = volumes.make(tree, &View::plain(self.owner_at(real)?), real)?;
-            stage::make_parents(real).and_then(|()| self.attach(mount, real))
+            self.attach(volumes.make(tree, &View::plain(self.owner_at(real)?), real)?, real)
         };
         for (target, _) in
             targets.iter().zip(nested(targets.iter())).filter(|(_, is_nested)| !is_nested)
