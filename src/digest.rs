@@ -115,9 +115,9 @@ impl Blob {
 #[derive(Clone, PartialEq, prost::Message)]
 pub(crate) struct WireDigest {
     #[prost(string, tag = "1")]
-    hash: String,
+    pub hash: String,
     #[prost(int64, tag = "2")]
-    size_bytes: i64,
+    pub size_bytes: i64,
 }
 
 impl WireDigest {

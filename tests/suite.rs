@@ -4,6 +4,7 @@ mod bazel;
 mod faults;
 mod fleet;
 mod format;
+mod grpc;
 mod handover;
 mod histories;
 mod host;

@@ -11,6 +11,7 @@ mod support;
 mod distance;
 mod far;
 mod growth;
+mod grpc;
 mod kernel;
 mod large;
 mod reload;
@@ -30,7 +31,7 @@ use support::Sandbox;
 
 type Group = (&'static str, fn(&Sandbox));
 
-const GROUPS: [Group; 17] = [
+const GROUPS: [Group; 18] = [
     ("small", small::reads),
     ("kernel", kernel::run),
     ("build", small::build),
@@ -44,6 +45,7 @@ const GROUPS: [Group; 17] = [
     ("volumes", volumes::run),
     ("scopes", scopes::run),
     ("tools", tools::run),
+    ("grpc", grpc::run),
     ("keys", tools::many_keys),
     ("reload", reload::run),
     ("scale", scale::run),

@@ -1,4 +1,4 @@
-//! The HTTP door beside nginx, and build tools beside their own caches.
+//! The HTTP server beside nginx, and build tools beside their own caches.
 
 use std::io::{BufRead, BufReader, Write};
 use std::net::TcpStream;
@@ -158,7 +158,7 @@ fn fill(server: &Client, keys: std::ops::Range<u64>) {
     thread::scope(|scope| (0..4).for_each(|share| drop(scope.spawn(move || write(share)))));
 }
 
-fn peak_memory(server: &Server) -> f64 {
+pub fn peak_memory(server: &Server) -> f64 {
     let status = fs::read_to_string(format!("/proc/{}/status", server.process.pid())).unwrap();
     let peak = status.split_once("VmHWM:").unwrap().1.split_whitespace().next().unwrap();
     peak.parse::<f64>().unwrap() / 1024.0

@@ -17,7 +17,7 @@ use crate::id::Id;
 use crate::pack::{self, Packed, Unpacked};
 use crate::policy::Policy;
 use crate::progress::Progress;
-use crate::store::{BLOCK, Domain, LockKey, Meta, Origin, TempRoot, Verify};
+use crate::store::{BLOCK, Meta, Origin, TempRoot, Verify};
 use crate::tree::FlatTree;
 use crate::{clock, failpoint, parallel};
 
@@ -181,13 +181,7 @@ impl Cache {
             Vec::from_iter(members.filter(|blob| blob.digest != Digest::EMPTY || blob.size > 0));
         members.sort_unstable_by_key(|blob| (blob.digest, blob.size));
         members.dedup();
-        // A removal that has not seen them protected still has its lock.
-        let locked = self.store.locks.locked_keys(Domain::Object)?;
-        for member in
-            members.iter().filter(|it| locked.contains(&LockKey::of(Domain::Object, it.digest)))
-        {
-            self.store.locks.hold_object(member.digest)?;
-        }
+        self.await_removals(members.iter().map(|it| it.digest))?;
         let (mark_of, now) = (self.store.marker()?, clock::now());
         let mark = |blob: Blob, copy: Option<Meta>| {
             copy.filter(|meta| meta.size == blob.size).map(|meta| mark_of(blob.digest, &meta))

@@ -3,10 +3,12 @@
 //! The methods of [`Cache`] are the one API of the mount, the server, the commands and the library. Each file here has
 //! those for one concept.
 
+mod actions;
 mod api;
 mod export;
 mod fetch;
 mod import;
+mod invocations;
 mod names;
 mod objects;
 mod pack;
@@ -36,6 +38,7 @@ pub use api::Object;
 pub(crate) use export::Export;
 pub(crate) use fetch::Size;
 pub(crate) use import::{Import, ImportRecord};
+pub(crate) use invocations::{Invocation, Invocations};
 pub(crate) use names::{Condition, NameWrite};
 pub use objects::Hold;
 pub(crate) use read::{Reader, ReaderRecord};

@@ -194,7 +194,7 @@ impl Cache {
         })
     }
 
-    fn count_hit(&self, blob: Blob) {
+    pub(super) fn count_hit(&self, blob: Blob) {
         self.store.count(Counter::Hits, 1);
         self.store.count(Counter::HitBytes, blob.size);
         if self.upstream.unread.forget(blob.digest) {

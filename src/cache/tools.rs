@@ -1,21 +1,18 @@
-//! What build tools ask of the cache: keys, and the results of actions.
+//! What build tools ask of the cache: keys, each of which points at a body, which is an object.
 
-use std::collections::BTreeSet;
 use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 
-use super::objects::is_present;
-use super::saves::{ListedKey, read_whole};
+use super::saves::ListedKey;
 use super::write::Published;
 use super::{Cache, Principal, Reader, Session, Size};
 use crate::digest::{Blob, Digest};
-use crate::error::{ErrorKind, Result, err};
-use crate::names::action_result::{self, MAX_NOTE, MAX_RESULT};
+use crate::error::{Result, err};
+use crate::names::action_result::MAX_NOTE;
 use crate::names::{NameKey, NameKind, Scope, Space, ToolKey};
 use crate::policy::{Asks, Policy};
-use crate::store::{Area, Domain, LockKey, MAPPABLE_SIZE, Record, Role, Traffic, Verify};
-use crate::{parallel, wait};
+use crate::store::{Area, Domain, LockKey, Record, Role, Traffic, Verify};
 
 pub(crate) struct Hit {
     pub reader: Reader,
@@ -30,7 +27,6 @@ pub(crate) struct Body {
     pub written: SystemTime,
 }
 
-/// Keys. Each points at a body, which is an object.
 impl Cache {
     /// The body in the nearest scope, from the remote if need be. That has two seconds to say that it has it.
     pub(crate) fn open_key(
@@ -163,88 +159,5 @@ impl Cache {
             }
         }
         Ok(listed)
-    }
-}
-
-/// The results of actions.
-impl Cache {
-    /// The first of `names` whose result names only blobs that are valid here or on the remote. Each then counts as used:
-    /// Bazel takes a hit without its outputs, and fails the build if one is gone when it needs it. `loading` is the policy
-    /// for the name itself.
-    pub(crate) fn get_action(
-        &self,
-        policy: Policy,
-        loading: Policy,
-        names: &[NameKey],
-    ) -> Result<Option<(NameKey, Record)>> {
-        self.find_nearest((policy, loading), names, |policy, record| {
-            let outputs = self.outputs_of(policy, record.target.digest())?;
-            Ok(outputs.map_or(Ok(false), |outputs| self.renew(policy, outputs))?.then_some(record))
-        })
-    }
-
-    /// The blobs that a result names, those in its trees too. `None` if it or one of those trees cannot be had.
-    pub(super) fn outputs_of(
-        &self,
-        policy: Policy,
-        result: Digest,
-    ) -> Result<Option<BTreeSet<Digest>>> {
-        let Some((mut outputs, trees)) =
-            self.parse(Policy::LOCAL, result, action_result::outputs)?
-        else {
-            return Ok(None);
-        };
-        for tree in trees {
-            let Some(mut files) = self.parse(policy, tree, action_result::files_of_inline_tree)?
-            else {
-                return Ok(None);
-            };
-            outputs.append(&mut files);
-            outputs.insert(tree);
-        }
-        Ok(Some(outputs))
-    }
-
-    pub(super) fn parse<T>(
-        &self,
-        policy: Policy,
-        digest: Digest,
-        parse: impl FnOnce(&[u8]) -> T,
-    ) -> Result<Option<T>> {
-        let Some(Blob { size, .. }) =
-            self.find(policy, digest)?.filter(|blob| blob.size <= MAX_RESULT)
-        else {
-            return Ok(None);
-        };
-        if size == 0 {
-            return Ok(Some(parse(&[])));
-        }
-        let _blocking = (size >= MAPPABLE_SIZE).then(wait::disk).transpose()?;
-        let copy = self.valid_copy(policy, digest, Size::AtMost(MAX_RESULT), Verify::AsSet)?;
-        copy.map(|copy| read_whole(&copy).map(|(bytes, _memory)| parse(&bytes))).transpose()
-    }
-
-    fn renew(&self, policy: Policy, outputs: BTreeSet<Digest>) -> Result<bool> {
-        let mut absent = Vec::new();
-        for digest in outputs {
-            // A remover that is past its look at the last use ends first, and a later one sees this use.
-            let _hold = self.protect(digest.into())?;
-            self.store.record_use(digest);
-            if !self.is_readable(Policy::LOCAL, digest)? {
-                absent.push(digest);
-            }
-        }
-        if absent.is_empty() || !self.has_remote() || policy.asks == Asks::Never {
-            return Ok(absent.is_empty());
-        }
-        let _blocking = wait::remote(policy)?;
-        is_present(parallel::for_each(self.transfers(), absent, |digest| {
-            self.require(policy, digest.into())
-        }))
-    }
-
-    pub(super) fn check_result(&self, result: Digest) -> Result<()> {
-        let check = |bytes: &[u8]| action_result::check_is_no_ref(bytes, ErrorKind::Denied);
-        self.parse(Policy::LOCAL, result, check)?.unwrap_or(Ok(()))
     }
 }

@@ -91,16 +91,16 @@ pub(super) enum Command {
     #[command(hide = true)]
     Worker { mount_point: PathBuf },
 
-    /// Serve the store over HTTP, to build tools and as the remote of other hosts
+    /// Serve the store over HTTP and gRPC, to build tools and as the remote of other hosts
     ///
     /// Stays in the foreground, and needs neither FUSE nor root. Evicts and uploads as a mount does.
     Serve(Serve),
 
     /// Print shell lines that point build tools at the running server
     ///
-    /// Use it as: eval "$(digestfs env)". For gradle and bazel, it prints what goes into their file.
+    /// Use it as: eval "$(digestfs env)". For gradle, bazel, buck2 and buildstream, it prints what goes into their file.
     Env {
-        /// The tools [default: all that variables set up]
+        /// The tools [default: ccache, sccache, go, turbo, nx and moon]
         #[arg(value_name = "TOOL", ignore_case = true)]
         tools: Vec<Tool>,
         /// Let the tools only read
@@ -330,12 +330,14 @@ pub(super) struct Mount {
     /// Add bazel/, a directory for Bazel's --disk_cache
     #[arg(long)]
     pub bazel: bool,
-    /// Also serve build tools and other hosts over HTTP at this address, like 127.0.0.1:7380
+    /// Also serve build tools and other hosts over HTTP and gRPC at this address, like 127.0.0.1:7380
     #[arg(long, value_name = "ADDR", conflicts_with = "tree")]
     pub listen: Option<String>,
     /// Ask HTTP clients for no token; only on loopback
     #[arg(long, requires = "listen")]
     pub no_auth: bool,
+    #[command(flatten)]
+    pub tls: TlsFiles,
     /// Serve /metrics and /health over HTTP at this address, like 127.0.0.1:9464
     #[arg(long, value_name = "ADDR")]
     pub metrics_listen: Option<String>,
@@ -370,9 +372,21 @@ pub(super) struct Serve {
     /// Ask for no token; only on loopback
     #[arg(long)]
     pub no_auth: bool,
+    #[command(flatten)]
+    pub tls: TlsFiles,
     /// Serve /metrics and /health over HTTP at this address, like 127.0.0.1:9464
     #[arg(long, value_name = "ADDR")]
     pub metrics_listen: Option<String>,
+}
+
+#[derive(Args)]
+pub(super) struct TlsFiles {
+    /// Speak TLS, with the certificate chain in this PEM file; only clients on loopback may still do without
+    #[arg(long, value_name = "FILE", requires = "tls_key")]
+    pub tls_cert: Option<PathBuf>,
+    /// The PEM file with that certificate's private key
+    #[arg(long, value_name = "FILE", requires = "tls_cert")]
+    pub tls_key: Option<PathBuf>,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -386,6 +400,10 @@ pub(super) enum Tool {
     Moon,
     Gradle,
     Bazel,
+    Buck2,
+    Pants,
+    #[value(alias = "bst")]
+    Buildstream,
 }
 
 #[derive(Args)]

@@ -81,11 +81,17 @@ pub(super) fn env(globals: &Globals, tools: &[Tool], read_only: bool) -> Result<
     let mut variables = Variables::new();
     for &tool in tools {
         match (tool, &server) {
-            (Tool::Gradle | Tool::Bazel, _) if tools.len() > 1 => {
-                bail!("gradle and bazel are set up by a file each, so name either one alone")
+            (Tool::Gradle | Tool::Bazel | Tool::Buck2 | Tool::Buildstream, _)
+                if tools.len() > 1 =>
+            {
+                bail!(
+                    "gradle, bazel, buck2 and buildstream are set up by a file each, so name such a one alone"
+                )
             }
             (Tool::Gradle, Some(server)) => write!(out, "{}", server.gradle_script())?,
             (Tool::Bazel, Some(server)) => write!(out, "{}", server.bazelrc())?,
+            (Tool::Buck2, Some(server)) => write!(out, "{}", server.buckconfig())?,
+            (Tool::Buildstream, Some(server)) => write!(out, "{}", server.buildstream_conf())?,
             (Tool::Go, _) | (_, None) => variables.extend(go_variables(globals, read_only)?),
             (_, Some(server)) => variables.extend(server.variables(tool)),
         }
@@ -140,6 +146,8 @@ fn go_variables(globals: &Globals, read_only: bool) -> Result<Variables> {
 
 struct Server {
     address: SocketAddr,
+    /// What `http` and `grpc` get appended.
+    s: &'static str,
     token: String,
     read_only: bool,
 }
@@ -180,20 +188,21 @@ impl Server {
                 Ipv6Addr::LOCALHOST.into()
             });
         }
-        Ok(Self { address, token, read_only })
+        let s = if server.tls && !address.ip().to_canonical().is_loopback() { "s" } else { "" };
+        Ok(Self { address, s, token, read_only })
     }
 
     fn variables(&self, tool: Tool) -> Variables {
-        let Self { address, token, read_only } = self;
+        let Self { address, s, token, read_only } = self;
         let (url, either) =
             (
-                format!("http://{address}"),
+                format!("http{s}://{address}"),
                 |reading, writing| if *read_only { reading } else { writing },
             );
         let variables = match tool {
             Tool::Ccache => {
                 let storage = format!(
-                    "http://digestfs:{token}@{address}/keys/ccache{}",
+                    "http{s}://digestfs:{token}@{address}/keys/ccache{}",
                     either("|read-only", "")
                 );
                 vec![
@@ -225,7 +234,13 @@ impl Server {
                 ("MOON_REMOTE_AUTH_TOKEN", "DIGESTFS_MOON_TOKEN".into()),
                 ("DIGESTFS_MOON_TOKEN", token.clone()),
             ],
-            Tool::Go | Tool::Gradle | Tool::Bazel => Vec::new(),
+            Tool::Pants => vec![
+                ("PANTS_REMOTE_STORE_ADDRESS", format!("grpc{s}://{address}")),
+                ("PANTS_REMOTE_STORE_HEADERS", format!("+{{'authorization': 'Bearer {token}'}}")),
+                ("PANTS_REMOTE_CACHE_READ", "true".into()),
+                ("PANTS_REMOTE_CACHE_WRITE", either("false", "true").into()),
+            ],
+            Tool::Go | Tool::Gradle | Tool::Bazel | Tool::Buck2 | Tool::Buildstream => Vec::new(),
         };
         variables.into_iter().map(|(name, value)| (name, value.into())).collect()
     }
@@ -263,18 +278,51 @@ impl Server {
 
     fn gradle_script(&self) -> String {
         include_str!("init.gradle")
-            .replace("@ADDRESS@", &self.address.to_string())
+            .replace("@URL@", &format!("http{}://{}", self.s, self.address))
             .replace("@PUSH@", &(!self.read_only).to_string())
             .replace("@TOKEN@", &self.token)
     }
 
-    /// The token is in the address, since a header would go to whichever cache a later flag names.
+    /// The token is in the address, since a header would go to whichever cache a later flag names. Only over gRPC does
+    /// Bazel name its invocation, for which the server holds its outputs.
     fn bazelrc(&self) -> String {
-        let Self { address, token, read_only } = self;
+        let Self { address, s, token, read_only } = self;
         let uploads = if *read_only { "build --remote_upload_local_results=false\n" } else { "" };
         format!(
             "# Add this to ~/.bazelrc, for your eyes only.\n\
-             build --remote_cache=http://digestfs:{token}@{address}\n{uploads}"
+             build --remote_cache=grpc{s}://digestfs:{token}@{address}\n{uploads}"
+        )
+    }
+
+    fn buckconfig(&self) -> String {
+        let Self { address, s, token, .. } = self;
+        let addresses = ["action_cache", "cas", "engine"]
+            .map(|service| format!("{service}_address = grpc://{address}\n"))
+            .concat();
+        format!(
+            "# Add this to .buckconfig.local, for your eyes only.\n[buck2]\ndigest_algorithms = SHA256\n\n\
+             [buck2_re_client]\n{addresses}tls = {}\nhttp_headers = authorization:Bearer {token}\n",
+            !s.is_empty()
+        )
+    }
+
+    /// The token is the instance's name, since buildbox-casd sends no header without TLS.
+    fn buildstream_conf(&self) -> String {
+        let Self { address, s, token, read_only } = self;
+        let (url, instance) =
+            (format!("url: http{s}://{address}"), format!("instance-name: {token}"));
+        let (storage, service) =
+            (format!("  storage-service:\n    {url}\n    {instance}\n"), "remote-execution:\n");
+        // One that only reads cannot keep BuildStream's own objects there.
+        let start = if *read_only {
+            format!("{service}{storage}")
+        } else {
+            format!("cache:\n{storage}{service}")
+        };
+        format!(
+            "# Add this to ~/.config/buildstream.conf, for your eyes only.\n\
+             {start}  action-cache-service:\n    {url}\n    {instance}\n    push: {}\n",
+            !read_only
         )
     }
 }

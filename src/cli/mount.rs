@@ -5,10 +5,11 @@ use std::path::Path;
 use anyhow::{Context, Result, bail};
 
 use super::access::Access;
-use super::args::{Mount, Serve};
+use super::args::{Mount, Serve, TlsFiles};
 use super::owner::become_user;
 use super::{Globals, YES, output};
 use crate::daemon::{self, Addresses, MountOptions};
+use crate::server::Tls;
 use crate::{erofs, mount};
 
 pub(super) fn mount(globals: &Globals, arguments: Mount) -> Result<u8> {
@@ -20,6 +21,9 @@ pub(super) fn mount(globals: &Globals, arguments: Mount) -> Result<u8> {
             "a mount cannot change its options; unmount {:?}, and mount it again",
             arguments.mount_point
         );
+    }
+    if arguments.tls.tls_cert.is_some() && arguments.listen.is_none() {
+        bail!("--tls-cert is for the server; give --listen too");
     }
     arguments.setuid.as_deref().map(become_user).transpose()?;
     if arguments.kernel {
@@ -50,6 +54,7 @@ pub(super) fn mount(globals: &Globals, arguments: Mount) -> Result<u8> {
         addresses: Addresses {
             cache: arguments.listen,
             no_auth: arguments.no_auth,
+            tls: tls(arguments.tls)?,
             metrics: arguments.metrics_listen,
         },
     };
@@ -65,11 +70,20 @@ pub(super) fn mount(globals: &Globals, arguments: Mount) -> Result<u8> {
     Ok(YES)
 }
 
+fn tls(TlsFiles { tls_cert, tls_key }: TlsFiles) -> Result<Option<Tls>> {
+    let Some((certificates, key)) = tls_cert.zip(tls_key) else { return Ok(None) };
+    Ok(Some(Tls {
+        certificates: std::path::absolute(certificates)?.into(),
+        key: std::path::absolute(key)?.into(),
+    }))
+}
+
 pub(super) fn serve(
     globals: &Globals,
-    Serve { listen, read_only, no_auth, metrics_listen }: Serve,
+    Serve { listen, read_only, no_auth, tls: files, metrics_listen }: Serve,
 ) -> Result<u8> {
-    let addresses = Addresses { cache: Some(listen), no_auth, metrics: metrics_listen };
+    let addresses =
+        Addresses { cache: Some(listen), no_auth, tls: tls(files)?, metrics: metrics_listen };
     daemon::serve_http(&globals.store_path()?, &addresses, read_only)?;
     Ok(YES)
 }

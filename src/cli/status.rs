@@ -111,7 +111,15 @@ fn print_status(status: &Status) -> io::Result<()> {
     for server in &status.servers {
         let kind = if server.read_only { ", read-only" } else { "" };
         let access = if server.no_auth { ", needs no token" } else { "" };
-        row("server", format!("http://{}{kind}{access}, process {}", server.address, server.pid))?;
+        let is_exposed = !server.tls && !server.address.ip().to_canonical().is_loopback();
+        let (scheme, clear) = (
+            if server.tls { "https" } else { "http" },
+            if is_exposed { ", in clear beyond this host" } else { "" },
+        );
+        row(
+            "server",
+            format!("{scheme}://{}{kind}{access}{clear}, process {}", server.address, server.pid),
+        )?;
     }
     for (space, counts) in &status.spaces {
         let (read, written) = (size(counts.hit_bytes), size(counts.written_bytes));

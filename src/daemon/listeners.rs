@@ -5,12 +5,13 @@ use std::time::Duration;
 
 use crate::cache::Cache;
 use crate::error::{Context, Result, err};
-use crate::server::{self, Listener, Serving};
+use crate::server::{self, Listener, Serving, Tls};
 use crate::store::{Role, ServerInfo};
 
 pub(crate) struct Addresses {
     pub cache: Option<String>,
     pub no_auth: bool,
+    pub tls: Option<Tls>,
     pub metrics: Option<String>,
 }
 
@@ -20,6 +21,10 @@ pub(super) struct Listeners {
 }
 
 impl Addresses {
+    pub(super) fn options(&self, read_only: bool) -> server::Options {
+        server::Options { read_only, no_auth: self.no_auth, tls: self.tls.clone() }
+    }
+
     pub(super) fn bind(&self) -> Result<Listeners> {
         let cache =
             self.cache.as_deref().map(|address| Listener::bind(address, "--listen")).transpose()?;
@@ -31,6 +36,15 @@ impl Addresses {
                 Invalid,
                 "--no-auth would let anyone who reaches {address} poison builds; drop it, or listen on loopback"
             ));
+        }
+        self.tls.iter().try_for_each(|tls| tls.load().map(drop))?;
+        if let Some(Listener { address, .. }) = &cache
+            && self.tls.is_none()
+            && !address.ip().to_canonical().is_loopback()
+        {
+            log::warn!(
+                "tokens and builds cross the network in clear to {address}; give --tls-cert and --tls-key"
+            );
         }
         let metrics =
             self.metrics.as_deref().map(|it| Listener::bind(it, "--metrics-listen")).transpose()?;
@@ -46,8 +60,9 @@ pub(super) fn serve_tools(
     options: server::Options,
     pid: u32,
 ) -> Result<Serving> {
-    let server::Options { read_only, no_auth } = options;
-    let info = ServerInfo { address: listener.address, pid, read_only, no_auth };
+    let (server::Options { read_only, no_auth, .. }, tls) =
+        (options.clone(), options.tls.is_some());
+    let info = ServerInfo { address: listener.address, pid, read_only, no_auth, tls };
     let serving = server::serve(listener, cache.clone(), options)?;
     let (store, described) = (cache.store.clone(), info.clone());
     let describe = move || {
@@ -62,6 +77,6 @@ pub(super) fn serve_tools(
         };
         thread::Builder::new().name("describe".into()).spawn(retry).cannot(|| "start a thread")?;
     }
-    log::info!("listening at http://{}", info.address);
+    log::info!("listening at {}://{}", if tls { "https" } else { "http" }, info.address);
     Ok(serving)
 }

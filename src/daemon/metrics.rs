@@ -85,13 +85,20 @@ impl Metrics {
             "/health" | "/healthz" => health(&cache),
             _ => line(StatusCode::NOT_FOUND, "see /metrics or /health"),
         });
-        self.listener.serve(CONNECTIONS, move |request| {
-            let (page_at, (head, _)) = (page_at.clone(), request.into_parts());
-            let page = tokio::task::spawn_blocking(move || page_at(&head.method, head.uri.path()));
-            async {
-                page.await.unwrap_or_else(|cause| line(StatusCode::INTERNAL_SERVER_ERROR, cause))
-            }
-        })
+        self.listener.serve(
+            CONNECTIONS,
+            None,
+            || false,
+            move |request| {
+                let (page_at, (head, _)) = (page_at.clone(), request.into_parts());
+                let page =
+                    tokio::task::spawn_blocking(move || page_at(&head.method, head.uri.path()));
+                async {
+                    page.await
+                        .unwrap_or_else(|cause| line(StatusCode::INTERNAL_SERVER_ERROR, cause))
+                }
+            },
+        )
     }
 }
 

@@ -10,7 +10,6 @@ use super::process::{drop_mounting, leave, raise_descriptor_limit};
 use super::{background, notify, signals};
 use crate::cache::Cache;
 use crate::error::{Context, Result};
-use crate::server;
 use crate::store::IfAbsent;
 
 /// Serves the store until it is removed, or a signal comes. The process must exit afterwards.
@@ -22,7 +21,7 @@ pub(crate) fn serve_http(store: &Path, addresses: &Addresses, read_only: bool) -
     let (tell_lost, lost) = bounded(1);
     background::start(&cache, !read_only, None, &tell_lost)?;
     listeners.metrics.map(|it| Metrics::new(it).serve(cache.clone(), None)).transpose()?;
-    let options = server::Options { read_only, no_auth: addresses.no_auth };
+    let options = addresses.options(read_only);
     listeners.cache.map(|it| serve_tools(it, &cache, options, std::process::id())).transpose()?;
     notify::notify("READY=1");
     log::info!("serving {:?}", cache.store.root.path());

@@ -15,7 +15,6 @@ use super::{detach, mount_point};
 use crate::error::{Context, Result, err};
 use crate::fuse::{Connection, Settings};
 use crate::mount::{self, Loss};
-use crate::server;
 use crate::store::Store;
 
 /// For each step of a worker's start.
@@ -87,11 +86,10 @@ impl MountState {
                 let job = Job::Kernel { mount_point: mount_point.into(), options: options.clone() };
                 (job, [self.ledger.as_fd()].into_iter().chain(metrics).collect())
             }
-            Role::Http => {
-                let options =
-                    server::Options { read_only: options.read_only, no_auth: addresses.no_auth };
-                (Job::Http(options), Vec::from_iter(self.listeners.cache.iter().map(AsFd::as_fd)))
-            }
+            Role::Http => (
+                Job::Http(addresses.options(options.read_only)),
+                Vec::from_iter(self.listeners.cache.iter().map(AsFd::as_fd)),
+            ),
         };
         let (store, is_detached) = (self.store.root.path().into(), detach::is_detached());
         let brief = Message::Prepare(Brief { store, is_detached, is_trial, job });

@@ -31,7 +31,7 @@ use crate::{failpoint, handover};
 pub(super) const GRACE: Duration = Duration::from_secs(2);
 /// How long a retiring worker waits for what is not worth holding up the next.
 const MOMENT: Duration = Duration::from_millis(250);
-/// How long a retired worker goes on with its HTTP connections.
+/// How long a retired worker goes on with its connections, and with the holds of builds.
 const LINGERING: Duration = Duration::from_secs(600);
 
 /// A message, with the descriptors that it lends.
@@ -56,7 +56,9 @@ fn obey(supervisor: &Supervisor, first: Option<Received>) -> Result<Report> {
             let metrics = second.map(Listener::inherit).transpose()?.map(Metrics::new);
             serve_kernel(supervisor, &brief, (mount_point.as_ref(), options), first.into(), metrics)
         }
-        &Job::Http(options) => serve_http(supervisor, &brief, Listener::inherit(first)?, options),
+        Job::Http(options) => {
+            serve_http(supervisor, &brief, Listener::inherit(first)?, options.clone())
+        }
     }
 }
 

@@ -24,7 +24,11 @@ impl Fs {
                 .found_name(key, &self.cache.get_name(op.policy, key)?.ok_or(Errno::NOENT)?);
         }
         let briefly = op.policy.briefly();
-        match self.cache.get_action(briefly, briefly, &key.seen_from(&self.options.scope))? {
+        match self.cache.get_action(
+            (briefly, briefly),
+            &key.seen_from(&self.options.scope),
+            None,
+        )? {
             Some((key, record)) => self.found_name(&key, &record),
             None => Err(self.last_answers.miss(&self.cache, op, key.hash, false)),
         }

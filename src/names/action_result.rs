@@ -1,7 +1,7 @@
 //! The `ActionResult` message, which is what remotes keep under a name: what one points to, and how
 //! it carries a link.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 use std::ops::RangeInclusive;
 
 use prost::Message;
@@ -44,10 +44,12 @@ const PATH: &[u32] = &[1];
 const DIGEST: &[u32] = &[2];
 /// in an `OutputDirectory`,
 const TREE_DIGEST: &[u32] = &[3];
+const ROOT_DIGEST: &[u32] = &[5];
 /// in a `Tree`, which has all the `Directory` messages of an output directory inline,
 const ROOT_AND_CHILDREN: &[u32] = &[1, 2];
 /// and in a `Directory`.
 const FILES: &[u32] = &[1];
+const DIRECTORIES: &[u32] = &[2];
 
 /// As much of the message as a ref needs. Decoding skips the rest.
 #[derive(Message)]
@@ -66,7 +68,10 @@ struct OutputFile {
 
 /// The bodies of the fields with these numbers, as far as `message` is well-formed. Nothing is
 /// copied: decoded, a long list of empty fields would take thirty times its size.
-fn fields<'a>(mut message: &'a [u8], numbers: &'a [u32]) -> impl Iterator<Item = &'a [u8]> {
+pub(crate) fn fields<'a>(
+    mut message: &'a [u8],
+    numbers: &'a [u32],
+) -> impl Iterator<Item = &'a [u8]> {
     std::iter::from_fn(move || {
         loop {
             let (number, kind) = decode_key(&mut message).ok()?;
@@ -84,16 +89,51 @@ fn distinct<'a>(digests: impl Iterator<Item = &'a [u8]>) -> BTreeSet<Digest> {
     digests.filter_map(|digest| Some(WireDigest::decode(digest).ok()?.blob()?.digest)).collect()
 }
 
-/// The plain blobs and the inline trees that a result names. Other bytes name none.
-pub(crate) fn outputs(result: &[u8]) -> (BTreeSet<Digest>, BTreeSet<Digest>) {
+/// What a result names. Other bytes name nothing.
+#[derive(Default)]
+pub(crate) struct Outputs {
+    pub files: BTreeSet<Digest>,
+    /// An output directory is a `Tree` message, or its root's `Directory` message, or both.
+    pub trees: BTreeSet<Digest>,
+    pub roots: BTreeSet<Digest>,
+}
+
+pub(crate) fn outputs(result: &[u8]) -> Outputs {
     let files = fields(result, OUTPUT_FILES).flat_map(|file| fields(file, DIGEST));
-    let trees = fields(result, OUTPUT_DIRECTORIES).flat_map(|output| fields(output, TREE_DIGEST));
-    (distinct(files.chain(fields(result, STDOUT_AND_STDERR))), distinct(trees))
+    let [trees, roots] = [TREE_DIGEST, ROOT_DIGEST]
+        .map(|field| distinct(fields(result, OUTPUT_DIRECTORIES).flat_map(|it| fields(it, field))));
+    Outputs { files: distinct(files.chain(fields(result, STDOUT_AND_STDERR))), trees, roots }
+}
+
+fn digests_in<'a>(directory: &'a [u8], nodes: &'a [u32]) -> impl Iterator<Item = &'a [u8]> {
+    fields(directory, nodes).flat_map(|node| fields(node, DIGEST))
+}
+
+/// The files and the subdirectories of a `Directory` message.
+pub(crate) fn entries(directory: &[u8]) -> (BTreeSet<Digest>, BTreeSet<Digest>) {
+    (distinct(digests_in(directory, FILES)), distinct(digests_in(directory, DIRECTORIES)))
 }
 
 pub(crate) fn files_of_inline_tree(tree: &[u8]) -> BTreeSet<Digest> {
-    let files = fields(tree, ROOT_AND_CHILDREN).flat_map(|directory| fields(directory, FILES));
-    distinct(files.flat_map(|file| fields(file, DIGEST)))
+    distinct(fields(tree, ROOT_AND_CHILDREN).flat_map(|directory| digests_in(directory, FILES)))
+}
+
+/// Whether a `Tree` has over `limit` levels below its root.
+pub(crate) fn is_deeper(tree: &[u8], limit: usize) -> bool {
+    let parents =
+        fields(tree, ROOT_AND_CHILDREN).filter(|it| fields(it, DIRECTORIES).next().is_some());
+    let parents = HashMap::<_, _>::from_iter(
+        parents.map(|it| (Digest::of(it), distinct(digests_in(it, DIRECTORIES)))),
+    );
+    let below = |level: &BTreeSet<Digest>| {
+        let below =
+            BTreeSet::from_iter(level.iter().filter_map(|it| parents.get(it)).flatten().copied());
+        (!below.is_empty()).then_some(below)
+    };
+    parents.len() > limit
+        && std::iter::successors(Some(fields(tree, &[1]).map(Digest::of).collect()), below)
+            .nth(limit + 1)
+            .is_some()
 }
 
 /// Whether some host could take `result` for a ref. That is more than [`Link::decode`] accepts, since

@@ -59,6 +59,8 @@ impl Route {
             .user_agent(concat!("digestfs/", env!("CARGO_PKG_VERSION")))
             .redirect(reqwest::redirect::Policy::none())
             .retry(reqwest::retry::never())
+            // Transfers side by side would share one connection's window, and an upload ends by its length alone.
+            .http1_only()
             .connect_timeout(STALL);
         if !self.tls {
             builder = builder.tls_certs_only([]);

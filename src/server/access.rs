@@ -2,31 +2,35 @@
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use http::header::{AUTHORIZATION, AsHeaderName};
+use http::request::Parts as Head;
 use http::{HeaderMap, StatusCode};
 
 use super::target::{Item, Target};
-use super::{Options, Refusal};
+use super::{Refusal, Server};
 use crate::cache::Principal;
 use crate::names::{NameKey, NameKind};
 use crate::route::Route;
-use crate::store::{Rights, Role, Store};
+use crate::store::{Rights, Role};
 
 pub(super) fn header(headers: &HeaderMap, name: impl AsHeaderName) -> Option<&str> {
     headers.get(name)?.to_str().ok()
 }
 
-/// A token that is shown counts also where none is needed, so that a read-only one stays so.
-pub(super) fn rights(
-    store: &Store,
-    options: Options,
-    headers: &HeaderMap,
-) -> Result<Rights, Refusal> {
-    let token = header(headers, AUTHORIZATION)
+/// Over HTTP/2, Bazel leaves the password in the address.
+pub(super) fn token(head: &Head) -> Option<String> {
+    let in_address =
+        || Some(head.uri.authority()?.as_str().rsplit_once('@')?.0.split_once(':')?.1.into());
+    header(&head.headers, AUTHORIZATION)
         .and_then(token_in)
-        .and_then(|token| String::from_utf8(token).ok());
+        .and_then(|it| String::from_utf8(it).ok())
+        .or_else(in_address)
+}
+
+/// A token that is shown counts also where none is needed, so that a read-only one stays so.
+pub(super) fn rights(server: &Server, token: Option<String>) -> Result<Rights, Refusal> {
     // One that has expired must not come to allow more than it did.
-    let needs_none = options.no_auth && !token.as_deref().is_some_and(Rights::is_signed);
-    let shown = token.and_then(|token| store.rights_of(&token));
+    let needs_none = server.options.no_auth && !token.as_deref().is_some_and(Rights::is_signed);
+    let shown = token.and_then(|token| server.cache.store.rights_of(&token));
     shown.or(needs_none.then(|| Role::Owner.into())).ok_or_else(|| {
         Refusal::new(
             StatusCode::UNAUTHORIZED,

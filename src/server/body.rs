@@ -5,19 +5,22 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use futures_util::{StreamExt, stream};
+use futures_util::stream::{self, BoxStream};
+use futures_util::{StreamExt, TryStreamExt};
 use http::header::{ACCEPT_RANGES, CONTENT_LENGTH, CONTENT_RANGE};
 use http::{HeaderValue, StatusCode};
 use http_body_util::{BodyExt, StreamBody};
 use hyper::body::Frame;
 use memmap2::{Mmap, MmapOptions};
 
-use super::{Reply, reply};
+use super::{Reply, memory, reply};
 use crate::cache::Reader;
 use crate::error::Result;
 
 /// A large object is mapped this much at a time, which saves a copy.
 const WINDOW: u64 = 2 << 20;
+/// Otherwise so much is read at a time. That leaves room for the head of a message of 1 MiB.
+const PIECE: usize = (1 << 20) - 4096;
 
 pub(super) enum Content {
     Bytes(Bytes),
@@ -43,8 +46,38 @@ impl Content {
         }
     }
 
+    /// Each is read on a thread that may block, while the one before it is sent. They are small when memory is short.
+    pub fn pieces(self, span: Range<u64>) -> BoxStream<'static, io::Result<Bytes>> {
+        let reader = match self {
+            Self::Large(reader) => Arc::new(reader),
+            Self::Bytes(bytes) => {
+                return stream::iter([Ok(bytes.slice(span.start as usize..span.end as usize))])
+                    .boxed();
+            }
+            Self::Unread(_) => return stream::empty().boxed(),
+        };
+        let mut start = span.start;
+        let next = move || {
+            let (reader, memory) =
+                (reader.clone(), (start < span.end).then(|| memory::try_reserve(PIECE))?);
+            let length =
+                (span.end - start).min(if memory.is_some() { PIECE } else { memory::FREE } as u64);
+            let offset = start;
+            start += length;
+            let read = tokio::task::spawn_blocking(move || {
+                reader.read(offset, length as usize).map_err(io::Error::other)
+            });
+            Some(async move {
+                read.await?.map(|bytes| {
+                    if let Some(memory) = memory { memory.carrying(bytes) } else { bytes.into() }
+                })
+            })
+        };
+        stream::iter(std::iter::from_fn(next)).buffered(2).boxed()
+    }
+
     /// `range` is the request's header of that name.
-    pub fn into_reply(self, range: Option<&str>) -> Reply {
+    pub fn into_reply(self, range: Option<&str>, may_map: bool) -> Reply {
         let size = self.size();
         let (status, span, described) = match range.and_then(|range| parse_range(range, size)) {
             None => (StatusCode::OK, 0..size, None),
@@ -59,7 +92,12 @@ impl Content {
         let mut reply = match self {
             Self::Bytes(bytes) => with(bytes.slice(span.start as usize..span.end as usize)),
             Self::Unread(_) => with(Bytes::new()),
-            Self::Large(reader) => with(Bytes::new()).map(|_| windows(reader, span.clone())),
+            Self::Large(reader) if may_map => {
+                with(Bytes::new()).map(|_| windows(reader, span.clone()))
+            }
+            large => with(Bytes::new()).map(|_| {
+                StreamBody::new(large.pieces(span.clone()).map_ok(Frame::data)).boxed_unsync()
+            }),
         };
         let described =
             described.and_then(|span| HeaderValue::try_from(format!("bytes {span}/{size}")).ok());

@@ -1,6 +1,5 @@
 //! Accepting connections, within bounds on their number and on how long they may idle.
 
-use std::convert::Infallible;
 use std::net::{SocketAddr, TcpListener};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::pin::pin;
@@ -10,28 +9,22 @@ use std::time::Duration;
 
 use crossbeam_channel::{Receiver, bounded};
 use futures_util::future::{Either, select};
-use http::header::CONNECTION;
-use http::{HeaderValue, Request};
+use http::Request;
 use hyper::body::Incoming;
-use hyper::server::conn::http1;
-use hyper::service::service_fn;
-use hyper_util::rt::{TokioIo, TokioTimer};
 use tokio::io::AsyncWriteExt;
-use tokio::net::TcpStream;
 use tokio::sync::{Semaphore, watch};
 use tokio::time::{sleep, timeout};
+use tokio_rustls::TlsAcceptor;
 
 use super::Reply;
-use super::timeout::{IDLE, Impatient};
+use super::connection::{Answer, Site, close};
+use super::timeout::IDLE;
 use crate::error::{Context, Result, err};
 use crate::os::descriptor_limit;
 use crate::parallel;
 
 pub(super) const MAX_CONNECTIONS: usize = 1024;
-/// It also bounds a request's head.
-const BUFFER: usize = 128 << 10;
-/// Closing with unread bytes resets the connection, and the client would lose a refusal that it has yet to read.
-const LINGER: Duration = Duration::from_secs(2);
+const TICK: Duration = Duration::from_secs(1);
 const BUSY: &[u8] =
     b"HTTP/1.1 503 Service Unavailable\r\nRetry-After: 1\r\nConnection: close\r\n\r\n\
     the server is at its limit of connections; try again\n";
@@ -83,10 +76,13 @@ impl Listener {
         })
     }
 
-    /// Has `answer` reply to each request, on threads of its own.
+    /// Has `answer` reply to each request, on threads of its own. `tick` is called each second, and a retired listener has
+    /// not ended until that gives false.
     pub fn serve<F: Future<Output = Reply> + Send + 'static>(
         self,
         max_connections: usize,
+        tls: Option<TlsAcceptor>,
+        tick: impl Fn() -> bool + Send + 'static,
         answer: impl Fn(Request<Incoming>) -> F + Send + Sync + 'static,
     ) -> Result<Serving> {
         // Each may have a file open too, and the rest of the process needs its share.
@@ -103,8 +99,16 @@ impl Listener {
                 .build()?;
             let socket =
                 runtime.block_on(async { tokio::net::TcpListener::from_std(self.socket) })?;
+            let streams = Arc::new(Semaphore::new(max_connections));
+            let site = Arc::new(Site { answer, tls, is_retiring: retirement, streams });
             let accept = move || {
-                runtime.block_on(accept(socket, max_connections, retirement, Arc::new(answer)));
+                let mut accepting = runtime.spawn(accept(socket, max_connections, site));
+                while runtime.block_on(async { timeout(TICK, &mut accepting).await }).is_err() {
+                    tick();
+                }
+                while tick() {
+                    thread::sleep(TICK);
+                }
                 tell_drained.send(())
             };
             thread::Builder::new().name("accept".into()).spawn(accept)
@@ -116,16 +120,16 @@ impl Listener {
 }
 
 /// Returns when it is retired, and its last connection has ended.
-async fn accept<F: Future<Output = Reply> + Send + 'static>(
+async fn accept(
     socket: tokio::net::TcpListener,
     max_connections: usize,
-    is_retiring: watch::Receiver<bool>,
-    answer: Arc<impl Fn(Request<Incoming>) -> F + Send + Sync + 'static>,
+    site: Arc<Site<impl Answer>>,
 ) {
     let [places, refusals] = [(); 2].map(|()| Arc::new(Semaphore::new(max_connections)));
-    let mut retirement = is_retiring.clone();
+    let mut retirement = site.is_retiring.clone();
     let mut retired = pin!(async {
-        if retirement.changed().await.is_err() {
+        // Nobody can retire a listener whose sender is gone.
+        if retirement.wait_for(|&it| it).await.is_err() {
             std::future::pending().await
         }
     });
@@ -145,48 +149,11 @@ async fn accept<F: Future<Output = Reply> + Send + 'static>(
             });
             continue;
         };
-        let (answer, is_retiring) = (answer.clone(), is_retiring.clone());
+        let site = site.clone();
         tokio::spawn(async move {
-            converse(stream, &is_retiring, &*answer).await;
+            site.converse(stream).await;
             drop(place);
         });
     }
     let _all = places.acquire_many(max_connections as u32).await;
-}
-
-async fn converse<F: Future<Output = Reply>>(
-    mut stream: TcpStream,
-    is_retiring: &watch::Receiver<bool>,
-    answer: impl Fn(Request<Incoming>) -> F,
-) {
-    let _ = stream.set_nodelay(true);
-    let service = service_fn(|request| {
-        let reply = answer(request);
-        async {
-            let mut reply = reply.await;
-            if *is_retiring.borrow() {
-                reply.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
-            }
-            Ok::<_, Infallible>(reply)
-        }
-    });
-    let served = http1::Builder::new()
-        .timer(TokioTimer::new())
-        .header_read_timeout(IDLE)
-        .max_buf_size(BUFFER)
-        // A request keeps its place until its work is done, even if its client has left.
-        .half_close(true)
-        // Only the kernel then reads a mapped file, so one that has shrunk is an error and no signal.
-        .writev(true)
-        .serve_connection(TokioIo::new(Impatient::new(&mut stream)), service)
-        .await;
-    if let Err(error) = served {
-        log::debug!("a connection has ended: {error}");
-    }
-    close(stream, LINGER).await;
-}
-
-async fn close(mut stream: TcpStream, linger: Duration) {
-    let _ = stream.shutdown().await;
-    let _ = timeout(linger, tokio::io::copy(&mut stream, &mut tokio::io::sink())).await;
 }

@@ -1,57 +1,95 @@
-//! The HTTP server: a cache for build tools, and a remote for other hosts.
+//! The server for HTTP and gRPC: a cache for build tools, and a remote for other hosts.
 //!
 //! A request starts on one of the runtime's threads, which must not block. What has to wait
 //! is run again on a thread that may block.
 
 mod access;
 mod body;
+mod connection;
 mod dav;
+mod grpc;
 mod listener;
+mod memory;
 mod reading;
 mod reply;
 mod target;
 mod timeout;
+mod tls;
 mod writing;
 
+use std::sync::Arc;
+
 use http::header::CONNECTION;
-use http::{HeaderValue, Method, Request, StatusCode};
+use http::request::Parts as Head;
+use http::{HeaderValue, Method, StatusCode, Version};
 use hyper::body::{Body, Incoming};
 
 pub(crate) use listener::{Listener, Serving};
 use reply::Refusal;
 pub(crate) use reply::{Reply, line, reply};
 use target::Target;
+pub(crate) use tls::Tls;
 
-use crate::cache::{Cache, Principal};
+use crate::cache::{Cache, Caller, Invocation, Invocations, Principal, Writer};
 use crate::error::{Context, Result};
 use crate::policy::Policy;
 use crate::route::Route;
 use crate::store::Role;
 use crate::wait::Allowance;
 
-#[derive(Clone, Copy, Debug, serde::Serialize, serde::Deserialize)]
+#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 pub(crate) struct Options {
     pub read_only: bool,
     pub no_auth: bool,
+    pub tls: Option<Tls>,
+}
+
+struct Server {
+    cache: Cache,
+    options: Options,
+    invocations: Invocations,
+}
+
+impl Server {
+    fn check_may_write(&self, principal: &Principal) -> Result<(), Refusal> {
+        if principal.rights.role == Role::Reader || self.options.read_only {
+            return Err(Refusal::new(
+                StatusCode::FORBIDDEN,
+                "this token or this server is read-only",
+            ));
+        }
+        Ok(principal.check_may_write(Role::Tool)?)
+    }
 }
 
 pub(crate) fn serve(listener: Listener, cache: Cache, options: Options) -> Result<Serving> {
     cache.store.syncs.share();
-    listener.serve(listener::MAX_CONNECTIONS, move |request| {
-        let cache = cache.clone();
-        async move {
-            let has_body = !request.body().is_end_stream();
-            let is_read = !matches!(request.method().as_str(), "GET" | "HEAD" | "DELETE");
-            let answered = answer(cache, options, request).await;
-            // A body that is left unread ends the connection, and a client must not send on it again.
-            let is_last = has_body && (answered.is_err() || !is_read);
-            let mut reply = answered.unwrap_or_else(Refusal::into_reply);
-            reply
-                .headers_mut()
-                .extend(is_last.then_some((CONNECTION, HeaderValue::from_static("close"))));
-            reply
-        }
-    })
+    let tls = options.tls.as_ref().map(Tls::load).transpose()?;
+    let server = Arc::new(Server { cache, options, invocations: Invocations::default() });
+    let holder = server.clone();
+    listener.serve(
+        listener::MAX_CONNECTIONS,
+        tls,
+        move || holder.invocations.expire(),
+        move |request| {
+            let (server, (head, body)) = (server.clone(), request.into_parts());
+            async move {
+                if grpc::is_call(&head) {
+                    return grpc::answer(&server, head, body).await;
+                }
+                let has_body = !body.is_end_stream() && head.version < Version::HTTP_2;
+                let is_read = !matches!(head.method.as_str(), "GET" | "HEAD" | "DELETE");
+                let answered = answer(&server, head, body).await;
+                // A body that is left unread ends the connection, and a client must not send on it again.
+                let is_last = has_body && (answered.is_err() || !is_read);
+                let mut reply = answered.unwrap_or_else(Refusal::into_reply);
+                reply
+                    .headers_mut()
+                    .extend(is_last.then_some((CONNECTION, HeaderValue::from_static("close"))));
+                reply
+            }
+        },
+    )
 }
 
 /// One request that has been let in.
@@ -61,25 +99,23 @@ struct Visit {
     principal: Principal,
     /// That of a digestfs which has this server as its remote. A tool has none.
     route: Option<Route>,
+    /// The build that it belongs to, if its client says so.
+    invocation: Option<Arc<Invocation>>,
 }
 
-async fn answer(
-    cache: Cache,
-    options: Options,
-    request: Request<Incoming>,
-) -> Result<Reply, Refusal> {
-    let (head, body) = request.into_parts();
-    let rights = access::rights(&cache.store, options, &head.headers)?;
-    let (role, mut target) = (rights.role, Target::parse(head.uri.path())?);
+async fn answer(server: &Server, head: Head, body: Incoming) -> Result<Reply, Refusal> {
+    let (rights, mut target) =
+        (access::rights(server, access::token(&head))?, Target::parse(head.uri.path())?);
     let principal = access::principal(rights, &head.headers, &mut target)?;
-    let visit = Visit { cache, principal, route: access::route(&head.headers) };
-    let is_write = matches!(head.method.as_str(), "PUT" | "DELETE" | "MKCOL");
-    if is_write && (role == Role::Reader || options.read_only) {
-        return Err(Refusal::new(StatusCode::FORBIDDEN, "this token or this server is read-only"));
+    if matches!(head.method.as_str(), "PUT" | "DELETE" | "MKCOL") {
+        server.check_may_write(&principal)?;
     }
-    if is_write {
-        visit.principal.check_may_write(Role::Tool)?;
-    }
+    let visit = Visit {
+        cache: server.cache.clone(),
+        principal,
+        route: access::route(&head.headers),
+        invocation: None,
+    };
     match (head.method.clone(), target) {
         (Method::GET | Method::HEAD, Target::TurboStatus) => {
             Ok(reply::json(r#"{"status":"enabled"}"#))
@@ -87,7 +123,11 @@ async fn answer(
         (Method::POST, Target::TurboEvents) => {
             writing::skip(body).await.map(|()| reply::json("{}"))
         }
-        (Method::GET | Method::HEAD, Target::Item(item)) => visit.read(item, &head).await,
+        (Method::GET | Method::HEAD, Target::Item(item)) => {
+            visit
+                .read(item, &head, server.options.tls.is_none() && head.version < Version::HTTP_2)
+                .await
+        }
         (Method::PUT, Target::Item(item)) => visit.write(item, &head.headers, body).await,
         (Method::DELETE, Target::Item(item)) => visit.delete(item).await,
         (Method::GET | Method::HEAD, Target::Collection) => Err(Refusal::missing()),
@@ -99,6 +139,10 @@ async fn answer(
 }
 
 impl Visit {
+    fn writer(&self) -> Writer {
+        self.cache.writer(Some(Caller::own()))
+    }
+
     fn policy(&self) -> Policy {
         let route = self.route.unwrap_or(Route::NONE);
         if route.has_ended() { Policy::LOCAL } else { Policy::MOUNT }.along(route)

@@ -21,8 +21,9 @@ use crate::wait;
 type Found = Option<(Content, String)>;
 
 impl Visit {
-    pub(super) async fn read(&self, item: Item, head: &Head) -> Result<Reply, Refusal> {
-        let (is_get, wanted) = (head.method == Method::GET, item.clone());
+    /// It counts the hit or the miss of a GET.
+    pub(super) async fn look_up(&self, item: Item, is_get: bool) -> Result<Found> {
+        let wanted = item.clone();
         let found = match self.run(move |visit| visit.find(&wanted, is_get)).await {
             // Some tools fail the build on an error, or stop caching.
             Err(error) if self.route.is_none() => {
@@ -35,12 +36,22 @@ impl Visit {
             let traffic =
                 found.as_ref().map_or(Traffic::Miss, |(content, _)| Traffic::Hit(content.size()));
             self.cache.store.count_traffic(item.space(self.route.is_some()), traffic);
+            found.is_none().then(|| self.cache.count_miss());
         }
-        let Some((content, note)) = found else {
-            is_get.then(|| self.cache.count_miss());
-            return Err(Refusal::missing());
-        };
-        let mut reply = content.into_reply(header(&head.headers, RANGE).filter(|_| is_get));
+        Ok(found)
+    }
+
+    /// With `may_map`, nothing but the kernel will read the reply's body.
+    pub(super) async fn read(
+        &self,
+        item: Item,
+        head: &Head,
+        may_map: bool,
+    ) -> Result<Reply, Refusal> {
+        let is_get = head.method == Method::GET;
+        let (content, note) = self.look_up(item, is_get).await?.ok_or_else(Refusal::missing)?;
+        let mut reply =
+            content.into_reply(header(&head.headers, RANGE).filter(|_| is_get), may_map);
         for (name, value) in form_urlencoded::parse(note.as_bytes()) {
             let name = TURBO_HEADERS.into_iter().find(|&known| known == name);
             if let (Some(name), Ok(value)) = (name, HeaderValue::try_from(&*value)) {
@@ -112,7 +123,11 @@ impl Visit {
             cache.open_object(Policy::LOCAL, record.target.digest(), Size::Unknown, Verify::AsSet)
         };
         if self.route.is_none() {
-            let found = cache.get_action(policy, policy, &name.seen_from(scope))?;
+            let found = cache.get_action(
+                (policy, policy),
+                &name.seen_from(scope),
+                self.invocation.as_deref(),
+            )?;
             return found
                 .map_or(Ok(None), |(_, record)| open(&record))?
                 .map(Content::of)
@@ -121,7 +136,9 @@ impl Visit {
         let (_blocking, names) = (wait::disk()?, [name.within(scope)]);
         let entry = match cache.local_entry(policy, scope, base)? {
             entry @ Some(_) => entry,
-            None if let Some((_, record)) = cache.get_action(policy, Policy::LOCAL, &names)? => {
+            None if let Some((_, record)) =
+                cache.get_action((policy, Policy::LOCAL), &names, None)? =>
+            {
                 open(&record)?
                     .map(|result| result.read_all().map(|it| record.stamp().after(it)))
                     .transpose()?

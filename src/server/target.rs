@@ -7,6 +7,9 @@ use super::Refusal;
 use crate::digest::Digest;
 use crate::names::{Space, ToolKey};
 
+/// The space in which objects and results are counted.
+pub(super) const BAZEL: &str = "bazel";
+
 pub(super) enum Target {
     Item(Item),
     /// Anything under `/keys/` that ends in a slash. All of them exist, and none has a listing.
@@ -86,7 +89,7 @@ impl Item {
         match self {
             Self::Key(key, _) => key.space(),
             _ if is_from_host => "hosts",
-            _ => "bazel",
+            _ => BAZEL,
         }
     }
 }

@@ -8,7 +8,7 @@ use super::access::header;
 use super::target::{Dialect, Item, TURBO_HEADERS};
 use super::timeout::Arriving;
 use super::{Refusal, Reply, Visit, line, reply};
-use crate::cache::{Caller, NameWrite, Writer};
+use crate::cache::{NameWrite, Writer};
 use crate::digest::{CHUNK, Digest};
 use crate::error::{Result, err};
 use crate::names::action_result::{MAX_REF, MAX_RESULT, resembles_ref};
@@ -106,7 +106,7 @@ impl Visit {
             false => self.cache.store.check_fits(size).map_err(too_large),
         };
         check(declared)?;
-        let mut writer = self.cache.writer(Some(Caller::own()));
+        let mut writer = self.writer();
         let mut pending = Vec::new();
         while let Some(bytes) = body.next().await? {
             pending.extend_from_slice(&bytes);
@@ -121,7 +121,13 @@ impl Visit {
     }
 
     /// `rest` is the end of the body, which `writer` does not have yet.
-    fn publish(&self, item: &Item, note: &str, mut writer: Writer, rest: &[u8]) -> Result<()> {
+    pub(super) fn publish(
+        &self,
+        item: &Item,
+        note: &str,
+        mut writer: Writer,
+        rest: &[u8],
+    ) -> Result<()> {
         let (cache, principal, policy) = (&self.cache, &self.principal, self.policy());
         let is_link = writer.is_untouched() && rest.len() as u64 <= MAX_REF && resembles_ref(rest);
         match *item {

@@ -3,6 +3,7 @@
 #![allow(dead_code, unused_imports, reason = "each test crate uses a part")]
 
 mod failpoints;
+pub mod grpc;
 mod mount;
 mod process;
 mod sandbox;

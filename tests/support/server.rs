@@ -66,7 +66,16 @@ impl std::ops::Deref for Server {
 impl Client {
     /// A client of the daemon that has written `log`.
     pub fn of(log: &str, token: &str) -> Self {
-        let address = log.split_once("listening at http://").unwrap().1.lines().next().unwrap();
+        let address = log
+            .split_once("listening at ")
+            .unwrap()
+            .1
+            .split_once("://")
+            .unwrap()
+            .1
+            .lines()
+            .next()
+            .unwrap();
         Self { address: address.into(), headers: String::new() }.with_token(token)
     }
 

@@ -1,25 +1,26 @@
 //! The real tools, set up only as `env` says. Each build has a new home, so only the cache can spare it work.
 
+use std::io::Write;
 use std::path::PathBuf;
 use std::time::Duration;
 use std::{env, fs};
 
 use crate::servers::{Fault, HttpCache};
-use crate::support::Sandbox;
+use crate::support::{Blob, KIB, Sandbox, eventually};
 
-struct Tool {
+struct Tool<'a> {
     /// As `status` calls its space.
     name: &'static str,
     files: &'static [(&'static str, &'static str)],
     /// Builds in a copy of `files`, and prints the product's answer last. Real work leaves a file at `$WORKED`.
-    script: &'static str,
+    script: &'a str,
 }
 
 fn installed() -> PathBuf {
     env::var_os("DIGESTFS_TOOLS").map_or("/opt/digestfs-tools".into(), PathBuf::from)
 }
 
-impl Tool {
+impl Tool<'_> {
     /// Checks the product, and says whether the tool had to make it.
     #[track_caller]
     fn works_on(&self, host: &Sandbox) -> bool {
@@ -232,45 +233,144 @@ fn nx() {
     Tool { name: "nx", files: NODE_PROJECT, script }.misses_hits_travels_and_outlasts_trouble();
 }
 
+const MOON_PROJECT: &[(&str, &str)] = &[
+    (".moon/workspace.yml", "projects: [app]\ntelemetry: false\nversionConstraint: '>=2'\n"),
+    (
+        "app/moon.yml",
+        "tasks:\n  build:\n    script: touch ../../worked; mkdir -p dist; expr 41 + 1 > dist/a\n    \
+         inputs: [moon.yml]\n    outputs: [dist]\n",
+    ),
+    (".gitignore", "dist\n.moon/cache\n"),
+];
+
 #[test]
 #[ignore = "needs moon"]
 fn moon() {
+    for api in ["http", "grpc"] {
+        let script = format!(
+            r#"eval "$(digestfs env moon | sed -E "s,'(http|grpc)([:']),'{api}\2,")"
+            export MOON_TELEMETRY=false PROTO_OFFLINE=1 PROTO_TELEMETRY=false
+            git init -q -b master; git add .; git -c user.name=a -c user.email=a@example.invalid commit -qm a
+            moon run app:build
+            cat app/dist/a"#
+        );
+        let tool = Tool { name: "bazel", files: MOON_PROJECT, script: &script };
+        tool.misses_hits_travels_and_outlasts_trouble();
+        tool.keeps_a_pull_request_to_itself();
+    }
+}
+
+const BAZEL: &str = r#"JAVA_HOME=$TOOLS/lib/jvm bazel --batch --host_jvm_args=-XX:TieredStopAtLevel=1 \
+    --output_base="$HOME/base" build --noenable_bzlmod --repository_disable_download --repository_cache= \
+    --host_platform=//:p --platforms=//:p //:g"#;
+
+fn bazel_over(scheme: &str, flags: &str) {
     let files = &[
-        (".moon/workspace.yml", "projects: [app]\ntelemetry: false\nversionConstraint: '>=2'\n"),
+        ("WORKSPACE", ""),
         (
-            "app/moon.yml",
-            "tasks:\n  build:\n    script: touch ../../worked; mkdir -p dist; expr 41 + 1 > dist/a\n    \
-             inputs: [moon.yml]\n    outputs: [dist]\n",
+            "BUILD",
+            "platform(name = 'p')\ngenrule(name = 'g', outs = ['a'], cmd = 'seq 9999 > $@; expr 6 \"*\" 7 >> $@')\n",
         ),
-        (".gitignore", "dist\n.moon/cache\n"),
     ];
-    let script = r#"eval "$(digestfs env moon)"
-        export MOON_TELEMETRY=false PROTO_OFFLINE=1 PROTO_TELEMETRY=false
-        git init -q -b master; git add .; git -c user.name=a -c user.email=a@example.invalid commit -qm a
-        moon run app:build
-        cat app/dist/a"#;
-    let tool = Tool { name: "bazel", files, script };
+    let script = format!(
+        r#"digestfs env bazel | sed -E 's,=(http|grpc):,={scheme}:,' >> ~/.bazelrc; chmod 600 ~/.bazelrc
+        {BAZEL} {flags} 2>log || {{ cat log; exit 1; }}
+        grep '1 remote cache hit' log || touch "$WORKED"
+        tail -1 bazel-bin/a"#
+    );
+    let tool = Tool { name: "bazel", files, script: &script };
     tool.misses_hits_travels_and_outlasts_trouble();
     tool.keeps_a_pull_request_to_itself();
 }
 
 #[test]
 #[ignore = "needs Bazel"]
-fn bazel() {
+fn bazel_over_http() {
+    bazel_over("http", "");
+}
+
+#[test]
+#[ignore = "needs Bazel"]
+fn bazel_over_grpc_with_zstd() {
+    bazel_over("grpc", "--remote_cache_compression");
+}
+
+#[test]
+#[ignore = "needs Bazel"]
+fn bazel_loses_no_output_while_a_writer_turns_the_cache_over_ten_times() {
+    let test = Sandbox::begin_with_deadline(Duration::from_secs(600));
+    test.configure("max-size", "8M");
+    let server = test.serve(&[]);
+    // Bazel fetches the parts only when `g` runs, and that waits for `gate`.
+    let rules = r#"platform(name = "p")
+[genrule(name = "p%d" % n, outs = [str(n)], cmd = "seq %d 50000 > $@" % n) for n in range(4)]
+genrule(name = "gate", outs = ["answer"], cmd = "cat FIFO > $@", tags = ["no-cache", "local"])
+genrule(name = "g", srcs = ["0", "1", "2", "3", "answer"], outs = ["a"], cmd = "cat $(SRCS) > $@")"#;
+    test.write("project/BUILD", rules.replace("FIFO", test.path("fifo").to_str().unwrap()));
+    test.shell("touch project/WORKSPACE; mkfifo fifo").ok();
+    let host = test.with_variable("TOOLS", installed().display());
+    let build = |run: u64, meanwhile: &dyn Fn()| {
+        let script = format!(
+            "export HOME=$PWD/home{run} PATH=$TOOLS/bin:/usr/bin:/bin:$PATH; mkdir $HOME; digestfs env bazel > ~/.bazelrc
+            cd project; {BAZEL} --jobs=8; tail -1 bazel-bin/a"
+        );
+        let mut bazel = host.spawn(host.program("sh").args(["-ec", &script]));
+        let mut gate = fs::File::options().write(true).open(test.path("fifo")).unwrap();
+        meanwhile();
+        writeln!(gate, "{run}").unwrap();
+        drop(gate);
+        assert_eq!(bazel.wait().ok().stdout, format!("{run}\n"));
+    };
+    build(1, &|| ());
+    // Its holds end with the server.
+    drop(server);
+    let server = test.serve(&[]);
+    build(2, &|| {
+        eventually("the parts are hits", || {
+            test.status()["spaces"]["bazel"]["hits"].as_u64() >= Some(4)
+        });
+        for blob in (0..160).map(|seed| Blob::seeded(seed, 512 * KIB)) {
+            server.put(&format!("/cas/{}", blob.hex), &blob.bytes).is(200);
+        }
+    });
+}
+
+#[test]
+#[ignore = "needs Pants"]
+fn pants() {
     let files = &[
-        ("WORKSPACE", ""),
+        (
+            "pants.toml",
+            "[GLOBAL]\npants_version = '2.17.1'\nbackend_packages = ['pants.backend.shell']\npantsd = false\n\
+             [anonymous-telemetry]\nenabled = false\n",
+        ),
+        // Pants starts the command while it asks the cache, so only the output tells which of them has won.
         (
             "BUILD",
-            "platform(name = 'p')\ngenrule(name = 'g', outs = ['a'], cmd = 'expr 6 \"*\" 7 > $@')\n",
+            "shell_command(name='g', command='sleep 2; date +%s > a; expr 41 + 1 >> a', tools=['date', 'expr', 'sleep'], output_files=['a'])\n",
         ),
     ];
-    let script = r#"digestfs env bazel >> ~/.bazelrc; chmod 600 ~/.bazelrc
-        JAVA_HOME=$TOOLS/lib/jvm bazel --batch --host_jvm_args=-XX:TieredStopAtLevel=1 --output_base="$HOME/base" \
-            build --noenable_bzlmod --repository_disable_download --repository_cache= \
-            --host_platform=//:p --platforms=//:p //:g 2>log || { cat log; exit 1; }
-        grep '1 remote cache hit' log || touch "$WORKED"
-        cat bazel-bin/a"#;
+    let script = r#"eval "$(digestfs env pants)"; began=$(date +%s)
+        NO_SCIE_WARNING=1 "$TOOLS/pants/bin/pants" export-codegen //:g
+        test "$(head -1 dist/codegen/a)" -le "$began" || touch "$WORKED"
+        tail -1 dist/codegen/a"#;
     let tool = Tool { name: "bazel", files, script };
     tool.misses_hits_travels_and_outlasts_trouble();
     tool.keeps_a_pull_request_to_itself();
+}
+
+#[test]
+#[ignore = "needs BuildStream"]
+fn buildstream_and_its_casd() {
+    let files = &[
+        ("project.conf", "name: example\nmin-version: 2.0\n"),
+        ("files.bst", "kind: import\nsources:\n- kind: local\n  path: files\n"),
+        ("files/a", "imported\n"),
+        ("action.py", include_str!("through_casd.py")),
+    ];
+    let script = r#"mkdir ~/.config; digestfs env buildstream > ~/.config/buildstream.conf
+        "$TOOLS/buildstream/bin/bst" --no-interactive build files.bst
+        digestfs has --local "$(sha256sum files/a)"
+        "$TOOLS/buildstream/bin/python" action.py"#;
+    Tool { name: "bazel", files, script }.keeps_a_pull_request_to_itself();
 }

@@ -270,7 +270,13 @@ impl Round<'_> {
         };
         let bytes = read(result)?.ok_or_else(|| err!(Missing, "its result is gone"))?;
         action_result::check_is_no_ref(&bytes, ErrorKind::Refused)?;
-        let (files, trees) = action_result::outputs(&bytes);
+        let action_result::Outputs { mut files, trees, roots } = action_result::outputs(&bytes);
+        for root in roots {
+            let walk = self.cache.walk_directories(Policy::LOCAL, root)?;
+            files.extend(
+                walk.directories.iter().map(|it| it.digest).chain(walk.files).chain([root]),
+            );
+        }
         self.ensure_objects(files)?;
         self.pool.for_each(&trees, |&tree| {
             self.ensure_objects(

@@ -37,6 +37,7 @@ pub(crate) struct ServerInfo {
     pub pid: u32,
     pub read_only: bool,
     pub no_auth: bool,
+    pub tls: bool,
 }
 
 impl Store {
