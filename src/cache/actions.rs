@@ -139,7 +139,10 @@ impl Cache {
         distinct.dedup();
         let (threads, now) = (threads_for(distinct.len()), clock::now());
         let shards = || distinct.chunk_by(|one, other| one.shard() == other.shard());
-        parallel::for_each(threads, shards(), |shard| Ok(self.store.write_uses(shard, now)))?;
+        parallel::for_each(threads, shards(), |shard| {
+            self.store.write_uses(shard, now);
+            Ok(())
+        })?;
         self.await_removals(distinct.iter().copied())?;
         let look = |shard: &[Digest]| {
             let size = |(&digest, copy): (&Digest, Option<crate::store::Meta>)| match copy

@@ -56,7 +56,13 @@ impl Context<'_> {
 pub(crate) trait Request: Into<AnyRequest> {
     type Reply: Serialize + DeserializeOwned;
 
-    fn run(self, context: &Context<'_>) -> Result<Self::Reply>;
+    fn answer(self, context: &Context<'_>) -> Result<Self::Reply>;
+
+    fn run(self, context: &Context<'_>) -> Result<Self::Reply> {
+        let reply = self.answer(context);
+        context.session.gather(&context.cache.store);
+        reply
+    }
 }
 
 /// How a mount treats a request.
@@ -101,11 +107,9 @@ macro_rules! requests {
             impl Request for $name {
                 type Reply = $reply;
 
-                fn run(self, $context: &Context<'_>) -> Result<$reply> {
+                fn answer(self, $context: &Context<'_>) -> Result<$reply> {
                     let Self { $($field),* } = self;
-                    let reply = (|| $body)();
-                    $context.session.gather(&$context.cache.store);
-                    reply
+                    $body
                 }
             }
 

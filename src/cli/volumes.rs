@@ -101,10 +101,8 @@ fn end(mount: &TableEntry) -> Result<()> {
     let store = match Cache::at(&mount.store, IfAbsent::Fail) {
         Ok(cache) => cache.store,
         Err(error) => {
-            return Ok(log::warn!(
-                "the changes of {:?} stay in the store: {error}",
-                mount.mount_point
-            ));
+            log::warn!("the changes of {:?} stay in the store: {error}", mount.mount_point);
+            return Ok(());
         }
     };
     // The kernel lets go of the mount root a moment later, unless the volume is still bound elsewhere.

@@ -12,8 +12,11 @@ pub(crate) fn key_of(root: Digest) -> Digest {
     Digest::of(format!("digestfs packs\0{root}"))
 }
 
-/// Each pack with its members: first those that have messages, and then those that have files.
-pub(crate) fn decode(bytes: &[u8]) -> Option<[Vec<(Pack, Vec<Blob>)>; 2]> {
+/// Each pack with its members.
+type Packs = Vec<(Pack, Vec<Blob>)>;
+
+/// First those that have messages, and then those that have files.
+pub(crate) fn decode(bytes: &[u8]) -> Option<[Packs; 2]> {
     fn take<const N: usize>(rest: &mut &[u8]) -> Option<[u8; N]> {
         rest.split_off(..N)?.try_into().ok()
     }

@@ -25,7 +25,7 @@ const PIECE: usize = (1 << 20) - 4096;
 pub(super) enum Content {
     Bytes(Bytes),
     /// It has its file open.
-    Large(Reader),
+    Large(Arc<Reader>),
     /// Only the size, for HEAD.
     Unread(u64),
 }
@@ -33,7 +33,7 @@ pub(super) enum Content {
 impl Content {
     pub fn of(reader: Reader) -> Result<Self> {
         if reader.is_mappable() && reader.file().is_some() {
-            return Ok(Self::Large(reader));
+            return Ok(Self::Large(reader.into()));
         }
         reader.read_all().map(|bytes| Self::Bytes(bytes.into()))
     }
@@ -49,7 +49,7 @@ impl Content {
     /// Each is read on a thread that may block, while the one before it is sent. They are small when memory is short.
     pub fn pieces(self, span: Range<u64>) -> BoxStream<'static, io::Result<Bytes>> {
         let reader = match self {
-            Self::Large(reader) => Arc::new(reader),
+            Self::Large(reader) => reader,
             Self::Bytes(bytes) => {
                 return stream::iter([Ok(bytes.slice(span.start as usize..span.end as usize))])
                     .boxed();
@@ -134,8 +134,8 @@ impl AsRef<[u8]> for Window {
 }
 
 /// Each is read from the disk on a thread that may block, while the one before it is sent.
-fn windows(reader: Reader, span: Range<u64>) -> super::reply::Body {
-    let (reader, end) = (Arc::new(reader), span.end);
+fn windows(reader: Arc<Reader>, span: Range<u64>) -> super::reply::Body {
+    let end = span.end;
     let load = move |start: u64| {
         let _reader = reader.clone();
         let map = move || {

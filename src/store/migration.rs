@@ -150,11 +150,11 @@ fn set_damaged_aside(root: &Dir, old: &Dir, directory: &str) -> Result<()> {
     Ok(())
 }
 
-/// The records in `parent`/`name` that can be parsed. Each has its file's name, its label's size, and its last use.
-fn read_all(
-    parent: &Dir,
-    name: impl AsRef<std::path::Path>,
-) -> Result<Vec<(OsString, Record, Option<u64>, SystemTime)>> {
+/// A record with its file's name, its label's size, and its last use.
+type Found = (OsString, Record, Option<u64>, SystemTime);
+
+/// The records in `parent`/`name` that can be parsed.
+fn read_all(parent: &Dir, name: impl AsRef<std::path::Path>) -> Result<Vec<Found>> {
     let (Some(dir), mut all) = (parent.dir(name)?, Vec::new()) else { return Ok(Vec::new()) };
     for name in dir.names()? {
         let name = name?;

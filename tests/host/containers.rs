@@ -1,6 +1,6 @@
 //! A mount, bound into other mount and pid namespaces.
 
-use super::host::{ALICE, Host};
+use super::shared::{ALICE, Host};
 use crate::support::{Blob, MIB};
 
 #[test]

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use super::host::{ALICE, Host};
+use super::shared::{ALICE, Host};
 use super::{adopt_daemons, mounts_at};
 use crate::support::{BINARY, Blob, Sandbox};
 

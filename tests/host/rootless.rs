@@ -2,7 +2,7 @@
 
 use rustix::process::Signal;
 
-use super::host::{ALICE, BOB, Host};
+use super::shared::{ALICE, BOB, Host};
 use super::{adopt_daemons, mounts_at};
 use crate::support::Blob;
 

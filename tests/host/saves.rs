@@ -1,6 +1,6 @@
 //! Saves and overlays of several users, through a mount.
 
-use super::host::{ALICE, BOB, Host, OWNER};
+use super::shared::{ALICE, BOB, Host, OWNER};
 use crate::servers::HttpCache;
 use crate::support::{Outcome, Process, Sandbox};
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use rustix::process::Signal;
 
-use super::host::{ALICE, BOB, Host};
+use super::shared::{ALICE, BOB, Host};
 use super::unit::{Service, Unit};
 use super::{mounts_at, project_file};
 use crate::servers::HttpCache;

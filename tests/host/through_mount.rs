@@ -1,6 +1,6 @@
 //! Reports, fetches and pushes by users who reach the store only through a mount.
 
-use super::host::{ALICE, BOB, Host, OWNER};
+use super::shared::{ALICE, BOB, Host, OWNER};
 use crate::servers::{Fault, HttpCache};
 use crate::support::{Blob, KIB, Outcome, Process, Sandbox, eventually};
 

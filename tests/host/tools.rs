@@ -1,6 +1,6 @@
 //! What other users' build tools get through a listening mount.
 
-use super::host::{ALICE, Host, OWNER};
+use super::shared::{ALICE, Host, OWNER};
 use crate::support::{Blob, Client};
 
 #[test]

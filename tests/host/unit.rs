@@ -5,7 +5,7 @@ use std::os::unix::net::UnixDatagram;
 use std::process::Command;
 use std::time::Duration;
 
-use super::host::Host;
+use super::shared::Host;
 use crate::support::Process;
 
 pub struct Unit(String);

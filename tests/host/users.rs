@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use super::host::{ALICE, BOB, Host, OWNER};
+use super::shared::{ALICE, BOB, Host, OWNER};
 use crate::support::{Blob, MIB, Process, Sandbox, eventually};
 
 /// The mount shows as `mnt` in every home.

@@ -1,7 +1,7 @@
 //! Every kind of writer through a mount, every kind of name, and who then reads what.
 
 use super::{join, restored, scoped};
-use crate::host::host::{ALICE, BOB, Host};
+use crate::host::shared::{ALICE, BOB, Host};
 use crate::servers::HttpCache;
 use crate::support::{Blob, Client, Mount, Outcome, Sandbox};
 

@@ -1,6 +1,6 @@
 //! Real tools in a volume, as another user, between the manual's two hooks.
 
-use crate::host::host::{ALICE, Host};
+use crate::host::shared::{ALICE, Host};
 use crate::saves::recipes::{PACK, WHEELS};
 
 struct Project<'a> {

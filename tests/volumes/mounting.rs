@@ -1,7 +1,7 @@
 //! What `--mount` mounts, and where it copies.
 
 use super::{mount, mounted, remains, save};
-use crate::host::host::{ALICE, BOB, Host};
+use crate::host::shared::{ALICE, BOB, Host};
 use crate::saves::checkout::Checkout;
 use crate::saves::{lay_out, objects};
 use crate::support::{Blob, Sandbox};

@@ -1,7 +1,7 @@
 //! What the save of a volume reads, and what it gives.
 
 use super::{mount, save};
-use crate::host::host::{ALICE, Host};
+use crate::host::shared::{ALICE, Host};
 use crate::saves::checkout::Checkout;
 use crate::saves::{lay_out, objects};
 use crate::support::{Blob, Sandbox};
