@@ -57,6 +57,15 @@ pub(crate) fn size(bytes: u64) -> String {
     }
 }
 
+/// A number with its noun, such as `1 object` or `2 misses`.
+pub(crate) fn count(number: u64, noun: &str) -> String {
+    match number {
+        1 => format!("1 {noun}"),
+        _ if noun.ends_with('s') => format!("{number} {noun}es"),
+        _ => format!("{number} {noun}s"),
+    }
+}
+
 /// A time for people to read, in its largest unit, such as `3h`.
 pub(crate) fn age(seconds: u64) -> String {
     let units = [(24 * 3600, 'd'), (3600, 'h'), (60, 'm')];

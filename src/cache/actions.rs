@@ -118,8 +118,16 @@ impl Cache {
             return Ok(Some(parse(&[])));
         }
         let _blocking = (size >= MAPPABLE_SIZE).then(wait::disk).transpose()?;
-        let copy = self.valid_copy(policy, digest, Size::AtMost(MAX_RESULT), Verify::AsSet)?;
-        copy.map(|copy| read_whole(&copy).map(|(bytes, _memory)| parse(&bytes))).transpose()
+        let read = || {
+            let copy = self.valid_copy(policy, digest, Size::AtMost(MAX_RESULT), Verify::AsSet)?;
+            copy.as_ref().map(read_whole).transpose()
+        };
+        // Damage since its check would name other outputs, and so never come to light.
+        let found = match read()?.map(|it| self.store.confirm(digest, &it.0).then_some(it)) {
+            Some(None) => read()?,
+            found => found.flatten(),
+        };
+        Ok(found.map(|(bytes, _memory)| parse(&bytes)))
     }
 
     /// The size of each that is here or on the remote. Those count as used, and are held for the invocation. With `verifies`,
@@ -157,7 +165,9 @@ impl Cache {
         };
         let mut sizes = parallel::map(threads, shards(), look)?.concat();
         let is_due = |(digest, size): &(&Digest, &mut Option<u64>)| {
-            size.is_none() && self.would_ask(policy, RemoteItem::Object(**digest))
+            size.is_none()
+                && self.would_ask(policy, RemoteItem::Object(**digest))
+                && !self.store.is_copy_bad(**digest)
         };
         let absent = Vec::from_iter(distinct.iter().zip(&mut sizes).filter(is_due));
         let _blocking = (!absent.is_empty()).then(|| wait::remote(policy)).transpose()?;
@@ -168,7 +178,7 @@ impl Cache {
     }
 
     /// A remover that has not seen a new use or protection of these still has its lock. Any later one sees it.
-    pub(super) fn await_removals(&self, mut digests: impl Iterator<Item = Digest>) -> Result<()> {
+    pub(crate) fn await_removals(&self, mut digests: impl Iterator<Item = Digest>) -> Result<()> {
         let locked = self.store.locks.locked_keys(Domain::Object)?;
         digests.try_for_each(|digest| match locked.contains(&LockKey::of(Domain::Object, digest)) {
             true => self.store.locks.hold_object(digest).map(drop),

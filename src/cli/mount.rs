@@ -9,6 +9,7 @@ use super::args::{Mount, Serve, TlsFiles};
 use super::owner::become_user;
 use super::{Globals, YES, output};
 use crate::daemon::{self, Addresses, MountOptions};
+use crate::names::Scope;
 use crate::server::Tls;
 use crate::{erofs, mount};
 
@@ -45,7 +46,7 @@ pub(super) fn mount(globals: &Globals, arguments: Mount) -> Result<u8> {
             tree,
             owner: arguments.owner,
             trust_users: arguments.trust_users,
-            scope: globals.scope.as_deref().unwrap_or_default().parse().context("--scope")?,
+            scope: scope(globals)?,
         },
         allow_other: arguments.allow_other,
         no_exec: arguments.noexec,
@@ -54,6 +55,7 @@ pub(super) fn mount(globals: &Globals, arguments: Mount) -> Result<u8> {
         addresses: Addresses {
             cache: arguments.listen,
             no_auth: arguments.no_auth,
+            scope: scope(globals)?,
             tls: tls(arguments.tls)?,
             metrics: arguments.metrics_listen,
         },
@@ -70,6 +72,10 @@ pub(super) fn mount(globals: &Globals, arguments: Mount) -> Result<u8> {
     Ok(YES)
 }
 
+fn scope(globals: &Globals) -> Result<Scope> {
+    globals.scope.as_deref().unwrap_or_default().parse().context("--scope")
+}
+
 fn tls(TlsFiles { tls_cert, tls_key }: TlsFiles) -> Result<Option<Tls>> {
     let Some((certificates, key)) = tls_cert.zip(tls_key) else { return Ok(None) };
     Ok(Some(Tls {
@@ -82,8 +88,13 @@ pub(super) fn serve(
     globals: &Globals,
     Serve { listen, read_only, no_auth, tls: files, metrics_listen }: Serve,
 ) -> Result<u8> {
-    let addresses =
-        Addresses { cache: Some(listen), no_auth, tls: tls(files)?, metrics: metrics_listen };
+    let addresses = Addresses {
+        cache: Some(listen),
+        no_auth,
+        scope: scope(globals)?,
+        tls: tls(files)?,
+        metrics: metrics_listen,
+    };
     daemon::serve_http(&globals.store_path()?, &addresses, read_only)?;
     Ok(YES)
 }

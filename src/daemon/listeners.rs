@@ -5,12 +5,14 @@ use std::time::Duration;
 
 use crate::cache::Cache;
 use crate::error::{Context, Result, err};
+use crate::names::Scope;
 use crate::server::{self, Listener, Serving, Tls};
 use crate::store::{Role, ServerInfo};
 
 pub(crate) struct Addresses {
     pub cache: Option<String>,
     pub no_auth: bool,
+    pub scope: Scope,
     pub tls: Option<Tls>,
     pub metrics: Option<String>,
 }
@@ -22,7 +24,12 @@ pub(super) struct Listeners {
 
 impl Addresses {
     pub(super) fn options(&self, read_only: bool) -> server::Options {
-        server::Options { read_only, no_auth: self.no_auth, tls: self.tls.clone() }
+        server::Options {
+            read_only,
+            no_auth: self.no_auth,
+            tls: self.tls.clone(),
+            scope: self.scope.clone(),
+        }
     }
 
     pub(super) fn bind(&self) -> Result<Listeners> {

@@ -31,8 +31,8 @@ use crate::{failpoint, handover};
 pub(super) const GRACE: Duration = Duration::from_secs(2);
 /// How long a retiring worker waits for what is not worth holding up the next.
 const MOMENT: Duration = Duration::from_millis(250);
-/// How long a retired worker goes on with its connections, and with the holds of builds.
-const LINGERING: Duration = Duration::from_secs(600);
+/// How long a retired worker goes on with its connections, and with the holds of builds that have yet to call the next.
+const LINGERING: Duration = Duration::from_secs(900);
 
 /// A message, with the descriptors that it lends.
 type Received = (Message, Vec<OwnedFd>);

@@ -98,6 +98,19 @@ pub(crate) struct Outputs {
     pub roots: BTreeSet<Digest>,
 }
 
+/// Each digest in a result, or `None` for one that is malformed.
+pub(crate) fn named_blobs(result: &[u8]) -> impl Iterator<Item = Option<Blob>> {
+    let files = fields(result, OUTPUT_FILES).flat_map(|file| fields(file, DIGEST));
+    let directories = fields(result, OUTPUT_DIRECTORIES)
+        .flat_map(|it| fields(it, TREE_DIGEST).chain(fields(it, ROOT_DIGEST)));
+    // Some clients send an empty message for a digest that they lack.
+    let all = files
+        .chain(directories)
+        .chain(fields(result, STDOUT_AND_STDERR))
+        .filter(|it| !it.is_empty());
+    all.map(|digest| WireDigest::decode(digest).ok()?.blob())
+}
+
 pub(crate) fn outputs(result: &[u8]) -> Outputs {
     let files = fields(result, OUTPUT_FILES).flat_map(|file| fields(file, DIGEST));
     let [trees, roots] = [TREE_DIGEST, ROOT_DIGEST]

@@ -31,7 +31,9 @@ pub(super) fn rights(server: &Server, token: Option<String>) -> Result<Rights, R
     // One that has expired must not come to allow more than it did.
     let needs_none = server.options.no_auth && !token.as_deref().is_some_and(Rights::is_signed);
     let shown = token.and_then(|token| server.cache.store.rights_of(&token));
-    shown.or(needs_none.then(|| Role::Owner.into())).ok_or_else(|| {
+    let scope = &server.options.scope;
+    let role = if scope.is_root() { Role::Owner } else { Role::Job };
+    shown.or_else(|| needs_none.then(|| Rights { scope: scope.clone(), ..role.into() })).ok_or_else(|| {
         Refusal::new(
             StatusCode::UNAUTHORIZED,
             "the token is missing, wrong or expired; give what `digestfs token` prints, as a bearer token or a password",

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use http::header::CONNECTION;
-use http::{HeaderValue, Request};
+use http::{HeaderValue, Request, StatusCode};
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use hyper::server::conn::{http1, http2};
@@ -15,12 +15,12 @@ use hyper::service::service_fn;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 use tokio::net::TcpStream;
-use tokio::sync::{Semaphore, watch};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 
-use super::Reply;
 use super::timeout::{IDLE, Impatient};
+use super::{Reply, line};
 
 /// It also bounds a request's head.
 const BUFFER: usize = 128 << 10;
@@ -49,12 +49,15 @@ impl<
     type Future = F;
 }
 
+/// A stream's, in its request's extensions.
+pub(super) type Place = Arc<OwnedSemaphorePermit>;
+
 /// What all connections of a listener share.
 pub(super) struct Site<A> {
     pub answer: A,
     pub tls: Option<TlsAcceptor>,
     pub is_retiring: watch::Receiver<bool>,
-    /// For those of HTTP/2. Further ones wait.
+    /// For those of HTTP/2. Further ones are refused: waiting, they would use up the window of those that have a place.
     pub streams: Arc<Semaphore>,
 }
 
@@ -129,15 +132,25 @@ impl<A: Answer> Site<A> {
         self: &Arc<Self>,
         stream: TokioIo<impl AsyncRead + AsyncWrite + Unpin>,
     ) -> hyper::Result<()> {
-        // Each call sends once, and keeps a receiver until its reply has gone.
-        let (calls, mut seen) = watch::channel(());
-        let service = service_fn(|request| {
-            let (site, call) = (self.clone(), calls.subscribe());
+        // Each call and each piece of a reply sends once. A call keeps a receiver until its reply has gone.
+        let ((calls, mut seen), replies) = (watch::channel(()), Arc::new(()));
+        let service = service_fn(|mut request: Request<Incoming>| {
+            let (site, call, calls, replies) =
+                (self.clone(), calls.subscribe(), calls.clone(), Arc::downgrade(&replies));
             calls.send_replace(());
             async move {
-                let place = site.streams.clone().acquire_owned().await;
-                let keep = move |error| (error, &call, &place).0;
-                Ok::<_, Infallible>((site.answer)(request).await.map(|body| body.map_err(keep)))
+                let place = site.streams.clone().try_acquire_owned().ok().map(Place::new);
+                let reply = match place.clone().map(|place| request.extensions_mut().insert(place))
+                {
+                    Some(_) => (site.answer)(request).await,
+                    None => line(
+                        StatusCode::SERVICE_UNAVAILABLE,
+                        "the server is at its limit of streams; try again",
+                    ),
+                };
+                let kept = (call, place, replies.upgrade());
+                let note = move |frame| (frame, calls.send_replace(()), &kept).0;
+                Ok::<_, Infallible>(reply.map(|body| body.map_frame(note)))
             }
         });
         let connection = http2::Builder::new(TokioExecutor::new())
@@ -150,15 +163,18 @@ impl<A: Answer> Site<A> {
             .max_frame_size(BUFFER as u32)
             .max_send_buf_size(BUFFER)
             .serve_connection(stream, service);
-        let (mut connection, mut idle, mut retired) = (pin!(connection), 0, 0);
+        let (mut connection, mut idle, mut stalled, mut retired) = (pin!(connection), 0, 0, 0);
         loop {
             if let Ok(ended) = timeout(Duration::from_secs(1), connection.as_mut()).await {
                 return ended;
             }
-            let is_idle = calls.receiver_count() == 1 && !seen.borrow_and_update().has_changed();
+            let is_quiet = !seen.borrow_and_update().has_changed();
+            let is_idle = is_quiet && calls.receiver_count() == 1;
+            // A client that takes nothing of its replies would keep their memory.
+            stalled = if is_quiet && Arc::strong_count(&replies) > 1 { stalled + 1 } else { 0 };
             idle = if is_idle { idle + 1 } else { 0 };
             retired += u32::from(*self.is_retiring.borrow());
-            if idle > 2 * IDLE_SECONDS {
+            if idle.max(stalled) > 2 * IDLE_SECONDS {
                 return Ok(());
             }
             // After this notice a client sends new calls on a new connection. Some fail a call that crosses it, so it

@@ -9,6 +9,13 @@ pub(super) const FREE: usize = 64 << 10;
 
 static MEMORY: Semaphore = Semaphore::const_new(TOTAL);
 
+/// For work whose memory shows only as it goes: unpacking an upload, and walking a tree.
+static TURNS: Semaphore = Semaphore::const_new(4);
+
+pub(super) async fn take_turn() -> Reserved {
+    Reserved { _permit: TURNS.acquire().await.ok() }
+}
+
 pub(super) struct Reserved {
     _permit: Option<SemaphorePermit<'static>>,
 }

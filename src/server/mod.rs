@@ -32,6 +32,7 @@ pub(crate) use tls::Tls;
 
 use crate::cache::{Cache, Caller, Invocation, Invocations, Principal, Writer};
 use crate::error::{Context, Result};
+use crate::names::Scope;
 use crate::policy::Policy;
 use crate::route::Route;
 use crate::store::Role;
@@ -41,6 +42,8 @@ use crate::wait::Allowance;
 pub(crate) struct Options {
     pub read_only: bool,
     pub no_auth: bool,
+    /// That of clients who need no token, and show none.
+    pub scope: Scope,
     pub tls: Option<Tls>,
 }
 
@@ -101,6 +104,8 @@ struct Visit {
     route: Option<Route>,
     /// The build that it belongs to, if its client says so.
     invocation: Option<Arc<Invocation>>,
+    /// Work goes on after its call is cancelled, and must go on counting.
+    _place: Option<connection::Place>,
 }
 
 async fn answer(server: &Server, head: Head, body: Incoming) -> Result<Reply, Refusal> {
@@ -110,12 +115,8 @@ async fn answer(server: &Server, head: Head, body: Incoming) -> Result<Reply, Re
     if matches!(head.method.as_str(), "PUT" | "DELETE" | "MKCOL") {
         server.check_may_write(&principal)?;
     }
-    let visit = Visit {
-        cache: server.cache.clone(),
-        principal,
-        route: access::route(&head.headers),
-        invocation: None,
-    };
+    let visit =
+        Visit { route: access::route(&head.headers), ..Visit::new(server, principal, &head) };
     match (head.method.clone(), target) {
         (Method::GET | Method::HEAD, Target::TurboStatus) => {
             Ok(reply::json(r#"{"status":"enabled"}"#))
@@ -139,6 +140,11 @@ async fn answer(server: &Server, head: Head, body: Incoming) -> Result<Reply, Re
 }
 
 impl Visit {
+    fn new(server: &Server, principal: Principal, head: &Head) -> Self {
+        let _place = head.extensions.get().cloned();
+        Self { cache: server.cache.clone(), principal, route: None, invocation: None, _place }
+    }
+
     fn writer(&self) -> Writer {
         self.cache.writer(Some(Caller::own()))
     }

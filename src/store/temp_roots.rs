@@ -17,6 +17,9 @@ use super::STAGING;
 use crate::digest::Digest;
 use crate::error::Result;
 
+/// The low bits of a key tell apart the temporary roots of one family.
+const MEMBER_BITS: u32 = 14;
+
 pub(crate) struct TempRoot {
     store: Arc<Store>,
     name: String,
@@ -48,7 +51,33 @@ impl Store {
     }
 
     pub fn begin_temp_root(self: &Arc<Self>) -> Result<TempRoot> {
-        let key = LockKey::numbered(Domain::TempRoot, fastrand::u64(..));
+        self.begin_temp_root_in(fastrand::u64(..))
+    }
+
+    /// The prefixes in all temporary roots of `family`, whichever process has them.
+    pub fn prefixes_of_family(&self, family: u64) -> Result<Vec<u64>> {
+        let (wanted, mut prefixes) = (key_in(family).number() >> MEMBER_BITS, Vec::new());
+        for (key, process) in self.locks.holders(Domain::TempRoot)? {
+            if key.number() >> MEMBER_BITS == wanted {
+                prefixes.extend(self.read_temp_root(process, key, 0)?);
+            }
+        }
+        Ok(prefixes)
+    }
+
+    /// Its prefixes after the first `known`.
+    fn read_temp_root(&self, process: Process, key: LockKey, known: u64) -> Result<Vec<u64>> {
+        let Some((file, meta)) = self.open_temp_root(process.slot, key)? else {
+            return Ok(Vec::new());
+        };
+        let mut bytes = vec![0; (meta.size / 8).saturating_sub(known) as usize * 8];
+        let path = || self.root.path().join(STAGING).join(self.temp_root_name(process.slot, key));
+        attempt("read", path, || file.read_exact_at(&mut bytes, 8 * known))?;
+        Ok(bytes.as_chunks().0.iter().copied().map(u64::from_be_bytes).collect())
+    }
+
+    pub fn begin_temp_root_in(self: &Arc<Self>, family: u64) -> Result<TempRoot> {
+        let key = key_in(family);
         let (name, hold) = (self.temp_root_name(self.locks.slot, key), self.locks.hold(key)?);
         let file = self.staging_dir()?.open_writable(&name, OFlags::CREATE | OFlags::EXCL)?;
         Ok(TempRoot { store: self.clone(), name, file, len: 0, key, hold })
@@ -74,6 +103,10 @@ impl Store {
     }
 }
 
+fn key_in(family: u64) -> LockKey {
+    LockKey::numbered(Domain::TempRoot, family << MEMBER_BITS | fastrand::u64(..1 << MEMBER_BITS))
+}
+
 impl TempRoot {
     /// What [`Store::resume_temp_root`] takes.
     pub fn number(&self) -> u64 {
@@ -86,7 +119,11 @@ impl TempRoot {
 
     /// Protects `digests`, which the caller holds until this returns.
     pub fn extend(&mut self, digests: impl Iterator<Item = Digest>) -> Result<()> {
-        let bytes: Vec<u8> = digests.flat_map(|digest| digest.prefix().to_be_bytes()).collect();
+        self.add_prefixes(digests.map(|digest| digest.prefix()))
+    }
+
+    pub fn add_prefixes(&mut self, prefixes: impl Iterator<Item = u64>) -> Result<()> {
+        let bytes: Vec<u8> = prefixes.flat_map(u64::to_be_bytes).collect();
         let path = || self.store.root.path().join(STAGING).join(&self.name);
         attempt("write", path, || self.file.write_all_at(&bytes, self.len))?;
         self.len += bytes.len() as u64;
@@ -108,7 +145,7 @@ pub(crate) struct TempRootReader {
 
 struct ReadTempRoot {
     process: Process,
-    bytes_read: u64,
+    read: u64,
     prefixes: HashSet<u64>,
 }
 
@@ -118,19 +155,11 @@ impl TempRootReader {
         let live = store.locks.holders(Domain::TempRoot)?;
         self.temp_roots.retain(|number, _| live.iter().any(|(key, _)| key.number() == *number));
         for (key, process) in live {
-            let Some((file, meta)) = store.open_temp_root(process.slot, key)? else { continue };
-            let temp_root = self.temp_roots.entry(key.number()).or_insert_with(|| ReadTempRoot {
-                process,
-                bytes_read: 0,
-                prefixes: HashSet::new(),
-            });
-            let mut bytes =
-                vec![0; meta.size.saturating_sub(temp_root.bytes_read) as usize / 8 * 8];
-            let path =
-                || store.root.path().join(STAGING).join(store.temp_root_name(process.slot, key));
-            attempt("read", path, || file.read_exact_at(&mut bytes, temp_root.bytes_read))?;
-            temp_root.prefixes.extend(bytes.as_chunks().0.iter().copied().map(u64::from_be_bytes));
-            temp_root.bytes_read += bytes.len() as u64;
+            let new = || ReadTempRoot { process, read: 0, prefixes: HashSet::new() };
+            let temp_root = self.temp_roots.entry(key.number()).or_insert_with(new);
+            let more = store.read_temp_root(process, key, temp_root.read)?;
+            temp_root.read += more.len() as u64;
+            temp_root.prefixes.extend(more);
         }
         Ok(())
     }

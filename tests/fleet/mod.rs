@@ -5,7 +5,7 @@ mod crowds;
 mod defaults;
 mod doubts;
 mod faults;
-mod hosts;
+pub mod hosts;
 mod neighbours;
 mod outages;
 mod packs;

@@ -5,7 +5,7 @@ use std::time::Duration;
 use tonic::Code;
 
 use super::{code, digests};
-use crate::support::grpc::{chunks, result_of};
+use crate::support::grpc::{bytestream, chunks, result_of};
 use crate::support::{Blob, KIB, Sandbox, eventually};
 
 const EMPTY_THE_CACHE: &[&str] = &["gc", "--max-size", "0"];
@@ -92,4 +92,83 @@ fn thousands_of_holds_take_one_lock() {
         .sum();
     test.run(EMPTY_THE_CACHE).ok();
     assert!(locks < 10 && test.status()["objects"] == 3000, "{locks} locks");
+}
+
+#[test]
+fn a_build_keeps_its_holds_when_its_calls_go_to_another_process() {
+    let test = Sandbox::begin();
+    let ([old, new], blob) = ([(); 2].map(|()| test.serve(&[])), Blob::of("output"));
+    old.grpc().invoking("build").put_all(std::slice::from_ref(&blob)).unwrap();
+    new.grpc().invoking("build").capabilities("").unwrap();
+    old.stop();
+    test.run(EMPTY_THE_CACHE).ok();
+    assert!(test.stores(&blob));
+}
+
+#[test]
+fn a_blob_that_the_remote_has_spoilt_is_missing_once_that_is_known() {
+    let (test, remote) = crate::fleet::hosts::begin();
+    let (server, blob) = (test.serve(&[]), Blob::of("right"));
+    remote.insert(&format!("/cas/{}", blob.hex), "wrong");
+    let grpc = server.grpc();
+    assert_eq!(grpc.missing(vec![blob.digest()]).unwrap(), []);
+    assert_eq!(code(grpc.read(blob.resource(false), 0, 0)), Code::NotFound);
+    assert_eq!(grpc.missing(vec![blob.digest()]).unwrap(), [blob.digest()]);
+}
+
+#[test]
+fn an_upload_mends_a_damaged_copy() {
+    let test = Sandbox::begin();
+    let (server, blob) = (test.serve(&[]), Blob::seeded(1, 600 * KIB));
+    let (grpc, messages) = (server.grpc(), chunks(&blob.resource(false), &blob.bytes, 64 * KIB));
+    grpc.write(messages.clone()).unwrap();
+    test.damage(&blob.hex);
+    grpc.write(messages).unwrap();
+    assert!(grpc.read(blob.resource(false), 0, 0).unwrap() == blob.bytes);
+}
+
+#[test]
+fn a_result_with_a_wrong_digest_is_refused_and_one_that_is_no_message_is_a_miss() {
+    let test = Sandbox::begin();
+    let (server, blob, action) = (test.serve(&[]), Blob::of("hello"), Blob::of("action"));
+    let grpc = server.grpc();
+    test.put(&blob);
+    for (hash, size_bytes) in
+        [(blob.hex.clone(), 6), (blob.hex.to_uppercase(), 5), (action.hex.clone(), -1)]
+    {
+        let mut result = result_of(std::slice::from_ref(&blob));
+        result.output_files[0].digest = Some(super::api::Digest { hash, size_bytes });
+        assert_eq!(code(grpc.set_result(&action, &result)), Code::InvalidArgument);
+    }
+    server.put(&format!("/ac/{}", action.hex), "hello world").is(200);
+    assert_eq!(code(grpc.get_result(&action)), Code::NotFound);
+    assert_eq!(code(grpc.tree(&blob, 0, "")), Code::InvalidArgument);
+}
+
+#[test]
+fn stalled_reads_with_zstd_hold_up_no_other_call() {
+    let test = Sandbox::begin();
+    let (server, blob) = (test.serve(&[]), Blob::seeded(1, 8192 * KIB));
+    test.put(&blob);
+    let (stalled, other) = (server.grpc(), server.grpc());
+    let _unread = [(); 60].map(|()| {
+        let request =
+            bytestream::ReadRequest { resource_name: blob.resource(true), ..Default::default() };
+        stalled.runtime.block_on(stalled.streams().read(stalled.request(request))).unwrap()
+    });
+    assert_eq!(other.missing(vec![blob.digest(); 2000]).unwrap(), []);
+    assert!(
+        zstd::decode_all(&other.read(blob.resource(true), 0, 0).unwrap()[..]).unwrap()
+            == blob.bytes
+    );
+}
+
+#[test]
+fn clients_that_need_no_token_have_the_servers_scope() {
+    let test = Sandbox::begin();
+    let server = test.serve(&["--no-auth", "--scope", "app/pr-7"]);
+    server.anonymous().put("/keys/tool/key", "bytes").is(200);
+    let found = ["app/pr-7", "app"]
+        .map(|it| server.with_token(&test.token(&["--scope", it])).get("/keys/tool/key"));
+    assert_eq!(found, [Some(b"bytes".into()), None]);
 }

@@ -58,7 +58,7 @@ fn play(test: &Sandbox, seed: u64, may_mount: bool) {
             1 => format!("echo e{step} > {}", random.choice(SOURCES).unwrap()),
             2 | 3 => format!("git checkout -qf c{tag}"),
             4 | 5 => format!(
-                "if test -d gen; then digestfs save k/{key} {paths} {sources} || test ! -d out; fi"
+                "if test -d gen; then digestfs save k/{key} {paths} {sources} || test -z \"$(find {paths} -mindepth 1)\"; fi"
             ),
             6..=8 => restore,
             9 => format!("exec {restore}"),

@@ -31,11 +31,12 @@ fn a_restore_evicts_from_a_store_that_has_filled_its_disk() {
     host.run(&["save", "key", "work"]).ok();
     let mount = host.mount(&[]);
     for (round, job) in [host.clone(), host.with_store(&mount.root)].iter().enumerate() {
-        (0..28).for_each(|seed| host.put(&Blob::seeded(1000 * round as u64 + seed + 100, MIB)));
+        (0..25).for_each(|seed| host.put(&Blob::seeded(1000 * round as u64 + seed + 100, MIB)));
         job.run(&["restore", "key", "disk/copy"]).ok();
         assert_eq!(test.describe("disk/copy"), test.describe("work"));
         assert!(objects(&host).len() > 20, "it has evicted far more than it needs");
-        test.shell("rm -r disk/copy; digestfs --store disk/store save key work").ok();
+        test.shell("rm -r disk/copy").ok();
+        host.shell("digestfs gc --max-size 1; digestfs save key work").ok();
     }
 }
 

@@ -370,7 +370,7 @@ fn buildstream_and_its_casd() {
     ];
     let script = r#"mkdir ~/.config; digestfs env buildstream > ~/.config/buildstream.conf
         "$TOOLS/buildstream/bin/bst" --no-interactive build files.bst
-        digestfs has --local "$(sha256sum files/a)"
+        digestfs has "$(sha256sum files/a)"
         "$TOOLS/buildstream/bin/python" action.py"#;
     Tool { name: "bazel", files, script }.keeps_a_pull_request_to_itself();
 }

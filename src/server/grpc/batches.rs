@@ -11,17 +11,19 @@ use super::wire::{self, Inbox, MAX_MESSAGE, Messages, decode, one};
 use super::{ZSTD, api, blob_of, check_function, fields, missing};
 use crate::cache::Caller;
 use crate::digest::Blob;
-use crate::error::{Result, err};
+use crate::error::{ErrorKind, Result, err};
 use crate::files::Sink;
 use crate::parallel;
-use crate::server::Visit;
 use crate::server::target::BAZEL;
+use crate::server::{Visit, memory};
 use crate::store::{Origin, Traffic};
 
 const MAX_ENTRIES: usize = 100_000;
+/// The memory that an entry and its answer take beside the blob.
+const PER_ENTRY: usize = 512;
 const MAX_PAGE: u64 = 1 << 20;
 
-/// The request, and what keeps its memory reserved.
+/// The request, and what keeps its memory reserved. Work that outlasts a cancelled call must keep that too.
 async fn receive<M: Message + Default>(mut inbox: Inbox) -> Result<(M, Bytes), Status> {
     let bytes = inbox.large().await?;
     if fields(&bytes, &[2]).nth(MAX_ENTRIES).is_some() {
@@ -49,14 +51,15 @@ fn status_of<T>(outcome: &Result<T, Status>) -> Option<rpc::Status> {
 
 impl Visit {
     pub(super) async fn find_missing(&self, inbox: Inbox) -> Result<Messages, Status> {
-        let (request, _memory) = receive::<api::FindMissingBlobsRequest>(inbox).await?;
+        let (request, memory) = receive::<api::FindMissingBlobsRequest>(inbox).await?;
         check_function(request.digest_function)?;
         let mut missing_blob_digests = request.blob_digests;
         let blobs = missing_blob_digests
             .iter()
             .map(|it| blob_of(Some(it)))
             .collect::<Result<Vec<_>, _>>()?;
-        let mut found = self.block(move |visit| visit.find_all(&blobs)).await?.into_iter();
+        let mut found =
+            self.block(move |visit| (visit.find_all(&blobs), memory).0).await?.into_iter();
         missing_blob_digests.retain(|_| found.next() != Some(true));
         Ok(one(api::FindMissingBlobsResponse { missing_blob_digests }))
     }
@@ -76,7 +79,9 @@ impl Visit {
     pub(super) async fn read_batch(&self, inbox: Inbox) -> Result<Messages, Status> {
         let (request, _) = receive::<api::BatchReadBlobsRequest>(inbox).await?;
         check_function(request.digest_function)?;
-        let memory = wire::reserve(2 * total(request.digests.iter())?).await?;
+        let memory =
+            wire::reserve(2 * total(request.digests.iter())? + PER_ENTRY * request.digests.len())
+                .await?;
         let compressor = if request.acceptable_compressors.contains(&ZSTD) { ZSTD } else { 0 };
         let read = move |visit: &Self| {
             let blobs = Vec::from_iter(request.digests.iter().map(|it| blob_of(Some(it))));
@@ -118,11 +123,12 @@ impl Visit {
     }
 
     pub(super) async fn update_batch(&self, inbox: Inbox) -> Result<Messages, Status> {
-        let (api::BatchUpdateBlobsRequest { requests, digest_function, .. }, _memory) =
+        let (api::BatchUpdateBlobsRequest { requests, digest_function, .. }, memory) =
             receive(inbox).await?;
         check_function(digest_function)?;
         total(requests.iter().filter_map(|it| it.digest.as_ref()))?;
         let write = move |visit: &Self| {
+            let _memory = memory;
             let (cache, blobs) = (
                 &visit.cache,
                 Vec::from_iter(requests.iter().map(|it| blob_of(it.digest.as_ref()))),
@@ -147,7 +153,17 @@ impl Visit {
                         blob.size
                     ));
                 }
-                import.add(&mut bytes, Some(blob.size), Origin::Tool, Some(blob.digest))
+                match import.add(&mut bytes, Some(blob.size), Origin::Tool, Some(blob.digest)) {
+                    // What is here already needs no room.
+                    Err(error)
+                        if error.kind() == ErrorKind::Full
+                            && cache.store.object_size(blob.digest)? == Some(blob.size)
+                            && import.reuse(blob.digest, Origin::Tool)? =>
+                    {
+                        Ok(blob)
+                    }
+                    added => added,
+                }
             };
             let added = parallel::map(
                 parallel::cores().min(1 + blobs.len() / 32),
@@ -174,22 +190,24 @@ impl Visit {
         Ok(one(api::BatchUpdateBlobsResponse { responses: self.block(write).await? }))
     }
 
-    /// A page's token is the number of directories before it. Each passes through as its bytes.
+    /// A page's token is the hash of its first directory, since earlier ones may be evicted meanwhile. Each passes through as its bytes.
     pub(super) async fn get_tree(&self, request: api::GetTreeRequest) -> Result<Messages, Status> {
         check_function(request.digest_function)?;
         let root = blob_of(request.root_digest.as_ref())?;
-        let found = self
-            .block(move |visit| visit.cache.walk_directories(visit.policy().briefly(), root.digest))
-            .await?
-            .directories;
+        let turn = memory::take_turn().await;
+        let walk = move |visit: &Self| {
+            let _turn = turn;
+            Ok(visit.cache.walk_directories(visit.policy().briefly(), root.digest)?.directories)
+        };
+        let found = self.block(walk).await?;
         if found.first() != Some(&root) {
             return Err(missing());
         }
-        let start =
-            if request.page_token.is_empty() { Some(0) } else { request.page_token.parse().ok() };
-        let mut end = start
-            .filter(|&it| it < found.len())
-            .ok_or_else(|| Status::invalid_argument("the page token is not this tree's"))?;
+        let token = request.page_token;
+        let start = found.iter().position(|it| token.is_empty() || it.digest.to_string() == token);
+        let mut end = start.ok_or_else(|| {
+            Status::invalid_argument("the page token is not this tree's; start again")
+        })?;
         let (most, mut pages) = (
             usize::try_from(request.page_size).ok().filter(|&it| it > 0).unwrap_or(usize::MAX),
             Vec::new(),
@@ -202,7 +220,7 @@ impl Visit {
             };
             let page = Vec::from_iter(found[end..].iter().take(most).take_while(fits).copied());
             end += page.len();
-            pages.push((page, if end < found.len() { end.to_string() } else { String::new() }));
+            pages.push((page, found.get(end).map(|it| it.digest.to_string()).unwrap_or_default()));
         }
         let visit = self.clone();
         let send = move |(page, token): (Vec<Blob>, String)| {
@@ -216,6 +234,9 @@ impl Visit {
                     .iter()
                     .flatten()
                 {
+                    <()>::decode(&directory[..]).map_err(|_| {
+                        Status::invalid_argument("the tree has a blob that is no directory")
+                    })?;
                     encoding::bytes::encode(1, directory, &mut message);
                 }
                 encoding::string::encode(2, &token, &mut message);

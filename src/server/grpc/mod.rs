@@ -21,8 +21,8 @@ use super::target::Item;
 use super::{Reply, Server, Visit};
 use crate::cache::Principal;
 use crate::digest::{Blob, WireDigest};
-use crate::error::{Error, ErrorKind};
-use crate::names::action_result::fields;
+use crate::error::{Error, ErrorKind, err};
+use crate::names::action_result::{fields, named_blobs};
 
 const PACKAGE: &str = "/build.bazel.remote.execution.v2.";
 const METADATA: &str = "build.bazel.remote.execution.v2.requestmetadata-bin";
@@ -50,10 +50,19 @@ async fn call(server: &Server, head: Head, mut inbox: Inbox) -> Result<Messages,
         .and_then(|it| STANDARD_NO_PAD.decode(it.trim_end_matches('=')).ok());
     let invocation = metadata.and_then(|bytes| {
         let id = fields(&bytes, &[3]).last().filter(|id| !id.is_empty())?;
-        Some(server.invocations.enter(&rights.scope, id))
+        server.invocations.enter(&rights.scope, id)
     });
+    let (invocation, is_new) = invocation.unzip();
     let principal = Principal::holding(rights.clone(), rights.scope)?;
-    let visit = Visit { cache: server.cache.clone(), principal, route: None, invocation };
+    let visit = Visit { invocation, ..Visit::new(server, principal, &head) };
+    if let Some(invocation) = visit.invocation.clone().filter(|_| is_new == Some(true)) {
+        visit
+            .block(move |visit| {
+                visit.cache.inherit_holds(&invocation);
+                Ok(())
+            })
+            .await?;
+    }
     let (may_write, path) = (
         server.check_may_write(&visit.principal).map_err(|it| Status::permission_denied(it.cause)),
         head.uri.path(),
@@ -155,9 +164,14 @@ impl Visit {
         let item = Item::Action(blob_of(request.action_digest.as_ref())?.digest);
         let bytes = match self.look_up(item, true).await?.ok_or_else(missing)?.0 {
             Content::Bytes(bytes) => bytes,
-            Content::Large(reader) => self.block(move |_| reader.read_all()).await?.into(),
+            Content::Large(reader) => {
+                let memory = wire::reserve(reader.blob.size as usize).await?;
+                self.block(move |_| reader.read_all().map(|bytes| memory.carrying(bytes))).await?
+            }
             Content::Unread(_) => Bytes::new(),
         };
+        // HTTP takes any bytes for a result.
+        decode::<()>(bytes.clone()).map_err(|_| missing())?;
         Ok(wire::one_encoded(bytes))
     }
 
@@ -177,7 +191,24 @@ impl Visit {
         let result = result.ok_or_else(|| Status::invalid_argument("the request has no result"))?;
         decode::<()>(result.clone())?;
         let bytes = result.clone();
-        self.block(move |visit| visit.publish(&item, "", visit.writer(), &bytes)).await?;
+        let publish = move |visit: &Self| {
+            for blob in named_blobs(&bytes) {
+                let blob =
+                    blob.ok_or_else(|| err!(Mismatch, "the result has a malformed digest"))?;
+                if let Some(size) =
+                    visit.cache.store.object_size(blob.digest)?.filter(|&it| it != blob.size)
+                {
+                    return Err(err!(
+                        Mismatch,
+                        "the size of {} is {size}, not {}",
+                        blob.digest,
+                        blob.size
+                    ));
+                }
+            }
+            visit.publish(&item, "", visit.writer(), &bytes)
+        };
+        self.block(publish).await?;
         Ok(wire::one_encoded(result))
     }
 }

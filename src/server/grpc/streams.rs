@@ -7,16 +7,18 @@ use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use prost::encoding::{WireType, encode_key, encode_varint};
 use tonic::Status;
-use zstd::stream::{raw, zio};
+use zstd::stream::raw::{self, Operation};
 
 use super::wire::{self, Inbox, MAX_MESSAGE, MAX_NAME, Messages, one};
 use super::{blob_of, missing};
-use crate::cache::Writer;
+use crate::cache::{Caller, Writer};
 use crate::digest::Blob;
-use crate::error::{Error, Result, err};
+use crate::error::{Result, err};
+use crate::files::Sink;
 use crate::server::target::{BAZEL, Item};
 use crate::server::{Visit, memory};
 use crate::store::{Origin, Traffic};
+use crate::units::count;
 
 /// The fields of a `WriteRequest`. A `ReadResponse` has only the last.
 const NAME: u64 = 1;
@@ -25,6 +27,8 @@ const FINISH: u64 = 3;
 const DATA: u64 = 10;
 /// So much of an upload is collected for each write to the disk.
 const PENDING: usize = 128 << 10;
+/// Of zstd.
+const MAX_BLOCK: usize = 128 << 10;
 /// The window of zstd's level 19.
 const MAX_WINDOW_LOG: u32 = 23;
 /// What a stream of zstd takes at the usual levels.
@@ -49,9 +53,21 @@ fn broken(cause: io::Error) -> Status {
     Status::unavailable(cause.to_string())
 }
 
+/// A frame of zstd that compresses nothing, and so takes no memory.
+fn stored(pieces: Messages) -> Messages {
+    const START: &[u8] = b"\x28\xb5\x2f\xfd\x00\x38";
+    const END: &[u8] = b"\x01\x00\x00";
+    let block = |bytes: &[u8]| [&(bytes.len() << 3).to_le_bytes()[..3], bytes].concat();
+    let blocks = pieces
+        .map_ok(move |piece| Vec::from_iter(piece.chunks(MAX_BLOCK).map(block)).concat().into());
+    stream::iter([Ok(START.into())]).chain(blocks).chain(stream::iter([Ok(END.into())])).boxed()
+}
+
 /// Makes one frame of all `pieces`, since not every client reads on past the first.
-async fn compressed(pieces: Messages, size: u64) -> Result<Messages, Status> {
-    let memory = memory::reserve((4 * size).min(ZSTD_MEMORY) as usize).await;
+fn compressed(pieces: Messages, size: u64) -> Result<Messages, Status> {
+    let Some(memory) = memory::try_reserve((4 * size).min(ZSTD_MEMORY) as usize) else {
+        return Ok(stored(pieces));
+    };
     let mut zstd = zstd::Encoder::new(Vec::new(), 1).map_err(broken)?;
     zstd.set_pledged_src_size(Some(size)).map_err(broken)?;
     let next = |state: Option<(Messages, zstd::Encoder<'static, Vec<u8>>, _)>| async {
@@ -67,56 +83,26 @@ async fn compressed(pieces: Messages, size: u64) -> Result<Messages, Status> {
     Ok(stream::try_unfold(Some((pieces, zstd, memory)), next).boxed())
 }
 
-/// Takes no more than a blob's size.
-struct Bounded(Writer, u64);
-
-impl Write for Bounded {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        let written = match self.0.size() + bytes.len() as u64 <= self.1 {
-            true => self.0.append(bytes),
-            false => {
-                Err(err!(Mismatch, "it has more than the {} bytes that its name says", self.1))
-            }
-        };
-        written.map(|()| bytes.len()).map_err(io::Error::other)
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
-}
-
-/// A blob on its way in.
-enum Upload {
-    Plain(Bounded),
-    Zstd(zio::Writer<Bounded, raw::Decoder<'static>>),
-}
-
-impl Upload {
-    fn new(bounded: Bounded, is_zstd: bool) -> io::Result<Self> {
-        if !is_zstd {
-            return Ok(Self::Plain(bounded));
+/// Unpacks what `spool` and then `rest` have, up to one piece beyond `size`.
+fn unpack(visit: &Visit, mut spool: Writer, rest: &[u8], size: u64) -> Result<Writer> {
+    let malformed = |cause| err!(Mismatch, "it is not zstd with a window of up to 8 MiB: {cause}");
+    let mut decoder = raw::Decoder::new().map_err(malformed)?;
+    decoder.set_parameter(raw::DParameter::WindowLogMax(MAX_WINDOW_LOG)).map_err(malformed)?;
+    let (mut writer, mut output, mut is_whole) = (visit.writer(), vec![0; MAX_BLOCK], false);
+    let spooled = (0..spool.size()).step_by(PENDING).map(|offset| spool.read(offset, PENDING));
+    for input in spooled.chain([Ok(rest.into())]) {
+        let (input, mut taken, mut is_full) = (input?, 0, false);
+        while (taken < input.len() || is_full) && writer.size() <= size {
+            let step = decoder.run_on_buffers(&input[taken..], &mut output).map_err(malformed)?;
+            is_whole = step.remaining == 0;
+            (taken, is_full) =
+                (taken + step.bytes_read, step.bytes_written == MAX_BLOCK && !is_whole);
+            writer.append(&output[..step.bytes_written])?;
         }
-        let mut decoder = raw::Decoder::new()?;
-        decoder.set_parameter(raw::DParameter::WindowLogMax(MAX_WINDOW_LOG))?;
-        Ok(Self::Zstd(zio::Writer::new(bounded, decoder)))
     }
-
-    /// Gives the writer after the last bytes.
-    fn write(&mut self, bytes: &[u8], is_last: bool) -> Result<&mut Writer> {
-        let written = match self {
-            Self::Plain(plain) => plain.write_all(bytes).map(|()| plain),
-            Self::Zstd(zstd) => zstd
-                .write_all(bytes)
-                .and_then(|()| if is_last { zstd.finish() } else { Ok(()) })
-                .map(|()| zstd.writer_mut()),
-        };
-        let explain = |cause: io::Error| {
-            cause.downcast::<Error>().unwrap_or_else(|cause| {
-                err!(Mismatch, "it is not zstd with a window of up to 8 MiB: {cause}")
-            })
-        };
-        written.map(|bounded| &mut bounded.0).map_err(explain)
+    match is_whole || writer.size() > size {
+        true => Ok(writer),
+        false => Err(malformed(io::ErrorKind::UnexpectedEof.into())),
     }
 }
 
@@ -211,7 +197,7 @@ impl Visit {
         let (content, _) =
             found.filter(|(content, _)| content.size() == blob.size).ok_or_else(missing)?;
         let pieces = content.pieces(start..end).map_err(broken).boxed();
-        let pieces = if is_zstd { compressed(pieces, end - start).await? } else { pieces };
+        let pieces = if is_zstd { compressed(pieces, end - start)? } else { pieces };
         let invocation = self.invocation.clone();
         let frame = move |data: Bytes| {
             let (_stays_active, mut field) = (&invocation, Vec::new());
@@ -233,16 +219,17 @@ impl Visit {
         let mut chunks = Chunks::default();
         let mut next = chunks.next(&mut inbox).await?;
         let (blob, is_zstd) = parse_name(&String::from_utf8_lossy(&chunks.name))?;
-        let is_here = move |visit: &Self| {
+        let is_here = move |Self { cache, invocation, .. }: &Self| {
             // It sets no room aside for the size, which would let a false one empty the cache.
-            visit.cache.store.check_fits(blob.size)?;
-            let sizes = visit.cache.renew(
-                crate::policy::Policy::LOCAL,
-                &[blob.digest],
-                visit.invocation.as_deref(),
-                true,
-            )?;
-            Ok(sizes == [Some(blob.size)] && visit.cache.pass_on(blob.digest).is_ok())
+            cache.store.check_fits(blob.size)?;
+            cache.hold_for(invocation.as_deref(), [blob.digest].into_iter());
+            cache.await_removals([blob.digest].into_iter())?;
+            if cache.store.object_size(blob.digest)? != Some(blob.size) {
+                return Ok(false);
+            }
+            // That hashes the copy, since this may be the upload that mends it.
+            let import = cache.import(Some(Caller::own()), false)?;
+            Ok(import.reuse(blob.digest, Origin::Tool)? && import.commit().is_ok())
         };
         if self.block(is_here).await? {
             inbox.drain().await;
@@ -250,30 +237,42 @@ impl Visit {
                 committed_size: if is_zstd { -1 } else { blob.size as i64 },
             }));
         }
-        let _memory =
-            wire::reserve(if is_zstd { blob.size.min(ZSTD_MEMORY) as usize } else { 0 }).await?;
-        let (mut upload, mut pending) =
-            (Upload::new(Bounded(self.writer(), blob.size), is_zstd).map_err(broken)?, Vec::new());
+        // zstd is unpacked once all has come. A stream that waited for memory would hold up others on its connection.
+        let most = if is_zstd { blob.size + blob.size / 16 + 1024 } else { blob.size };
+        let too_long = move || {
+            err!(Mismatch, "it has more than the {} that its name says", count(blob.size, "byte"))
+        };
+        let (mut writer, mut pending) = (self.writer(), Vec::new());
         while let Some(piece) = next {
+            if chunks.received > most {
+                return Err(too_long().into());
+            }
             pending.extend_from_slice(&piece);
             drop(piece);
             if pending.len() >= PENDING {
                 let bytes = std::mem::take(&mut pending);
-                upload = self
-                    .block(move |_| upload.write(&bytes, false).map(drop).map(|()| upload))
-                    .await?;
+                writer = self.block(move |_| writer.append(&bytes).map(|()| writer)).await?;
             }
             next = chunks.next(&mut inbox).await?;
         }
+        if is_zstd {
+            let (turn, rest) = (memory::take_turn().await, std::mem::take(&mut pending));
+            writer =
+                self.block(move |visit| (unpack(visit, writer, &rest, blob.size), turn).0).await?;
+        }
         let publish = move |visit: &Self| {
-            let writer = upload.write(&pending, true)?;
-            if writer.size() != blob.size {
-                return Err(err!(
-                    Mismatch,
-                    "it has {} bytes, and its name says {}",
-                    writer.size(),
-                    blob.size
-                ));
+            writer.append(&pending)?;
+            match writer.size() {
+                size if size > blob.size => return Err(too_long()),
+                size if size < blob.size => {
+                    return Err(err!(
+                        Mismatch,
+                        "it has {}, and its name says {}",
+                        count(size, "byte"),
+                        blob.size
+                    ));
+                }
+                _ => {}
             }
             writer
                 .publish(Some(blob.digest), Origin::Tool)
