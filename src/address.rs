@@ -41,6 +41,18 @@ pub(crate) struct Login {
     pub password: String,
 }
 
+impl Address {
+    /// Whether both name one remote, whatever their credentials.
+    pub fn is_same_place(&self, other: &Self) -> bool {
+        self.shown.trim_end_matches('/') == other.shown.trim_end_matches('/')
+    }
+
+    pub fn has_credentials(&self) -> bool {
+        self.login.is_some()
+            || matches!(&self.location, Location::Http(url) if url.query().is_some())
+    }
+}
+
 impl FromStr for Address {
     type Err = Error;
 

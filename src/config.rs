@@ -1,12 +1,13 @@
-//! The settings in a store's `config.toml`.
+//! The settings in a store's `config.toml`, and the variables that set up a new store.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use toml_edit::{Document, DocumentMut, Value};
 
 use crate::address::Address;
 use crate::error::{Result, err};
-use crate::units::{parse_size, parse_time};
+use crate::units::{exact_size, parse_size, parse_time};
 
 pub(crate) const KEYS: [&str; 9] = [
     "max-size",
@@ -19,6 +20,12 @@ pub(crate) const KEYS: [&str; 9] = [
     "upload",
     "instance-credentials",
 ];
+
+/// The credentials in its address are used, and never stored.
+pub(crate) const REMOTE_VARIABLE: &str = "DIGESTFS_REMOTE";
+
+/// Settings by their keys, as [`Config::get`] gives them.
+pub(crate) type Values = BTreeMap<String, serde_json::Value>;
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Config {
@@ -95,6 +102,10 @@ impl Config {
         })
     }
 
+    pub fn values(&self) -> Values {
+        KEYS.into_iter().filter_map(|key| Some((key.into(), self.get(key).ok()?))).collect()
+    }
+
     fn set(&mut self, key: &str, typed: &str) -> Result<()> {
         let typed = typed.trim();
         if is_default(key, typed) {
@@ -120,6 +131,39 @@ impl Config {
         };
         parsed.map_err(|error| error.about(key))
     }
+}
+
+pub(crate) fn variable_of(key: &str) -> String {
+    format!("DIGESTFS_{}", key.to_ascii_uppercase().replace('-', "_"))
+}
+
+/// The settings that this process's variables give. One that is empty gives none.
+pub(crate) fn from_variables() -> Result<Values> {
+    let (mut config, mut values) = (Config::default(), Values::new());
+    for key in KEYS {
+        let name = variable_of(key);
+        let typed = std::env::var_os(&name).unwrap_or_default();
+        let typed = typed.to_str().ok_or_else(|| err!(Invalid, "{name} is not UTF-8"))?;
+        if !typed.trim().is_empty() {
+            config.set(key, typed).map_err(|error| error.about(&name))?;
+            values.insert(key.into(), config.get(key)?);
+        }
+    }
+    Ok(values)
+}
+
+/// A setting's value as a user would type it.
+pub(crate) fn show(key: &str, value: &serde_json::Value) -> String {
+    match (value.as_u64(), value.as_str()) {
+        _ if value.is_null() => "none".into(),
+        (Some(bytes), _) if key != "transfers" => exact_size(bytes),
+        (_, text) => text.map_or_else(|| value.to_string(), Into::into),
+    }
+}
+
+/// The `config.toml` that has these settings.
+pub(crate) fn text_of(values: &Values) -> Result<String> {
+    values.iter().try_fold(String::new(), |text, (key, value)| edit(&text, key, &show(key, value)))
 }
 
 fn is_default(key: &str, typed: &str) -> bool {

@@ -7,6 +7,8 @@ pub(crate) struct Policy {
     pub asks: Asks,
     /// Whether the remote gets two seconds, after which an outage counts as a miss.
     pub is_brief: bool,
+    /// Whether ten seconds of silence end the call, with no second try.
+    pub gives_up_soon: bool,
     pub route: Route,
 }
 
@@ -20,11 +22,14 @@ pub(crate) enum Asks {
 }
 
 impl Policy {
-    pub const LOCAL: Self = Self { asks: Asks::Never, is_brief: false, route: Route::NONE };
+    pub const LOCAL: Self =
+        Self { asks: Asks::Never, is_brief: false, gives_up_soon: false, route: Route::NONE };
     /// For a daemon, whose clients ask the same thing again and again.
     pub const MOUNT: Self = Self { asks: Asks::Sparingly, ..Self::LOCAL };
     /// For a command, or a call of the library.
     pub const COMMAND: Self = Self { asks: Asks::Always, ..Self::LOCAL };
+    /// For a job's saves, which it can do without.
+    pub const JOB: Self = Self { gives_up_soon: true, ..Self::COMMAND };
 
     /// For a lookup in a directory that builds publish into, which an outage must not stop.
     pub fn briefly(self) -> Self {

@@ -6,10 +6,12 @@ use super::saves::read_whole;
 use super::{Cache, Invocation, Size};
 use crate::digest::{Blob, Digest};
 use crate::error::{ErrorKind, Result, err};
-use crate::names::NameKey;
 use crate::names::action_result::{self, MAX_RESULT};
+use crate::names::{NameKey, Space};
 use crate::policy::{Asks, Policy};
-use crate::store::{Domain, LockKey, MAPPABLE_SIZE, Record, RemoteItem, Verify};
+use crate::store::{
+    Actor, Domain, KeyUse, LockKey, MAPPABLE_SIZE, Record, RemoteItem, Traffic, Verify,
+};
 use crate::tree::{MAX_DEPTH, MAX_ENTRIES};
 use crate::{clock, parallel, wait};
 
@@ -52,8 +54,23 @@ impl Cache {
         })
     }
 
+    /// For an action in `bazel/`. Storing a result looks its name up again, which is no second miss.
+    pub(crate) fn count_action(&self, hash: Digest, traffic: Traffic, actor: Actor) {
+        let was_missed = self.upstream.missed.forget(hash);
+        if traffic == Traffic::Miss {
+            self.upstream.missed.put(hash, (), 1);
+        }
+        if traffic != Traffic::Miss || !was_missed {
+            self.store.log_traffic(traffic, KeyUse::new(Space::ACTIONS, hash, actor));
+        }
+    }
+
     /// The blobs that a result names, those in its trees too. `None` if it or one of those trees cannot be had.
-    fn outputs_of(&self, policy: Policy, result: Digest) -> Result<Option<BTreeSet<Digest>>> {
+    pub(super) fn outputs_of(
+        &self,
+        policy: Policy,
+        result: Digest,
+    ) -> Result<Option<BTreeSet<Digest>>> {
         let Some(mut outputs) = self.parse(Policy::LOCAL, result, action_result::outputs)? else {
             return Ok(None);
         };

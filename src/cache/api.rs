@@ -126,7 +126,7 @@ impl Cache {
 
     /// Removes a pin.
     pub fn unpin(&self, name: &Name) -> Result<()> {
-        self.remove_name(POLICY, &NameKind::Pin.called(name), Caller::own())
+        self.remove_name(POLICY, &NameKind::Pin.called(name), Caller::own(), &Default::default())
     }
 
     /// Points the ref `name` at `id`, which it does not protect.
@@ -175,7 +175,7 @@ impl Cache {
 
     /// Removes a ref from this host.
     pub fn remove_ref(&self, name: &Name) -> Result<()> {
-        self.remove_name(POLICY, &NameKind::Ref.called(name), Caller::own())
+        self.remove_name(POLICY, &NameKind::Ref.called(name), Caller::own(), &Default::default())
     }
 
     /// Uploads until the queue is empty.

@@ -111,7 +111,7 @@ impl Cache {
 
     /// Opens a member of a tree that is held.
     pub(crate) fn open_member(&self, tree: &Hold, blob: Blob) -> Result<Reader> {
-        self.with_member(tree, blob, || {
+        let open = || {
             let reader = self.open_object(
                 Policy::LOCAL,
                 blob.digest,
@@ -119,7 +119,8 @@ impl Cache {
                 Verify::AsSet,
             )?;
             Ok(reader.filter(|reader| reader.blob == blob))
-        })
+        };
+        self.with_member(tree, blob, open).inspect(|_| self.store.count(Counter::TreeReads, 1))
     }
 
     /// Reads from a member of a tree that is held. Its use is recorded with the whole tree's.
@@ -141,6 +142,7 @@ impl Cache {
         bytes.truncate(len);
         if offset == 0 {
             self.count_hit(blob);
+            self.store.count(Counter::TreeReads, 1);
         }
         Ok(bytes)
     }
@@ -158,7 +160,9 @@ impl Cache {
         let _blocking = self.wait_for_remote_or_disk(Policy::MOUNT)?;
         match self.fetch_files(Policy::COMMAND, tree.id().digest(), &[blob], true, &()) {
             Err(error) if !error.is_absence() => Err(error),
-            _ => read()?.ok_or_else(|| lost(blob)),
+            _ => read()?
+                .ok_or_else(|| lost(blob))
+                .inspect(|_| self.store.count(Counter::TreeFetches, 1)),
         }
     }
 

@@ -6,19 +6,20 @@ use std::time::Duration;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::saves::ListedKey;
+use super::saves::{ListedKey, Restored};
 use super::why::PinUse;
 use super::{
     Body, Cache, Caller, Condition, Disk, Grant, JobContext, Listed, Lookup, NameWrite, Principal,
     Session, Wish,
 };
+use crate::config::Values;
 use crate::digest::{Blob, Digest};
 use crate::error::{Context as _, ErrorKind, Queue, Result};
 use crate::id::{Id, Name};
 use crate::names::{NameKey, NameKind, SaveKey, Space, ToolKey};
 use crate::policy::Policy;
 use crate::progress::Progress;
-use crate::store::{Event, Record, Role, Traffic};
+use crate::store::{Event, Record, Role};
 use crate::wait::Blocking;
 use crate::{handover, wait};
 
@@ -97,6 +98,10 @@ fn policy(local: bool) -> Policy {
     if local { Policy::LOCAL } else { Policy::COMMAND }
 }
 
+fn job_policy(local: bool) -> Policy {
+    if local { Policy::LOCAL } else { Policy::JOB }
+}
+
 macro_rules! requests {
     ($context:ident; $($(#[$doc:meta])* $class:ident $name:ident { $($field:ident: $type:ty),* } -> $reply:ty = $body:expr;)*) => {
         $(
@@ -147,8 +152,10 @@ requests! { it;
         it.cache.locate(policy(local), root, &path, fetches.then_some(it.progress));
     /// Whether this process has seen the remote fail.
     Read HasTrouble {} -> bool = Ok(it.cache.trouble().is_some());
-    /// Whether it has a remote, and sends nothing there.
-    Read OnlyReads {} -> bool = Ok(it.cache.has_remote() && !it.cache.store.config().uploads());
+    /// A store that sends nothing has no need to know.
+    Read Probe { is_doubted: bool } -> () =
+        if is_doubted || it.cache.store.config().uploads() { it.cache.probe(is_doubted) } else { Ok(()) };
+    Read Settings {} -> Values = Ok(it.cache.store.config().values());
 
     /// With `local`, as a listing shows it.
     Read GetName { link: Link, local: bool } -> Option<Record> = match local {
@@ -156,13 +163,13 @@ requests! { it;
         false => it.cache.get_name(Policy::COMMAND, &link.key()).inspect(|_| it.cache.store.record_name_use(&link.key(), None)),
     };
     /// Says whether the caller's refs reach other hosts.
-    Write SetName { link: Link, target: Id, ttl: Option<Duration>, condition: Condition, within: Option<Digest> } -> bool = {
-        let write = NameWrite { ttl, condition, within, ..NameWrite::new(link.key(), target) };
+    Write SetName { job: JobContext, link: Link, target: Id, ttl: Option<Duration>, condition: Condition, within: Option<Digest> } -> bool = {
+        let write = NameWrite { job, ttl, condition, within, ..NameWrite::new(link.key(), target) };
         it.cache.set_name(Policy::COMMAND, &write, it.caller, it.progress).map(|()| it.caller.is_trusted)
     };
-    Write RemoveName { link: Link, is_local: bool } -> () = match is_local {
-        true => it.cache.remove_name(Policy::COMMAND, &link.key(), it.caller),
-        false => it.cache.remove_ref_everywhere(&link.key(), it.caller).and_then(|()| it.upload(&[link.key()])),
+    Write RemoveName { job: JobContext, link: Link, is_local: bool } -> () = match is_local {
+        true => it.cache.remove_name(Policy::COMMAND, &link.key(), it.caller, &job),
+        false => it.cache.remove_ref_everywhere(&link.key(), it.caller, &job).and_then(|()| it.upload(&[link.key()])),
     };
     Report ListRefs {} -> Vec<(Name, Record)> = {
         let listed = |key: &NameKey| Name::new(key.name()).ok().zip(it.cache.listed_for(it.caller, key));
@@ -170,17 +177,14 @@ requests! { it;
     };
 
     Read FindSaves { job: JobContext, key: SaveKey, lookup: Lookup, local: bool } -> (Vec<Digest>, Option<String>) =
-        it.cache.find_saves(policy(local), &it.principal(job)?, &key, lookup);
-    Read IsWhole { save: Digest, local: bool } -> bool = it.cache.is_save_whole(policy(local), save);
+        it.cache.find_saves(job_policy(local), &it.principal(job)?, &key, lookup);
+    Read IsWhole { save: Digest, local: bool } -> bool = it.cache.is_save_whole(job_policy(local), save);
     /// These two hold a manifest or a part for the session, unless it is lost.
     Read UseSave { job: JobContext, save: Digest, is_listed: bool, local: bool } -> bool =
-        Ok(it.session.keep_if(it.cache.use_save(policy(local), &it.principal(job)?, save, is_listed)?));
-    Read HoldPart { part: Blob, local: bool } -> bool = Ok(it.session.keep_if(it.cache.hold_part(policy(local), part)?));
-    /// A hit of so many bytes, or a miss.
-    Read CountRestore { size: Option<u64> } -> () = {
-        it.cache.store.count_traffic(Space::SAVES, size.map_or(Traffic::Miss, |size| Traffic::Hit(size.min(1 << 40))));
-        Ok(())
-    };
+        Ok(it.session.keep_if(it.cache.use_save(job_policy(local), &it.principal(job)?, save, is_listed)?));
+    Read HoldPart { part: Blob, local: bool } -> bool = Ok(it.session.keep_if(it.cache.hold_part(job_policy(local), part)?));
+    Read CountRestore { job: JobContext, key: SaveKey, restored: Option<Restored>, note: Option<String> } -> () =
+        it.principal(job).map(|principal| it.cache.count_restore(&principal, &key, restored, note));
     /// These two say whether the job's saves are shared.
     Write MaySave { job: JobContext } -> bool = it.principal(job)?.may_share_saves();
     Write SetSave { job: JobContext, save: Digest, only_over: Option<Vec<Digest>> } -> bool =
@@ -213,6 +217,8 @@ requests! { it;
     Report Pins {} -> Vec<PinUse> =
         Ok(it.cache.pin_uses()?.into_iter().filter(|used| it.caller.sees(used.pin.uid)).collect());
     Report Why { id: Id, whole: Id } -> super::Why = it.cache.why(it.caller, id, whole);
+    Report WhyKey { job: JobContext, space: Space, key: String } -> super::WhyKey =
+        it.cache.why_key(&it.principal(job)?, &space, &key);
     /// Those since the session last asked.
     Report Events {} -> Vec<Event> = {
         handover::commit();

@@ -9,7 +9,7 @@ use crate::clock;
 use crate::error::{Error, Result, err};
 use crate::id::Id;
 use crate::names::{NameKey, Scope};
-use crate::store::{Record, Rights, Role, ServerInfo};
+use crate::store::{Actor, Record, Rights, Role, ServerInfo};
 
 /// Marks the uid of root or the store's owner in a container, so that nothing of theirs passes for the host's.
 const CONTAINED: u32 = 1 << 31;
@@ -66,6 +66,18 @@ pub(crate) struct JobContext {
     pub token: Option<String>,
     /// How its CI system calls it.
     pub label: String,
+}
+
+impl JobContext {
+    /// As records and events have it.
+    pub fn clean_label(&self) -> String {
+        self.label.chars().filter(|c| !c.is_control()).take(60).collect()
+    }
+
+    pub fn actor(&self, caller: Caller) -> Actor {
+        let job = Some(self.clean_label()).filter(|job| !job.is_empty());
+        Actor { scope: self.scope.to_string(), job, uid: caller.user() }
+    }
 }
 
 /// A caller at work in one scope, which they may read.
@@ -136,6 +148,14 @@ impl Principal {
             && (is_own || !record.is_private && !self.is_plain)
     }
 
+    pub fn job(&self) -> JobContext {
+        JobContext { scope: self.scope.clone(), token: None, label: self.rights.job.clone() }
+    }
+
+    pub fn actor(&self) -> Actor {
+        self.job().actor(self.caller)
+    }
+
     /// A write of theirs, made now.
     pub(super) fn record(&self, key: &NameKey, target: Id) -> Record {
         Record {
@@ -171,11 +191,8 @@ fn ended_token() -> Error {
 }
 
 impl Cache {
-    pub(super) fn principal(
-        &self,
-        caller: Caller,
-        JobContext { scope, token, label }: JobContext,
-    ) -> Result<Principal> {
+    pub(super) fn principal(&self, caller: Caller, job: JobContext) -> Result<Principal> {
+        let (label, JobContext { scope, token, .. }) = (job.clean_label(), job);
         let token = token.unwrap_or_default();
         let (valid, mut is_plain) = (self.store.rights_of(&token), false);
         let mut rights = match valid {
@@ -193,7 +210,7 @@ impl Cache {
             }
         };
         if rights.job.is_empty() {
-            rights.job = label.chars().filter(|c| !c.is_control()).take(60).collect();
+            rights.job = label;
         }
         let token = (!caller.is_trusted && !is_plain).then_some(token);
         Principal { caller, scope, rights, is_plain, token }.admitted()

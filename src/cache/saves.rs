@@ -21,7 +21,8 @@ use crate::parallel::Pool;
 use crate::policy::Policy;
 use crate::semaphore::{Permit, Semaphore};
 use crate::store::{
-    Area, Domain, LONG_AGO, LockKey, Record, RemoteItem, StoredFile, Traffic, Update, Verify,
+    Area, Counter, Domain, KeyUse, LONG_AGO, LockKey, Record, RemoteItem, StoredFile, Traffic,
+    Update, Verify,
 };
 use crate::units::size;
 use crate::{clock, failpoint, parallel};
@@ -75,6 +76,13 @@ pub(crate) enum Lookup {
     Prefix,
     /// Local ones that a save under it is likely to share packs with.
     Similar,
+}
+
+/// What a restore has taken.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Restored {
+    pub size: u64,
+    pub fallback: Option<SaveKey>,
 }
 
 /// A line of `key ls`.
@@ -466,7 +474,10 @@ impl Cache {
         if is_shared && !caller.is_privileged && self.store.read_name(&own)?.is_some() {
             self.remove_key(&own)?;
         }
-        self.store.count_traffic(Space::SAVES, Traffic::Write(save.manifest.stored_size()));
+        let saved = KeyUse::new(Space::SAVES, &save.manifest.key, principal.actor());
+        let note = (!is_shared).then(|| "it is private".into());
+        self.store
+            .log_traffic(Traffic::Write(save.manifest.stored_size()), KeyUse { note, ..saved });
         Ok(is_shared)
     }
 
@@ -531,6 +542,25 @@ impl Cache {
 
 /// What else a job needs.
 impl Cache {
+    /// Only the job knows whether a save was of use. `note` says why its own key was not.
+    pub(super) fn count_restore(
+        &self,
+        principal: &Principal,
+        key: &SaveKey,
+        restored: Option<Restored>,
+        note: Option<String>,
+    ) {
+        let traffic =
+            restored.as_ref().map_or(Traffic::Miss, |it| Traffic::Hit(it.size.min(1 << 40)));
+        let fallback = restored.and_then(|it| Some(it.fallback?.to_string()));
+        self.store.count(Counter::Fallbacks, fallback.is_some().into());
+        let note = note.map(|note| format!("{note:.1000}"));
+        self.store.log_traffic(
+            traffic,
+            KeyUse { fallback, note, ..KeyUse::new(Space::SAVES, key, principal.actor()) },
+        );
+    }
+
     /// False if another job of the same user is making this key in the same scope. The lock ends with the session.
     pub(super) fn lock_key(
         &self,

@@ -8,10 +8,19 @@ use super::{Cache, Principal};
 use crate::digest::Digest;
 use crate::error::{ErrorKind, Result, err};
 use crate::names::action_result::Link;
-use crate::names::{NameKey, NameKind, Purges, Scope, Space, ToolKey};
+use crate::names::{NameKey, NameKind, Purges, SaveKey, Scope, Space, ToolKey};
 use crate::policy::{Asks, Policy};
 use crate::store::{Record, RemoteItem, Role, Update};
 use crate::{clock, handover, parallel, wait};
+
+/// The name of a key as `key ls` shows it.
+pub(super) fn name_in(space: &Space, key: &str) -> Result<NameKey> {
+    Ok(match (space.as_str(), Digest::from_hex(key)) {
+        (Space::SAVES, _) => key.parse::<SaveKey>()?.name(),
+        (Space::ACTIONS, Some(hash)) => NameKind::Action.at(hash),
+        (space, _) => ToolKey::new(space, key)?.name(),
+    })
+}
 
 impl Cache {
     /// What `take` makes of the first of `keys` that is of use. They are one name in a scope and in those above it. What this
@@ -166,11 +175,8 @@ impl Cache {
         key: &str,
         is_local: bool,
     ) -> Result<Vec<NameKey>> {
-        let (name, role) = match (space.as_str(), Digest::from_hex(key)) {
-            (Space::SAVES, _) => (key.parse::<crate::names::SaveKey>()?.name(), Role::Job),
-            (Space::ACTIONS, Some(hash)) => (NameKind::Action.at(hash), Role::Tool),
-            (space, _) => (ToolKey::new(space, key)?.name(), Role::Tool),
-        };
+        let name = name_in(space, key)?;
+        let role = if name.kind == NameKind::Save { Role::Job } else { Role::Tool };
         let (keys, mut had_own) = (name.seen_from(&principal.scope), false);
         for key in keys.iter().filter(|_| role == Role::Job && !principal.caller.is_privileged) {
             had_own |= self.remove_key(&key.clone().private_to(principal.caller.user()))?;

@@ -2,17 +2,20 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::os::unix::fs::MetadataExt;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use super::usage::{SpaceUse, TreeUse};
 use super::{Cache, Caller};
+use crate::backoff::Backoff;
 use crate::clock;
 use crate::digest::Digest;
 use crate::error::Result;
 use crate::gc::Closure;
 use crate::id::{Id, Name};
 use crate::store::{
-    Area, Cause, Counter, Domain, LockKey, MountInfo, Process, Record, ServerInfo, SpaceCounts,
+    Area, Cause, Counter, Domain, LockKey, MountInfo, Process, Record, RemoteView, ServerInfo,
     Store, TempRootReader,
 };
 
@@ -39,6 +42,7 @@ pub(crate) struct Status {
     pub local_hits: u64,
     pub downloaded_hits: u64,
     pub misses: u64,
+    /// That of all keys together; or where none has been asked for, that of objects.
     pub hit_rate: Option<f64>,
     pub published: u64,
     pub rejected: u64,
@@ -50,7 +54,10 @@ pub(crate) struct Status {
     pub mounts: Vec<MountInfo>,
     pub volumes: Vec<Volume>,
     pub servers: Vec<ServerInfo>,
-    pub spaces: BTreeMap<String, SpaceCounts>,
+    pub spaces: BTreeMap<String, SpaceUse>,
+    /// Those of the saves' hits that took a fallback.
+    pub fallbacks: u64,
+    pub trees: TreeUse,
     pub holders: Vec<Holder>,
     pub pins: Vec<Pin>,
     /// A sentence for each pin that damage may keep from protecting all that it should.
@@ -102,10 +109,10 @@ impl Status {
         self.holders.retain(|holder| caller.sees(holder.uid()));
         self.mounts.iter_mut().for_each(|mount| mount.tree = None);
         self.volumes.iter_mut().for_each(|volume| volume.tree = None);
-        let outages = self.mounts.iter_mut().filter_map(|mount| mount.remote_outage.as_mut());
-        let errors = self.remote.iter_mut().filter_map(|remote| remote.error.as_mut());
-        outages
-            .chain(errors)
+        (self.mounts.iter_mut().map(|mount| &mut mount.remote.error))
+            .chain(self.servers.iter_mut().map(|server| &mut server.remote.error))
+            .chain(self.remote.iter_mut().flat_map(|it| [&mut it.error, &mut it.own_error]))
+            .flatten()
             .chain(&mut self.broken_pins)
             .for_each(|text| *text = without_digests(text));
         self
@@ -155,13 +162,17 @@ impl Pin {
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct RemoteHealth {
     pub address: String,
+    /// False if any daemon has trouble, or with none, if this process has.
     pub reachable: bool,
     pub error: Option<String>,
+    /// What this process has met, with its own credentials.
+    pub own_error: Option<String>,
 }
 
 impl Cache {
     pub(crate) fn status(&self) -> Result<Status> {
         let store = &self.store;
+        let remote = self.remote_health()?;
         store.audit_all()?;
         let (space, mounts, holders) = (store.space()?, store.mounts()?, holders(store)?);
         let mut pins = store.read_pins()?;
@@ -173,7 +184,12 @@ impl Cache {
             .chain(kernel_mounts.iter().map(|it| Id::Tree(it.root)));
         let (hits, misses) = (store.counter(Counter::Hits), store.counter(Counter::Misses));
         let downloaded_hits = store.counter(Counter::DownloadedHits);
-        let dead_writers = store.reserved_by_the_dead()?;
+        let (dead_writers, spaces) = (store.reserved_by_the_dead()?, self.space_uses()?);
+        let keyed = spaces.iter().filter(|(space, _)| *space != "hosts").map(|(_, it)| &it.counts);
+        let keyed =
+            keyed.fold([0.; 2], |sums, it| [sums[0] + it.hits as f64, sums[1] + it.misses as f64]);
+        let rates =
+            [keyed, [hits as f64, misses as f64]].map(|[hits, misses]| hits / (hits + misses));
         Ok(Status {
             store: store.root.path().to_string_lossy().into_owned(),
             objects: store.object_count(),
@@ -185,14 +201,15 @@ impl Cache {
             max_age_seconds: store.config().max_age.map(|age| age.as_secs()),
             shortfall_bytes: space.shortfall(0),
             pinned_bytes: self.disk_of(pins.iter().map(|(_, pin)| pin.target), &mut counted)?,
-            held_bytes: self.disk_of(held, &mut counted)?,
+            held_bytes: self.disk_of(held.clone(), &mut counted)?,
+            trees: self.tree_use(held.chain(pins.iter().map(|(_, pin)| pin.target)))?,
             staged_bytes: store.staged_bytes().saturating_sub(dead_writers),
             quarantine_bytes: store.area_bytes(Area::Quarantine),
             hits,
             local_hits: hits.saturating_sub(downloaded_hits),
             downloaded_hits,
             misses,
-            hit_rate: (hits > 0 || misses > 0).then(|| hits as f64 / (hits as f64 + misses as f64)),
+            hit_rate: rates.into_iter().find(|rate| !rate.is_nan()),
             published: store.counter(Counter::Published),
             rejected: store.counter(Counter::Rejected),
             fetched: store.counter(Counter::Fetched),
@@ -202,7 +219,7 @@ impl Cache {
                 .map(|cause| (cause.name().into(), store.counter(Counter::Removed(cause))))
                 .into(),
             worker_crashes: store.counter(Counter::WorkerCrashes),
-            remote: self.remote_health(&mounts),
+            remote,
             volumes: kernel_mounts
                 .iter()
                 .filter(|it| it.is_volume)
@@ -217,7 +234,8 @@ impl Cache {
                 .chain(kernel_mounts.into_iter().filter(|it| !it.is_volume).map(MountInfo::from))
                 .collect(),
             servers: store.servers()?,
-            spaces: store.space_counts(),
+            spaces,
+            fallbacks: store.counter(Counter::Fallbacks),
             holders: Holder::by_process(&holders),
             pins: pins.iter().map(|(name, pin)| Pin::new(name, pin)).collect(),
             broken_pins: self.collector.broken_pins()?,
@@ -251,29 +269,35 @@ impl Cache {
         for id in ids.collect::<HashSet<_>>() {
             let digests = members_of(&self.store, id)?;
             for digest in digests.into_iter().filter(|&digest| counted.insert(digest)) {
-                disk += self.store.stat_object(digest)?.map_or(0, |meta| meta.disk);
+                disk += self.disk_of_object(digest)?;
             }
         }
         Ok(disk)
     }
 
-    /// What the mounts say, since they may have credentials that this process lacks. Failing that,
-    /// what a request shows.
-    fn remote_health(&self, mounts: &[MountInfo]) -> Option<RemoteHealth> {
-        let remote = self.remote()?;
-        let error = match mounts {
-            [] => remote.probe().err().map(|error| error.to_string()),
-            _ => mounts.iter().find_map(|mount| mount.remote_outage.clone()).or_else(|| {
-                // An idle mount has asked nothing.
-                let error = remote.probe().err();
-                error.filter(|_| remote.is_unreachable()).map(|error| error.to_string())
-            }),
+    /// Each daemon has credentials of its own, so one that has asked nothing yet is given a second to do so.
+    fn remote_health(&self) -> Result<Option<RemoteHealth>> {
+        let Some(remote) = self.remote() else { return Ok(None) };
+        let views = || {
+            let mounts = self.store.mounts()?.into_iter().map(|mount| mount.remote);
+            Result::<Vec<RemoteView>>::Ok(
+                mounts.chain(self.store.servers()?.into_iter().map(|it| it.remote)).collect(),
+            )
         };
-        Some(RemoteHealth {
+        self.store.count(Counter::ProbesWanted, 1);
+        let mut backoff = Backoff::new(Duration::from_secs(1));
+        let own_error = remote.probe().err().map(|error| error.to_string());
+        while views()?.iter().any(|view| !view.has_asked) && backoff.wait() {}
+        let views = views()?;
+        let counts = views.is_empty() || remote.is_unreachable();
+        let error =
+            views.into_iter().find_map(|view| view.error).or(own_error.clone().filter(|_| counts));
+        Ok(Some(RemoteHealth {
             address: remote.address().to_string(),
             reachable: error.is_none(),
             error,
-        })
+            own_error,
+        }))
     }
 }
 

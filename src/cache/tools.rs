@@ -12,7 +12,7 @@ use crate::error::{Result, err};
 use crate::names::action_result::MAX_NOTE;
 use crate::names::{NameKey, NameKind, Scope, Space, ToolKey};
 use crate::policy::{Asks, Policy};
-use crate::store::{Area, Domain, LockKey, Record, Role, Traffic, Verify};
+use crate::store::{Area, Domain, KeyUse, LockKey, Record, Role, Traffic, Verify};
 
 pub(crate) struct Hit {
     pub reader: Reader,
@@ -59,7 +59,8 @@ impl Cache {
     ) -> Result<Option<Body>> {
         let hit = self.open_key(Policy::COMMAND, &principal.scope, key);
         let size = hit.as_ref().ok().and_then(|hit| Some(hit.as_ref()?.reader.blob.size));
-        self.store.count_traffic(key.space(), size.map_or(Traffic::Miss, Traffic::Hit));
+        let used = KeyUse::new(key.space(), key.path(), principal.actor());
+        self.store.log_traffic(size.map_or(Traffic::Miss, Traffic::Hit), used);
         let Some(Hit { reader, written, .. }) = hit? else { return Ok(None) };
         session.keep(self.protect(reader.blob.digest.into())?);
         Ok(Some(Body { blob: reader.blob, written }))
@@ -89,7 +90,8 @@ impl Cache {
         self.update_name(&name, principal.caller.user(), |old| {
             Ok(record.clone().over(old.as_ref()))
         })?;
-        self.store.count_traffic(key.space(), Traffic::Write(body.size));
+        let used = KeyUse::new(key.space(), key.path(), principal.actor());
+        self.store.log_traffic(Traffic::Write(body.size), used);
         Ok(())
     }
 

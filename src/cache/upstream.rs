@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 use super::Cache;
+use crate::address::Address;
 use crate::backoff::Backoff;
 use crate::digest::Digest;
 use crate::error::{Error, ErrorKind, Result, err};
@@ -15,9 +16,9 @@ use crate::names::NameKey;
 use crate::os::descriptor_limit;
 use crate::policy::{Asks, Policy};
 use crate::recent::Recent;
-use crate::remote::{BRIEF, Remote};
+use crate::remote::{BRIEF, Credentials, Key, Remote};
 use crate::semaphore::Semaphore;
-use crate::store::{Area, Counter, Domain, LockKey, RemoteItem};
+use crate::store::{Area, Counter, Domain, LockKey, RemoteItem, RemoteView};
 
 const DEFAULT_TRANSFERS: usize = 128;
 /// How long a transfer may show no sign of life before a waiter starts its own.
@@ -33,8 +34,9 @@ pub(super) enum Direction {
 }
 
 pub(super) struct Upstream {
-    /// With the `instance-credentials` that it was made with.
-    current: Mutex<Option<(Arc<Remote>, bool)>>,
+    /// With the address and the `instance-credentials` that it was made for.
+    current: Mutex<Option<(Arc<Remote>, Address, bool)>>,
+    credentials: Mutex<Option<Credentials>>,
     /// Why the last request for a lookup or an upload failed, if it did.
     faults: Mutex<[Option<String>; 2]>,
     /// A download that has its lock keeps descriptors, so a crowd waits here first.
@@ -44,6 +46,8 @@ pub(super) struct Upstream {
     outcomes: Recent<(Instant, Result<()>), 1024>,
     /// What this process has downloaded, and nobody has read through it yet.
     pub unread: Recent<(), 65_536>,
+    /// The actions that Bazel has missed in a mount, and has not stored yet.
+    pub missed: Recent<(), 4096>,
     /// Names that were served although they are due to be loaded again.
     pub stale: Mutex<HashSet<NameKey>>,
 }
@@ -52,8 +56,8 @@ impl Default for Upstream {
     fn default() -> Self {
         // A transfer takes up to five descriptors, and all together get half of those that the process may have.
         let downloads = Semaphore::new((descriptor_limit() / 10).clamp(1, 1024) as usize);
-        let (current, faults, outcomes, unread, stale) = Default::default();
-        Self { current, faults, downloads, outcomes, unread, stale }
+        let (current, credentials, faults, outcomes, unread, stale, missed) = Default::default();
+        Self { current, credentials, missed, faults, downloads, outcomes, unread, stale }
     }
 }
 
@@ -68,15 +72,44 @@ impl Cache {
         let (address, instance) = (config.remote.as_ref()?, config.instance_credentials);
         let mut current = self.upstream.current.lock();
         let replaced = current
-            .take_if(|(remote, made_with)| remote.address() != address || *made_with != instance);
+            .take_if(|(_, made_for, made_with)| made_for != address || *made_with != instance);
         if replaced.is_some() {
             *self.upstream.faults.lock() = Default::default();
         }
-        let make =
-            || Arc::new(Remote::new(address.clone(), instance, root.owner().0, self.store.number));
-        let (remote, _) = current.get_or_insert_with(|| (make(), instance));
+        let (remote, ..) = current.get_or_insert_with(|| {
+            let (credentials, store) =
+                (self.upstream.credentials.lock().clone(), (root.owner().0, self.store.number));
+            (
+                Remote::new(address.clone(), instance, credentials, store).into(),
+                address.clone(),
+                instance,
+            )
+        });
         remote.set_transfers(self.transfers());
         Some(remote.clone())
+    }
+
+    /// Requests that are under way end with the old ones.
+    pub(crate) fn replace_credentials(&self, credentials: Option<Credentials>) {
+        *self.upstream.credentials.lock() = credentials;
+        self.upstream.current.lock().take();
+        *self.upstream.faults.lock() = Default::default();
+    }
+
+    /// Fails unless the remote answers within ten seconds, or `is_doubted`, within two.
+    pub(crate) fn probe(&self, is_doubted: bool) -> Result<()> {
+        let Some(remote) = self.remote() else { return Ok(()) };
+        let answer = match is_doubted || remote.outage().is_some() {
+            true => remote.probe(),
+            false => remote.size(Policy::JOB, Key::Object(Digest::of("digestfs probe"))).map(drop),
+        };
+        self.note_request(Direction::Down, answer.as_ref().err());
+        answer
+    }
+
+    pub(crate) fn remote_view(&self) -> RemoteView {
+        let has_asked = self.remote().is_some_and(|remote| remote.has_asked());
+        RemoteView { has_asked, error: self.trouble() }
     }
 
     /// How many requests to the remote may be under way at once.
@@ -187,7 +220,14 @@ impl Cache {
                 return outcome;
             }
             if let Some(lock) = lock {
-                break (lock, permit);
+                break (Some(lock), permit);
+            }
+            // Jobs would otherwise meet a silent remote one after the other, and a name is cheap to load twice.
+            if policy.gives_up_soon
+                && matches!(item, RemoteItem::Name(_))
+                && began.elapsed() > STALL / 10
+            {
+                break (None, permit);
             }
             drop(permit);
             let heartbeat = store.last_heartbeat(item);

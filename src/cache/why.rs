@@ -1,22 +1,24 @@
-//! What fills the cache, and why something is still in it: `pins` and `why`.
+//! What fills the cache, why something is still in it, and who has written a key: `pins` and `why`.
 
 use std::collections::{HashMap, HashSet};
 
 use serde::{Deserialize, Serialize};
 
 use super::status::{Holder, Pin, holders, members_of};
-use super::{Cache, Caller};
+use super::{Cache, Caller, Lookup, Principal};
 use crate::clock;
 use crate::digest::Digest;
-use crate::error::Result;
+use crate::error::{ErrorKind, Result};
 use crate::id::Id;
-use crate::names::NameKey;
+use crate::names::{NameKey, NameKind, SaveKey, Space};
 use crate::pack::Index;
 use crate::policy::Policy;
 use crate::remote::Key;
-use crate::store::{Event, EventKind, Upload};
+use crate::store::{Event, EventKind, Record, Upload};
 
 const MAX_EVENTS: usize = 10;
+/// Of those that begin with a key, in each scope.
+const MAX_SAVES: usize = 3;
 
 /// Sizes are bytes of disk.
 #[derive(Debug, Serialize, Deserialize)]
@@ -53,7 +55,109 @@ pub(crate) struct Why {
     pub events: Vec<Event>,
 }
 
+/// Who has written a name, where and when.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct NameWriter {
+    pub key: String,
+    pub scope: String,
+    /// `live`, `removed`, `purged` or `expired`.
+    pub state: String,
+    pub written: Option<String>,
+    pub host: Option<String>,
+    pub job: Option<String>,
+    pub uid: Option<u32>,
+    pub shared: bool,
+}
+
+impl NameWriter {
+    pub fn of(record: &Record, is_purged: bool) -> Self {
+        let text = |text: &String| Some(text.clone()).filter(|text| !text.is_empty());
+        let state = match () {
+            () if record.is_removed => "removed",
+            () if is_purged => "purged",
+            () if record.is_expired() => "expired",
+            () => "live",
+        };
+        Self {
+            key: record.key.clone(),
+            scope: record.scope.to_string(),
+            state: state.into(),
+            written: (!record.is_untimed).then(|| clock::format(record.written)),
+            host: text(&record.host),
+            job: text(&record.job),
+            uid: record.owner,
+            shared: !record.is_private,
+        }
+    }
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct WhyKey {
+    pub key: String,
+    pub space: String,
+    /// Those that the job reads, the nearest first.
+    pub scopes: Vec<String>,
+    /// The key's in those scopes, and then those of the newest saves whose keys begin with it.
+    pub writes: Vec<NameWriter>,
+    pub remote_error: Option<String>,
+    pub events: Vec<Event>,
+}
+
 impl Cache {
+    /// It loads the key from the remote, but is no use of it.
+    pub(super) fn why_key(
+        &self,
+        principal: &Principal,
+        space: &Space,
+        key: &str,
+    ) -> Result<WhyKey> {
+        let (scope, name) = (&principal.scope, super::scopes::name_in(space, key)?);
+        let names = name.seen_from(scope);
+        let prefix = key.parse::<SaveKey>().ok().filter(|_| name.kind == NameKind::Save);
+        let load = |name: &NameKey| {
+            self.load_purges(Policy::JOB, &name.scope)?;
+            self.load_name(Policy::JOB, name, std::time::Duration::ZERO)
+        };
+        let remote_error = match crate::parallel::for_each(names.len(), &names, load) {
+            Err(error) if error.kind() == ErrorKind::Unavailable => Some(error.to_string()),
+            loaded => match &loaded.map(|()| prefix.clone())? {
+                Some(prefix) => self.find_saves(Policy::JOB, principal, prefix, Lookup::Prefix)?.1,
+                None => None,
+            },
+        };
+        let mut records = Vec::new();
+        for name in names.into_iter().flat_map(|name| principal.visible(name)) {
+            records.extend(self.store.read_name(&name)?);
+        }
+        let prefixes = prefix.iter().flat_map(|prefix| prefix.as_prefix().seen_from(scope));
+        for name in prefixes.flat_map(|name| principal.visible(name)) {
+            records.extend(
+                self.saves_under(&name)?.into_iter().filter(|it| it.key != key).take(MAX_SAVES),
+            );
+        }
+        let describe = |it| Ok(NameWriter::of(it, self.store.is_purged(name.kind, it)?));
+        let is_it = |text: &Option<String>| {
+            text.as_ref()
+                .is_some_and(|text| text == key || prefix.is_some() && text.starts_with(key))
+        };
+        let mut events = self.store.event_reader().read()?;
+        events.retain(|Event { what, .. }| {
+            principal.caller.sees(what.uid())
+                && what.key_use().is_some_and(|it| {
+                    it.space == space.as_str() && (is_it(&it.key) || is_it(&it.fallback))
+                })
+        });
+        events.drain(..events.len().saturating_sub(MAX_EVENTS));
+        Ok(WhyKey {
+            key: key.into(),
+            space: space.as_str().into(),
+            scopes: scope.and_above().map(|scope| scope.to_string()).collect(),
+            writes: records.iter().map(describe).collect::<Result<_>>()?,
+            remote_error,
+            events,
+        })
+    }
+
     fn live_pins(&self) -> Result<Vec<Pin>> {
         let pins = self.store.read_pins()?;
         Ok(pins
@@ -63,7 +167,7 @@ impl Cache {
             .collect())
     }
 
-    fn disk_of_object(&self, digest: Digest) -> Result<u64> {
+    pub(super) fn disk_of_object(&self, digest: Digest) -> Result<u64> {
         Ok(self.store.stat_object(digest)?.map_or(0, |meta| meta.disk))
     }
 
@@ -116,10 +220,11 @@ impl Cache {
             answer => answer,
         };
         let mut events = store.event_reader().read()?;
-        events.retain(|event| event.what.digest() == digest);
-        events.retain(
-            |event| !matches!(event.what, EventKind::Rejected { uid, .. } if !caller.sees(uid)),
-        );
+        events.retain(|event| event.what.digest() == Some(digest));
+        events.retain(|Event { what, .. }| {
+            caller.sees(what.uid())
+                || !matches!(what, EventKind::Rejected { .. } | EventKind::Moved { .. })
+        });
         events.drain(..events.len().saturating_sub(MAX_EVENTS));
         Ok(Why {
             id,

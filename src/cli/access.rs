@@ -26,6 +26,7 @@ pub(super) enum Access {
 
 impl Access {
     pub fn open(globals: &Globals, if_absent: IfAbsent) -> anyhow::Result<Self> {
+        globals.check_usable()?;
         let location = globals.location()?;
         Ok(match daemon::mount_at(&location)? {
             Some(mount) => Self::Mounted(Client::connect(mount)?),
@@ -55,6 +56,7 @@ impl Access {
     /// For `fetch`, `push` and `why`. Only the store's owner brings credentials of their own, so root too uses
     /// those of a daemon that can do the work.
     pub fn for_transfer(globals: &Globals) -> anyhow::Result<Self> {
+        globals.check_usable()?;
         if let Some(mount) = daemon::mount_at(&globals.location()?)?
             && mount.store.metadata().is_ok_and(|store| store.uid() != Caller::own().uid)
             && let Ok(client) = Client::connect(mount)

@@ -4,16 +4,16 @@ use std::cell::RefCell;
 use std::io::{self, Write};
 
 use anyhow::Result;
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::access::Access;
 use super::output::{self, Bar};
 use super::{Globals, YES, complain};
-use crate::cache::requests::{Push, ReportFailures};
+use crate::cache::requests::{Push, ReportFailures, Settings};
 use crate::config;
 use crate::gc::GcOptions;
 use crate::store::{IfAbsent, Store};
-use crate::units::size;
+use crate::units::{count, size};
 use crate::verify::VerifyReport;
 
 const FSCK_REPAIRED: u8 = 1;
@@ -45,10 +45,10 @@ pub(super) fn collect(globals: &Globals, options: &GcOptions) -> Result<u8> {
         chosen.iter().try_for_each(|(digest, disk)| writeln!(out, "{digest}  {}", size(*disk)))?;
         writeln!(
             out,
-            "{} {} objects and {} other files, {} in all, which leaves {}",
+            "{} {} and {}, {} in all, which leaves {}",
             if options.dry_run { "would remove" } else { "removed" },
-            report.removed_objects,
-            report.removed_other,
+            count(report.removed_objects, "object"),
+            count(report.removed_other, "other file"),
             size(report.freed_bytes),
             size(report.usage_bytes),
         )?;
@@ -99,7 +99,7 @@ fn print_findings(report: &VerifyReport) -> io::Result<()> {
         0 => "clean".to_owned(),
         found => format!("{found} found, {repaired} repaired"),
     };
-    writeln!(out, "{} objects, {}: {verdict}", report.objects, size(report.bytes))?;
+    writeln!(out, "{}, {}: {verdict}", count(report.objects, "object"), size(report.bytes))?;
     out.flush()
 }
 
@@ -126,27 +126,16 @@ pub(super) fn config(globals: &Globals, key: Option<&str>, value: Option<&str>) 
         return Ok(YES);
     }
     let config = globals.cache()?.store.config();
-    let show = |key: &str| -> Result<String> {
-        Ok(match config.get(key)? {
-            Value::Null => "none".to_owned(),
-            Value::String(text) => text,
-            Value::Number(bytes) if key != "transfers" => {
-                bytes.as_u64().map_or(bytes.to_string(), crate::units::exact_size)
-            }
-            other => other.to_string(),
-        })
-    };
     let mut out = output::stdout();
     match key {
         Some(key) if globals.json => output::json_line(&mut out, &config.get(key)?)?,
-        Some(key) => writeln!(out, "{}", show(key)?)?,
-        None if globals.json => {
-            let all = config::KEYS.into_iter().map(|key| Ok((key.to_owned(), config.get(key)?)));
-            output::json_line(&mut out, &all.collect::<Result<serde_json::Map<_, _>>>()?)?;
+        Some(key) => writeln!(out, "{}", config::show(key, &config.get(key)?))?,
+        None if globals.json => output::json_line(&mut out, &config.values())?,
+        None => {
+            for key in config::KEYS {
+                writeln!(out, "{key} = {}", config::show(key, &config.get(key)?))?;
+            }
         }
-        None => config::KEYS
-            .into_iter()
-            .try_for_each(|key| anyhow::Ok(writeln!(out, "{key} = {}", show(key)?)?))?,
     }
     out.flush()?;
     Ok(YES)
@@ -156,5 +145,13 @@ pub(super) fn push(globals: &Globals, all: bool) -> Result<u8> {
     let access = Access::for_transfer(globals)?;
     access.request(Push { all }, &Bar::new("uploading"))?;
     access.ask(ReportFailures {})?;
+    let settings = access.ask(Settings {})?;
+    if settings.get("remote").is_none_or(serde_json::Value::is_null) {
+        log::warn!(
+            "this store has no remote, so all stays on this host; set one with `digestfs config remote`"
+        );
+    } else if settings.get("upload") == Some(&false.into()) {
+        log::warn!("`upload` is false, so what is published here stays on this host");
+    }
     Ok(YES)
 }

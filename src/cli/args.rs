@@ -79,10 +79,10 @@ pub(super) enum Command {
     /// serves. No call on the mount fails. If the new program cannot start, the old one goes on, and this
     /// exits with 2.
     Reload {
-        /// The mount point
+        /// The mount point; or with --credentials a store, whose servers then get those
         #[arg(value_name = "MNT")]
         mount_point: PathBuf,
-        /// Replace the mount's credentials for the remote with those in this environment
+        /// Replace the daemon's credentials for the remote with those in this environment
         #[arg(long)]
         credentials: bool,
     },
@@ -231,10 +231,14 @@ pub(super) enum Command {
     /// List the pins: owner, expiry, size, and the bytes that only each one keeps
     Pins,
 
-    /// Say whether an object or tree is here or on the remote, what protects it, and its last events
+    /// Say who wrote a key, where and when; or where an object or tree is, and what protects it
     Why {
-        /// The object or tree
-        id: Locator,
+        /// An ID, a save's key, or the start of one up to a / or -
+        #[arg(value_name = "ID|KEY")]
+        subject: OsString,
+        /// Take it for a key in this space: saves, or a tool's, like ccache or go
+        #[arg(long, value_name = "NAME")]
+        space: Option<Space>,
     },
 
     /// Set, read, remove and list mutable names, which show as refs/NAME
@@ -264,20 +268,28 @@ pub(super) enum Command {
         repair: bool,
     },
 
-    /// Show usage, limits, hit rate, mounts, holders, pins, uploads and the remote's health
+    /// Show each tool's hit rate and disk, the limits, daemons, holders, pins, uploads and the remote's health
     Status,
 
-    /// Show what was published, rejected, fetched, uploaded, quarantined and removed
+    /// Show what happened to keys, refs, pins and objects
     Events {
         /// Keep printing events as they happen
         #[arg(long, short)]
         follow: bool,
     },
 
+    /// Sum up a job's hits, misses and saves; with --scope, those of that scope and below
+    Summary {
+        /// As `events` shows it [default: this CI job, unless --scope is given]
+        #[arg(long)]
+        job: Option<String>,
+    },
+
     /// Show or change the settings
     ///
     /// The settings are max-size, min-free, max-age, sync, verify-reads, remote, transfers, upload
-    /// and instance-credentials. Running mounts adopt a change within a second.
+    /// and instance-credentials. Running mounts adopt a change within a second. Variables such as
+    /// DIGESTFS_REMOTE and DIGESTFS_MAX_SIZE set up a new store.
     Config {
         /// The setting [default: all]
         key: Option<String>,
@@ -336,6 +348,9 @@ pub(super) struct Mount {
     /// Ask HTTP clients for no token; only on loopback
     #[arg(long, requires = "listen")]
     pub no_auth: bool,
+    /// Log each request over HTTP and gRPC
+    #[arg(long, requires = "listen")]
+    pub log_requests: bool,
     #[command(flatten)]
     pub tls: TlsFiles,
     /// Serve /metrics and /health over HTTP at this address, like 127.0.0.1:9464
@@ -372,6 +387,9 @@ pub(super) struct Serve {
     /// Ask for no token; only on loopback
     #[arg(long)]
     pub no_auth: bool,
+    /// Log each request
+    #[arg(long)]
+    pub log_requests: bool,
     #[command(flatten)]
     pub tls: TlsFiles,
     /// Serve /metrics and /health over HTTP at this address, like 127.0.0.1:9464

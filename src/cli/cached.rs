@@ -57,7 +57,7 @@ pub(super) fn cached(globals: &Globals, arguments: &Cached) -> Result<u8> {
         let mut search = Search::new(&access, &job.context);
         let taken = look_up(globals, arguments, (&restore, &key), &mut search, &mut claim);
         restoring
-            .conclude(&job, search, taken)
+            .conclude((&job, &key.plain), search, taken)
             .with_context(|| format!("cannot restore {:?}", key.plain.as_str()))
     });
     let taken = match taken {
@@ -114,7 +114,8 @@ pub(super) fn cached(globals: &Globals, arguments: &Cached) -> Result<u8> {
         output::print_json(&report)
             .unwrap_or_else(|error| log::warn!("cannot print the report: {error}"));
     } else if let Some(saved) = saved {
-        output::note(format_args!("digestfs: saved {}  {}", saved.id, saved.key));
+        let how = if saved.shared { "" } else { " privately" };
+        output::note(format_args!("digestfs: saved{how} {}  {}", saved.id, saved.key));
     }
     Ok(code)
 }
@@ -150,11 +151,10 @@ fn look_up(
         // Only once, or jobs whose command fails would run one after the other.
         deadline = if has_waited { SystemTime::UNIX_EPOCH } else { deadline };
     };
-    output::note(format_args!(
-        "digestfs: there is no save for {}{}",
-        key.plain,
-        explain(key, newest)
-    ));
+    let reason = explain(key, newest);
+    let explained = reason.as_ref().map_or(String::new(), |reason| format!("; {reason}"));
+    output::note(format_args!("digestfs: there is no save for {}{explained}", key.plain));
+    search.reason = search.reason.take().or(reason);
     restoring.take(restore, search, &[], &restoring.fallback)
 }
 
@@ -189,8 +189,8 @@ fn newest_save(search: &Search<'_>, typed: &SaveKey) -> Option<Manifest> {
     manifests.find(|manifest| !manifest.inputs.is_empty() && manifest.key.is_hashed(typed))
 }
 
-fn explain(key: &Key, newest: Option<Manifest>) -> String {
-    let Some(newest) = newest else { return String::new() };
+fn explain(key: &Key, newest: Option<Manifest>) -> Option<String> {
+    let newest = newest?;
     let set = |inputs: &[Input]| {
         HashSet::<_>::from_iter(inputs.iter().map(|it| (it.name.clone(), it.hash)))
     };
@@ -206,12 +206,12 @@ fn explain(key: &Key, newest: Option<Manifest>) -> String {
     match newest.bound.first() {
         _ if !names.is_empty() => {
             let named = Vec::from_iter(names.into_iter().take(MAX_NAMED)).join(", ");
-            format!("; since the newest save, these differ: {named}{more}")
+            Some(format!("since the newest save, these differ: {named}{more}"))
         }
         Some(path) if newest.key != key.bound => {
-            format!("; the newest save works only at {path:?}")
+            Some(format!("the newest save works only at {path:?}"))
         }
-        _ => String::new(),
+        _ => None,
     }
 }
 

@@ -13,7 +13,10 @@ const GROUPS: [(&str, &[&str]); 5] = [
     ("Build tools' caches", &["serve", "env", "token", "go-cache"]),
     (
         "Running the host",
-        &["status", "why", "events", "config", "gc", "verify", "push", "reload", "unmount"],
+        &[
+            "status", "summary", "why", "events", "config", "gc", "verify", "push", "reload",
+            "unmount",
+        ],
     ),
 ];
 

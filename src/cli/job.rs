@@ -1,5 +1,6 @@
 //! What `save`, `restore` and `cached` share: the paths, their index, and the key with its hash.
 
+use std::cell::Cell;
 use std::ffi::OsString;
 use std::io::{self, Write};
 use std::path::Path;
@@ -27,6 +28,8 @@ pub(super) struct Job<'a> {
     pub context: JobContext,
     /// Whether a save must be told its scope.
     pub is_scope_a_guess: bool,
+    /// Whether its lookup has found the remote down.
+    pub has_met_outage: Cell<bool>,
 }
 
 pub(super) struct Key {
@@ -57,7 +60,14 @@ impl<'a> Job<'a> {
             Index::new(&selection, |slot| indexes::read(access?.store_path(), slot).ok()?);
         let (context, is_scope_a_guess) =
             (globals.context(Purpose::Saves)?, globals.is_scope_a_guess(&selection.workspace));
-        Ok(Self { subject, selection, index, context, is_scope_a_guess })
+        Ok(Self {
+            subject,
+            selection,
+            index,
+            context,
+            is_scope_a_guess,
+            has_met_outage: false.into(),
+        })
     }
 
     /// With the command and the exclusions of `cached`, it always has a hash.

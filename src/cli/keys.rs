@@ -18,11 +18,7 @@ pub(super) fn key(globals: &Globals, command: Key) -> Result<u8> {
     let access = Access::open(globals, IfAbsent::Fail)?.give_up_soon();
     let (Key::Ls { space, .. } | Key::Rm { space, .. }) = &command;
     let space = space.space.clone();
-    let job = globals.context(if space.as_str() == Space::SAVES {
-        Purpose::Saves
-    } else {
-        Purpose::Tools
-    })?;
+    let job = globals.context(Purpose::of(&space))?;
     let prefix = match command {
         Key::Ls { prefix, .. } => prefix,
         Key::Rm { key, all, local, .. } => {

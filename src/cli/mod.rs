@@ -7,6 +7,7 @@ mod cached;
 mod child;
 mod client;
 mod env;
+mod events;
 mod generate;
 mod go_cache;
 mod help;
@@ -29,6 +30,8 @@ mod save;
 mod scope;
 mod search;
 mod status;
+mod summary;
+mod variables;
 mod volumes;
 
 use std::io;
@@ -125,9 +128,15 @@ struct Globals {
     json: bool,
     /// As it was typed.
     scope: Option<String>,
+    /// Why the store must not be used.
+    objection: Option<String>,
 }
 
 impl Globals {
+    fn check_usable(&self) -> Result<()> {
+        self.objection.clone().map_or(Ok(()), |objection| Err(anyhow!(objection)))
+    }
+
     /// The store or mount that was named, or else the default.
     fn location(&self) -> Result<PathBuf> {
         let absolute =
@@ -141,6 +150,7 @@ impl Globals {
 
     /// The store itself, also if a mount of it was named.
     fn store_path(&self) -> Result<PathBuf> {
+        self.check_usable()?;
         let location = self.location()?;
         let Some(mount) = daemon::mount_at(&location)? else { return Ok(location) };
         std::fs::read_dir(&mount.store).map_err(|cause| {
@@ -165,11 +175,14 @@ fn run(Cli { store, json, scope, command }: Cli) -> Result<u8> {
     {
         anyhow::bail!("the scope is empty; is a variable unset? The fleet's scope is /");
     }
-    let globals = &Globals {
+    let mut globals = Globals {
         store: store.filter(|store| !store.is_empty()).map(PathBuf::from),
         json,
         scope: scope.filter(|it| !it.trim().is_empty()),
+        objection: None,
     };
+    globals.objection = variables::check(&globals, &command).err().map(|it| format!("{it:#}"));
+    let globals = &globals;
     match command {
         Command::Mount(arguments) => mount::mount(globals, arguments),
         Command::Unmount { mount_point, all } => volumes::unmount(&mount_point, all),
@@ -192,7 +205,7 @@ fn run(Cli { store, json, scope, command }: Cli) -> Result<u8> {
         Command::Cached(arguments) => cached::cached(globals, &arguments),
         Command::Key(command) => keys::key(globals, command),
         Command::Pins => reasons::pins(globals),
-        Command::Why { id } => reasons::why(globals, &id),
+        Command::Why { subject, space } => reasons::why(globals, &subject, space),
         Command::Has { local, ids } => objects::has(globals, &ids.read()?, local),
         Command::Ls => objects::list(globals),
         Command::Rm(ids) => objects::remove(globals, &ids.read()?),
@@ -206,7 +219,8 @@ fn run(Cli { store, json, scope, command }: Cli) -> Result<u8> {
         }
         Command::Verify { repair } => admin::verify(globals, repair),
         Command::Status => status::status(globals),
-        Command::Events { follow } => status::events(globals, follow),
+        Command::Events { follow } => events::events(globals, follow),
+        Command::Summary { job } => summary::summary(globals, job),
         Command::Config { key, value } => admin::config(globals, key.as_deref(), value.as_deref()),
         Command::Push { all } => admin::push(globals, all),
         Command::Generate { directory } => generate::generate(&directory),

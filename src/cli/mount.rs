@@ -55,6 +55,7 @@ pub(super) fn mount(globals: &Globals, arguments: Mount) -> Result<u8> {
         addresses: Addresses {
             cache: arguments.listen,
             no_auth: arguments.no_auth,
+            logs_requests: arguments.log_requests,
             scope: scope(globals)?,
             tls: tls(arguments.tls)?,
             metrics: arguments.metrics_listen,
@@ -86,11 +87,12 @@ fn tls(TlsFiles { tls_cert, tls_key }: TlsFiles) -> Result<Option<Tls>> {
 
 pub(super) fn serve(
     globals: &Globals,
-    Serve { listen, read_only, no_auth, tls: files, metrics_listen }: Serve,
+    Serve { listen, read_only, no_auth, log_requests, tls: files, metrics_listen }: Serve,
 ) -> Result<u8> {
     let addresses = Addresses {
         cache: Some(listen),
         no_auth,
+        logs_requests: log_requests,
         scope: scope(globals)?,
         tls: tls(files)?,
         metrics: metrics_listen,

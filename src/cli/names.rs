@@ -11,9 +11,10 @@ use super::args::Ref;
 use super::locator::Locator;
 use super::output::{self, Bar};
 use super::resolve::{Found, Reach};
+use super::scope::Purpose;
 use super::{Globals, YES};
 use crate::cache::Condition;
-use crate::cache::requests::{GetName, Link, ListRefs, OnlyReads, RemoveName, SetName};
+use crate::cache::requests::{GetName, Link, ListRefs, RemoveName, SetName, Settings};
 use crate::clock;
 use crate::error::err;
 use crate::id::Name;
@@ -28,8 +29,14 @@ pub(super) fn pin(
     let access = Access::open(globals, IfAbsent::Fail)?;
     let Found { id: target, whole } = access.locate(id, Reach::Fetch)?;
     let within = (target != whole).then(|| whole.digest());
-    let request =
-        SetName { link: Link::Pin(name), target, ttl, condition: Condition::None, within };
+    let request = SetName {
+        job: globals.context(Purpose::Tools)?,
+        link: Link::Pin(name),
+        target,
+        ttl,
+        condition: Condition::None,
+        within,
+    };
     access.request(request, &Bar::new("fetching"))?;
     access.settle();
     Ok(YES)
@@ -37,7 +44,7 @@ pub(super) fn pin(
 
 pub(super) fn remove(globals: &Globals, link: Link, is_local: bool) -> Result<u8> {
     let access = Access::open(globals, IfAbsent::Fail)?.give_up_soon();
-    access.ask(RemoveName { link, is_local })?;
+    access.ask(RemoveName { job: globals.context(Purpose::Tools)?, link, is_local })?;
     say_if_local(&access, is_local)?;
     access.settle();
     Ok(YES)
@@ -53,8 +60,14 @@ pub(super) fn reference(globals: &Globals, command: Ref) -> Result<u8> {
                 None => Condition::None,
             };
             let (link, target) = (Link::Ref(name.name), access.fetched(&id)?);
-            let request =
-                SetName { link: link.clone(), target, ttl: ttl.ttl, condition, within: None };
+            let request = SetName {
+                job: globals.context(Purpose::Tools)?,
+                link: link.clone(),
+                target,
+                ttl: ttl.ttl,
+                condition,
+                within: None,
+            };
             say_if_private(&link, access.request(request, &Bar::new("fetching"))?);
             let sent = if no_wait { Ok(()) } else { access.upload(&[], &[link.key()]) };
             access.settle();
@@ -73,7 +86,9 @@ pub(super) fn say_if_private(link: &Link, is_shared: bool) {
 }
 
 pub(super) fn say_if_local(access: &Access, is_meant: bool) -> Result<()> {
-    if !is_meant && access.ask(OnlyReads {})? {
+    let settings = if is_meant { Default::default() } else { access.ask(Settings {})? };
+    let has_remote = settings.get("remote").is_some_and(|remote| !remote.is_null());
+    if has_remote && settings.get("upload") == Some(&false.into()) {
         log::warn!(
             "other hosts keep it, since `upload` is false here; remove it on a host that uploads"
         );

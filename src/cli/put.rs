@@ -12,6 +12,7 @@ use serde_json::json;
 use super::access::Access;
 use super::args::Put;
 use super::output::{self, Bar};
+use super::scope::Purpose;
 use super::{Globals, YES, complain};
 use crate::cache::Condition;
 use crate::cache::requests::{Link, SetName};
@@ -47,11 +48,14 @@ pub(super) fn put(globals: &Globals, arguments: &Put) -> Result<u8> {
     let (expected, bar) = (expect.map(|id| id.digest()), Bar::new("storing"));
     let archive =
         archive_sha256.as_ref().map(|id| access.resolve(id)).transpose()?.map(|id| id.digest());
+    let job =
+        if names.is_empty() { Default::default() } else { globals.context(Purpose::Tools)? };
     // The import still holds what it took, so nothing can come between publishing and naming.
     let name = |target: Id| {
         names.iter().try_for_each(|link| {
             access
                 .ask(SetName {
+                    job: job.clone(),
                     link: link.clone(),
                     target,
                     ttl: ttl.ttl,

@@ -1,16 +1,20 @@
 //! `pins` and `why`.
 
+use std::ffi::OsStr;
 use std::io::{self, Write};
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use nix::unistd::User;
 
 use super::access::Access;
-use super::locator::Locator;
+use super::events::describe_event;
+use super::locator::{Locator, Start};
 use super::resolve::{Found, Reach};
-use super::status::{describe_event, describe_holder, describe_pin};
+use super::scope::Purpose;
+use super::status::{describe_holder, describe_pin};
 use super::{Globals, YES, output};
-use crate::cache::{Why, requests};
+use crate::cache::{NameWriter, Why, WhyKey, requests};
+use crate::names::Space;
 use crate::units::size;
 
 pub(super) fn pins(globals: &Globals) -> Result<u8> {
@@ -39,18 +43,84 @@ fn user_name(uid: u32) -> String {
     User::from_uid(uid.into()).ok().flatten().map_or(uid.to_string(), |user| user.name)
 }
 
-pub(super) fn why(globals: &Globals, id: &Locator) -> Result<u8> {
-    let access = Access::for_transfer(globals)?;
-    let Found { id, whole } = access.locate(id, Reach::Remote)?;
+/// What is no ID is a save's key.
+pub(super) fn why(globals: &Globals, subject: &OsStr, space: Option<Space>) -> Result<u8> {
+    let (access, mut out) = (Access::for_transfer(globals)?, output::stdout());
+    let locator = match (Locator::parse(subject), subject.to_str()) {
+        (Ok(locator), _) if space.is_none() => locator,
+        (_, Some(key)) => {
+            let space = space.map_or_else(|| Space::SAVES.parse(), Ok)?;
+            let job = globals.context(Purpose::of(&space))?;
+            let why = access.ask(requests::WhyKey { job, space, key: key.into() })?;
+            if globals.json {
+                output::json_line(&mut out, &why)
+            } else {
+                print_key(&mut out, &why)
+            }?;
+            return Ok(out.flush().map(|()| YES)?);
+        }
+        _ => bail!("{subject:?} is no ID, and a key is UTF-8"),
+    };
+    let Found { id, whole } = access.locate(&locator, Reach::Remote)?;
     let why = access.ask(requests::Why { id, whole })?;
-    if globals.json { output::print_json(&why) } else { print_why(&why) }?;
-    Ok(YES)
+    let record = match &locator {
+        Locator::Path(route) if let Start::Name(link) = &route.start => {
+            access.ask(requests::GetName { link: link.clone(), local: true })?
+        }
+        _ => None,
+    };
+    let writer = record.filter(|it| it.target == whole).map(|it| NameWriter::of(&it, false));
+    if globals.json {
+        let mut report = serde_json::json!(why);
+        report["name"] = serde_json::json!(writer);
+        output::json_line(&mut out, &report)?;
+    } else {
+        print_why(&mut out, &why, writer)?;
+    }
+    Ok(out.flush().map(|()| YES)?)
 }
 
-fn print_why(why: &Why) -> io::Result<()> {
-    let mut out = output::stdout();
+fn describe_writer(NameWriter { written, host, job, uid, shared, .. }: &NameWriter) -> String {
+    let parts = [
+        written.as_ref().map(|time| format!("at {time}")),
+        host.as_ref().map(|host| format!("on {host:?}")),
+        job.as_ref().map(|job| format!("by job {job:?}")),
+        uid.map(|uid| format!("as {}", user_name(uid))),
+        (!shared).then(|| "privately".into()),
+    ];
+    let text = Vec::from_iter(parts.into_iter().flatten()).join(" ");
+    if text.is_empty() { "on a host that did not say when".into() } else { text }
+}
+
+fn print_key(out: &mut impl Write, why: &WhyKey) -> io::Result<()> {
+    let mut row = |label: &str, text: &str| writeln!(out, "{label:<10}{text}");
+    row("key", &format!("{:?} in {}", why.key, why.space))?;
+    row(
+        "scopes",
+        &Vec::from_iter(why.scopes.iter().map(|scope| format!("{scope:?}"))).join(", then "),
+    )?;
+    for write in &why.writes {
+        let (label, verb) = match &*write.state {
+            "live" => ("written", ""),
+            "removed" => ("removed", ""),
+            state => (state, "; written"),
+        };
+        row(
+            label,
+            &format!("{:?} in {:?}{verb} {}", write.key, write.scope, describe_writer(write)),
+        )?;
+    }
+    if why.writes.is_empty() {
+        row("written", "in none of those scopes, or evicted since")?;
+    }
+    why.remote_error.iter().try_for_each(|error| row("remote", &format!("unknown: {error}")))?;
+    why.events.iter().try_for_each(|event| row("event", &describe_event(event)))
+}
+
+fn print_why(out: &mut impl Write, why: &Why, writer: Option<NameWriter>) -> io::Result<()> {
     let mut row = |label: &str, text: &str| writeln!(out, "{label:<10}{text}");
     row("id", &why.id.to_string())?;
+    writer.iter().try_for_each(|writer| row("named", &describe_writer(writer)))?;
     let here = match why {
         Why { local: true, .. } => format!("yes, in {}", size(why.size)),
         Why { packed: true, .. } => "yes, as packs".into(),
@@ -80,6 +150,5 @@ fn print_why(why: &Why) -> io::Result<()> {
         _ => {}
     }
     why.keys.iter().try_for_each(|key| row("save", key))?;
-    why.events.iter().try_for_each(|event| row("event", &describe_event(event)))?;
-    out.flush()
+    why.events.iter().try_for_each(|event| row("event", &describe_event(event)))
 }

@@ -54,7 +54,7 @@ pub(super) fn restore(
         let Some(access) = &access else { return Ok(Taken::default()) };
         let mut search = Search::new(access, &job.context);
         let taken = restoring.take(&restore, &mut search, &[key], &restoring.fallback);
-        restoring.conclude(&job, search, taken)
+        restoring.conclude((&job, key), search, taken)
     };
     let taken = take().with_context(|| format!("cannot restore {:?}", key.as_str()))?;
     if taken.id.is_none() {
@@ -131,21 +131,38 @@ impl Restoring {
                 });
             }
         }
+        if let Some(whole) = fallbacks.iter().find(|it| !it.is_prefix()) {
+            log::warn!(
+                "the fallback {:?} names one whole key; for the newest save that begins so, end it in - or /",
+                whole.as_str()
+            );
+        }
         Ok(Taken::default())
     }
 
     /// Counts the hit or the miss. Having taken nothing is an error if not every save could be tried.
     pub fn conclude(
         &self,
-        job: &Job<'_>,
+        (job, key): (&Job<'_>, &SaveKey),
         search: Search<'_>,
         taken: crate::Result<Taken>,
     ) -> crate::Result<Taken> {
         let access = search.access;
         if let (Ok(taken), false) = (&taken, self.check) {
-            let _ = access.ask(CountRestore { size: taken.stored_size });
+            let fallback = taken.key.clone().filter(|_| !taken.exact);
+            let restored = taken.stored_size.map(|size| crate::cache::Restored { size, fallback });
+            let trouble = search.outage.as_ref().or(search.too_large.as_ref());
+            let note = trouble.map(ToString::to_string).or(search.reason).filter(|_| !taken.exact);
+            let note = note.map(|note| format!("{note:.1000}"));
+            let _ = access.ask(CountRestore {
+                job: job.context.clone(),
+                key: key.clone(),
+                restored,
+                note,
+            });
             taken.id.inspect(|_| job.store_index(access));
         }
+        job.has_met_outage.set(search.outage.is_some());
         access.settle();
         let mut troubles = search.too_large.into_iter().chain(search.outage);
         let taken = taken.and_then(|taken| match taken.id {

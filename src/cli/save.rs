@@ -11,7 +11,7 @@ use super::search::Search;
 use super::volumes::Overlays;
 use super::{Globals, YES};
 use crate::cache::Lookup;
-use crate::cache::requests::{CheckSpace, FindSaves, MaySave, SendSave, SetSave};
+use crate::cache::requests::{CheckSpace, FindSaves, MaySave, Probe, SendSave, SetSave};
 use crate::error::{ErrorKind, err};
 use crate::files::save::{Capture, Captured, Exclusions, read_manifest};
 use crate::id::Id;
@@ -27,7 +27,7 @@ pub(super) struct Saved {
     size: u64,
     stored_bytes: u64,
     /// Whether other users and hosts see it.
-    shared: bool,
+    pub shared: bool,
     scope: String,
 }
 
@@ -51,12 +51,20 @@ pub(super) fn save_as(
     exclusions: &Exclusions,
 ) -> Result<Saved> {
     let store = || {
-        if access.ask(MaySave { job: job.context.clone() })? && job.is_scope_a_guess {
+        let may_share = access.ask(MaySave { job: job.context.clone() })?;
+        if may_share && job.is_scope_a_guess {
             anyhow::bail!(
                 "this checkout is another user's, and nothing says whose job it is; give --scope or DIGESTFS_TOKEN, or keep the CI's variables with `sudo -E`"
             );
         }
-        let mut search = Search::new(access, &job.context);
+        let (mut search, is_doubted) =
+            (Search::new(access, &job.context), job.has_met_outage.get());
+        // A silent remote gets its ten seconds once in a job, and a daemon's uploads would give it more.
+        let needs_remote = saving.if_absent || may_share && !saving.no_wait;
+        if needs_remote && (is_doubted || matches!(access, Access::Mounted(_))) {
+            let answer = access.ask(Probe { is_doubted });
+            search.outage = answer.err().filter(|error| error.kind() == ErrorKind::Unavailable);
+        }
         for key in [plain, bound].into_iter().filter(|_| saving.if_absent) {
             if search.first(key, false, |save, _, local| access.check_whole(save, local))?.is_some()
             {
@@ -83,16 +91,16 @@ pub(super) fn save_as(
             capture.run([plain, bound], saving.ttl, inputs.clone())?;
         let key = &manifest.key;
         // This save's packs may have made those whole again, here but not on the remote.
-        let only_over = saving.if_absent.then(|| search.tried.into_iter().collect());
+        let only_over = saving.if_absent.then(|| search.tried.drain().collect());
         let shared = access.ask(SetSave { job: job.context.clone(), save: digest, only_over })?;
         job.store_index(access);
         // The import still keeps every part from eviction.
         if !shared {
             log::warn!(
-                "only this user restores the save, and only on this host; to share it, give a token as DIGESTFS_TOKEN"
+                "the save is private: only this user restores it, and only on this host; to share it, give a token as DIGESTFS_TOKEN"
             );
         } else if !saving.no_wait {
-            upload(access, job, key)?;
+            upload(access, job, key, search.outage)?;
         }
         anyhow::Ok(Saved {
             id: Id::Tree(manifest.tree.root.digest),
@@ -118,9 +126,15 @@ fn similar_saves(access: &Access, job: &Job<'_>, key: &SaveKey) -> Result<Vec<Ma
     Ok(found.into_iter().filter_map(|save| read_manifest(access.source(), save).ok()).collect())
 }
 
-fn upload(access: &Access, job: &Job<'_>, key: &SaveKey) -> Result<()> {
+fn upload(
+    access: &Access,
+    job: &Job<'_>,
+    key: &SaveKey,
+    outage: Option<crate::Error>,
+) -> Result<()> {
     let bar = Bar::new("uploading");
-    match access.request(SendSave { job: job.context.clone(), key: key.clone() }, &bar) {
+    let send = || access.request(SendSave { job: job.context.clone(), key: key.clone() }, &bar);
+    match outage.map_or_else(send, Err) {
         Err(error) if error.kind() == ErrorKind::Unavailable => {
             bar.aside(|| {
                 log::warn!(

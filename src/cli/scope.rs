@@ -9,7 +9,7 @@ use serde_json::Value;
 use super::Globals;
 use crate::cache::JobContext;
 use crate::files::save::Workspace;
-use crate::names::Scope;
+use crate::names::{Scope, Space};
 use crate::store::Rights;
 
 const MAX_TOKEN: usize = 2048;
@@ -19,6 +19,12 @@ const MAX_TOKEN: usize = 2048;
 pub(super) enum Purpose {
     Saves,
     Tools,
+}
+
+impl Purpose {
+    pub fn of(space: &Space) -> Self {
+        if space.as_str() == Space::SAVES { Self::Saves } else { Self::Tools }
+    }
 }
 
 /// What a CI system says of the job.
@@ -56,7 +62,8 @@ impl Globals {
                 Scope::of(&Vec::from_iter(project.iter().map(String::as_bytes).chain(below)));
             context.scope = context.scope.leading(&found);
         }
-        Ok(JobContext { label: job.map(|job| job.label).unwrap_or_default(), ..context })
+        let label = text("DIGESTFS_JOB").or(job.map(|job| job.label));
+        Ok(JobContext { label: label.unwrap_or_default(), ..context })
     }
 
     /// Under a plain `sudo`, nothing says whose job this is. It may be a pull request's.

@@ -18,11 +18,13 @@ pub(super) struct Search<'a> {
     pub tried: HashSet<Digest>,
     pub outage: Option<Error>,
     pub too_large: Option<Error>,
+    /// Why the job's own key was of no use, if that is known.
+    pub reason: Option<String>,
 }
 
 impl<'a> Search<'a> {
     pub fn new(access: &'a Access, job: &'a JobContext) -> Self {
-        Self { access, job, tried: HashSet::new(), outage: None, too_large: None }
+        Self { access, job, tried: HashSet::new(), outage: None, too_large: None, reason: None }
     }
 
     /// The saves that a key or a prefix stands for, the best first.
@@ -77,6 +79,7 @@ impl<'a> Search<'a> {
                 Err(error) if error.kind() == ErrorKind::Full => self.too_large = Some(error),
                 Err(error) if matches!(error.kind(), ErrorKind::Mismatch | ErrorKind::Missing) => {
                     log::warn!("skipping {error}");
+                    self.reason.get_or_insert(error.to_string());
                 }
                 taken => return taken,
             }

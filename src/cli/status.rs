@@ -1,4 +1,4 @@
-//! `status` and `events`.
+//! `status`.
 
 use std::io::{self, Write};
 use std::time::Duration;
@@ -7,10 +7,10 @@ use anyhow::Result;
 
 use super::access::Access;
 use super::{Globals, YES, output};
-use crate::cache::{Holder, Pin, Status, requests};
-use crate::os::has_hung_up;
-use crate::store::{Event, EventKind, SpaceCounts};
-use crate::units::size;
+use crate::cache::{Holder, Pin, RemoteHealth, Status, requests};
+use crate::names::Space;
+use crate::store::RemoteView;
+use crate::units::{count, size};
 
 pub(super) fn status(globals: &Globals) -> Result<u8> {
     let status = Access::for_report(globals)?.ask(requests::Status {})?;
@@ -18,15 +18,91 @@ pub(super) fn status(globals: &Globals) -> Result<u8> {
     Ok(YES)
 }
 
+/// Heads a table of [`print_rate`]'s rows.
+pub(super) fn print_heading(out: &mut impl Write, last: &str) -> io::Result<()> {
+    writeln!(out, "{:<10} {:>9} {:>9} {:>7} {last}", "", "HITS", "MISSES", "RATE")
+}
+
+pub(super) fn print_rate(
+    out: &mut impl Write,
+    name: &str,
+    [hits, misses]: [u64; 2],
+    last: &str,
+) -> io::Result<()> {
+    // Rounded down, so that 100% means no miss.
+    let rate = (u128::from(hits) * 1000).checked_div(u128::from(hits) + u128::from(misses));
+    let rate = rate.map_or("-".into(), |rate| format!("{}.{}%", rate / 10, rate % 10));
+    writeln!(out, "{name:<10} {hits:>9} {misses:>9} {rate:>7} {last}")
+}
+
+fn print_table(
+    out: &mut impl Write,
+    Status { spaces, fallbacks, trees, .. }: &Status,
+) -> io::Result<()> {
+    if spaces.is_empty() && trees.count + trees.hits + trees.misses == 0 {
+        return Ok(());
+    }
+    print_heading(out, "     ON DISK")?;
+    for (space, used) in spaces {
+        let disk = format!("{}{}", if used.is_estimate { "~" } else { "" }, size(used.disk_bytes));
+        let last = match space.as_str() {
+            Space::SAVES if *fallbacks > 0 => {
+                format!("{disk:>12}  {} by a fallback", count(*fallbacks, "hit"))
+            }
+            "hosts" => format!("{:>12}  requests of other hosts", "-"),
+            _ => format!("{disk:>12}"),
+        };
+        print_rate(out, space, [used.counts.hits, used.counts.misses], &last)?;
+    }
+    let last = format!(
+        "{:>12}  files read; {} in use or named",
+        size(trees.disk_bytes),
+        count(trees.count, "tree")
+    );
+    print_rate(out, "trees", [trees.hits, trees.misses], &last)?;
+    writeln!(out)
+}
+
+/// A line for the remote, and one for what each process sees of it.
+fn describe_remote(
+    status: &Status,
+    RemoteHealth { address, error, own_error, .. }: &RemoteHealth,
+) -> Vec<String> {
+    let mounts = status
+        .mounts
+        .iter()
+        .filter_map(|it| Some((format!("mount {:?}", it.path), &it.remote, it.pid?)));
+    let servers =
+        status.servers.iter().map(|it| (format!("server {}", it.address), &it.remote, it.pid));
+    let describe = |(daemon, RemoteView { has_asked, error }, pid): (_, &RemoteView, _)| {
+        let health = if *has_asked { "reachable" } else { "no answer yet" };
+        format!("  {daemon}, process {pid}: {}", error.as_deref().unwrap_or(health))
+    };
+    let daemons = Vec::from_iter(mounts.chain(servers).map(describe));
+    let (health, own) = match error {
+        Some(error) if daemons.is_empty() => (format!(", down: {error}"), None),
+        None if daemons.is_empty() => (", reachable".into(), None),
+        _ => {
+            let own = own_error.as_ref().map(|error| format!("  this command: {error}"));
+            (if error.is_some() { ", down" } else { "" }.into(), own)
+        }
+    };
+    [format!("{address}{health}")].into_iter().chain(daemons).chain(own).collect()
+}
+
 fn print_status(status: &Status) -> io::Result<()> {
     let mut out = output::stdout();
+    print_table(&mut out, status)?;
     let mut row = |label: &str, text: String| writeln!(out, "{label:<10}{text}");
     row("store", format!("{:?}", status.store))?;
     let limit = status.max_size.map_or(
         if status.max_size_auto { "max-size auto" } else { "no max-size" }.to_owned(),
         |max| format!("max-size {}", size(max)),
     );
-    row("usage", format!("{} in {} objects, {limit}", size(status.usage_bytes), status.objects))?;
+    row(
+        "usage",
+        format!("{} in {}, {limit}", size(status.usage_bytes), count(status.objects, "object")),
+    )?;
     row("disk", format!("{} free, min-free {}", size(status.free_bytes), size(status.min_free)))?;
     if let Some(seconds) = status.max_age_seconds {
         row("max-age", humantime::format_duration(Duration::from_secs(seconds)).to_string())?;
@@ -46,12 +122,12 @@ fn print_status(status: &Status) -> io::Result<()> {
             ),
         )?;
     }
-    let rate =
-        status.hit_rate.map_or(String::new(), |rate| format!(", hit rate {:.1}%", rate * 100.0));
-    row("reads", format!("{} hits, {} misses{rate}", status.hits, status.misses))?;
-    if status.remote.is_some() || status.downloaded_hits > 0 {
-        row("hits", format!("{} local, {} downloaded", status.local_hits, status.downloaded_hits))?;
-    }
+    let (opened, absent) = (count(status.hits, "object"), count(status.misses, "lookup"));
+    let (local, downloaded) = (status.local_hits, status.downloaded_hits);
+    row(
+        "reads",
+        format!("{opened} opened, {local} local, {downloaded} downloaded; {absent} in vain"),
+    )?;
     row("writes", format!("{} published, {} rejected", status.published, status.rejected))?;
     let removed: Vec<_> =
         status.removed.iter().map(|(cause, count)| format!("{count} by {cause}")).collect();
@@ -65,9 +141,10 @@ fn print_status(status: &Status) -> io::Result<()> {
         ),
     )?;
     if let Some(remote) = &status.remote {
-        let health =
-            remote.error.as_ref().map_or("reachable".to_owned(), |error| format!("down: {error}"));
-        row("remote", format!("{}, {health}", remote.address))?;
+        let labels = ["remote"].into_iter().chain(std::iter::repeat(""));
+        labels
+            .zip(describe_remote(status, remote))
+            .try_for_each(|(label, text)| row(label, text))?;
     }
     if status.remote.is_some() || status.upload_queue > 0 {
         let Status { upload_queue, failed_uploads, uploaded, fetched, .. } = status;
@@ -121,16 +198,6 @@ fn print_status(status: &Status) -> io::Result<()> {
             format!("{scheme}://{}{kind}{access}{clear}, process {}", server.address, server.pid),
         )?;
     }
-    for (space, counts) in &status.spaces {
-        let (read, written) = (size(counts.hit_bytes), size(counts.written_bytes));
-        let SpaceCounts { hits, misses, writes, .. } = counts;
-        row(
-            "space",
-            format!(
-                "{space}: {hits} hits of {read}, {misses} misses, {writes} writes of {written}"
-            ),
-        )?;
-    }
     status.pins.iter().try_for_each(|pin| row("pin", describe_pin(pin)))?;
     status.broken_pins.iter().try_for_each(|pin| row("broken", pin.clone()))?;
     status.holders.iter().try_for_each(|holder| row("held", describe_holder(holder)))?;
@@ -146,43 +213,4 @@ pub(super) fn describe_holder(holder: &Holder) -> String {
     let command = holder.command.as_deref().unwrap_or("?").escape_debug();
     let held = holder.id.map_or(format!("{} objects and trees", holder.count), |id| id.to_string());
     format!("{held} by process {} ({command})", holder.pid)
-}
-
-pub(super) fn events(globals: &Globals, follow: bool) -> Result<u8> {
-    let (access, mut out) = (Access::for_report(globals)?, output::stdout());
-    loop {
-        let events = access.ask(requests::Events {})?;
-        for event in events {
-            if globals.json {
-                output::json_line(&mut out, &event)
-            } else {
-                writeln!(out, "{}", describe_event(&event))
-            }?;
-        }
-        out.flush()?;
-        // The pause ends early if the reader of a pipe has gone.
-        if !follow || has_hung_up(io::stdout(), Duration::from_millis(50)) {
-            return Ok(YES);
-        }
-    }
-}
-
-pub(super) fn describe_event(Event { time, pid, what }: &Event) -> String {
-    let text = match what {
-        EventKind::Published { digest, size, .. } => format!("published {digest} {size} bytes"),
-        EventKind::Fetched { digest, size } => format!("fetched {digest} {size} bytes"),
-        EventKind::Rejected { expected, actual, size, uid } => {
-            let writer = uid.map_or("the remote".to_owned(), |uid| format!("uid {uid}"));
-            format!("rejected {expected} {size} bytes from {writer} hash to {actual}")
-        }
-        EventKind::Uploaded { digest, kind } => format!("uploaded {digest} {kind}"),
-        EventKind::UploadFailed { digest, kind, reason } => {
-            format!("upload-failed {digest} {kind}: {reason:?}")
-        }
-        EventKind::Quarantined { digest, size, .. } => format!("quarantined {digest} {size} bytes"),
-        EventKind::Removed { digest, size, cause } => {
-            format!("removed {digest} {size} bytes, {}", cause.name())
-        }
-    };
-    format!("{time} {text} [{pid}]")
 }

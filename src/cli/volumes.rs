@@ -126,8 +126,9 @@ pub(super) fn unmount(path: &Path, all: bool) -> anyhow::Result<u8> {
         && let Ok(queued @ 1..) = store::count_queued_uploads(&mount.store)
     {
         log::warn!(
-            "{queued} uploads are still queued in {:?}; `digestfs push` sends them",
-            mount.store
+            "{:?} still has {} queued; run `digestfs push`",
+            mount.store,
+            crate::units::count(queued as u64, "upload")
         );
     }
     Ok(YES)

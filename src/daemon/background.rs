@@ -12,7 +12,7 @@ use crate::cache::{Cache, Upkeep};
 use crate::error::{Context, Error, Result};
 use crate::failpoint;
 use crate::mount::Fs;
-use crate::store::MountInfo;
+use crate::store::{Counter, MountInfo, RemoteView, Store};
 
 /// `mount` comes with what `status` is to be told about it. `lost` hears if the store is removed.
 pub(super) fn start(
@@ -30,22 +30,37 @@ pub(super) fn start(
     }
     every("refresh", 100, Box::new(|_, cache| cache.refresh_names()))?;
     let Some((fs, info)) = mount else { return Ok(()) };
-    let mut described = cache.store.mounts()?.into_iter().find(|other| *other == info);
     if info.log.is_some() {
         follow_log(cache, lost)?;
     }
-    every(
-        "mount",
-        500,
-        Box::new(move |_, cache| {
-            fs.tidy();
-            let current = MountInfo { remote_outage: cache.trouble(), ..info.clone() };
-            if described.as_ref() != Some(&current) && cache.store.describe_mount(&current).is_ok()
-            {
-                described = Some(current);
-            }
-        }),
-    )
+    every("mount", 500, Box::new(move |_, _| fs.tidy()))?;
+    let is_described = cache.store.mounts()?.contains(&info);
+    keep_described(cache, is_described, move |store, remote| {
+        store.describe_mount(&MountInfo { remote, ..info.clone() })
+    })
+}
+
+/// Tells `status` what this process sees of the remote, whenever that changes. It asks the remote for that only if
+/// `status` is waiting, and nothing else has asked yet.
+pub(super) fn keep_described(
+    cache: &Cache,
+    is_described: bool,
+    describe: impl Fn(&Store, RemoteView) -> Result<()> + Send + 'static,
+) -> Result<()> {
+    let (mut described, mut probes) =
+        (is_described.then(RemoteView::default), cache.store.counter(Counter::ProbesWanted));
+    let work = move |_: &mut Upkeep, cache: &Cache| {
+        let wanted = cache.store.counter(Counter::ProbesWanted);
+        if std::mem::replace(&mut probes, wanted) != wanted && !cache.remote_view().has_asked {
+            let _ = cache.probe(true);
+        }
+        let view = cache.remote_view();
+        if described.as_ref() != Some(&view) && describe(&cache.store, view.clone()).is_ok() {
+            described = Some(view);
+        }
+    };
+    // The other threads report a store that is lost.
+    repeat("describe", 100, cache, crossbeam_channel::bounded(0).0, Box::new(work))
 }
 
 pub(super) fn follow_log(cache: &Cache, lost: &Sender<Error>) -> Result<()> {

@@ -18,7 +18,7 @@ use crossbeam_channel::{Receiver, after, select_biased, unbounded};
 use super::channel::Channel;
 use super::protocol::{Message, Report};
 use crate::error::{Context, Error, Result, err};
-use crate::remote::is_credential;
+use crate::remote::{Credentials, is_credential};
 
 const OWN_PROGRAM: &str = "/proc/self/exe";
 
@@ -37,8 +37,6 @@ pub(super) fn own_program() -> Result<File> {
     let opened = File::options().read(true).custom_flags(libc::O_PATH).open(OWN_PROGRAM);
     opened.cannot(|| format!("open {OWN_PROGRAM}"))
 }
-
-pub(super) type Credentials = Vec<(String, String)>;
 
 /// What workers are started from.
 #[derive(Clone)]

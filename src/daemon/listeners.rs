@@ -1,17 +1,16 @@
 //! The addresses that a daemon listens on. They are bound first, so that a taken one stops it before it serves.
 
-use std::thread;
-use std::time::Duration;
-
+use super::background;
 use crate::cache::Cache;
-use crate::error::{Context, Result, err};
+use crate::error::{Result, err};
 use crate::names::Scope;
 use crate::server::{self, Listener, Serving, Tls};
-use crate::store::{Role, ServerInfo};
+use crate::store::{Role, ServerInfo, Store};
 
 pub(crate) struct Addresses {
     pub cache: Option<String>,
     pub no_auth: bool,
+    pub logs_requests: bool,
     pub scope: Scope,
     pub tls: Option<Tls>,
     pub metrics: Option<String>,
@@ -27,6 +26,7 @@ impl Addresses {
         server::Options {
             read_only,
             no_auth: self.no_auth,
+            logs_requests: self.logs_requests,
             tls: self.tls.clone(),
             scope: self.scope.clone(),
         }
@@ -69,21 +69,15 @@ pub(super) fn serve_tools(
 ) -> Result<Serving> {
     let (server::Options { read_only, no_auth, .. }, tls) =
         (options.clone(), options.tls.is_some());
-    let info = ServerInfo { address: listener.address, pid, read_only, no_auth, tls };
-    let serving = server::serve(listener, cache.clone(), options)?;
-    let (store, described) = (cache.store.clone(), info.clone());
-    let describe = move || {
-        store.token(&Role::Reader.into(), false).and_then(|_| store.describe_server(&described))
+    let (address, serving) = (listener.address, server::serve(listener, cache.clone(), options)?);
+    let describe = move |store: &Store, remote| {
+        store.token(&Role::Reader.into(), false)?;
+        store.describe_server(&ServerInfo { address, pid, read_only, no_auth, tls, remote })
     };
-    if let Err(error) = describe() {
-        log::warn!("`digestfs env` will not find this server until that is cured: {error}");
-        let retry = move || {
-            while describe().is_err() {
-                thread::sleep(Duration::from_millis(250))
-            }
-        };
-        thread::Builder::new().name("describe".into()).spawn(retry).cannot(|| "start a thread")?;
-    }
-    log::info!("listening at {}://{}", if tls { "https" } else { "http" }, info.address);
+    let described = describe(&cache.store, Default::default()).inspect_err(|error| {
+        log::warn!("`digestfs env` will not find this server until that is cured: {error}")
+    });
+    background::keep_described(cache, described.is_ok(), describe)?;
+    log::info!("listening at {}://{address}", if tls { "https" } else { "http" });
     Ok(serving)
 }

@@ -2,12 +2,12 @@
 
 use std::path::Path;
 
-use crossbeam_channel::{bounded, select};
+use crossbeam_channel::{bounded, never, select};
 
 use super::listeners::{Addresses, serve_tools};
 use super::metrics::Metrics;
 use super::process::{drop_mounting, leave, raise_descriptor_limit};
-use super::{background, notify, signals};
+use super::{background, notify, reload, signals};
 use crate::cache::Cache;
 use crate::error::{Context, Result};
 use crate::store::IfAbsent;
@@ -22,12 +22,24 @@ pub(crate) fn serve_http(store: &Path, addresses: &Addresses, read_only: bool) -
     background::start(&cache, !read_only, None, &tell_lost)?;
     listeners.metrics.map(|it| Metrics::new(it).serve(cache.clone(), None)).transpose()?;
     let options = addresses.options(read_only);
-    listeners.cache.map(|it| serve_tools(it, &cache, options, std::process::id())).transpose()?;
+    let (root, pid) = (&cache.store.root, std::process::id());
+    listeners.cache.map(|it| serve_tools(it, &cache, options, pid)).transpose()?;
+    let reloads = reload::name_of_store(root.path())
+        .and_then(|name| reload::listen(&name, Ok(|| false), root.owner().0))
+        .inspect_err(|error| log::warn!("`digestfs reload` will not work: {error}"))
+        .unwrap_or(never());
     notify::notify("READY=1");
-    log::info!("serving {:?}", cache.store.root.path());
-    let outcome = select! {
-        recv(lost) -> cause => cause.map_or(Ok(()), |cause| Err(cause.cure("start the server again"))),
-        recv(signalled) -> _ => Ok(()),
+    log::info!("serving {:?}", root.path());
+    let outcome = loop {
+        select! {
+            recv(lost) -> cause => break cause.map_or(Ok(()), |it| Err(it.cure("start the server again"))),
+            recv(signalled) -> _ => break Ok(()),
+            recv(reloads) -> reload => if let Ok(mut reload) = reload {
+                cache.replace_credentials(reload.credentials.take());
+                log::info!("reloaded the credentials");
+                reload.answer(Ok(()));
+            },
+        }
     };
     notify::notify("STOPPING=1");
     match outcome {

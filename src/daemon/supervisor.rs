@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use crossbeam_channel::{Receiver, at, never, select_biased};
 
-use super::launch::{Credentials, Launcher, Program, Worker, own_program, program_path};
+use super::launch::{Launcher, Program, Worker, own_program, program_path};
 use super::process::{CLEARING_UP, raise_descriptor_limit};
 use super::protocol::{Message, Report};
 use super::reload::{self, Reload};
@@ -18,6 +18,7 @@ use super::worker::GRACE;
 use super::{detach, log_file, mount_point, notify, signals};
 use crate::error::{Context, Error, Result, err};
 use crate::failpoint;
+use crate::remote::Credentials;
 use crate::store::{Counter, IfAbsent, Store};
 
 /// After the store was removed: how long the remover gets to finish.
@@ -81,8 +82,13 @@ impl Supervisor {
         (0..self.posts.len()).try_for_each(|post| self.fill(post))?;
         let MountState { store, options, entry, connection, .. } = &self.state;
         let mount = entry.as_ref().zip(connection.as_ref());
-        let reloads = mount
-            .map(|(entry, connection)| reload::listen(entry, connection, store.root.owner().0));
+        let reloads = mount.map(|(entry, connection)| {
+            reload::listen(
+                &reload::name_of_mount(entry),
+                connection.watcher(),
+                store.root.owner().0,
+            )
+        });
         let reloads = reloads.transpose().unwrap_or_else(|error| {
             log::warn!("`digestfs reload` will not work: {error}");
             None

@@ -149,7 +149,7 @@ fn announce(
         read_only: options.read_only,
         tree: options.tree.map(Id::Tree),
         log: log.map(|path| path.to_string_lossy().into_owned()),
-        remote_outage: None,
+        remote: Default::default(),
     };
     if let Err(error) = store.describe_mount(&info) {
         log::warn!("`digestfs status` will not show this mount: {error}");

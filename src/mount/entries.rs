@@ -122,9 +122,12 @@ impl Fs {
     pub fn unlink(&self, op: &Op, parent: u64, name: &OsStr) -> Answer<()> {
         let dir = self.writable_dir(parent)?;
         match dir.meaning(name) {
-            Meaning::Link(key) | Meaning::Content(key) => {
-                Ok(self.cache.remove_name(op.policy, &self.in_own_scope(key), self.caller(op))?)
-            }
+            Meaning::Link(key) | Meaning::Content(key) => Ok(self.cache.remove_name(
+                op.policy,
+                &self.in_own_scope(key),
+                self.caller(op),
+                &Default::default(),
+            )?),
             Meaning::Object(_) if !self.caller(op).is_privileged => Err(Errno::PERM.into()),
             Meaning::Object(digest) => {
                 let _blocking = wait::disk()?;

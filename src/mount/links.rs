@@ -9,12 +9,13 @@ use rustix::io::Errno;
 use super::inodes::Subject;
 use super::node::{Node, View};
 use super::{Answer, Found, Fs, Op};
-use crate::cache::{Caller, Condition, NameWrite};
+use crate::cache::{Caller, Condition, JobContext, NameWrite};
+use crate::digest::Digest;
 use crate::id::Id;
 use crate::names::NameKey;
 use crate::names::NameKind;
 use crate::policy::Policy;
-use crate::store::Record;
+use crate::store::{Record, Traffic};
 use crate::tree::Time;
 
 impl Fs {
@@ -30,8 +31,16 @@ impl Fs {
             None,
         )? {
             Some((key, record)) => self.found_name(&key, &record),
-            None => Err(self.last_answers.miss(&self.cache, op, key.hash, false)),
+            None => {
+                self.count_action(op, key.hash, Traffic::Miss);
+                Err(self.last_answers.miss(&self.cache, op, key.hash, false))
+            }
         }
+    }
+
+    pub(super) fn count_action(&self, op: &Op, hash: Digest, traffic: Traffic) {
+        let job = JobContext { scope: self.options.scope.clone(), ..JobContext::default() };
+        self.cache.count_action(hash, traffic, job.actor(self.caller(op)));
     }
 
     /// As a listing shows it: only what is on this host counts.

@@ -14,7 +14,7 @@ use crate::cache::{Reader, ReaderRecord, Size};
 use crate::digest::{Blob, Digest};
 use crate::names::NameKind;
 use crate::policy::Policy;
-use crate::store::Verify;
+use crate::store::{Traffic, Verify};
 
 impl Fs {
     pub(super) fn lookup_object(&self, op: &Op, dir: MountDir, digest: Digest) -> Answer<Found> {
@@ -48,6 +48,9 @@ impl Fs {
             return Err(self.last_answers.stale(op, Errno::NOENT));
         };
         self.use_name(node);
+        if let View::Action(hash) = node.view {
+            self.count_action(op, hash, Traffic::Hit(size));
+        }
         Ok(Opened::new(op, Handle::object(object, tree, op.thread), caching))
     }
 

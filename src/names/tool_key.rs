@@ -77,6 +77,10 @@ impl ToolKey {
         self.0.split('/').next().unwrap_or_default()
     }
 
+    pub fn path(&self) -> &str {
+        self.0.split_once('/').unwrap_or_default().1
+    }
+
     pub fn name(&self) -> NameKey {
         let hash = Digest::of(format!("digestfs key\0{self}"));
         NameKey { text: self.0.clone(), ..NameKind::Tool.at(hash) }

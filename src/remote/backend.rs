@@ -149,6 +149,10 @@ pub(super) enum Receipt {
 /// The variable that holds a bearer token.
 pub(super) const TOKEN: &str = "DIGESTFS_TOKEN";
 
+/// These name the two files that have AWS profiles.
+pub(super) const CONFIG_FILE: &str = "AWS_CONFIG_FILE";
+pub(super) const CREDENTIALS_FILE: &str = "AWS_SHARED_CREDENTIALS_FILE";
+
 /// The environment variables that configure backends. None is empty.
 pub(super) type Environment = BTreeMap<String, String>;
 

@@ -15,6 +15,7 @@ use object_store::{
 };
 use parking_lot::Mutex;
 
+use super::aws_profile;
 use super::backend::{Attempt, Backend, Download, Failure, Head, Key, Receipt, Span, Stat};
 use super::cloud_transport::{Transport, failure, verdict};
 use super::pace::MAX_PAUSE;
@@ -62,11 +63,12 @@ impl<S: ObjectStore + MultipartStore, C> Cloud<S, C> {
 
     /// The path of `key`, once credentials are at hand: a 404 on the way to them is not a miss.
     async fn prepare(&self, key: Key<'_>) -> Attempt<Path> {
-        self.credentials.get_credential().await.map_err(|error| {
-            let cause = failure(error);
-            Failure::Transient(format!(
-                "cannot obtain credentials for this machine's role: {cause}"
-            ))
+        self.credentials.get_credential().await.map_err(|error| match error {
+            object_store::Error::Generic { store: aws_profile::ORIGIN, .. } => failure(error),
+            _ => Failure::Transient(format!(
+                "cannot obtain credentials for this machine's role: {}",
+                failure(error)
+            )),
         })?;
         Path::parse(format!("{}/{}", self.prefix, key.sharded()))
             .map_err(|_| Failure::Unusable("the prefix is malformed; check the address".into()))

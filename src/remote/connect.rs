@@ -2,16 +2,26 @@
 
 use std::sync::Arc;
 
-use super::backend::{Attempt, Backend, Environment, Failure, TOKEN};
+use super::backend::{
+    Attempt, Backend, CONFIG_FILE, CREDENTIALS_FILE, Environment, Failure, TOKEN,
+};
 use super::directory::Directory;
 use super::owner::OtherOwner;
 #[cfg(feature = "network")]
 use super::{azure_settings, http_cache::HttpCache, s3_settings};
 use crate::address::{Address, Location};
+use crate::config::REMOTE_VARIABLE;
+
+/// Variables that replace all the credentials in a process's own.
+pub(crate) type Credentials = Vec<(String, String)>;
 
 /// Whether the variable says who is asking, as opposed to where the remote is or how it is trusted.
 pub(crate) fn is_credential(variable: &str) -> bool {
-    const CREDENTIALS: [&str; 11] = [
+    const CREDENTIALS: [&str; 15] = [
+        "AWS_PROFILE",
+        CONFIG_FILE,
+        CREDENTIALS_FILE,
+        REMOTE_VARIABLE,
         "AWS_ACCESS_KEY_ID",
         "AWS_SECRET_ACCESS_KEY",
         "AWS_SESSION_TOKEN",
@@ -46,20 +56,34 @@ pub(super) struct Connector {
 
 impl Connector {
     /// `owner` is the user whose store names the address.
-    pub fn new(address: Address, instance_credentials: bool, owner: u32) -> Self {
-        let other_owner = OtherOwner::of(owner);
-        let environment = std::env::vars_os()
+    pub fn new(
+        address: Address,
+        instance_credentials: bool,
+        owner: u32,
+        credentials: Option<Credentials>,
+    ) -> Self {
+        let (other_owner, is_replaced) = (OtherOwner::of(owner), credentials.is_some());
+        let own = std::env::vars_os()
             .filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)))
-            .filter(|(name, _)| {
-                name.starts_with("AWS_")
-                    || name.starts_with("AZURE_")
-                    || [TOKEN, "IDENTITY_ENDPOINT"].contains(&&**name)
-            })
+            .filter(|(name, _)| match is_credential(name) {
+                true => !is_replaced,
+                false => {
+                    ["AWS_", "AZURE_", "IDENTITY_ENDPOINT"].iter().any(|it| name.starts_with(it))
+                }
+            });
+        let defaults = [(CONFIG_FILE, ".aws/config"), (CREDENTIALS_FILE, ".aws/credentials")].map(
+            |(name, path)| Some((name.into(), std::env::home_dir()?.join(path).to_str()?.into())),
+        );
+        let environment: Environment = (defaults.into_iter().flatten().chain(own))
+            .chain(credentials.into_iter().flatten().filter(|(name, _)| is_credential(name)))
             .filter(|(name, _)| other_owner.is_none() || OtherOwner::may_see(name))
             .filter(|(_, value)| !value.is_empty())
             .collect();
+        let given =
+            environment.get(REMOTE_VARIABLE).and_then(|it| it.trim().parse::<Address>().ok());
+        let given = given.filter(|given| given.has_credentials() && given.is_same_place(&address));
         let instance_credentials = instance_credentials && other_owner.is_none();
-        Self { address, instance_credentials, environment, other_owner }
+        Self { address: given.unwrap_or(address), instance_credentials, environment, other_owner }
     }
 
     pub fn connect(&self) -> Attempt<Arc<dyn Backend>> {

@@ -4,6 +4,8 @@
 //! retries, and keeps track of outages. No bytes are verified here.
 
 #[cfg(feature = "network")]
+mod aws_profile;
+#[cfg(feature = "network")]
 mod azure_settings;
 mod backend;
 mod body;
@@ -39,7 +41,7 @@ use self::backend::{Attempt, Failure, Receipt};
 pub(crate) use self::backend::{Key, Stat};
 pub use self::body::Body;
 use self::connect::Connector;
-pub(crate) use self::connect::is_credential;
+pub(crate) use self::connect::{Credentials, is_credential};
 use self::pace::Pace;
 pub(crate) use self::retry::BRIEF;
 use self::retry::{Attempts, Effort};
@@ -61,9 +63,10 @@ pub struct Remote {
     connector: Connector,
     /// What stands for this host's store on a route.
     store: u32,
-    link: OnceLock<Attempt<Trusted>>,
+    link: OnceLock<Trusted>,
     pace: Pace,
     outage: Mutex<Option<String>>,
+    has_asked: AtomicBool,
     gives_up_soon: AtomicBool,
     /// Whether it has given up on a remote that was silent.
     has_given_up: AtomicBool,
@@ -72,8 +75,16 @@ pub struct Remote {
 impl Remote {
     /// Does no I/O. A cloud's metadata service is asked only with `instance_credentials`.
     /// `owner` is the user whose store names the address.
-    pub fn new(address: Address, instance_credentials: bool, owner: u32, store: u32) -> Self {
-        Self { store, ..Self::with(Connector::new(address, instance_credentials, owner)) }
+    pub fn new(
+        address: Address,
+        instance_credentials: bool,
+        credentials: Option<Credentials>,
+        (owner, store): (u32, u32),
+    ) -> Self {
+        Self {
+            store,
+            ..Self::with(Connector::new(address, instance_credentials, owner, credentials))
+        }
     }
 
     fn with(connector: Connector) -> Self {
@@ -83,6 +94,7 @@ impl Remote {
             link: OnceLock::new(),
             pace: Pace::new(16),
             outage: Mutex::default(),
+            has_asked: false.into(),
             gives_up_soon: false.into(),
             has_given_up: false.into(),
         }
@@ -200,12 +212,20 @@ impl Remote {
     /// Whether the last request got no proper answer, for a cause other than this process's own
     /// settings or credentials.
     pub fn is_unreachable(&self) -> bool {
-        self.outage().is_some() && self.link.get().is_some_and(Result::is_ok)
+        self.outage().is_some() && self.link.get().is_some()
     }
 
+    /// Whether any request has ended, however it did.
+    pub fn has_asked(&self) -> bool {
+        self.has_asked.load(Relaxed)
+    }
+
+    /// A failure is not kept, since a profile may be mended at any time.
     fn link(&self) -> Attempt<&Trusted> {
-        let link = self.link.get_or_init(|| self.connector.connect().map(Trusted::new));
-        link.as_ref().map_err(Failure::clone)
+        match self.link.get() {
+            Some(link) => Ok(link),
+            None => self.connector.connect().map(|it| self.link.get_or_init(|| Trusted::new(it))),
+        }
     }
 
     fn probe_within(&self, mut attempts: Attempts) -> Attempt<()> {
@@ -250,12 +270,12 @@ impl Remote {
                     return Ok(value);
                 }
                 Err(failure @ Failure::Transient(_))
-                    if self.gives_up_soon.load(Relaxed)
+                    if (policy.gives_up_soon || self.gives_up_soon.load(Relaxed))
                         && attempts.has_met_silence()
                         && self.pace.last_success() < Some(began) =>
                 {
                     self.record(Some(&failure));
-                    self.has_given_up.store(true, Relaxed);
+                    self.has_given_up.store(self.gives_up_soon.load(Relaxed), Relaxed);
                     return Err(refuse(failure));
                 }
                 Err(failure) if attempts.back_off(&failure, &self.pace) => {
@@ -282,6 +302,7 @@ impl Remote {
             None | Some(Failure::Throttled(..) | Failure::Denied(_) | Failure::Refused(_)) => None,
             Some(Failure::Local(_)) => return,
         };
+        self.has_asked.store(true, Relaxed);
     }
 
     fn explain(&self, failure: Failure) -> Error {

@@ -1,10 +1,13 @@
-//! The settings of an S3 client, from the `AWS_*` variables and the remote's URL.
+//! The settings of an S3 client, from the remote's URL, the `AWS_*` variables and a profile.
+
+use std::sync::Arc;
 
 use object_store::ClientOptions;
 use object_store::aws::{AmazonS3, AmazonS3Builder, AmazonS3ConfigKey as Setting, AwsCredential};
 use reqwest::header::{HeaderName, HeaderValue};
 
-use super::backend::{Attempt, Failure};
+use super::aws_profile::{Profile, Provider};
+use super::backend::{Attempt, Environment, Failure};
 use super::cloud::{Cloud, no_retries};
 use super::cloud_transport::{Cures, Transport, fits_header, is_endpoint, is_on, malformed};
 use super::connect::Connector;
@@ -13,7 +16,7 @@ use crate::address::{Bucket, Login};
 const CURES: Cures = Cures {
     access: "check the credentials and this machine's clock, and allow s3:GetObject, s3:PutObject \
         and s3:ListBucket (without the last, S3 answers 403 for a missing key)",
-    credentials: "correct or renew the AWS_* credentials",
+    credentials: "correct or renew the AWS_* credentials, or those of the profile",
     place: "check AWS_REGION and AWS_ENDPOINT_URL",
 };
 const ROLE_TOKEN: &str = "AWS_CONTAINER_AUTHORIZATION_TOKEN";
@@ -22,7 +25,9 @@ pub(super) fn connect(
     bucket: &Bucket,
     from: &Connector,
 ) -> Attempt<Cloud<AmazonS3, AwsCredential>> {
-    let (mut builder, mut role_token) = (read(from)?, None);
+    let (profile, mut environment) = (Profile::of(&from.environment), from.environment.clone());
+    let has_credentials = profile.fill_in(&mut environment);
+    let (mut builder, mut role_token) = (read(from, &environment, profile, has_credentials)?, None);
     if let Some(place) = builder.get_config_value(&Setting::ContainerCredentialsFullUri)
         && builder.get_config_value(&Setting::ContainerAuthorizationTokenFile).is_none()
     {
@@ -33,7 +38,7 @@ pub(super) fn connect(
         // Without a file, the client would turn to the machine's metadata service instead.
         builder = builder.with_config(Setting::ContainerAuthorizationTokenFile, "/dev/null");
     }
-    let transport = Transport::new(&from.environment, CURES, role_token);
+    let transport = Transport::new(&environment, CURES, role_token);
     let builder = builder.with_bucket_name(&bucket.name).with_retry(no_retries());
     let builder = builder.with_http_connector(transport.clone());
     let build =
@@ -53,10 +58,15 @@ pub(super) fn connect(
 
 /// Checks the settings as well, because the client panics on one that does not fit in a request,
 /// and asks the metadata service whenever it finds no credentials.
-fn read(from: &Connector) -> Attempt<AmazonS3Builder> {
+fn read(
+    from: &Connector,
+    environment: &Environment,
+    profile: Profile,
+    has_credentials: Attempt<bool>,
+) -> Attempt<AmazonS3Builder> {
     let login = from.address.login.as_ref();
     let mut builder = AmazonS3Builder::new();
-    for (name, value) in &from.environment {
+    for (name, value) in environment {
         let Ok(setting) = name.to_ascii_lowercase().parse() else { continue };
         let value = value.trim();
         let fits = match setting {
@@ -94,10 +104,14 @@ fn read(from: &Connector) -> Attempt<AmazonS3Builder> {
         (false, false) if is_on(builder.get_config_value(&Setting::SkipSignature)) => {
             Ok(builder.with_access_key_id("none").with_secret_access_key("none"))
         }
+        (false, false) if (profile.is_named || !web_identity) && has_credentials? => {
+            Ok(builder.with_credentials(Arc::new(Provider::new(profile))))
+        }
         (false, false) if web_identity || from.instance_credentials => Ok(builder),
         _ => Err(Failure::Unusable(
             "no credentials for S3; set both AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or \
-             neither and use this machine's role with `digestfs config instance-credentials true`; for a public bucket, set AWS_SKIP_SIGNATURE=true"
+             AWS_PROFILE, or use this machine's role with `digestfs config instance-credentials true`; \
+             for a public bucket, set AWS_SKIP_SIGNATURE=true"
                 .into(),
         )),
     }

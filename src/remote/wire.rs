@@ -55,24 +55,35 @@ impl Route {
         // This fails only if the process already has a provider, which serves as well.
         #[allow(deprecated, reason = "ring has no post-quantum key exchange, but is easy to build")]
         let _ = rustls::crypto::ring::default_provider().install_default();
-        let mut builder = Client::builder()
-            .user_agent(concat!("digestfs/", env!("CARGO_PKG_VERSION")))
-            .redirect(reqwest::redirect::Policy::none())
-            .retry(reqwest::retry::never())
-            // Transfers side by side would share one connection's window, and an upload ends by its length alone.
-            .http1_only()
-            .connect_timeout(STALL);
-        if !self.tls {
-            builder = builder.tls_certs_only([]);
-        } else if let Some(path) = ca_bundle {
-            builder = builder.tls_certs_merge(read_certificates(path)?);
-        }
-        if self.direct {
-            builder = builder.no_proxy();
-        }
-        builder.build().map_err(|error| {
+        let more =
+            ca_bundle.filter(|_| self.tls).map(read_certificates).transpose()?.unwrap_or_default();
+        let builder = || {
+            let builder = Client::builder()
+                .user_agent(concat!("digestfs/", env!("CARGO_PKG_VERSION")))
+                .redirect(reqwest::redirect::Policy::none())
+                .retry(reqwest::retry::never())
+                // Transfers side by side would share one connection's window, and an upload ends by its length alone.
+                .http1_only()
+                .connect_timeout(STALL);
+            if self.direct { builder.no_proxy() } else { builder }
+        };
+        // A job's image may have no roots at all. Whoever names some wants no others.
+        let built_in = |error| {
+            let roots = webpki_root_certs::TLS_SERVER_ROOT_CERTS.iter();
+            match ["SSL_CERT_FILE", "SSL_CERT_DIR"].map(std::env::var_os) {
+                [None, None] => {
+                    builder().tls_certs_only(roots.flat_map(|it| Certificate::from_der(it))).build()
+                }
+                _ => Err(error),
+            }
+        };
+        let built = match self.tls {
+            true => builder().tls_certs_merge(more).build().or_else(built_in),
+            false => builder().tls_certs_only([]).build(),
+        };
+        built.map_err(|error| {
             Failure::Unusable(format!(
-                "cannot set up TLS: {}; install CA certificates or set SSL_CERT_FILE",
+                "cannot set up TLS: {}; check SSL_CERT_FILE and SSL_CERT_DIR",
                 root_cause(error)
             ))
         })

@@ -18,6 +18,7 @@ mod tls;
 mod writing;
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use http::header::CONNECTION;
 use http::request::Parts as Head;
@@ -27,7 +28,7 @@ use hyper::body::{Body, Incoming};
 pub(crate) use listener::{Listener, Serving};
 use reply::Refusal;
 pub(crate) use reply::{Reply, line, reply};
-use target::Target;
+use target::{Item, Target};
 pub(crate) use tls::Tls;
 
 use crate::cache::{Cache, Caller, Invocation, Invocations, Principal, Writer};
@@ -35,13 +36,14 @@ use crate::error::{Context, Result};
 use crate::names::Scope;
 use crate::policy::Policy;
 use crate::route::Route;
-use crate::store::Role;
+use crate::store::{KeyUse, Role, Traffic};
 use crate::wait::Allowance;
 
 #[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 pub(crate) struct Options {
     pub read_only: bool,
     pub no_auth: bool,
+    pub logs_requests: bool,
     /// That of clients who need no token, and show none.
     pub scope: Scope,
     pub tls: Option<Tls>,
@@ -54,6 +56,25 @@ struct Server {
 }
 
 impl Server {
+    /// What writes a request's line in the log, given its outcome, if requests are logged.
+    fn begin_log(&self, head: &Head) -> Option<impl FnOnce(&dyn std::fmt::Debug) + use<>> {
+        self.options.logs_requests.then(|| {
+            let rights = access::token(head).and_then(|token| self.cache.store.rights_of(&token));
+            let who =
+                rights.map(|it| format!(", scope {:?}, job {:?}", it.scope.to_string(), it.job));
+            // A query and the address may have a secret.
+            let (request, began) =
+                (format!("{} {:.1200?}", head.method, head.uri.path()), Instant::now());
+            move |outcome: &dyn std::fmt::Debug| {
+                log::info!(
+                    "{request}: {outcome:?} in {:.1?}{}",
+                    began.elapsed(),
+                    who.unwrap_or_default()
+                );
+            }
+        })
+    }
+
     fn check_may_write(&self, principal: &Principal) -> Result<(), Refusal> {
         if principal.rights.role == Role::Reader || self.options.read_only {
             return Err(Refusal::new(
@@ -82,10 +103,11 @@ pub(crate) fn serve(listener: Listener, cache: Cache, options: Options) -> Resul
                 }
                 let has_body = !body.is_end_stream() && head.version < Version::HTTP_2;
                 let is_read = !matches!(head.method.as_str(), "GET" | "HEAD" | "DELETE");
-                let answered = answer(&server, head, body).await;
+                let (log, answered) = (server.begin_log(&head), answer(&server, head, body).await);
                 // A body that is left unread ends the connection, and a client must not send on it again.
                 let is_last = has_body && (answered.is_err() || !is_read);
                 let mut reply = answered.unwrap_or_else(Refusal::into_reply);
+                log.into_iter().for_each(|log| log(&reply.status()));
                 reply
                     .headers_mut()
                     .extend(is_last.then_some((CONNECTION, HeaderValue::from_static("close"))));
@@ -152,6 +174,24 @@ impl Visit {
     fn policy(&self) -> Policy {
         let route = self.route.unwrap_or(Route::NONE);
         if route.has_ended() { Policy::LOCAL } else { Policy::MOUNT }.along(route)
+    }
+
+    /// A tool hits or misses by key. The blobs that it then asks for add only their bytes.
+    fn count(&self, item: &Item, traffic: Traffic) {
+        let (store, space) = (&self.cache.store, item.space(self.route.is_some()));
+        let log = |key: &dyn std::fmt::Display| {
+            store.log_traffic(traffic, KeyUse::new(space, key, self.principal.actor()));
+        };
+        match (item, traffic) {
+            (Item::Key(key, _), _) => log(&key.path()),
+            _ if self.route.is_some() => store.count_traffic(space, traffic),
+            (Item::Action(hash), _) => log(hash),
+            (Item::Object(_), Traffic::Hit(size)) => {
+                store.count_traffic(space, Traffic::Read(size))
+            }
+            (Item::Object(_), Traffic::Miss) => {}
+            (Item::Object(_), _) => store.count_traffic(space, traffic),
+        }
     }
 
     /// Whether the request has been here before.

@@ -33,9 +33,10 @@ impl Visit {
             found => found?,
         };
         if is_get {
-            let traffic =
-                found.as_ref().map_or(Traffic::Miss, |(content, _)| Traffic::Hit(content.size()));
-            self.cache.store.count_traffic(item.space(self.route.is_some()), traffic);
+            self.count(
+                &item,
+                found.as_ref().map_or(Traffic::Miss, |(content, _)| Traffic::Hit(content.size())),
+            );
             found.is_none().then(|| self.cache.count_miss());
         }
         Ok(found)

@@ -159,7 +159,7 @@ impl Visit {
                     NameKind::Action.at(hash).within(&principal.scope),
                 );
                 let write = NameWrite {
-                    job: principal.rights.job.clone(),
+                    job: principal.job(),
                     stamp,
                     ..NameWrite::new(key, result.blob.digest.into())
                 };
@@ -174,7 +174,7 @@ impl Visit {
                 return cache.set_key(principal, key, note, body.blob);
             }
         }
-        cache.store.count_traffic(item.space(self.route.is_some()), Traffic::Write(size));
+        self.count(item, Traffic::Write(size));
         Ok(())
     }
 

@@ -22,6 +22,13 @@ pub(crate) enum Counter {
     RemoteErrors,
     WorkerCrashes,
     Removed(Cause),
+    /// Restores that took a fallback.
+    Fallbacks,
+    /// Files of mounted trees that were read, and those that had to be fetched for that.
+    TreeReads,
+    TreeFetches,
+    /// Moves when `status` wants each daemon to have asked the remote.
+    ProbesWanted,
     /// Shards that eviction has sampled, which tells whose turn is next.
     SampledShards,
     /// Bytes in the log: added to by each event, and measured anew when segments are dropped.
@@ -48,6 +55,10 @@ impl Counter {
             Self::DownloadedHits => 14,
             Self::WorkerCrashes => 15,
             Self::Removed(cause) => 16 + cause as usize,
+            Self::Fallbacks => 20,
+            Self::TreeReads => 21,
+            Self::TreeFetches => 22,
+            Self::ProbesWanted => 23,
         }
     }
 }

@@ -20,6 +20,7 @@ use super::EVENTS;
 use crate::clock;
 use crate::digest::Digest;
 use crate::error::{Context, Result};
+use crate::id::Id;
 
 const SEGMENTS_KEPT: u64 = 4;
 const SHORTEST_SEGMENT: u64 = 64 << 10;
@@ -51,6 +52,48 @@ impl Cause {
             Self::MaxAge => "max-age",
             Self::Request => "request",
         }
+    }
+}
+
+/// On whose behalf a name is used, as far as they say.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(crate) struct Actor {
+    pub scope: String,
+    pub job: Option<String>,
+    /// Absent for root and the store's owner.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub uid: Option<u32>,
+}
+
+/// A user who says nothing of a job.
+impl From<Option<u32>> for Actor {
+    fn from(uid: Option<u32>) -> Self {
+        Self { scope: "/".into(), job: None, uid }
+    }
+}
+
+/// A hit, a miss or a write of a save's or a tool's key.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct KeyUse {
+    pub space: String,
+    /// Absent if the event stands for `count` uses, which came too fast for an event each.
+    pub key: Option<String>,
+    pub count: u64,
+    pub size: u64,
+    /// The key of the save that was taken in its place.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub fallback: Option<String>,
+    /// Why it missed, or that it is private.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub note: Option<String>,
+    #[serde(flatten)]
+    pub actor: Actor,
+}
+
+impl KeyUse {
+    pub fn new(space: &str, key: impl ToString, actor: Actor) -> Self {
+        let (space, key) = (space.into(), Some(key.to_string()));
+        Self { space, key, count: 1, size: 0, fallback: None, note: None, actor }
     }
 }
 
@@ -94,28 +137,57 @@ pub(crate) enum EventKind {
         size: u64,
         cause: Cause,
     },
+    Hit(KeyUse),
+    Miss(KeyUse),
+    Saved(KeyUse),
+    /// A ref or a pin has another target, or none. `host` is where that was written, if that is another.
+    Moved {
+        kind: String,
+        name: String,
+        target: Option<Id>,
+        host: Option<String>,
+        #[serde(flatten)]
+        actor: Actor,
+    },
 }
 
 impl EventKind {
     /// Who did it, if the event tells.
     pub fn uid(&self) -> Option<u32> {
-        if let Self::Published { uid, .. } | Self::Rejected { uid, .. } = self {
-            *uid
+        match self {
+            Self::Published { uid, .. } | Self::Rejected { uid, .. } => *uid,
+            _ => self.actor()?.uid,
+        }
+    }
+
+    pub fn actor(&self) -> Option<&Actor> {
+        match self {
+            Self::Moved { actor, .. } => Some(actor),
+            _ => self.key_use().map(|used| &used.actor),
+        }
+    }
+
+    pub fn key_use(&self) -> Option<&KeyUse> {
+        if let Self::Hit(used) | Self::Miss(used) | Self::Saved(used) = self {
+            Some(used)
         } else {
             None
         }
     }
 
     /// The object or name that it is about.
-    pub fn digest(&self) -> Digest {
-        let (Self::Published { digest, .. }
-        | Self::Rejected { expected: digest, .. }
-        | Self::Fetched { digest, .. }
-        | Self::Uploaded { digest, .. }
-        | Self::UploadFailed { digest, .. }
-        | Self::Quarantined { digest, .. }
-        | Self::Removed { digest, .. }) = self;
-        *digest
+    pub fn digest(&self) -> Option<Digest> {
+        match self {
+            Self::Published { digest, .. }
+            | Self::Rejected { expected: digest, .. }
+            | Self::Fetched { digest, .. }
+            | Self::Uploaded { digest, .. }
+            | Self::UploadFailed { digest, .. }
+            | Self::Quarantined { digest, .. }
+            | Self::Removed { digest, .. } => Some(*digest),
+            Self::Moved { target, .. } => target.map(|id| id.digest()),
+            Self::Hit(_) | Self::Miss(_) | Self::Saved(_) => None,
+        }
     }
 }
 
@@ -139,24 +211,28 @@ fn segment_bytes(events: &Dir, number: u64) -> Result<u64> {
 impl Store {
     /// Counts and logs `what`. A log that cannot be written fails nothing else.
     pub fn log_event(&self, what: EventKind) {
-        let (counter, bytes) = match what {
+        let count = |counter| self.count(counter, 1);
+        match what {
             EventKind::Published { size, .. } => {
-                (Counter::Published, Some((Counter::PublishedBytes, size)))
+                count(Counter::Published);
+                self.count(Counter::PublishedBytes, size);
             }
             EventKind::Fetched { size, .. } => {
-                (Counter::Fetched, Some((Counter::FetchedBytes, size)))
+                count(Counter::Fetched);
+                self.count(Counter::FetchedBytes, size);
             }
-            EventKind::Rejected { .. } => (Counter::Rejected, None),
-            EventKind::Uploaded { .. } => (Counter::Uploaded, None),
-            EventKind::UploadFailed { .. } => (Counter::UploadsFailed, None),
-            EventKind::Quarantined { .. } => (Counter::Quarantined, None),
-            EventKind::Removed { cause, .. } => (Counter::Removed(cause), None),
-        };
-        self.count(counter, 1);
-        bytes.inspect(|&(counter, size)| self.count(counter, size));
+            EventKind::Rejected { .. } => count(Counter::Rejected),
+            EventKind::Uploaded { .. } => count(Counter::Uploaded),
+            EventKind::UploadFailed { .. } => count(Counter::UploadsFailed),
+            EventKind::Quarantined { .. } => count(Counter::Quarantined),
+            EventKind::Removed { cause, .. } => count(Counter::Removed(cause)),
+            _ => {}
+        }
+        // On a full or read-only disk, every read of a key would complain.
+        let level = if what.key_use().is_some() { log::Level::Debug } else { log::Level::Warn };
         let event = Event { time: clock::format(clock::now()), pid: self.pid(), what };
         if let Err(error) = self.append_event(&event) {
-            log::warn!("an event is lost: {error}");
+            log::log!(level, "an event is lost: {error}");
         }
     }
 

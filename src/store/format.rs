@@ -6,7 +6,12 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::Path;
 
+use rustix::fs::{OFlags, RenameFlags, renameat_with};
+use rustix::io::Errno;
+
 use super::dir::Dir;
+use super::settings;
+use crate::config;
 use crate::error::{Context, Result, err};
 
 /// Programs of one format work together. So it covers `run/state`, the locks, and all that a mount's processes and
@@ -19,7 +24,8 @@ const TAG: &str = "CACHEDIR.TAG";
 const TAG_TEXT: &str = "Signature: 8a477f597d28d172789f06886806bc55
 # This is a digestfs store. Backup tools skip it for as long as this file is here.
 ";
-/// How the name of either file starts while it is being written.
+/// How the name of each of these files starts while it is being written. A file of just this name marks settings that
+/// belong to a store which is being made.
 const UNFINISHED: &str = ".format.";
 
 /// What to do about a directory that is not a store yet.
@@ -37,9 +43,12 @@ pub(super) fn open_root(path: &Path, if_absent: IfAbsent) -> Result<Dir> {
         )
         .with_errno(libc::ENOENT)
     };
+    let settings = || config::text_of(&config::from_variables()?);
     let root = match Dir::open_root(path) {
         Err(cause) if cause.kind() == io::ErrorKind::NotFound => match if_absent {
-            IfAbsent::Create => make_root(path).cannot(|| format!("create the store {path:?}"))?,
+            // A typo in a variable leaves no directory behind.
+            IfAbsent::Create => settings()
+                .and_then(|_| make_root(path).cannot(|| format!("create the store {path:?}")))?,
             IfAbsent::Fail => return Err(absent()),
         },
         Err(cause) if cause.kind() == io::ErrorKind::PermissionDenied => {
@@ -56,7 +65,10 @@ pub(super) fn open_root(path: &Path, if_absent: IfAbsent) -> Result<Dir> {
     }
     for name in root.names()? {
         let name = name?;
-        if name == "lost+found" || name.as_bytes().starts_with(UNFINISHED.as_bytes()) {
+        if name == "lost+found"
+            || name.as_bytes().starts_with(UNFINISHED.as_bytes())
+            || name == settings::FILE && root.stat(UNFINISHED)?.is_some()
+        {
             continue;
         }
         // Another process may have made the store since the first look.
@@ -74,7 +86,11 @@ pub(super) fn open_root(path: &Path, if_absent: IfAbsent) -> Result<Dir> {
             Invalid,
             "{path:?} is a mount point, and its mount is down; mount it again, or to make a store here, remove the directory first"
         )),
-        IfAbsent::Create => write_format(&root).map(|()| root),
+        IfAbsent::Create => {
+            write_settings(&root, &settings()?)?;
+            write_format(&root)?;
+            root.remove(UNFINISHED).map(|()| root)
+        }
         IfAbsent::Fail => Err(absent()),
     }
 }
@@ -123,6 +139,20 @@ pub(super) fn set_version(root: &Dir, version: u64) -> Result<()> {
 
 fn write(root: &Dir, name: &str, text: &str) -> Result<()> {
     root.write_to(&format!("{UNFINISHED}{:x}", fastrand::u64(..)), text.as_bytes(), root, name)
+}
+
+/// Before `format`, so that no process finds the store without them. Of several makers, the first has its way.
+fn write_settings(root: &Dir, text: &str) -> Result<()> {
+    if text.is_empty() {
+        return Ok(());
+    }
+    let whole = format!("{UNFINISHED}{:x}", fastrand::u64(..));
+    root.open_writable(UNFINISHED, OFlags::CREATE)?;
+    write(root, &whole, text)?;
+    match renameat_with(root, &*whole, root, settings::FILE, RenameFlags::NOREPLACE) {
+        Err(Errno::EXIST) => root.remove(whole),
+        renamed => renamed.cannot(|| format!("write the settings of {:?}", root.path())),
+    }
 }
 
 fn write_format(root: &Dir) -> Result<()> {

@@ -52,7 +52,7 @@ pub(crate) use areas::Area;
 pub(crate) use batch::{Batch, BatchRecord};
 pub(crate) use counters::Counter;
 pub(crate) use dir::{Dir, FileId, MOUNT_POINT_MARK, Meta};
-pub(crate) use events::{Cause, Event, EventCursor, EventKind, EventReader};
+pub(crate) use events::{Actor, Cause, Event, EventCursor, EventKind, EventReader, KeyUse};
 pub(crate) use format::{FORMAT, IfAbsent, OTHER_FORMAT};
 pub(crate) use limits::{BLOCK, Space};
 pub(crate) use locks::{Domain, Hold, HoldCursor, LOCK_TIMEOUT, Lock, LockKey, Opener, Process};
@@ -64,7 +64,7 @@ pub(crate) use publish::Origin;
 pub(crate) use remote_state::RemoteItem;
 pub(crate) use removals::RemovalCursor;
 pub(crate) use remove::{Look, Protector, Removal};
-pub(crate) use session::{Loan, MountInfo, Seat, ServerInfo};
+pub(crate) use session::{Loan, MountInfo, RemoteView, Seat, ServerInfo};
 pub(crate) use spaces::{SpaceCounts, Traffic};
 pub(crate) use staged::{Staged, StagedRecord};
 pub(crate) use temp_roots::{TempRoot, TempRootReader};
@@ -103,6 +103,7 @@ pub(crate) struct Store {
     settings: settings::Settings,
     tokens: tokens::KnownTokens,
     uses: uses::RecentUses,
+    tally: spaces::SharedTally,
     verified: verified::Verified,
     /// The segment of the event log that this process last wrote to.
     segment: Mutex<Option<(u64, File)>>,
@@ -145,6 +146,7 @@ impl Store {
             settings: Default::default(),
             tokens: Default::default(),
             uses: Default::default(),
+            tally: Default::default(),
             verified: Default::default(),
             segment: Mutex::default(),
         };

@@ -43,7 +43,7 @@ impl From<KernelMount> for MountInfo {
             read_only: true,
             tree,
             log: None,
-            remote_outage: None,
+            remote: Default::default(),
         }
     }
 }

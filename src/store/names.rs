@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::shared::{Word, word_for};
 use super::uses::USE_WINDOW;
-use super::{Area, RemoteItem, Staged, Store, Upload};
+use super::{Actor, Area, EventKind, RemoteItem, Staged, Store, Upload};
 use crate::clock;
 use crate::digest::Digest;
 use crate::error::{Context, Result};
@@ -180,6 +180,10 @@ impl Record {
         clock::has_passed(self.expires)
     }
 
+    fn live_target(&self) -> Option<Id> {
+        (!self.is_removed && !self.is_expired()).then_some(self.target)
+    }
+
     /// The record of a prefix or an index for this save. Those go up with their save, so they are never queued.
     pub fn derived(&self, key: &NameKey) -> Self {
         let Self { target, written, is_private, .. } = *self;
@@ -307,19 +311,20 @@ impl Store {
     }
 
     /// Does to the name what `decide` says, given its record. If the name changes or expires before that is done, `decide`
-    /// is asked again, so it may take long. It keeps the upload queue in step, where `user` then waits. A local change is
+    /// is asked again, so it may take long. It keeps the upload queue in step, where the actor then waits. A local change is
     /// durable on return. False for [`Update::Keep`].
     pub fn update_name(
         self: &Arc<Self>,
         key: &NameKey,
-        user: Option<u32>,
+        actor: impl Into<Actor>,
         mut decide: impl FnMut(Option<Record>) -> Result<Update>,
     ) -> Result<bool> {
-        let (area, mut staged) = (Area::from(key), None::<(Record, Staged)>);
-        let (update, mut edit) = loop {
+        let (area, actor, mut staged) = (Area::from(key), actor.into(), None::<(Record, Staged)>);
+        let (before, update, mut edit) = loop {
             let (version, current) = (self.name_version(key), self.read_name(key)?);
             // Expiry changes no version, and others may see the name absent from then on.
             let expires = current.as_ref().filter(|it| !it.is_expired()).and_then(|it| it.expires);
+            let before = current.as_ref().and_then(Record::live_target);
             let update = decide(current)?;
             match &update {
                 Update::Keep => return Ok(false),
@@ -332,7 +337,7 @@ impl Store {
             }
             let edit = self.edit(area)?;
             if self.name_version(key) == version && !clock::has_passed(expires) {
-                break (update, edit);
+                break (before, update, edit);
             }
         };
 
@@ -341,7 +346,7 @@ impl Store {
         let is_private = matches!(&update, Update::Set(record) if record.is_private);
         let queues = is_replicated && !is_private && self.config().uploads();
         match update {
-            Update::Set(_) if queues && is_local_write => self.queue_name(key, user)?,
+            Update::Set(_) if queues && is_local_write => self.queue_name(key, actor.uid)?,
             Update::Remove if is_replicated => self.note_absence(RemoteItem::Name(key.hash)),
             Update::Discard(reason) if is_replicated && self.is_queued(key.into())? => {
                 self.report_lost(key.into(), true, reason);
@@ -358,6 +363,12 @@ impl Store {
         };
         self.version_word(key).add(1);
         swapped?;
+        let record = if let Update::Set(record) = &update { Some(record) } else { None };
+        if matches!(key.kind, NameKind::Ref | NameKind::Pin)
+            && before != record.and_then(Record::live_target)
+        {
+            self.log_move(key, record, actor);
+        }
         if is_replicated && !(queues && is_local_write) {
             self.dequeue(Upload::from(key))?;
         }
@@ -366,6 +377,19 @@ impl Store {
             self.sync_areas(&queues.then_some(Area::Uploads).into_iter().chain([area]).collect())?;
         }
         Ok(true)
+    }
+
+    fn log_move(&self, key: &NameKey, record: Option<&Record>, actor: Actor) {
+        let name = record.map_or_else(|| key.name(), |record| record.name(key).name());
+        let foreign = record.filter(|record| record.owner.is_none());
+        let text = |text: &String| Some(text.clone()).filter(|text| !text.is_empty());
+        self.log_event(EventKind::Moved {
+            kind: key.kind.noun().into(),
+            name: name.to_string_lossy().into(),
+            target: record.and_then(Record::live_target),
+            host: foreign.and_then(|record| text(&record.host)),
+            actor: Actor { job: foreign.map_or(actor.job, |record| text(&record.job)), ..actor },
+        });
     }
 }
 

@@ -10,7 +10,7 @@ use super::{Domain, Lock, LockKey};
 use crate::config::{self, Config};
 use crate::error::{Error, Result, err};
 
-const FILE: &str = "config.toml";
+pub(super) const FILE: &str = "config.toml";
 const MAX_LEN: u64 = 1 << 20;
 const REREAD_AFTER: Duration = Duration::from_millis(500);
 

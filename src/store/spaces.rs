@@ -1,11 +1,13 @@
-//! Hits, misses and bytes for each space of keys, in a table that no client can grow.
+//! Hits, misses and bytes for each space of keys, in a table that no client can grow, and their events.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use super::Store;
 use super::shared::{SpaceRow, Word};
+use super::{Actor, EventKind, KeyUse, Store};
+use crate::clock;
 use crate::digest::Digest;
 use crate::names::Space;
 
@@ -13,15 +15,41 @@ use crate::names::Space;
 const BUILT_IN: [&str; 10] =
     ["other", "bazel", "ccache", "go", "gradle", "hosts", "nx", "saves", "sccache", "turbo"];
 
+/// Tools' uses beyond so many in a second are summed up, or the log would slow them down.
+const MAX_LOGGED: u32 = 1000;
+
 /// Something that happened in a space, with its bytes.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) enum Traffic {
     Hit(u64),
     Miss,
     Write(u64),
+    /// Of an output that belongs to a hit.
+    Read(u64),
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+impl Traffic {
+    fn event(self, used: KeyUse) -> EventKind {
+        match self {
+            Self::Hit(_) | Self::Read(_) => EventKind::Hit(used),
+            Self::Miss => EventKind::Miss(used),
+            Self::Write(_) => EventKind::Saved(used),
+        }
+    }
+}
+
+/// This process's uses of tools' keys in one second.
+#[derive(Default)]
+pub(super) struct Tally {
+    second: u64,
+    logged: u32,
+    /// The rest, with their number and their bytes.
+    summed: HashMap<(Traffic, String, Actor), (u64, u64)>,
+}
+
+pub(super) type SharedTally = Mutex<Tally>;
+
+#[derive(Debug, Default, Serialize, Deserialize)]
 pub(crate) struct SpaceCounts {
     pub hits: u64,
     pub misses: u64,
@@ -31,12 +59,46 @@ pub(crate) struct SpaceCounts {
 }
 
 impl Store {
+    /// Counts the use of a key, and logs it.
+    pub fn log_traffic(&self, traffic: Traffic, used: KeyUse) {
+        self.count_traffic(&used.space, traffic);
+        let (kind, size) = match traffic {
+            Traffic::Hit(size) | Traffic::Read(size) => (Traffic::Hit(0), size),
+            Traffic::Miss => (Traffic::Miss, 0),
+            Traffic::Write(size) => (Traffic::Write(0), size),
+        };
+        let (second, mut tally) = (clock::millis() / 1000, self.tally.lock());
+        if tally.second != second {
+            (tally.second, tally.logged) = (second, 0);
+        }
+        if tally.logged >= MAX_LOGGED && used.space != Space::SAVES {
+            let sums = tally.summed.entry((kind, used.space, used.actor)).or_default();
+            return *sums = (sums.0 + 1, sums.1.saturating_add(size));
+        }
+        tally.logged += 1;
+        drop(tally);
+        self.log_event(kind.event(KeyUse { size, ..used }));
+    }
+
+    pub(super) fn flush_traffic(&self) {
+        let summed = std::mem::take(&mut self.tally.lock().summed);
+        for ((kind, space, actor), (count, size)) in summed {
+            self.log_event(kind.event(KeyUse {
+                key: None,
+                count,
+                size,
+                ..KeyUse::new(&space, "", actor)
+            }));
+        }
+    }
+
     pub fn count_traffic(&self, space: &str, traffic: Traffic) {
         let is_in_use = !matches!(traffic, Traffic::Miss);
         let [hits, misses, hit_bytes, writes, written_bytes] =
             &self.space_row(space, is_in_use).counters;
         match traffic {
             Traffic::Hit(bytes) => drop((hits.add(1), hit_bytes.add(bytes))),
+            Traffic::Read(bytes) => drop(hit_bytes.add(bytes)),
             Traffic::Miss => drop(misses.add(1)),
             Traffic::Write(bytes) => drop((writes.add(1), written_bytes.add(bytes))),
         }

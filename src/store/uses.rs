@@ -43,6 +43,7 @@ impl Store {
 
     /// Writes the uses that were put off.
     pub fn flush_uses(&self) {
+        self.flush_traffic();
         for stripe in &self.uses {
             let recent = std::mem::take(&mut *stripe.lock());
             for (digest, Use { written, latest }) in recent {

@@ -99,8 +99,8 @@ impl Cache {
             .store
             .mounts()?
             .iter()
-            .any(|mount| !mount.read_only && mount.remote_outage.is_none())
-            || self.store.servers()?.iter().any(|server| !server.read_only))
+            .any(|mount| !mount.read_only && mount.remote.error.is_none())
+            || self.store.servers()?.iter().any(|it| !it.read_only && it.remote.error.is_none()))
     }
 
     /// Returns once the remote has these. Each is judged by itself, since any process may have sent it or given it up.
@@ -178,8 +178,9 @@ impl Cache {
             0 => Ok(()),
             failed => Err(err!(
                 Refused,
-                "{failed} of the uploads were refused, or evicted before their turn; `digestfs events` \
-                 names them, and publishing them again queues them again"
+                "the queue has lost {}, refused or evicted too early; `digestfs events` names each, and \
+                 publishing one again queues it again",
+                crate::units::count(failed, "upload")
             )),
         }
     }

@@ -315,11 +315,27 @@ fn system() -> Vec<String> {
     let release = fs::read_to_string("/etc/os-release").unwrap_or_default();
     let names =
         release.lines().filter(|line| line.starts_with("ID=") || line.starts_with("VERSION_ID="));
+    names.map(String::from).chain([c_library()]).collect()
+}
+
+/// That of the image, which a static build does not run on.
+fn c_library() -> String {
     #[cfg(target_env = "gnu")]
-    // SAFETY: glibc returns a static string that ends in a NUL.
-    let library =
-        unsafe { std::ffi::CStr::from_ptr(libc::gnu_get_libc_version()) }.to_string_lossy();
-    #[cfg(not(target_env = "gnu"))]
-    let library = "musl";
-    names.map(String::from).chain([library.into()]).collect()
+    // SAFETY: neither call takes a pointer, and glibc returns a static string that ends in a NUL.
+    unsafe {
+        if libc::getauxval(libc::AT_BASE) != 0 {
+            return std::ffi::CStr::from_ptr(libc::gnu_get_libc_version()).to_string_lossy().into();
+        }
+    }
+    let asked = std::process::Command::new("getconf").arg("GNU_LIBC_VERSION").output();
+    let printed = asked.map(|output| output.stdout).unwrap_or_default();
+    if let Some(version) = String::from_utf8_lossy(&printed).trim().strip_prefix("glibc ") {
+        return version.into();
+    }
+    // musl's loader is all of musl.
+    let files = ["/lib", "/lib64"].into_iter().flat_map(fs::read_dir).flatten().flatten();
+    let loaders = files.filter(|file| file.file_name().as_bytes().starts_with(b"ld-"));
+    let hashes =
+        loaders.flat_map(|file| fs::read(file.path())).map(|it| Digest::of(it).to_string());
+    BTreeSet::from_iter(hashes).into_iter().collect()
 }

@@ -96,12 +96,9 @@ impl Visit {
                 (compressor == ZSTD).then(|| zstd::bulk::Compressor::new(1).ok()).flatten();
             let answer = |(digest, blob): (api::Digest, Result<Blob, Status>)| {
                 let read = blob.and_then(|blob| {
-                    let bytes = found.next().flatten();
-                    visit.cache.store.count_traffic(
-                        BAZEL,
-                        if bytes.is_some() { Traffic::Hit(blob.size) } else { Traffic::Miss },
-                    );
-                    bytes.ok_or_else(missing)
+                    let bytes = found.next().flatten().ok_or_else(missing)?;
+                    visit.cache.store.count_traffic(BAZEL, Traffic::Read(blob.size));
+                    Ok(bytes)
                 });
                 let (status, plain) = (status_of(&read), read.unwrap_or_default());
                 let packed = zstd

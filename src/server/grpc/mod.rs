@@ -36,7 +36,10 @@ pub(super) fn is_call(head: &Head) -> bool {
 }
 
 pub(super) async fn answer(server: &Server, head: Head, body: Incoming) -> Reply {
-    wire::reply(call(server, head, Inbox::new(body)).await)
+    let (log, answered) = (server.begin_log(&head), call(server, head, Inbox::new(body)).await);
+    let code = answered.as_ref().err().map_or(tonic::Code::Ok, Status::code);
+    log.into_iter().for_each(|log| log(&code));
+    wire::reply(answered)
 }
 
 async fn call(server: &Server, head: Head, mut inbox: Inbox) -> Result<Messages, Status> {

@@ -26,8 +26,14 @@ pub(crate) struct MountInfo {
     pub tree: Option<crate::Id>,
     /// Where it logs, if not to its standard error.
     pub log: Option<String>,
-    /// Why it takes the remote to be down, if it does.
-    pub remote_outage: Option<String>,
+    pub remote: RemoteView,
+}
+
+/// What one daemon has seen of the remote, with its own credentials.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct RemoteView {
+    pub has_asked: bool,
+    pub error: Option<String>,
 }
 
 /// What an HTTP server tells `status` and `env` about itself.
@@ -38,6 +44,7 @@ pub(crate) struct ServerInfo {
     pub read_only: bool,
     pub no_auth: bool,
     pub tls: bool,
+    pub remote: RemoteView,
 }
 
 impl Store {

@@ -14,7 +14,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use parking_lot::Mutex;
 
-pub(crate) use self::descriptions::{MountInfo, ServerInfo};
+pub(crate) use self::descriptions::{MountInfo, RemoteView, ServerInfo};
 use self::lending::Inheritance;
 pub(crate) use self::lending::{Loan, Seat};
 use super::dir::Dir;
