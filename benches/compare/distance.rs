@@ -88,7 +88,7 @@ impl Far {
             &lazy,
             "after a fetch",
             &whole,
-            Some(1.0),
+            Some(0.8),
         );
     }
 
@@ -110,7 +110,7 @@ impl Far {
         let check = "find $OUT -type f | xargs openssl dgst -sha256; sync -f $OUT";
         let [ours, theirs, checked] = rounds(3, [&mut ours, &mut || copy(""), &mut || copy(check)]);
         let work = format!("Cold fetch of 1 GiB, {name}");
-        report(&work, &ours, "rclone copy", &theirs, Some(1.0));
+        report(&work, &ours, "rclone copy", &theirs, Some(1.2));
         report(&work, &ours, "rclone, openssl, sync", &checked, None);
 
         self.host("loose").shell("digestfs put source/*/*; digestfs push").ok();

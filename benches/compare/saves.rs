@@ -4,7 +4,7 @@ use std::fs;
 use std::time::Duration;
 
 use crate::far::{Far, install_tree};
-use crate::servers::{Minio, Nginx};
+use crate::servers::{HttpCache, Minio, Nginx};
 use crate::support::Sandbox;
 use crate::timing::{can_run, report, report_count, report_memory, report_share, rounds, timed};
 use crate::work::quiesce;
@@ -20,6 +20,7 @@ pub fn run(sandbox: &Sandbox) {
     install_tree(sandbox);
     in_a_checkout(sandbox);
     ten_times_the_paths(sandbox);
+    silent_remote(sandbox);
     let nginx = Nginx::start();
     let far = Far::nginx(sandbox, &nginx);
     far.saves();
@@ -87,6 +88,21 @@ fn in_a_checkout(sandbox: &Sandbox) {
     );
 }
 
+fn silent_remote(sandbox: &Sandbox) {
+    let server = HttpCache::start();
+    let (host, _silence) = (
+        sandbox.with_store("unheard").with_variable("DIGESTFS_REMOTE", server.url()),
+        server.hold("", ""),
+    );
+    let took =
+        timed(|| host.shell("digestfs cached key made --key-env NONE -- sh -c 'date > made'").ok());
+    report_count(
+        "Seconds that a silent remote costs `cached`",
+        took.as_secs_f64().ceil() as usize,
+        Some(15),
+    );
+}
+
 fn ten_times_the_paths(sandbox: &Sandbox) {
     let make = "for count in 200 2000; do git init -q paths$count; (cd paths$count; echo dist > .gitignore
         for n in $(seq $count); do mkdir -p $n/dist; echo $n > $n/dist/file; done; echo */dist > .git/paths); done";
@@ -137,7 +153,7 @@ impl Far {
             took
         };
         let [first, tarball] = rounds(ROUNDS, [&mut first, &mut || self.send_tarball()]);
-        report(&format!("First save, {name}"), &first, "tar and curl", &tarball, Some(2.0));
+        report(&format!("First save, {name}"), &first, "tar and curl", &tarball, Some(0.9));
         report_count(&format!("Requests of that save, {name}"), requests, Some(200));
 
         let mut cold = || self.restore(&self.host("saves0"), "npm/main/1");

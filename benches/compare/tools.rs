@@ -69,7 +69,7 @@ fn reads(sandbox: &Sandbox, server: &Client) {
     let request = format!("wrk.format('GET', '/keys/bench/' .. n % {KEYS})");
     let get = |url: String| load(sandbox, server, &url, 32, &request);
     let [ours, theirs] = rounds(7, [&mut || get(server.url()), &mut || get(nginx.url())]);
-    report("1,000 warm GETs of 4 KiB, 32 connections", &ours, "nginx", &theirs, Some(2.0));
+    report("1,000 warm GETs of 4 KiB, 32 connections", &ours, "nginx", &theirs, Some(1.2));
 
     let get = |url: String| timed(|| curl(&format!("{url}/keys/bench/large")));
     let [ours, theirs] = rounds(9, [&mut || get(server.url()), &mut || get(nginx.url())]);
@@ -97,7 +97,7 @@ fn rebuild(sandbox: &Sandbox, work: &str, tool: &str, build: &str, other: Option
     let served = variables
         .fold(sandbox.clone(), |it, (name, value)| it.with_variable(name, value.as_str().unwrap()));
     let (other, against, target) =
-        other.map_or((sandbox, "its own cache", Some(1.15)), |it| (it, "nginx", None));
+        other.map_or((sandbox, "its own cache", Some(1.1)), |it| (it, "nginx", None));
     let run = |sandbox: &Sandbox| timed(|| sandbox.shell(build).ok());
     run(&served);
     run(other);

@@ -1,6 +1,7 @@
 //! The results of actions, and the blobs that builds ask about by the thousand.
 
 use std::collections::{BTreeSet, HashSet};
+use std::time::Duration;
 
 use super::saves::read_whole;
 use super::{Cache, Invocation, Size};
@@ -13,7 +14,7 @@ use crate::store::{
     Actor, Domain, KeyUse, LockKey, MAPPABLE_SIZE, Record, RemoteItem, Traffic, Verify,
 };
 use crate::tree::{MAX_DEPTH, MAX_ENTRIES};
-use crate::{clock, parallel, wait};
+use crate::{parallel, wait};
 
 /// So many digests are worth a thread of their own.
 const PER_THREAD: usize = 256;
@@ -162,12 +163,16 @@ impl Cache {
         let mut distinct = digests.to_vec();
         distinct.sort_unstable();
         distinct.dedup();
-        let (threads, now) = (threads_for(distinct.len()), clock::now());
+        let threads = threads_for(distinct.len());
         let shards = || distinct.chunk_by(|one, other| one.shard() == other.shard());
-        parallel::for_each(threads, shards(), |shard| {
-            self.store.write_uses(shard, now);
-            Ok(())
-        })?;
+        // Without holds, it is the use that removers must have seen, so that comes first.
+        let mut use_lasts = Duration::ZERO;
+        if invocation.is_none() {
+            parallel::for_each(threads, shards(), |shard| {
+                self.store.use_in_shard(shard, use_lasts).map(drop)
+            })?;
+            use_lasts = Duration::MAX;
+        }
         self.await_removals(distinct.iter().copied())?;
         let look = |shard: &[Digest]| {
             let size = |(&digest, copy): (&Digest, Option<crate::store::Meta>)| match copy
@@ -178,7 +183,11 @@ impl Cache {
                 }
                 copy => Ok(copy.map(|meta| meta.size).or((digest == Digest::EMPTY).then_some(0))),
             };
-            shard.iter().zip(self.store.stat_in_shard(shard)?).map(size).collect::<Result<Vec<_>>>()
+            shard
+                .iter()
+                .zip(self.store.use_in_shard(shard, use_lasts)?)
+                .map(size)
+                .collect::<Result<Vec<_>>>()
         };
         let mut sizes = parallel::map(threads, shards(), look)?.concat();
         let is_due = |(digest, size): &(&Digest, &mut Option<u64>)| {

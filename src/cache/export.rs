@@ -182,19 +182,14 @@ impl Cache {
         members.sort_unstable_by_key(|blob| (blob.digest, blob.size));
         members.dedup();
         self.await_removals(members.iter().map(|it| it.digest))?;
-        let (mark_of, now) = (self.store.marker()?, clock::now());
+        let mark_of = self.store.marker()?;
         let mark = |blob: Blob, copy: Option<Meta>| {
             copy.filter(|meta| meta.size == blob.size).map(|meta| mark_of(blob.digest, &meta))
         };
         let shards = members.chunk_by(|one, other| one.digest.shard() == other.digest.shard());
         let marks = parallel::map(parallel::cores(), shards, |shard| {
             let digests = Vec::from_iter(shard.iter().map(|blob| blob.digest));
-            let copies = self.store.stat_in_shard(&digests)?;
-            let is_due =
-                |copy: &Meta| !now.duration_since(copy.used).is_ok_and(|age| age < use_lasts);
-            let due =
-                digests.iter().zip(&copies).filter(|(_, copy)| copy.as_ref().is_some_and(is_due));
-            self.store.write_uses(&Vec::from_iter(due.map(|(&digest, _)| digest)), now);
+            let copies = self.store.use_in_shard(&digests, use_lasts)?;
             // The store dates a copy itself when it publishes or uses it. So these times are those of someone's write.
             let is_written =
                 |copy: &Meta| clock::since_epoch(copy.used).as_nanos() == copy.changed.into();

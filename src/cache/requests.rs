@@ -189,6 +189,7 @@ requests! { it;
     Write MaySave { job: JobContext } -> bool = it.principal(job)?.may_share_saves();
     Write SetSave { job: JobContext, save: Digest, only_over: Option<Vec<Digest>> } -> bool =
         it.cache.set_save(&it.principal(job)?, save, only_over.as_deref());
+    Write SendPart { job: JobContext, part: Blob } -> () = it.cache.send_ahead(&it.principal(job)?, part);
     Write SendSave { job: JobContext, key: SaveKey } -> () =
         it.cache.upload_now(&[], &[key.name().within(&it.principal(job)?.scope)], it.progress);
     Read LockKey { job: JobContext, key: SaveKey } -> bool = it.cache.lock_key(it.session, &it.principal(job)?, &key);

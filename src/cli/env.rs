@@ -228,8 +228,8 @@ impl Server {
                 ("NX_SELF_HOSTED_REMOTE_CACHE_ACCESS_TOKEN", token.clone()),
             ],
             Tool::Moon => vec![
-                ("MOON_REMOTE_HOST", url),
-                ("MOON_REMOTE_API", "http".into()),
+                ("MOON_REMOTE_HOST", format!("grpc{s}://{address}")),
+                ("MOON_REMOTE_API", "grpc".into()),
                 // It takes the name of the variable that has the token.
                 ("MOON_REMOTE_AUTH_TOKEN", "DIGESTFS_MOON_TOKEN".into()),
                 ("DIGESTFS_MOON_TOKEN", token.clone()),

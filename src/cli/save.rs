@@ -1,5 +1,7 @@
 //! `save`.
 
+use std::thread;
+
 use anyhow::{Context, Result};
 use serde::Serialize;
 
@@ -11,13 +13,17 @@ use super::search::Search;
 use super::volumes::Overlays;
 use super::{Globals, YES};
 use crate::cache::Lookup;
-use crate::cache::requests::{CheckSpace, FindSaves, MaySave, Probe, SendSave, SetSave};
+use crate::cache::requests::{CheckSpace, FindSaves, MaySave, Probe, SendPart, SendSave, SetSave};
 use crate::error::{ErrorKind, err};
 use crate::files::save::{Capture, Captured, Exclusions, read_manifest};
 use crate::id::Id;
 use crate::names::SaveKey;
 use crate::pack::{Manifest, unpacked_size};
+use crate::parallel;
 use crate::store::IfAbsent;
+
+/// So many packs go up at once while the rest are made.
+const SENT_AHEAD: usize = 16;
 
 #[derive(Serialize)]
 pub(super) struct Saved {
@@ -50,7 +56,7 @@ pub(super) fn save_as(
     saving: &Saving,
     exclusions: &Exclusions,
 ) -> Result<Saved> {
-    let store = || {
+    let saved = thread::scope(|scope| {
         let may_share = access.ask(MaySave { job: job.context.clone() })?;
         if may_share && job.is_scope_a_guess {
             anyhow::bail!(
@@ -72,6 +78,14 @@ pub(super) fn save_as(
             }
         }
         let (import, overlays) = (access.import(true)?, Overlays::open(globals, Some(access)).ok());
+        let (stored, unsent) = crossbeam_channel::unbounded();
+        if may_share && !saving.no_wait && search.outage.is_none() {
+            let (parts, job) = (unsent.clone(), job.context.clone());
+            let send = move |part| access.ask(SendPart { job: job.clone(), part });
+            // The upload at the end makes up for whatever fails here.
+            let _ = thread::Builder::new()
+                .spawn_scoped(scope, || parallel::for_each(SENT_AHEAD, parts, send));
+        }
         let capture = Capture {
             sink: &*import,
             source: access.source(),
@@ -84,11 +98,14 @@ pub(super) fn save_as(
             exclusions,
             index: &job.index,
             earlier: &similar_saves(access, job, plain)?,
+            on_stored: &|part| _ = stored.send(part),
             volumes: overlays.as_ref().map(|it| it as _),
             progress: &Bar::new("saving"),
         };
-        let Captured { digest, manifest } =
-            capture.run([plain, bound], saving.ttl, inputs.clone())?;
+        let captured = capture.run([plain, bound], saving.ttl, inputs.clone());
+        drop(stored);
+        unsent.into_iter().for_each(drop);
+        let Captured { digest, manifest } = captured?;
         let key = &manifest.key;
         // This save's packs may have made those whole again, here but not on the remote.
         let only_over = saving.if_absent.then(|| search.tried.drain().collect());
@@ -110,10 +127,9 @@ pub(super) fn save_as(
             shared,
             scope: job.context.scope.to_string(),
         })
-    };
-    let saved = store().with_context(|| format!("cannot save {:?}", plain.as_str()));
+    });
     access.settle();
-    saved
+    saved.with_context(|| format!("cannot save {:?}", plain.as_str()))
 }
 
 fn similar_saves(access: &Access, job: &Job<'_>, key: &SaveKey) -> Result<Vec<Manifest>> {

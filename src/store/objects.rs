@@ -94,16 +94,6 @@ impl Store {
         Ok(digest == Digest::EMPTY || self.stat_object(digest)?.is_some())
     }
 
-    /// As [`Self::stat_object`] for each of `digests`, which share a shard, in a third of the system calls.
-    pub fn stat_in_shard(&self, digests: &[Digest]) -> Result<Vec<Option<Meta>>> {
-        let shard = digests
-            .first()
-            .map_or(Ok(None), |first| self.area_dir(Area::Objects(first.shard())))?;
-        let stat =
-            |digest: &Digest| shard.as_ref().map_or(Ok(None), |dir| dir.stat(digest.to_string()));
-        digests.iter().map(|digest| Ok(stat(digest)?.filter(Meta::is_file))).collect()
-    }
-
     /// The directory of the shards.
     pub fn objects_dir(&self) -> Result<Dir> {
         self.root.require_dir("cas")

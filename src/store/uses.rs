@@ -5,10 +5,11 @@ use std::time::{Duration, SystemTime};
 
 use parking_lot::Mutex;
 
-use super::Store;
 use super::areas::Area;
+use super::{Meta, Store};
 use crate::clock;
 use crate::digest::Digest;
+use crate::error::Result;
 
 /// An object's first use is written at once. Further ones within this time are written as one.
 pub(super) const USE_WINDOW: Duration = Duration::from_secs(1);
@@ -61,6 +62,23 @@ impl Store {
 
     pub fn write_use(&self, digest: Digest, time: SystemTime) {
         self.write_uses(&[digest], time);
+    }
+
+    /// Looks at each of `digests`, which share a shard, and writes a use unless its last one still `lasts`.
+    pub fn use_in_shard(&self, digests: &[Digest], lasts: Duration) -> Result<Vec<Option<Meta>>> {
+        let open = |first: &Digest| self.area_dir(Area::Objects(first.shard()));
+        let Some(shard) = digests.first().map_or(Ok(None), open)? else {
+            return Ok(vec![None; digests.len()]);
+        };
+        let look = |digest: &Digest| {
+            let name = digest.to_string();
+            let (meta, now) = (shard.stat(&name)?.filter(Meta::is_file), clock::now());
+            if meta.is_some_and(|it| !now.duration_since(it.used).is_ok_and(|age| age < lasts)) {
+                let _ = shard.set_used(&name, now);
+            }
+            Ok(meta)
+        };
+        digests.iter().map(look).collect()
     }
 
     /// For `digests` that share a shard.

@@ -24,7 +24,7 @@ fn a_ref_to_a_tree_that_grows_too_deep_is_dropped() {
     host.put(&levels[3999]);
     host.run(&["ref", "set", "--no-wait", "deep", &format!("trees/{}", levels[3999].hex)]).ok();
     levels.iter().for_each(|level| drop(host.write(host.object_file(&level.hex), &level.bytes)));
-    host.run(&["push"]).exits(2).says("2 of the uploads");
+    host.run(&["push"]).exits(2).says("lost 2 upload");
     assert!(host.events_of("upload-failed")[0]["reason"].as_str().unwrap().contains("256 levels"));
     assert_eq!(server.count("PUT", "/ac/"), 0);
     host.run(&["push"]).ok();
@@ -80,6 +80,8 @@ fn refs_are_listed_without_the_remote() {
 fn a_ref_goes_up_without_a_listing_unless_its_entry_is_empty() {
     let ((host, server), blob) = (begin(), Blob::of("value"));
     let (steered, failpoints) = host.steered();
+    // The first of a day looks for what to renew.
+    host.run(&["push"]).ok();
     host.run_with_input(&["put", "--no-wait", "--ref", "name", "-"], &blob.bytes).ok();
     failpoints.watch_disk();
     steered.run(&["push"]).ok();

@@ -148,6 +148,7 @@ fn status_notices_an_outage_that_an_idle_mount_has_not() {
     let (sandbox, server) = (Sandbox::begin(), HttpCache::start());
     let host = join(&sandbox, &server.url());
     let _mount = host.mount(&[]);
+    eventually("the mount has asked", || host.status()["mounts"][0]["remote"]["has_asked"] == true);
     // The mount may have credentials that `status` lacks.
     server.fail("", "", Fault::Status(401));
     assert_eq!(trouble(&host), None);

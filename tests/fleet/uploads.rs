@@ -67,7 +67,7 @@ fn a_refused_member_keeps_its_ancestors_off_the_remote_and_fails_one_push() {
     let directory = sample_tree(&host);
     let (tree, [top, inner, run, other]) = (host.put_loose_tree(&directory), sample_files());
     server.fail("PUT", &run.hex, Fault::Status(413));
-    host.run(&["push"]).exits(2).says("1 of the uploads").says(&run.hex);
+    host.run(&["push"]).exits(2).says("lost 1 upload").says(&run.hex);
     assert!([top, inner, other].iter().all(|blob| has(&server, blob)));
     assert_eq!((server.count("PUT", &key(&tree)), &host.status()["upload_queue"]), (0, &0.into()));
     assert!(lost(&host) == [&tree[6..]] && host.stores(&run));
@@ -273,7 +273,7 @@ fn push_ends_whatever_lies_in_the_queue() {
     for name in orphans.into_iter().chain(["junk".into(), format!("tree-{}", blob.hex)]) {
         fs::write(host.store.join("uploads").join(name), "").unwrap();
     }
-    host.run(&["push"]).exits(2).says("1 of the uploads");
+    host.run(&["push"]).exits(2).says("lost 1 upload");
     host.run(&["push"]).ok();
 
     host.put(&blob);

@@ -135,7 +135,9 @@ fn the_entries_of_a_batch_fail_singly() {
         assert_eq!((found[3].compressor, bytes), (i32::from(is_zstd), packed.bytes.clone()));
     }
     let counts = &test.status()["spaces"]["bazel"];
-    assert_eq!([&counts["hits"], &counts["misses"], &counts["writes"]], [6, 4, 2]);
+    // Only results are hits or misses.
+    assert_eq!([&counts["hits"], &counts["misses"], &counts["writes"]], [0, 0, 2]);
+    assert_eq!(counts["hit_bytes"], 2 * (plain.bytes.len() + packed.bytes.len()));
     test.damage(&plain.hex);
     assert_eq!(
         grpc.get_all(vec![plain.digest()], false).unwrap()[0].status.as_ref().unwrap().code,

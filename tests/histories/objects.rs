@@ -178,12 +178,17 @@ fn round(seed: u64) -> usize {
     let counts = counts.map(|count| count.as_u64().unwrap() as usize);
     println!("evicted, removed, fetched and published: {counts:?}");
     assert!(!counts.contains(&0), "the round was too tame to show anything");
-    let logged = || follower.stdout_so_far().matches('\n').count();
+    let of_objects = |line: &&str| line.ends_with('\n') && !line.contains(r#""moved""#);
+    let logged = || follower.stdout_so_far().split_inclusive('\n').filter(of_objects).count();
     // A write that finds no room leaves a part of the bytes, which is rejected.
     let counted = counts.iter().sum::<usize>() + status["rejected"].as_u64().unwrap() as usize;
     eventually("the events match the counters", || logged() == counted);
     let log = follower.stdout_so_far();
-    let events = Vec::from_iter(log.lines().map(|line| serde_json::from_str(line).unwrap()));
+    let events = Vec::from_iter(
+        log.split_inclusive('\n')
+            .filter(of_objects)
+            .map(|line| serde_json::from_str(line).unwrap()),
+    );
     let check = |key: &Key| {
         key.add_unseen(&events, &remote, &reloads, start);
         key.history.add_now(Saw(sandbox.stores(&key.blob)));

@@ -1,4 +1,4 @@
-//! The scripts in examples/.
+//! The scripts in examples/, and those in the README.
 
 use std::fs;
 
@@ -49,4 +49,51 @@ fn a_toolchain_runs_from_a_tree_mount_and_outlasts_a_collection() {
     example(&sandbox, "with-toolchain.sh", &format!("{} true", Blob::of("absent").hex)).exits(1);
     assert_eq!(fs::read_dir(test.path("tmp")).unwrap().count(), 0);
     assert_eq!(test.status()["mounts"], serde_json::json!([]));
+}
+
+/// `.ci/packages` runs the first block, which installs. A directory stands in for the bucket.
+#[test]
+#[ignore = "needs root, npm, cargo, Go and gcc"]
+fn the_readme_works_as_it_stands_for_two_jobs_on_new_hosts() {
+    let test = Sandbox::begin_with_deadline(std::time::Duration::from_secs(300));
+    let blocks = include_str!("../../README.md").split("```sh\n").skip(2);
+    let script = String::from_iter(blocks.map(|block| block.split_once("```").unwrap().0));
+    let bucket = format!("file://{}", test.path("bucket").display());
+    test.write(
+        "job",
+        script.replace("s3://bucket/ci", &bucket)
+            + "digestfs push; digestfs status --json > ~/status",
+    );
+    for (name, text) in [
+        (".gitignore", "node_modules\n/target\n/a.out\n/example\n"),
+        ("package.json", r#"{"dependencies":{"local":"file:local"}}"#),
+        ("local/package.json", r#"{"name":"local","version":"1.0.0"}"#),
+        ("Cargo.toml", "[package]\nname = 'example'\nedition = '2021'\n"),
+        ("src/main.rs", "fn main() {}"),
+        ("go.mod", "module example\n"),
+        ("go/main.go", "package main\nfunc main() {}"),
+        ("hello.c", "int main(void) { return 42; }"),
+        ("gcc/bin/gcc", "#!/bin/sh\nexec /usr/bin/gcc \"$@\""),
+    ] {
+        test.write(format!("origin/{name}"), text);
+    }
+    let rustup = std::env::var("RUSTUP_HOME")
+        .unwrap_or(format!("{}/.rustup", std::env::var("HOME").unwrap()));
+    let tools = std::env::var("DIGESTFS_TOOLS").unwrap_or("/opt/digestfs-tools".into());
+    let jobs = r#"export PATH=$PATH:$TOOLS/clients/bin GOTOOLCHAIN=local CGO_ENABLED=0 npm_config_offline=true
+        unset DIGESTFS_STORE; ip link set lo up; top=$PWD; mkdir bucket; cd origin
+        chmod +x gcc/bin/gcc; tar -cJf gcc.tar.xz -C gcc .; npm install --package-lock-only; cargo generate-lockfile
+        git init -q; git add .; git -c user.name=a -c user.email=a@example.invalid commit -qm a
+        for host in first second; do
+            export HOME=$top/$host; mkdir ~; go telemetry off; cd $top; rm -rf work; git clone -q origin work; cd work
+            unshare --pid --kill-child --mount-proc bash -e ../job
+            test -e node_modules/local/package.json; target/debug/example; ./a.out || test $? = 42
+        done"#;
+    let mut command = test.program("unshare");
+    command.args(["--net", "sh", "-ec", jobs]).env("RUSTUP_HOME", rustup).env("TOOLS", tools);
+    assert_eq!(test.spawn(&mut command).wait().ok().stderr.matches("Compiling example").count(), 1);
+    let status: serde_json::Value =
+        serde_json::from_slice(&fs::read(test.path("second/status")).unwrap()).unwrap();
+    assert_eq!(status["spaces"]["saves"]["hits"], 2);
+    assert_ne!(status["spaces"]["go"]["hits"], 0);
 }

@@ -14,6 +14,7 @@ mod reasons;
 mod rootless;
 mod saves;
 pub mod shared;
+mod story;
 mod systemd;
 mod through_mount;
 mod tools;

@@ -89,7 +89,7 @@ impl Shared {
 
     #[track_caller]
     fn assert_one_push_fails(&self, uid: u32) {
-        self.run(uid, "push").exits(2).says("1 of the uploads");
+        self.run(uid, "push").exits(2).says("lost 1 upload");
         self.run(uid, "push").ok();
     }
 

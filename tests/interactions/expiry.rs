@@ -77,7 +77,8 @@ fn with_events(world: &mut World) {
     world.advance(EXPIRED);
     let removal = world.hold("remove-checked", &["rm", &blob.hex]);
     let mut renewal = world.start(&["pin", "lease", &blob.hex, "--ttl", "1h"]);
-    assert_eq!(world.events().len(), 1, "expiry itself is no event");
+    let kinds = Vec::from_iter(world.events().iter().map(|it| it["event"].clone()));
+    assert_eq!(kinds, ["published", "moved"], "expiry itself is no event");
     removal.finish().ok();
     renewal.wait().exits(1);
     assert!(!world.mount.path("pins/lease").is_symlink());

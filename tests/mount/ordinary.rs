@@ -29,7 +29,7 @@ fn a_failed_write_is_the_verdict_and_no_rejection() {
     {
         assert_eq!(errno(fs::rename(&scratch, target)), libc::ENOSPC);
     }
-    assert_eq!(sandbox.events(), Vec::<serde_json::Value>::new());
+    assert!(sandbox.events().iter().all(|event| event["event"] == "miss"));
 
     fs::write(&scratch, "other bytes").unwrap();
     assert_eq!(errno(fs::rename(&scratch, mount.object(&blob))), libc::EBADMSG);

@@ -196,3 +196,21 @@ fn a_save_that_cannot_fit_here_gives_way_to_a_fallback() {
     assert_eq!(restore_mark(&host, "large", &["small"]), (1, "small".into()));
     host.run(&["restore", "large", "copy"]).exits(2).says("raise max-size");
 }
+
+#[test]
+fn packs_go_up_while_a_save_is_made_and_each_only_once() {
+    let (test, server) = crate::fleet::hosts::begin();
+    super::lay_out(&test);
+    let (host, failpoints) = test.steered();
+    let pause = failpoints.pause("name-checked");
+    let mut save = host.start(&["save", "key", "work"]);
+    pause.wait_until_reached();
+    crate::support::eventually("a pack goes up", || server.count("PUT", "/cas/") > 0);
+    assert_eq!(server.count("PUT", "/ac/"), 0);
+    pause.resume();
+    save.wait().ok();
+    let parts = super::objects(&test).len();
+    // One asks whether it is there, and one whether it has stayed.
+    assert_eq!(server.count("PUT", "/cas/"), parts);
+    assert!(server.count("HEAD", "/cas/") <= 2 * parts + 1);
+}

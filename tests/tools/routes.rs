@@ -151,8 +151,8 @@ fn each_space_is_counted_in_a_table_that_no_client_can_grow() {
     server.get("/keys/ccache/a");
     server.put("/keys/ccache/a", "12345").is(200);
     (0..2).for_each(|_| drop(server.get("/keys/ccache/a")));
-    let counts =
-        json!({ "hits": 2, "misses": 1, "hit_bytes": 10, "writes": 1, "written_bytes": 5 });
+    let counts = json!({ "hits": 2, "misses": 1, "hit_bytes": 10, "writes": 1, "written_bytes": 5,
+            "disk_bytes": 8192, "is_estimate": false });
     assert_eq!(sandbox.status()["spaces"], json!({ "ccache": counts }));
 
     (0..200).for_each(|n| drop(server.get(&format!("/keys/s{n}/a"))));

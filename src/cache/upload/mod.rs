@@ -14,9 +14,9 @@ use std::time::{Duration, Instant};
 use crossbeam_channel::{RecvTimeoutError, bounded};
 use parking_lot::Mutex;
 
-use super::Cache;
 use super::upstream::Direction;
-use crate::digest::Digest;
+use super::{Cache, Principal};
+use crate::digest::{Blob, Digest};
 use crate::error::{Error, ErrorKind, Result, err};
 use crate::id::Id;
 use crate::names::{NameKey, NameKind};
@@ -133,6 +133,14 @@ impl Cache {
             }
         }
         Ok(())
+    }
+
+    /// Sends a part of a save that is still being made. An error means that the others need not be tried.
+    pub(super) fn send_ahead(&self, principal: &Principal, part: Blob) -> Result<()> {
+        if !self.store.config().uploads() || !principal.may_share_saves()? {
+            return Err(err!(Refused, "the save stays on this host"));
+        }
+        self.send_each(vec![Upload::Object(part.digest)], &(), |round, _| round.send_part(part))
     }
 
     fn send_each(

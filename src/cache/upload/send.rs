@@ -48,6 +48,15 @@ impl Round<'_> {
         }
     }
 
+    fn note_delivery(&self, upload: Upload, size: u64) {
+        let (remote, at) = (Arc::downgrade(&self.remote), Instant::now());
+        self.cache.uploader.delivered.put(
+            upload.digest(),
+            Delivery { remote, upload, at, size },
+            1,
+        );
+    }
+
     /// Sees to it that the remote has an object or a tree. Returns its size.
     pub(super) fn ensure(&self, upload: Upload) -> Result<u64> {
         let size = Cell::new(0);
@@ -81,8 +90,7 @@ impl Round<'_> {
                     && store.is_queued(upload)?
                     && upload == Upload::Tree(digest) => {}
             &Ok(size) => {
-                let (remote, at) = (Arc::downgrade(&self.remote), Instant::now());
-                self.cache.uploader.delivered.put(digest, Delivery { remote, upload, at, size }, 1);
+                self.note_delivery(upload, size);
                 store.dequeue(upload)?;
             }
             // Whoever removed it has reported that; or its writer failed, or is not done yet.
@@ -251,19 +259,28 @@ impl Round<'_> {
         Ok(part)
     }
 
-    /// It asks for each every time, since a part that was lost a moment ago must go again too.
+    /// It asks for each that was not sent ahead for this, since a part that was lost a moment ago must go again too.
     pub(super) fn send_parts(&self, parts: Vec<Blob>, index: Blob) -> Result<()> {
         self.pool.for_each(parts.into_iter().chain([index]), |part| {
-            let upload = Upload::Object(part.digest);
-            self.alone(
-                upload,
-                || Ok(false),
-                || match self.has_part(part, self.cache.store.has_object(part.digest)?)? {
-                    true => Ok(()),
-                    false => self.put_copy(part.digest).map(|_| self.report(upload)),
-                },
-            )
+            let sent = self.send_part(part);
+            self.cache.uploader.delivered.forget(part.digest);
+            sent
         })
+    }
+
+    pub(super) fn send_part(&self, part: Blob) -> Result<()> {
+        let upload = Upload::Object(part.digest);
+        let send = || {
+            if !self.has_part(part, self.cache.store.has_object(part.digest)?)? {
+                self.put_copy(part.digest)?;
+                self.report(upload);
+            }
+            self.note_delivery(upload, part.size);
+            Ok(())
+        };
+        let is_done =
+            || Ok(self.delivered(upload)?.is_some() && !self.cache.store.is_copy_bad(part.digest));
+        if is_done()? { Ok(()) } else { self.alone(upload, is_done, send) }
     }
 
     /// Sends all that lies below `root` under its own key, from the bottom up. The walk enforces the limits on trees.

@@ -52,6 +52,8 @@ pub(crate) struct Capture<'a> {
     pub index: &'a Index,
     /// Saves whose packs this one may share, the likeliest first.
     pub earlier: &'a [Manifest],
+    /// It is told of each part that those did not have.
+    pub on_stored: &'a (dyn Fn(Blob) + Sync),
     /// With these, a path that is a volume is read from its layers.
     pub volumes: Option<&'a dyn Volumes>,
     pub progress: &'a dyn Progress,
@@ -94,8 +96,10 @@ impl Capture<'_> {
         let volumes = self.volumes.filter(|_| !mounted.is_empty());
         failpoint::reach("paths-scanned");
         let members = tree_builder.files();
-        let (packer, mentions) =
-            (Packer::new(self.sink, self.source, self.earlier), AtomicU8::new(mentions));
+        let (packer, mentions) = (
+            Packer::new(self.sink, self.source, self.earlier, self.on_stored),
+            AtomicU8::new(mentions),
+        );
         let files = self.pack_files(&packer, volumes, &members, &mentions)?;
         if let Some((target, _)) =
             targets.iter().zip(before.iter().zip(inodes())).find(|(_, (then, now))| *then != now)

@@ -23,6 +23,7 @@ pub(super) struct Packer<'a> {
     source: &'a dyn Source,
     /// The packs of earlier saves, by their sample and size.
     earlier: HashMap<(u32, u32), Pack>,
+    on_stored: &'a (dyn Fn(Blob) + Sync),
     trial: Option<Trial<'a>>,
 }
 
@@ -51,10 +52,15 @@ impl Trial<'_> {
 
 impl<'a> Packer<'a> {
     /// Of `earlier`, the first is the likeliest to have the same packs.
-    pub fn new(sink: &'a dyn Sink, source: &'a dyn Source, earlier: &[Manifest]) -> Self {
+    pub fn new(
+        sink: &'a dyn Sink,
+        source: &'a dyn Source,
+        earlier: &[Manifest],
+        on_stored: &'a (dyn Fn(Blob) + Sync),
+    ) -> Self {
         let packs = earlier.iter().rev().flat_map(Manifest::packs);
         let earlier = packs.map(|&it| ((it.sample, it.unpacked), it)).collect();
-        Self { sink, source, earlier, trial: None }
+        Self { sink, source, earlier, on_stored, trial: None }
     }
 
     /// A packer that stores nothing, and fails once `check_space` does for what it would have stored.
@@ -96,7 +102,9 @@ impl<'a> Packer<'a> {
             };
         }
         let blob = import_bytes(self.sink, bytes, Origin::Part, None)?;
-        self.sink.commit().map(|()| blob)
+        self.sink.commit()?;
+        (self.on_stored)(blob);
+        Ok(blob)
     }
 
     /// Unpacking is several times as fast as packing, and leaves nothing to be taken on trust.
