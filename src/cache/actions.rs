@@ -159,7 +159,7 @@ impl Cache {
     ) -> Result<Vec<Option<u64>>> {
         let _blocking =
             (invocation.is_some() || digests.len() > PER_THREAD).then(wait::disk).transpose()?;
-        self.hold_for(invocation, digests.iter().copied());
+        let is_held = self.hold_for(invocation, digests.iter().copied());
         let mut distinct = digests.to_vec();
         distinct.sort_unstable();
         distinct.dedup();
@@ -167,7 +167,7 @@ impl Cache {
         let shards = || distinct.chunk_by(|one, other| one.shard() == other.shard());
         // Without holds, it is the use that removers must have seen, so that comes first.
         let mut use_lasts = Duration::ZERO;
-        if invocation.is_none() {
+        if !is_held {
             parallel::for_each(threads, shards(), |shard| {
                 self.store.use_in_shard(shard, use_lasts).map(drop)
             })?;

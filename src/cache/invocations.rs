@@ -94,32 +94,32 @@ impl Cache {
     /// Takes over what other processes hold for the invocation, since its calls now come here.
     pub(crate) fn inherit_holds(&self, invocation: &Invocation) {
         match self.store.prefixes_of_family(invocation.family) {
-            Ok(prefixes) => self.hold_prefixes(invocation, prefixes.into_iter()),
+            Ok(prefixes) => _ = self.hold_prefixes(invocation, prefixes.into_iter()),
             Err(error) => log::warn!("cannot take over a build's holds: {error}"),
         }
     }
 
     /// Protects whichever of `digests` are here or come here. A removal that is under way may still end.
+    /// False if it cannot.
     pub(crate) fn hold_for(
         &self,
         invocation: Option<&Invocation>,
         digests: impl Iterator<Item = Digest>,
-    ) {
+    ) -> bool {
         let prefixes = digests.filter(|it| *it != Digest::EMPTY).map(|it| it.prefix());
-        if let Some(invocation) = invocation {
-            self.hold_prefixes(invocation, prefixes);
-        }
+        invocation.is_some_and(|invocation| self.hold_prefixes(invocation, prefixes))
     }
 
-    fn hold_prefixes(&self, invocation: &Invocation, wanted: impl Iterator<Item = u64>) {
+    fn hold_prefixes(&self, invocation: &Invocation, wanted: impl Iterator<Item = u64>) -> bool {
         let Invocation { family, held, count, total } = invocation;
         let (temp_root, prefixes) = &mut *held.lock();
         let new = Vec::from_iter(wanted.filter(|it| !prefixes.contains(it)));
         if new.is_empty() {
-            return;
+            return true;
         }
         if total.load(Relaxed) + new.len() > MAX_HELD * 3 / 2 {
-            return log::warn!("too much is held, so more of a build's outputs only count as used");
+            log::warn!("too much is held, so more of a build's outputs only count as used");
+            return false;
         }
         let extend = || match temp_root {
             Some(temp_root) => temp_root.add_prefixes(new.iter().copied()),
@@ -127,12 +127,14 @@ impl Cache {
                 .insert(self.store.begin_temp_root_in(*family)?)
                 .add_prefixes(new.iter().copied()),
         };
-        match self.with_space(0, extend) {
+        let held = self.with_space(0, extend);
+        match &held {
             Ok(()) => {
                 let added = new.iter().filter(|&&it| prefixes.insert(it)).count();
                 [count, total].iter().for_each(|sum| _ = sum.fetch_add(added, Relaxed));
             }
             Err(error) => log::warn!("cannot hold a build's outputs: {error}"),
         }
+        held.is_ok()
     }
 }

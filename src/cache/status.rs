@@ -14,6 +14,7 @@ use crate::digest::Digest;
 use crate::error::Result;
 use crate::gc::Closure;
 use crate::id::{Id, Name};
+use crate::remote::BRIEF;
 use crate::store::{
     Area, Cause, Counter, Domain, LockKey, MountInfo, Process, Record, RemoteView, ServerInfo,
     Store, TempRootReader,
@@ -275,17 +276,18 @@ impl Cache {
         Ok(disk)
     }
 
-    /// Each daemon has credentials of its own, so one that has asked nothing yet is given a second to do so.
+    /// Each daemon has credentials of its own, so one that has asked nothing lately is given time to do so.
     fn remote_health(&self) -> Result<Option<RemoteHealth>> {
         let Some(remote) = self.remote() else { return Ok(None) };
         let views = || {
-            let mounts = self.store.mounts()?.into_iter().map(|mount| mount.remote);
+            let mounts =
+                self.store.mounts()?.into_iter().filter_map(|it| it.pid.and(Some(it.remote)));
             Result::<Vec<RemoteView>>::Ok(
                 mounts.chain(self.store.servers()?.into_iter().map(|it| it.remote)).collect(),
             )
         };
         self.store.count(Counter::ProbesWanted, 1);
-        let mut backoff = Backoff::new(Duration::from_secs(1));
+        let mut backoff = Backoff::new(BRIEF + Duration::from_millis(500));
         let own_error = remote.probe().err().map(|error| error.to_string());
         while views()?.iter().any(|view| !view.has_asked) && backoff.wait() {}
         let views = views()?;

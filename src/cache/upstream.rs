@@ -16,7 +16,7 @@ use crate::names::NameKey;
 use crate::os::descriptor_limit;
 use crate::policy::{Asks, Policy};
 use crate::recent::Recent;
-use crate::remote::{BRIEF, Credentials, Key, Remote};
+use crate::remote::{BRIEF, Credentials, Remote};
 use crate::semaphore::Semaphore;
 use crate::store::{Area, Counter, Domain, LockKey, RemoteItem, RemoteView};
 
@@ -68,7 +68,7 @@ impl Cache {
 
     /// The remote that the settings name at this moment.
     pub(crate) fn remote(&self) -> Option<Arc<Remote>> {
-        let (config, root) = (self.store.config(), &self.store.root);
+        let config = self.store.config();
         let (address, instance) = (config.remote.as_ref()?, config.instance_credentials);
         let mut current = self.upstream.current.lock();
         let replaced = current
@@ -77,23 +77,31 @@ impl Cache {
             *self.upstream.faults.lock() = Default::default();
         }
         let (remote, ..) = current.get_or_insert_with(|| {
-            let (credentials, store) =
-                (self.upstream.credentials.lock().clone(), (root.owner().0, self.store.number));
-            (
-                Remote::new(address.clone(), instance, credentials, store).into(),
-                address.clone(),
-                instance,
-            )
+            let credentials = self.upstream.credentials.lock().clone();
+            (self.new_remote(address, credentials).into(), address.clone(), instance)
         });
         remote.set_transfers(self.transfers());
         Some(remote.clone())
     }
 
-    /// Requests that are under way end with the old ones.
-    pub(crate) fn replace_credentials(&self, credentials: Option<Credentials>) {
+    fn new_remote(&self, address: &Address, credentials: Option<Credentials>) -> Remote {
+        let store = (self.store.root.owner().0, self.store.number);
+        Remote::new(address.clone(), self.store.config().instance_credentials, credentials, store)
+    }
+
+    /// Requests that are under way end with the old ones. Those stay if they work and the new ones do not.
+    pub(crate) fn replace_credentials(&self, credentials: Option<Credentials>) -> Result<()> {
+        if let Some(old) = self.remote()
+            && let Some(address) = &self.store.config().remote
+            && let Err(error) = self.new_remote(address, credentials.clone()).ping()
+            && old.probe().is_ok()
+        {
+            return Err(error.about("the server keeps its credentials, since yours do not work"));
+        }
         *self.upstream.credentials.lock() = credentials;
         self.upstream.current.lock().take();
         *self.upstream.faults.lock() = Default::default();
+        Ok(())
     }
 
     /// Fails unless the remote answers within ten seconds, or `is_doubted`, within two.
@@ -101,7 +109,7 @@ impl Cache {
         let Some(remote) = self.remote() else { return Ok(()) };
         let answer = match is_doubted || remote.outage().is_some() {
             true => remote.probe(),
-            false => remote.size(Policy::JOB, Key::Object(Digest::of("digestfs probe"))).map(drop),
+            false => remote.ping(),
         };
         self.note_request(Direction::Down, answer.as_ref().err());
         answer
@@ -230,6 +238,9 @@ impl Cache {
                 break (None, permit);
             }
             drop(permit);
+            if let Some(cause) = self.remote().and_then(|remote| remote.silence(policy)) {
+                return Err(err!(Unavailable, "the remote is down: {cause}"));
+            }
             let heartbeat = store.last_heartbeat(item);
             if heartbeat.is_some() && heartbeat != last_heartbeat.0 {
                 last_heartbeat = (heartbeat, Instant::now());

@@ -110,6 +110,13 @@ impl Access {
         }
     }
 
+    /// Whether it has a remote, and sends nothing there.
+    pub fn only_reads(&self) -> Result<bool> {
+        let settings = self.ask(requests::Settings {})?;
+        let has_remote = settings.get("remote").is_some_and(|remote| !remote.is_null());
+        Ok(has_remote && settings.get("upload") == Some(&false.into()))
+    }
+
     pub fn has(&self, id: Id, local: bool) -> Result<bool> {
         self.ask(Has { id, local })
     }

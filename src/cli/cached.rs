@@ -41,10 +41,11 @@ pub(super) fn cached(globals: &Globals, arguments: &Cached) -> Result<u8> {
         false => Access::open(globals, IfAbsent::Create).map(Some),
     };
     let access = access
-        .inspect_err(|error| log::warn!("{error:#}"))
+        .inspect_err(|error| log::warn!("going on with no cache: {error:#}"))
         .ok()
         .flatten()
         .map(Access::give_up_soon);
+    let read_only = &(*read_only || globals.objection.is_some());
     let job = Job::new(globals, subject, access.as_ref())?;
     // Before the command, which may change the files that the key is made from.
     let key = job.key(Some((command, &exclusions)))?;
@@ -55,7 +56,12 @@ pub(super) fn cached(globals: &Globals, arguments: &Cached) -> Result<u8> {
     // The access ends here, and with it the holds on what was restored.
     let taken = access.filter(|_| !arguments.refresh).map_or(Ok(Taken::default()), |access| {
         let mut search = Search::new(&access, &job.context);
-        let taken = look_up(globals, arguments, (&restore, &key), &mut search, &mut claim);
+        let mut taken = look_up(globals, arguments, (&restore, &key), &mut search, &mut claim);
+        // The command runs all the same, so it is no hit.
+        if let Some(taken) = taken.as_mut().ok().filter(|it| it.exact && !it.restored.is_equal) {
+            (taken.stored_size, search.reason) =
+                (None, Some("a path has more than the save".into()));
+        }
         restoring
             .conclude((&job, &key.plain), search, taken)
             .with_context(|| format!("cannot restore {:?}", key.plain.as_str()))
@@ -153,7 +159,8 @@ fn look_up(
     };
     let reason = explain(key, newest);
     let explained = reason.as_ref().map_or(String::new(), |reason| format!("; {reason}"));
-    output::note(format_args!("digestfs: there is no save for {}{explained}", key.plain));
+    let place = if search.outage.is_some() { " on this host" } else { "" };
+    output::note(format_args!("digestfs: there is no save for {}{place}{explained}", key.plain));
     search.reason = search.reason.take().or(reason);
     restoring.take(restore, search, &[], &restoring.fallback)
 }

@@ -14,7 +14,7 @@ use super::resolve::{Found, Reach};
 use super::scope::Purpose;
 use super::{Globals, YES};
 use crate::cache::Condition;
-use crate::cache::requests::{GetName, Link, ListRefs, RemoveName, SetName, Settings};
+use crate::cache::requests::{GetName, Link, ListRefs, RemoveName, SetName};
 use crate::clock;
 use crate::error::err;
 use crate::id::Name;
@@ -86,9 +86,7 @@ pub(super) fn say_if_private(link: &Link, is_shared: bool) {
 }
 
 pub(super) fn say_if_local(access: &Access, is_meant: bool) -> Result<()> {
-    let settings = if is_meant { Default::default() } else { access.ask(Settings {})? };
-    let has_remote = settings.get("remote").is_some_and(|remote| !remote.is_null());
-    if has_remote && settings.get("upload") == Some(&false.into()) {
+    if !is_meant && access.only_reads()? {
         log::warn!(
             "other hosts keep it, since `upload` is false here; remove it on a host that uploads"
         );

@@ -111,7 +111,7 @@ fn print_key(out: &mut impl Write, why: &WhyKey) -> io::Result<()> {
         )?;
     }
     if why.writes.is_empty() {
-        row("written", "in none of those scopes, or evicted since")?;
+        row("written", "in none of those scopes, or privately by another user, or evicted since")?;
     }
     why.remote_error.iter().try_for_each(|error| row("remote", &format!("unknown: {error}")))?;
     why.events.iter().try_for_each(|event| row("event", &describe_event(event)))

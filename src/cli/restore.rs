@@ -30,7 +30,7 @@ pub(super) struct Taken {
     #[serde(skip)]
     pub restored: Restored,
     #[serde(skip)]
-    stored_size: Option<u64>,
+    pub stored_size: Option<u64>,
 }
 
 pub(super) fn restore(
@@ -152,7 +152,10 @@ impl Restoring {
             let fallback = taken.key.clone().filter(|_| !taken.exact);
             let restored = taken.stored_size.map(|size| crate::cache::Restored { size, fallback });
             let trouble = search.outage.as_ref().or(search.too_large.as_ref());
-            let note = trouble.map(ToString::to_string).or(search.reason).filter(|_| !taken.exact);
+            let note = trouble
+                .map(ToString::to_string)
+                .or(search.reason)
+                .filter(|_| !taken.exact || restored.is_none());
             let note = note.map(|note| format!("{note:.1000}"));
             let _ = access.ask(CountRestore {
                 job: job.context.clone(),

@@ -114,8 +114,10 @@ pub(super) fn save_as(
         // The import still keeps every part from eviction.
         if !shared {
             log::warn!(
-                "the save is private: only this user restores it, and only on this host; to share it, give a token as DIGESTFS_TOKEN"
+                "the save is private: only this user restores it, and only on this host; to share it, give a valid token as DIGESTFS_TOKEN"
             );
+        } else if access.only_reads()? {
+            log::warn!("the save stays on this host, since `upload` is false in its store");
         } else if !saving.no_wait {
             upload(access, job, key, search.outage)?;
         }

@@ -75,7 +75,7 @@ fn describe_remote(
     let servers =
         status.servers.iter().map(|it| (format!("server {}", it.address), &it.remote, it.pid));
     let describe = |(daemon, RemoteView { has_asked, error }, pid): (_, &RemoteView, _)| {
-        let health = if *has_asked { "reachable" } else { "no answer yet" };
+        let health = if *has_asked { "reachable" } else { "no recent answer" };
         format!("  {daemon}, process {pid}: {}", error.as_deref().unwrap_or(health))
     };
     let daemons = Vec::from_iter(mounts.chain(servers).map(describe));

@@ -41,7 +41,7 @@ pub(super) fn start(
 }
 
 /// Tells `status` what this process sees of the remote, whenever that changes. It asks the remote for that only if
-/// `status` is waiting, and nothing else has asked yet.
+/// `status` is waiting, and nothing else has asked lately.
 pub(super) fn keep_described(
     cache: &Cache,
     is_described: bool,

@@ -2,6 +2,7 @@
 
 use super::background;
 use crate::cache::Cache;
+use crate::clock;
 use crate::error::{Result, err};
 use crate::names::Scope;
 use crate::server::{self, Listener, Serving, Tls};
@@ -70,9 +71,19 @@ pub(super) fn serve_tools(
     let (server::Options { read_only, no_auth, .. }, tls) =
         (options.clone(), options.tls.is_some());
     let (address, serving) = (listener.address, server::serve(listener, cache.clone(), options)?);
+    let started = clock::format(clock::now());
     let describe = move |store: &Store, remote| {
+        let started = started.clone();
         store.token(&Role::Reader.into(), false)?;
-        store.describe_server(&ServerInfo { address, pid, read_only, no_auth, tls, remote })
+        store.describe_server(&ServerInfo {
+            address,
+            pid,
+            read_only,
+            no_auth,
+            tls,
+            started,
+            remote,
+        })
     };
     let described = describe(&cache.store, Default::default()).inspect_err(|error| {
         log::warn!("`digestfs env` will not find this server until that is cured: {error}")

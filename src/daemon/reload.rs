@@ -20,7 +20,7 @@ use super::channel::Channel;
 use super::mount_table::{TableEntry, require_mount};
 use crate::error::{Context, Result, err};
 use crate::os::has_hung_up;
-use crate::remote::{Credentials, is_credential};
+use crate::remote::{Credentials, own_credentials};
 
 /// The supervisor says this first, to admit or refuse the caller, and again at the end.
 type Answer = Result<(), String>;
@@ -109,10 +109,7 @@ fn admit(caller: Channel, owner: u32, tell: &Sender<Reload>) -> io::Result<()> {
 /// Has the supervisor of the mount at `path` replace its workers, and returns once the new ones serve. If `path` is a
 /// store, it gives each of its servers the credentials.
 pub(crate) fn reload(path: &Path, with_credentials: bool) -> Result<()> {
-    let variables = std::env::vars_os()
-        .filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)));
-    let credentials =
-        with_credentials.then(|| variables.filter(|(name, _)| is_credential(name)).collect());
+    let credentials = with_credentials.then(own_credentials);
     let (prefix, user, role) = match require_mount(path) {
         Ok(mount) if !mount.has_daemon => {
             log::warn!("the kernel serves {path:?}, so there is nothing to reload");

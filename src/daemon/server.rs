@@ -35,9 +35,9 @@ pub(crate) fn serve_http(store: &Path, addresses: &Addresses, read_only: bool) -
             recv(lost) -> cause => break cause.map_or(Ok(()), |it| Err(it.cure("start the server again"))),
             recv(signalled) -> _ => break Ok(()),
             recv(reloads) -> reload => if let Ok(mut reload) = reload {
-                cache.replace_credentials(reload.credentials.take());
-                log::info!("reloaded the credentials");
-                reload.answer(Ok(()));
+                let replaced = cache.replace_credentials(reload.credentials.take());
+                replaced.iter().for_each(|()| log::info!("reloaded the credentials"));
+                reload.answer(replaced);
             },
         }
     };

@@ -149,6 +149,7 @@ pub(super) enum Receipt {
 /// The variable that holds a bearer token.
 pub(super) const TOKEN: &str = "DIGESTFS_TOKEN";
 
+pub(super) const PROFILE: [&str; 2] = ["AWS_PROFILE", "AWS_DEFAULT_PROFILE"];
 /// These name the two files that have AWS profiles.
 pub(super) const CONFIG_FILE: &str = "AWS_CONFIG_FILE";
 pub(super) const CREDENTIALS_FILE: &str = "AWS_SHARED_CREDENTIALS_FILE";

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::backend::{
-    Attempt, Backend, CONFIG_FILE, CREDENTIALS_FILE, Environment, Failure, TOKEN,
+    Attempt, Backend, CONFIG_FILE, CREDENTIALS_FILE, Environment, Failure, PROFILE, TOKEN,
 };
 use super::directory::Directory;
 use super::owner::OtherOwner;
@@ -17,8 +17,9 @@ pub(crate) type Credentials = Vec<(String, String)>;
 
 /// Whether the variable says who is asking, as opposed to where the remote is or how it is trusted.
 pub(crate) fn is_credential(variable: &str) -> bool {
-    const CREDENTIALS: [&str; 15] = [
-        "AWS_PROFILE",
+    const CREDENTIALS: [&str; 16] = [
+        PROFILE[0],
+        PROFILE[1],
         CONFIG_FILE,
         CREDENTIALS_FILE,
         REMOTE_VARIABLE,
@@ -46,6 +47,31 @@ pub(crate) fn is_credential(variable: &str) -> bool {
         || variable.starts_with("AZURE_STORAGE_") && variable.ends_with("_KEY")
 }
 
+/// This process's variables, with the full paths of the files that have its profiles.
+fn variables() -> Environment {
+    let all = std::env::vars_os()
+        .filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)));
+    let mut all = Environment::from_iter(all.filter(|(_, value)| !value.is_empty()));
+    for (name, default) in
+        [(CONFIG_FILE, "~/.aws/config"), (CREDENTIALS_FILE, "~/.aws/credentials")]
+    {
+        let typed = all.get(name).map_or(default, String::as_str);
+        let path = match typed.strip_prefix("~/") {
+            Some(rest) => std::env::home_dir().map(|home| home.join(rest)),
+            None => std::path::absolute(typed).ok(),
+        };
+        all.extend(path.and_then(|path| Some((name.into(), path.to_str()?.into()))));
+    }
+    all
+}
+
+/// For a daemon. That keeps its own files, unless this process names a profile or a file.
+pub(crate) fn own_credentials() -> Credentials {
+    let is_named =
+        |name: &str| PROFILE.into_iter().chain([name]).any(|it| std::env::var_os(it).is_some());
+    variables().into_iter().filter(|(name, _)| is_credential(name) && is_named(name)).collect()
+}
+
 pub(super) struct Connector {
     pub address: Address,
     /// Whether a cloud's metadata service may be asked.
@@ -63,18 +89,11 @@ impl Connector {
         credentials: Option<Credentials>,
     ) -> Self {
         let (other_owner, is_replaced) = (OtherOwner::of(owner), credentials.is_some());
-        let own = std::env::vars_os()
-            .filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)))
-            .filter(|(name, _)| match is_credential(name) {
-                true => !is_replaced,
-                false => {
-                    ["AWS_", "AZURE_", "IDENTITY_ENDPOINT"].iter().any(|it| name.starts_with(it))
-                }
-            });
-        let defaults = [(CONFIG_FILE, ".aws/config"), (CREDENTIALS_FILE, ".aws/credentials")].map(
-            |(name, path)| Some((name.into(), std::env::home_dir()?.join(path).to_str()?.into())),
-        );
-        let environment: Environment = (defaults.into_iter().flatten().chain(own))
+        let own = variables().into_iter().filter(|(name, _)| match is_credential(name) {
+            true => !is_replaced || [CONFIG_FILE, CREDENTIALS_FILE].contains(&name.as_str()),
+            false => ["AWS_", "AZURE_", "IDENTITY_ENDPOINT"].iter().any(|it| name.starts_with(it)),
+        });
+        let environment: Environment = own
             .chain(credentials.into_iter().flatten().filter(|(name, _)| is_credential(name)))
             .filter(|(name, _)| other_owner.is_none() || OtherOwner::may_see(name))
             .filter(|(_, value)| !value.is_empty())

@@ -31,23 +31,26 @@ mod upload;
 #[cfg(feature = "network")]
 mod wire;
 
+use std::pin::pin;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
+use futures_util::future::select;
 use parking_lot::Mutex;
 
 use self::backend::{Attempt, Failure, Receipt};
 pub(crate) use self::backend::{Key, Stat};
 pub use self::body::Body;
 use self::connect::Connector;
-pub(crate) use self::connect::{Credentials, is_credential};
+pub(crate) use self::connect::{Credentials, is_credential, own_credentials};
 use self::pace::Pace;
 pub(crate) use self::retry::BRIEF;
 use self::retry::{Attempts, Effort};
 use self::trust::Trusted;
 pub use self::upload::Source;
 use crate::address::Address;
+use crate::digest::Digest;
 use crate::error::{Error, ErrorKind, Result};
 use crate::policy::Policy;
 
@@ -66,10 +69,11 @@ pub struct Remote {
     link: OnceLock<Trusted>,
     pace: Pace,
     outage: Mutex<Option<String>>,
-    has_asked: AtomicBool,
+    /// When a request last ended, however it did.
+    last_asked: Mutex<Option<Instant>>,
     gives_up_soon: AtomicBool,
-    /// Whether it has given up on a remote that was silent.
-    has_given_up: AtomicBool,
+    /// When it last gave up on a remote that was silent.
+    gave_up: Mutex<Option<Instant>>,
 }
 
 impl Remote {
@@ -94,9 +98,9 @@ impl Remote {
             link: OnceLock::new(),
             pace: Pace::new(16),
             outage: Mutex::default(),
-            has_asked: false.into(),
+            last_asked: Mutex::default(),
             gives_up_soon: false.into(),
-            has_given_up: false.into(),
+            gave_up: Mutex::default(),
         }
     }
 
@@ -163,7 +167,14 @@ impl Remote {
             attempts.is_upload = true;
             let more = (1..WIDEST).filter(|_| source.size() > upload::PART);
             let more = Vec::from_iter(more.map_while(|_| self.pace.spare()));
-            runtime::block_on(link.backend.put(key, source, 1 + more.len(), attempts.route))
+            let upload = link.backend.put(key, source, 1 + more.len(), attempts.route);
+            let silence = async {
+                loop {
+                    tokio::time::sleep(Duration::from_millis(200)).await;
+                    self.silence(policy).map_or(Ok(()), |cause| Err(Failure::Unusable(cause)))?;
+                }
+            };
+            runtime::block_on(async { select(pin!(upload), pin!(silence)).await.factor_first().0 })
         })?;
         drop(turn);
         // A server may rewrite a name's value.
@@ -203,7 +214,7 @@ impl Remote {
 
     /// Asks the remote, even during an outage, to see whether it answers as a cache does.
     pub fn probe(&self) -> Result<()> {
-        if let Some(cause) = self.outage().filter(|_| self.has_given_up.load(Relaxed)) {
+        if let Some(cause) = self.silence(Policy::COMMAND) {
             return Err(self.explain(Failure::Unusable(cause)));
         }
         self.probe_within(Attempts::new(Effort::Probe)).map_err(|failure| self.explain(failure))
@@ -215,9 +226,25 @@ impl Remote {
         self.outage().is_some() && self.link.get().is_some()
     }
 
-    /// Whether any request has ended, however it did.
+    /// Whether a request has ended in the last ten seconds.
     pub fn has_asked(&self) -> bool {
-        self.has_asked.load(Relaxed)
+        self.last_asked.lock().is_some_and(|at| at.elapsed() < runtime::STALL)
+    }
+
+    /// Fails unless the remote answers within ten seconds.
+    pub fn ping(&self) -> Result<()> {
+        self.size(Policy::JOB, Key::Object(Digest::of("digestfs probe"))).map(drop)
+    }
+
+    pub fn has_answered_within(&self, time: Duration) -> bool {
+        self.pace.last_success().is_some_and(|at| at.elapsed() < time)
+    }
+
+    /// The cause, if a call with that policy is to give up at once. A daemon outlives the job that met the silence.
+    pub fn silence(&self, policy: Policy) -> Option<String> {
+        let gave_up = (*self.gave_up.lock())?;
+        let lasts = policy.gives_up_soon && gave_up.elapsed() < runtime::STALL;
+        self.outage().filter(|_| lasts || self.gives_up_soon.load(Relaxed))
     }
 
     /// A failure is not kept, since a profile may be mended at any time.
@@ -247,17 +274,16 @@ impl Remote {
     ) -> Result<T> {
         crate::wait::assert_allowed();
         let effort = if policy.is_brief { Effort::Brief } else { Effort::Full };
-        let admit =
-            || match self.outage().filter(|_| policy.is_brief || self.has_given_up.load(Relaxed)) {
-                Some(cause) => Err(Failure::Unusable(format!("it is down: {cause}"))),
-                None => Ok(()),
-            };
+        let admit = || match if policy.is_brief { self.outage() } else { self.silence(policy) } {
+            Some(cause) => Err(Failure::Unusable(format!("it is down: {cause}"))),
+            None => Ok(()),
+        };
         let (refuse, mut attempts) =
             (|failure| self.explain(failure).about(key), Attempts::new(effort));
         attempts.route = policy.route.through(self.store);
+        let is_urgent = policy.is_brief || policy.gives_up_soon && !matches!(key, Key::Object(_));
         loop {
-            let permit =
-                admit().and_then(|()| self.pace.enter(policy.is_brief, &mut attempts.deadline));
+            let permit = admit().and_then(|()| self.pace.enter(is_urgent, &mut attempts.deadline));
             let permit = permit.and_then(|permit| admit().map(|()| permit)).map_err(refuse)?;
             attempts.progressed();
             let (began, outcome) =
@@ -275,7 +301,7 @@ impl Remote {
                         && self.pace.last_success() < Some(began) =>
                 {
                     self.record(Some(&failure));
-                    self.has_given_up.store(self.gives_up_soon.load(Relaxed), Relaxed);
+                    *self.gave_up.lock() = Some(Instant::now());
                     return Err(refuse(failure));
                 }
                 Err(failure) if attempts.back_off(&failure, &self.pace) => {
@@ -302,7 +328,8 @@ impl Remote {
             None | Some(Failure::Throttled(..) | Failure::Denied(_) | Failure::Refused(_)) => None,
             Some(Failure::Local(_)) => return,
         };
-        self.has_asked.store(true, Relaxed);
+        *self.last_asked.lock() = Some(Instant::now());
+        self.gave_up.lock().take_if(|_| failure.is_none());
     }
 
     fn explain(&self, failure: Failure) -> Error {

@@ -62,9 +62,17 @@ impl Server {
             let rights = access::token(head).and_then(|token| self.cache.store.rights_of(&token));
             let who =
                 rights.map(|it| format!(", scope {:?}, job {:?}", it.scope.to_string(), it.job));
-            // A query and the address may have a secret.
-            let (request, began) =
-                (format!("{} {:.1200?}", head.method, head.uri.path()), Instant::now());
+            // A query, the address and an instance's name may have a secret.
+            let (path, routes) = (
+                head.uri.path(),
+                ["/keys/", "/cas/", "/ac/", "/v1/", "/v8/", "/build.", "/google."],
+            );
+            let path = routes
+                .into_iter()
+                .filter_map(|it| path.find(it))
+                .min()
+                .map_or("/…", |at| &path[at..]);
+            let (request, began) = (format!("{} {path:.1200?}", head.method), Instant::now());
             move |outcome: &dyn std::fmt::Debug| {
                 log::info!(
                     "{request}: {outcome:?} in {:.1?}{}",

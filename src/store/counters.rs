@@ -29,6 +29,7 @@ pub(crate) enum Counter {
     TreeFetches,
     /// Moves when `status` wants each daemon to have asked the remote.
     ProbesWanted,
+    TempRoots,
     /// Shards that eviction has sampled, which tells whose turn is next.
     SampledShards,
     /// Bytes in the log: added to by each event, and measured anew when segments are dropped.
@@ -59,6 +60,7 @@ impl Counter {
             Self::TreeReads => 21,
             Self::TreeFetches => 22,
             Self::ProbesWanted => 23,
+            Self::TempRoots => 24,
         }
     }
 }
@@ -66,6 +68,10 @@ impl Counter {
 impl Store {
     pub fn count(&self, counter: Counter, amount: u64) {
         self.shared.counters[counter.index()].add(amount);
+    }
+
+    pub(super) fn next_number(&self, counter: Counter) -> u64 {
+        self.shared.counters[counter.index()].add(1)
     }
 
     pub fn counter(&self, counter: Counter) -> u64 {

@@ -15,8 +15,9 @@ use crate::names::Space;
 const BUILT_IN: [&str; 10] =
     ["other", "bazel", "ccache", "go", "gradle", "hosts", "nx", "saves", "sccache", "turbo"];
 
-/// Tools' uses beyond so many in a second are summed up, or the log would slow them down.
-const MAX_LOGGED: u32 = 1000;
+/// A process logs so many of tools' uses, and earns one more each second. It sums up the rest, or they would push all
+/// else out of the log.
+const MAX_LOGGED: u64 = 4000;
 
 /// Something that happened in a space, with its bytes.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -38,11 +39,11 @@ impl Traffic {
     }
 }
 
-/// This process's uses of tools' keys in one second.
+/// This process's uses of tools' keys.
 #[derive(Default)]
 pub(super) struct Tally {
     second: u64,
-    logged: u32,
+    logged: u64,
     /// The rest, with their number and their bytes.
     summed: HashMap<(Traffic, String, Actor), (u64, u64)>,
 }
@@ -68,9 +69,8 @@ impl Store {
             Traffic::Write(size) => (Traffic::Write(0), size),
         };
         let (second, mut tally) = (clock::millis() / 1000, self.tally.lock());
-        if tally.second != second {
-            (tally.second, tally.logged) = (second, 0);
-        }
+        (tally.second, tally.logged) =
+            (second, tally.logged.saturating_sub(second.saturating_sub(tally.second)));
         if tally.logged >= MAX_LOGGED && used.space != Space::SAVES {
             let sums = tally.summed.entry((kind, used.space, used.actor)).or_default();
             return *sums = (sums.0 + 1, sums.1.saturating_add(size));

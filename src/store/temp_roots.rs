@@ -10,6 +10,7 @@ use std::sync::Arc;
 use rustix::fs::OFlags;
 
 use super::Store;
+use super::counters::Counter;
 use super::dir::{Meta, attempt};
 use super::locks::{Domain, Hold, LockKey, Opener, Process};
 
@@ -56,7 +57,7 @@ impl Store {
 
     /// The prefixes in all temporary roots of `family`, whichever process has them.
     pub fn prefixes_of_family(&self, family: u64) -> Result<Vec<u64>> {
-        let (wanted, mut prefixes) = (key_in(family).number() >> MEMBER_BITS, Vec::new());
+        let (wanted, mut prefixes) = (key_in(family, 0).number() >> MEMBER_BITS, Vec::new());
         for (key, process) in self.locks.holders(Domain::TempRoot)? {
             if key.number() >> MEMBER_BITS == wanted {
                 prefixes.extend(self.read_temp_root(process, key, 0)?);
@@ -77,7 +78,7 @@ impl Store {
     }
 
     pub fn begin_temp_root_in(self: &Arc<Self>, family: u64) -> Result<TempRoot> {
-        let key = key_in(family);
+        let key = key_in(family, self.next_number(Counter::TempRoots));
         let (name, hold) = (self.temp_root_name(self.locks.slot, key), self.locks.hold(key)?);
         let file = self.staging_dir()?.open_writable(&name, OFlags::CREATE | OFlags::EXCL)?;
         Ok(TempRoot { store: self.clone(), name, file, len: 0, key, hold })
@@ -103,8 +104,8 @@ impl Store {
     }
 }
 
-fn key_in(family: u64) -> LockKey {
-    LockKey::numbered(Domain::TempRoot, family << MEMBER_BITS | fastrand::u64(..1 << MEMBER_BITS))
+fn key_in(family: u64, member: u64) -> LockKey {
+    LockKey::numbered(Domain::TempRoot, family << MEMBER_BITS | member & ((1 << MEMBER_BITS) - 1))
 }
 
 impl TempRoot {

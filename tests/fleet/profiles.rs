@@ -27,12 +27,22 @@ fn a_profile_gives_what_no_variable_does() {
         server.url()
     );
     test.write(".aws/config", config.replace('\n', "\r\n"));
-    test.write(".aws/credentials", keys("default", "plain") + &keys("ci", "named"));
+    test.write(
+        ".aws/credentials",
+        [
+            b"# caf\xe9\n",
+            keys("default", "plain").as_bytes(),
+            keys("ci", "named").replace(']', "] # for jobs").as_bytes(),
+        ]
+        .concat(),
+    );
     test.write("elsewhere", keys("default", "moved"));
     let host = join(&test, "s3://bucket");
     for (variables, due) in [
         ("", "plain eu-west-1"),
         ("AWS_PROFILE=ci", "named ap-south-1"),
+        ("AWS_DEFAULT_PROFILE=ci", "named ap-south-1"),
+        ("AWS_SHARED_CREDENTIALS_FILE='~/elsewhere'", "moved eu-west-1"),
         ("AWS_PROFILE=ci AWS_REGION=us-west-2", "named us-west-2"),
         ("AWS_SHARED_CREDENTIALS_FILE=elsewhere", "moved eu-west-1"),
         ("AWS_ACCESS_KEY_ID=given AWS_SECRET_ACCESS_KEY=secret", "given eu-west-1"),
@@ -66,7 +76,8 @@ fn a_profile_that_cannot_work_says_why_and_sends_nothing() {
 #[test]
 fn a_server_runs_its_credential_process_once_and_again_before_that_expires() {
     let (test, bucket) = (Sandbox::begin(), HttpCache::start());
-    let script = r#"echo >> ~/runs; echo "{\"Version\": 1, \"AccessKeyId\": \"run$(wc -l < ~/runs)\", \"SecretAccessKey\": \"s\",
+    let script = r#"test ! -e ~/runs || until test -e ~/go-on; do sleep 0.05; done
+        echo >> ~/runs; echo "{\"Version\": 1, \"AccessKeyId\": \"run$(wc -l < ~/runs)\", \"SecretAccessKey\": \"s\",
         \"SessionToken\": \"t\", \"Expiration\": \"$(date -u -d '1 hour' +%FT%TZ)\"}""#;
     test.write("sign in", script);
     test.write(".aws/config", "[default]\ncredential_process = sh \"$HOME/sign in\"");
@@ -77,7 +88,10 @@ fn a_server_runs_its_credential_process_once_and_again_before_that_expires() {
         |seed| (server.get(&format!("/cas/{}", Blob::seeded(seed, 9).hex)), signer(&bucket)).1;
     assert_eq!([ask(1), ask(2)], ["run1 us-east-1"; 2]);
     failpoints.set_clock_ahead(Duration::from_secs(45 * 60));
-    assert_eq!(ask(3), "run2 us-east-1");
+    assert_eq!(ask(3), "run1 us-east-1", "a request waits for the renewal");
+    test.shell("echo > go-on").ok();
+    let mut seeds = 4..;
+    eventually("it renews them", || ask(seeds.next().unwrap()) == "run2 us-east-1");
 }
 
 #[test]
@@ -99,6 +113,9 @@ fn a_server_takes_new_credentials_and_status_tells_what_it_sees() {
     host.run(&["reload", "--credentials", "store"]).ok();
     eventually("the server uploads", || far.stores(&blob));
     eventually("status tells of the cure", || host.status()["remote"]["reachable"] == true);
+    let careless = host.with_variable("DIGESTFS_TOKEN", "");
+    careless.run(&["reload", "--credentials", "store"]).exits(2).says("keeps its credentials");
+    assert_eq!(careless.status()["remote"]["reachable"], true);
     server.stop();
     host.run(&["reload", "--credentials", "store"]).exits(2).says("no server");
 }

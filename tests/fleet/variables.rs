@@ -111,3 +111,30 @@ fn a_job_waits_for_a_silent_remote_only_once() {
         [false, true].map(|it| scope.spawn(move || job(it))).map(|it| it.join().unwrap())
     });
 }
+
+#[test]
+#[ignore = "waits out a silent remote"]
+fn a_remote_that_falls_silent_during_a_save_gets_no_second_try() {
+    let job = |is_mounted: bool| {
+        let (test, server) = super::hosts::begin();
+        let (upload, mount) = (server.hold("PUT", ""), is_mounted.then(|| test.mount(&[])));
+        let host = mount.as_ref().map_or(test.clone(), |mount| test.with_store(&mount.root));
+        let mut job = host.spawn(host.program("sh").args(["-ec", JOB]));
+        upload.await_arrivals(1);
+        let _silence = server.hold("", "");
+        job.wait().ok().says("queued");
+        let sent = server.requests().into_iter().filter(|it| it.method == "PUT");
+        assert_eq!(sent.map(|it| server.count("PUT", it.path())).max(), Some(1));
+    };
+    std::thread::scope(|scope| {
+        [false, true].map(|it| scope.spawn(move || job(it))).map(|it| it.join().unwrap())
+    });
+}
+
+#[test]
+fn a_save_says_so_if_an_earlier_job_has_turned_uploads_off() {
+    let (test, server) = (Sandbox::begin(), HttpCache::start());
+    let job = test.with_variable("DIGESTFS_REMOTE", server.url());
+    job.with_variable("DIGESTFS_UPLOAD", false).run(&["status"]).ok();
+    job.shell(JOB).ok().says("`upload` is false");
+}

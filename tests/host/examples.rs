@@ -71,8 +71,8 @@ fn the_readme_works_as_it_stands_for_two_jobs_on_new_hosts() {
         ("Cargo.toml", "[package]\nname = 'example'\nedition = '2021'\n"),
         ("src/main.rs", "fn main() {}"),
         ("go.mod", "module example\n"),
-        ("go/main.go", "package main\nfunc main() {}"),
-        ("hello.c", "int main(void) { return 42; }"),
+        ("main.go", "package main\nfunc main() {}"),
+        ("hello.c", "//go:build ignore\n\nint main(void) { return 42; }"),
         ("gcc/bin/gcc", "#!/bin/sh\nexec /usr/bin/gcc \"$@\""),
     ] {
         test.write(format!("origin/{name}"), text);

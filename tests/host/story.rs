@@ -134,6 +134,7 @@ fn a_server_logs_requests_if_asked_and_never_a_token() {
         let server = test.serve(flags);
         server.with_token(&token).get(&format!("/keys/tool/key?secret={token}"));
         server.anonymous().ask("GET", "/keys/tool/other").is(401);
+        server.get(&format!("/{token}/cas/{}", Blob::of("a").hex));
         server.grpc().missing(vec![Blob::of("a").digest()]).unwrap();
         server.stop()
     });
@@ -150,4 +151,30 @@ fn a_server_logs_requests_if_asked_and_never_a_token() {
         );
     }
     assert!(!logs[0].contains(&token));
+}
+
+#[test]
+#[ignore = "needs curl"]
+fn a_flood_of_tools_keys_is_summed_up_and_spares_the_saves_events() {
+    let test = Sandbox::begin();
+    test.shell("echo a > out; digestfs save key out").ok();
+    let server = test.serve(&[]);
+    test.shell(&format!(
+        "curl -s -H '{}' '{}/keys/tool/[1-30000]' >/dev/null || true",
+        server.headers.trim(),
+        server.url()
+    ))
+    .ok();
+    server.stop();
+    let spaces = &test.run(&["summary", "--json", "--scope", "/"]).ok().json()["spaces"];
+    assert_eq!([&spaces["tool"]["misses"], &spaces["saves"]["writes"]], [30_000, 1]);
+}
+
+#[test]
+fn a_restore_after_which_the_command_runs_is_no_hit() {
+    let test = Sandbox::begin();
+    let cached =
+        "digestfs cached key out --merge --key-env NONE -- sh -c 'mkdir -p out; echo a > out/a'";
+    test.shell(&format!("{cached}; echo b > out/b; {cached}")).ok();
+    assert_eq!(test.status()["spaces"]["saves"]["misses"], 2);
 }

@@ -212,5 +212,6 @@ fn packs_go_up_while_a_save_is_made_and_each_only_once() {
     let parts = super::objects(&test).len();
     // One asks whether it is there, and one whether it has stayed.
     assert_eq!(server.count("PUT", "/cas/"), parts);
-    assert!(server.count("HEAD", "/cas/") <= 2 * parts + 1);
+    let sent = server.paths().into_iter().filter(|path| path.starts_with("/cas/"));
+    assert_eq!(sent.map(|path| server.count("HEAD", &path)).max(), Some(2));
 }

@@ -11,6 +11,7 @@ use crate::error::{Result, err};
 use crate::id::Id;
 use crate::names::NameKind;
 use crate::pack;
+use crate::policy::Policy;
 use crate::progress::Progress;
 use crate::store::{Area, Origin, Upload};
 use crate::tree::{self, FlatTree};
@@ -89,7 +90,8 @@ impl Cache {
                 .map(|id| id.map(Upload::from))
                 .collect::<Result<Vec<_>>>()?;
             let has_any = !kept.is_empty();
-            self.send_each(kept, &(), |round, upload| round.take(upload)).map(|()| has_any)
+            self.send_each(Policy::COMMAND, kept, &(), |round, upload| round.take(upload))
+                .map(|()| has_any)
         };
         let is_sent =
             self.store.config().uploads() && self.outage().is_none() && send().unwrap_or(false);

@@ -25,6 +25,7 @@ use crate::policy::Policy;
 use crate::progress::Progress;
 use crate::recent::Recent;
 use crate::remote::Remote;
+use crate::semaphore::Semaphore;
 use crate::store::{RemoteItem, Upload};
 
 /// How many entries of the queue one round takes.
@@ -39,6 +40,16 @@ pub(super) struct Uploader {
     setbacks: Recent<Instant, 32_768>,
     /// What was kept for upload at the last count, and until when that count serves.
     kept: Mutex<Option<(u64, Instant)>>,
+    ahead: Ahead,
+}
+
+/// The parts that are going up before their saves are whole.
+struct Ahead(Arc<Semaphore>);
+
+impl Default for Ahead {
+    fn default() -> Self {
+        Self(Semaphore::new(1))
+    }
 }
 
 /// An object was seen on a remote.
@@ -54,6 +65,7 @@ struct Delivery {
 struct Round<'a> {
     cache: &'a Cache,
     remote: Arc<Remote>,
+    policy: Policy,
     pool: Pool,
     began: Instant,
     misses_in_a_row: AtomicU32,
@@ -84,7 +96,8 @@ impl Cache {
             .take(ROUND)
             .collect::<Result<Vec<_>>>()?;
         let count = queue.len();
-        self.send_each(queue, progress, |round, upload| round.take(upload)).map(|()| count)
+        self.send_each(Policy::COMMAND, queue, progress, |round, upload| round.take(upload))
+            .map(|()| count)
     }
 
     /// Returns once the queue is empty, or with `user` once it has nothing of theirs.
@@ -115,13 +128,17 @@ impl Cache {
         }
         let refused = |cause| err!(Refused, "it is on this host, but cannot be uploaded: {cause}");
         let uploads = Vec::from_iter(BTreeSet::from_iter(ids.iter().map(|&id| Upload::from(id))));
-        match self.send_each(uploads, progress, |round, upload| round.ensure(upload).map(drop)) {
+        match self.send_each(Policy::JOB, uploads, progress, |round, upload| {
+            round.ensure(upload).map(drop)
+        }) {
             Err(error) if is_final(error.kind()) => return Err(refused(error.to_string())),
             sent => sent?,
         }
         for key in names.iter().filter(|key| key.kind != NameKind::Pin) {
             while self.store.is_queued(key.into())? {
-                self.send_each(vec![key.into()], &(), |round, upload| round.take(upload))?;
+                self.send_each(Policy::JOB, vec![key.into()], &(), |round, upload| {
+                    round.take(upload)
+                })?;
             }
             // One that was written again since is back on the queue.
             let (version, record) = (self.store.name_version(key), self.store.live_name(key)?);
@@ -140,11 +157,18 @@ impl Cache {
         if !self.store.config().uploads() || !principal.may_share_saves()? {
             return Err(err!(Refused, "the save stays on this host"));
         }
-        self.send_each(vec![Upload::Object(part.digest)], &(), |round, _| round.send_part(part))
+        // However many saves there are, they leave the requests to readers.
+        let ahead = &self.uploader.ahead.0;
+        ahead.set_limit(self.transfers() / 8);
+        let Some(_turn) = ahead.try_enter() else { return Ok(()) };
+        self.send_each(Policy::JOB, vec![Upload::Object(part.digest)], &(), |round, _| {
+            round.send_part(part)
+        })
     }
 
     fn send_each(
         &self,
+        policy: Policy,
         mut queue: Vec<Upload>,
         progress: &dyn Progress,
         send: impl Fn(&Round<'_>, Upload) -> Result<()> + Sync,
@@ -160,16 +184,31 @@ impl Cache {
         let (misses_in_a_row, in_flight, setbacks) = Default::default();
         // A quarter of the requests is left to readers.
         let (pool, began) = (Pool::of(self.transfers() - self.transfers() / 4), Instant::now());
-        let round =
-            Round { cache: self, remote, pool, began, misses_in_a_row, in_flight, setbacks };
+        let round = Round {
+            cache: self,
+            remote,
+            policy,
+            pool,
+            began,
+            misses_in_a_row,
+            in_flight,
+            setbacks,
+        };
 
         let (running, ended) = bounded::<()>(0);
         thread::scope(|scope| {
-            let _ = thread::Builder::new().spawn_scoped(scope, || {
-                while ended.recv_timeout(Duration::from_secs(1)) == Err(RecvTimeoutError::Timeout) {
-                    round.tick();
-                }
-            });
+            let repeat = |work: fn(&Round<'_>), seconds| {
+                let (round, ended) = (&round, &ended);
+                let _ = thread::Builder::new().spawn_scoped(scope, move || {
+                    while ended.recv_timeout(Duration::from_secs(seconds))
+                        == Err(RecvTimeoutError::Timeout)
+                    {
+                        work(round);
+                    }
+                });
+            };
+            repeat(|round| round.tick(), 1);
+            policy.gives_up_soon.then(|| repeat(|round| round.listen(), 2));
             let _running = running;
             round.pool.for_each(&queue, |&upload| {
                 send(&round, upload)
@@ -208,11 +247,19 @@ impl Round<'_> {
         }
     }
 
+    /// Buffers hide an upload's progress, so it takes another request to tell a slow remote from a silent one.
+    fn listen(&self) {
+        if !self.remote.has_answered_within(Duration::from_secs(1)) {
+            let _ = self.remote.ping();
+        }
+    }
+
     /// Lets the round go on without `upload`, unless the others would fail as well.
     fn set_back(&self, upload: Upload, error: Error) -> Result<()> {
         self.cache.uploader.setbacks.put(upload.digest(), Instant::now(), 1);
         if self.setbacks.lock().len() >= MAX_SETBACKS
             || error.kind() == ErrorKind::Stuck
+            || self.remote.silence(self.policy).is_some()
             || self.remote.probe().is_err()
         {
             return Err(error);
@@ -245,7 +292,7 @@ impl Round<'_> {
         is_done: impl Fn() -> Result<bool>,
         send: impl FnOnce() -> Result<()>,
     ) -> Result<()> {
-        self.cache.transfer_once(Policy::COMMAND, (Direction::Up, item_of(upload)), is_done, || {
+        self.cache.transfer_once(self.policy, (Direction::Up, item_of(upload)), is_done, || {
             self.in_flight.lock().insert(upload);
             let sent = send();
             self.in_flight.lock().remove(&upload);

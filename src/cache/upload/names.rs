@@ -18,7 +18,6 @@ use crate::store::{LONG_AGO, Record, Update, Upload, Verify};
 use crate::units::size;
 use crate::{clock, failpoint};
 
-const POLICY: Policy = Policy::COMMAND;
 /// Not for ever, since a proxy may go on giving the old list.
 const PURGE_WATCHED_FOR: Duration = Duration::from_secs(30);
 const RACE_ENDS_AFTER: Duration = Duration::from_millis(400);
@@ -43,14 +42,14 @@ impl Round<'_> {
         };
         let key = &record.name(key);
         if key.kind.is_scoped() && !record.is_removed {
-            self.cache.load_purges(POLICY.along(record.route), &key.scope)?;
+            self.cache.load_purges(self.policy.along(record.route), &key.scope)?;
         }
         // What came from a remote, or went to one, may have been replaced there since. A removal always has a time to go by.
         let is_removal = record.is_removed || key.kind == NameKind::Purge;
         if store.is_purged(key.kind, &record)?
             || record.synced.is_some()
                 && !is_removal
-                && self.remote.size(POLICY, key.into())?.is_some()
+                && self.remote.size(self.policy, key.into())?.is_some()
         {
             return give_up();
         }
@@ -120,13 +119,14 @@ impl Round<'_> {
             .filter_map(|(name, stamp)| Some((name.into(), value(stamp?))));
         let hint = entries.index.map(|hash| (Key::Hint(hash), entries.value.clone()));
         self.pool.for_each(Vec::from_iter(named.chain(hint)), |(entry, value)| {
-            let put = || self.remote.put(POLICY.along(record.route), entry, Source::Bytes(&value));
+            let put =
+                || self.remote.put(self.policy.along(record.route), entry, Source::Bytes(&value));
             match entry {
                 // An index belongs to no scope, so this job may have no right to it. And the save does without.
                 Key::Hint(_) if !key.scope.is_root() => {
                     if self
                         .remote
-                        .stat(POLICY, entry)
+                        .stat(self.policy, entry)
                         .is_ok_and(|found| found.is_none_or(may_soon_expire))
                     {
                         put().unwrap_or_else(|error| {
@@ -142,7 +142,8 @@ impl Round<'_> {
         // Another host may have read the list before this write, and be about to write it back without.
         if key.kind == NameKind::Purge && clock::since(record.written) < PURGE_WATCHED_FOR {
             std::thread::sleep(RACE_ENDS_AFTER.mul_f32(1. + fastrand::f32()));
-            let value = self.small_value(POLICY.along(Route::END), key.into())?.unwrap_or_default();
+            let value =
+                self.small_value(self.policy.along(Route::END), key.into())?.unwrap_or_default();
             if let Some(Link::Purges(theirs)) = Link::decode(Stamp::split(&value).0)
                 && theirs.clone().merged(&record.purges, clock::now()) != theirs
             {
@@ -155,7 +156,7 @@ impl Round<'_> {
     /// The stamp with which `record` replaces what the remote has for `key`, unless that is later.
     fn stamp_over(&self, key: &NameKey, record: &Record) -> Result<Option<Stamp>> {
         // A digestfs server looks for itself before it passes a name on.
-        let (policy, mut ours) = (POLICY.along(Route::END), record.stamp());
+        let (policy, mut ours) = (self.policy.along(Route::END), record.stamp());
         let is_worth_reading = match key.kind {
             NameKind::Action => {
                 self.remote.size(policy, key.into())?.is_some_and(|it| REF_SIZES.contains(&it))
@@ -213,7 +214,8 @@ impl Round<'_> {
                 return Ok(Entries { value: self.send_outputs(digest)?, ..entries });
             }
             (NameKind::Save, _) => {
-                let save = self.cache.open_save(POLICY, digest)?.ok_or_else(|| nowhere(digest))?;
+                let save =
+                    self.cache.open_save(self.policy, digest)?.ok_or_else(|| nowhere(digest))?;
                 self.send_parts(save.manifest.parts(), save.blob)?;
                 // Two saves of one round would race for a prefix.
                 let is_coming = |it: &Record| {
@@ -244,7 +246,7 @@ impl Round<'_> {
             (_, Id::Tree(root))
                 if store.is_tree_sent(self.remote.address(), root)
                     && !store.is_queued(Upload::Tree(root))?
-                    && let Some(size) = self.remote.size(POLICY, Key::Object(root))? =>
+                    && let Some(size) = self.remote.size(self.policy, Key::Object(root))? =>
             {
                 size
             }

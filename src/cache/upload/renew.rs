@@ -69,18 +69,23 @@ impl Cache {
                 }
             }
         }
-        self.send_each(is_old.keys().copied().chain(removals).collect(), &(), |round, upload| {
-            if let Upload::Name(kind, hash) = upload {
-                return round.send_name(&kind.at(hash));
-            }
-            let (digest, by_default) = (upload.digest(), is_old[&upload]);
-            round.renew(upload, by_default)?;
-            let is_wanted = |link| matches!(link, Link::Ref(now, _) if now.digest() == digest);
-            refs.get(&digest)
-                .into_iter()
-                .flatten()
-                .try_for_each(|key| round.renew_entry(key.into(), by_default, is_wanted))
-        })?;
+        self.send_each(
+            Policy::COMMAND,
+            is_old.keys().copied().chain(removals).collect(),
+            &(),
+            |round, upload| {
+                if let Upload::Name(kind, hash) = upload {
+                    return round.send_name(&kind.at(hash));
+                }
+                let (digest, by_default) = (upload.digest(), is_old[&upload]);
+                round.renew(upload, by_default)?;
+                let is_wanted = |link| matches!(link, Link::Ref(now, _) if now.digest() == digest);
+                refs.get(&digest)
+                    .into_iter()
+                    .flatten()
+                    .try_for_each(|key| round.renew_entry(key.into(), by_default, is_wanted))
+            },
+        )?;
         store.note_renewal()
     }
 }

@@ -20,20 +20,19 @@ use crate::route::Route;
 use crate::store::{EventKind, Upload, Verify};
 use crate::{failpoint, tree};
 
-const POLICY: Policy = Policy::COMMAND;
 /// How long an object that was seen on the remote is assumed to be there.
 pub(super) const DELIVERY_LASTS: Duration = Duration::from_secs(60);
 /// After this many objects in a row that the remote lacked, small ones are sent without asking.
 const FRESH_AFTER: u32 = 32;
 const SMALL: u64 = 64 << 10;
 
-/// What is here can be sent to a server that lacks it, so that need not ask its own remote.
-fn asking(is_here: bool) -> Policy {
-    if is_here { POLICY.along(Route::END) } else { POLICY }
-}
-
 /// Objects.
 impl Round<'_> {
+    /// What is here can be sent to a server that lacks it, so that need not ask its own remote.
+    fn asking(&self, is_here: bool) -> Policy {
+        if is_here { self.policy.along(Route::END) } else { self.policy }
+    }
+
     /// The size of what was lately seen on the remote, unless it has been queued again.
     fn delivered(&self, upload: Upload) -> Result<Option<u64>> {
         let recent = self.cache.uploader.delivered.get(upload.digest()).filter(|seen| {
@@ -113,7 +112,7 @@ impl Round<'_> {
             && self.misses_in_a_row.load(Ordering::Relaxed) >= FRESH_AFTER
             && fastrand::u8(..16) > 0;
         if !is_surely_new {
-            match self.remote.stat(asking(here.is_some()), Key::Object(digest))? {
+            match self.remote.stat(self.asking(here.is_some()), Key::Object(digest))? {
                 Some(found @ Stat { size, .. })
                     if here.is_none_or(|here| here == size && !store.is_copy_bad(digest))
                         && self.will_last(digest, found, here.is_some()) =>
@@ -132,7 +131,7 @@ impl Round<'_> {
         let send_back = || {
             let _hold = self.cache.protect(digest.into())?;
             self.cache
-                .fetch(POLICY, digest, Size::AtMost(found.size))
+                .fetch(self.policy, digest, Size::AtMost(found.size))
                 .and_then(|_| self.put_copy(digest))
         };
         let needs_upload = may_soon_expire(found) && !self.remote.renew(Key::Object(digest));
@@ -158,8 +157,11 @@ impl Round<'_> {
                 let copy = copy.filter(|copy| copy.meta.id == checked.id);
                 copy.map(|copy| copy.file).ok_or(io::ErrorKind::NotFound.into())
             };
-            let sent =
-                self.remote.put(POLICY, Key::Object(digest), Source::File(&open, checked.size));
+            let sent = self.remote.put(
+                self.policy,
+                Key::Object(digest),
+                Source::File(&open, checked.size),
+            );
             if sent.is_ok() || store.stat_object(digest)?.is_some_and(|now| now.id == checked.id) {
                 return sent.map(|()| checked.size);
             }
@@ -209,7 +211,9 @@ impl Round<'_> {
         let is_whole_here = cache.check_presence(root)?.first_gap().is_none();
         // A reader gives up at the first wrong pack, so any other may be wrong too.
         let is_doubted = cache.store.is_copy_bad(key);
-        if !is_doubted && let Some((index, parts)) = cache.index_and_parts(POLICY, root, false)? {
+        if !is_doubted
+            && let Some((index, parts)) = cache.index_and_parts(self.policy, root, false)?
+        {
             let has = |part: Blob| {
                 self.has_part(part, is_whole_here)?
                     .then_some(())
@@ -218,11 +222,18 @@ impl Round<'_> {
             match self.pool.for_each(parts.into_iter().chain([index]), has) {
                 Err(error) if error.kind() == ErrorKind::Missing => {}
                 Ok(())
-                    if self.remote.stat(POLICY, Key::Hint(key))?.is_some_and(may_soon_expire) =>
+                    if self
+                        .remote
+                        .stat(self.policy, Key::Hint(key))?
+                        .is_some_and(may_soon_expire) =>
                 {
                     return self
                         .remote
-                        .put(POLICY, Key::Hint(key), Source::Bytes(&Link::Manifest(index).encode()))
+                        .put(
+                            self.policy,
+                            Key::Hint(key),
+                            Source::Bytes(&Link::Manifest(index).encode()),
+                        )
                         .map(|()| true);
                 }
                 found => return found.map(|()| true),
@@ -237,15 +248,21 @@ impl Round<'_> {
                 None => return Ok(false),
             },
         };
-        self.remote.put(POLICY, Key::Hint(key), Source::Bytes(&Link::Manifest(index).encode()))?;
+        self.remote.put(
+            self.policy,
+            Key::Hint(key),
+            Source::Bytes(&Link::Manifest(index).encode()),
+        )?;
         cache.store.note_copy_mended(key);
         Ok(true)
     }
 
     /// Whether the remote has a pack or an index, and will go on having it.
     fn has_part(&self, Blob { digest, size }: Blob, can_send: bool) -> Result<bool> {
-        let found =
-            self.remote.stat(asking(can_send), Key::Object(digest))?.filter(|it| it.size == size);
+        let found = self
+            .remote
+            .stat(self.asking(can_send), Key::Object(digest))?
+            .filter(|it| it.size == size);
         Ok(!self.cache.store.is_copy_bad(digest)
             && found.is_some_and(|it| self.will_last(digest, it, can_send)))
     }
@@ -253,7 +270,7 @@ impl Round<'_> {
     fn send_bytes(&self, bytes: &[u8], is_doubted: bool) -> Result<Blob> {
         let part = Blob::of(bytes);
         if is_doubted || !self.has_part(part, true)? {
-            self.remote.put(POLICY, Key::Object(part.digest), Source::Bytes(bytes))?;
+            self.remote.put(self.policy, Key::Object(part.digest), Source::Bytes(bytes))?;
             self.cache.store.note_copy_mended(part.digest);
         }
         Ok(part)

@@ -32,6 +32,7 @@ pub(crate) struct MountInfo {
 /// What one daemon has seen of the remote, with its own credentials.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct RemoteView {
+    /// In the last few seconds.
     pub has_asked: bool,
     pub error: Option<String>,
 }
@@ -44,6 +45,7 @@ pub(crate) struct ServerInfo {
     pub read_only: bool,
     pub no_auth: bool,
     pub tls: bool,
+    pub started: String,
     pub remote: RemoteView,
 }
 
@@ -67,8 +69,9 @@ impl Store {
 
     /// Those that take writes come first.
     pub fn servers(&self) -> Result<Vec<ServerInfo>> {
-        let mut servers =
-            self.described("server", |server: &ServerInfo| (server.read_only, server.address))?;
+        let mut servers = self.described("server", |it: &ServerInfo| {
+            (it.read_only, it.address, std::cmp::Reverse(it.started.clone()))
+        })?;
         // After a reload, the old worker may still be finishing its connections.
         servers.dedup_by_key(|server| (server.address, server.pid));
         Ok(servers)
