@@ -154,7 +154,7 @@ fn a_load_begins_with_its_request_and_not_with_the_answer() {
         let mut asker = sandbox.start(&["ref", "get", "name"]);
         gate.await_arrivals(1);
         if writes {
-            sandbox.run_with_input(&["put", "--ref", "name", "-"], &local.bytes).ok();
+            sandbox.run_with_input(&["put", "--no-wait", "--ref", "name", "-"], &local.bytes).ok();
         }
         gate.open();
         assert_eq!(asker.wait().ok().stdout.trim(), if writes { local.hex } else { late.hex });

@@ -60,7 +60,8 @@ impl Store {
 
     fn describe(&self, kind: &str, info: &impl Serialize) -> Result<()> {
         let text = serde_json::to_vec(info).cannot(|| format!("describe the {kind}"))?;
-        self.write_file(&text, &self.staging_dir()?, &self.file_name(self.locks.slot, kind))
+        let (staging, draft) = (self.staging_dir()?, format!("{}.{kind}", self.new_file_name()));
+        staging.write_to(&draft, &text, &staging, &self.file_name(self.locks.slot, kind))
     }
 
     pub fn mounts(&self) -> Result<Vec<MountInfo>> {
