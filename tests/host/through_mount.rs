@@ -138,7 +138,8 @@ fn long_reports_arrive_whole() {
         mkdir files; for n in $(seq 1000); do echo $n > files/$n; done
         digestfs put files/*",
     );
-    let target = format!("../by-digest/{}", Blob::of("1\n").hex);
+    // The mount would write the uses of any other object later, between two listings.
+    let target = format!("../by-digest/{}", Blob::of("").hex);
     let pins = format!("for n in $(seq -f %0250g 250); do ln -s {target} mnt/pins/$n; done");
     shared.host.shell_as(OWNER, &pins).ok();
     for command in ["status", "ls", "events"] {
