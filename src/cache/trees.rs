@@ -113,7 +113,7 @@ impl Cache {
         root: Digest,
         (digest, size): (Digest, Option<u64>),
     ) -> Result<Arc<Directory>> {
-        if let Some(directory) = self.trees.directories.get(digest) {
+        if let Some(directory) = self.known_directory(digest) {
             return Ok(directory);
         }
         let _blocking =
@@ -128,7 +128,7 @@ impl Cache {
                 }
             };
         let (_hold, _flight) = (self.protect(digest.into())?, self.trees.decoding.enter(digest));
-        if let Some(directory) = self.trees.directories.get(digest) {
+        if let Some(directory) = self.known_directory(digest) {
             return Ok(directory);
         }
         let mut loaded = tree::load(&self.store, digest)?;
@@ -140,6 +140,10 @@ impl Cache {
             loaded = tree::load(&self.store, digest)?;
         }
         Ok(self.keep_directory(digest, loaded.ok_or_else(|| missing(Id::Tree(digest)))?.0))
+    }
+
+    pub(crate) fn known_directory(&self, digest: Digest) -> Option<Arc<Directory>> {
+        self.trees.directories.get(digest)
     }
 
     fn keep_directory(&self, digest: Digest, directory: Directory) -> Arc<Directory> {

@@ -44,8 +44,14 @@ impl Fs {
     }
 
     pub(super) fn entries_of(&self, op: &Op, dir: &TreeDir) -> Answer<Arc<Directory>> {
+        if let Some(directory) = self.cache.known_directory(dir.digest) {
+            return Ok(directory);
+        }
+        // A lookup holds nothing, and the kernel may still have the entry of a tree that is gone.
+        let is_unheld = self.mounted.is_none();
+        let _tree = is_unheld.then(|| self.enter_tree(op, dir.root, false)).transpose()?;
         match self.cache.directory_in(op.policy, dir.root, (dir.digest, dir.size)) {
-            // Its parent names it, so it is not a miss.
+            // The tree is held, so it is not a miss.
             Err(error) if error.is_absence() => {
                 self.cache.doubt_tree(dir.root, &error);
                 Err(err!(Io, "trees/{} is broken: {error}", dir.root).into())

@@ -146,3 +146,16 @@ fn a_damaged_member_is_an_error_and_then_its_tree_is_gone() {
     sandbox.put(&Blob::of("hello\n"));
     Tree::sample().assert_at(mount.path(&id));
 }
+
+#[test]
+fn a_lookup_in_a_tree_that_has_been_evicted_is_a_miss() {
+    use rustix::fs::{AtFlags, Mode, OFlags, open, statat};
+    let sandbox = Sandbox::begin();
+    let (tree, mount) = (Tree::sample(), sandbox.mount(&[]));
+    let id = tree.put(&sandbox);
+    // This keeps the kernel's entry, and holds nothing.
+    let below = open(mount.path(&id).join("sub"), OFlags::PATH, Mode::empty()).unwrap();
+    tree.assert_collectable(&sandbox);
+    let found = statat(&below, "run", AtFlags::empty());
+    assert_eq!(found.unwrap_err().raw_os_error(), libc::ENOENT);
+}
