@@ -19,7 +19,7 @@ pub enum ErrorKind {
     Conflict,
     /// The caller may not do this.
     Denied,
-    /// A limit or the disk leaves no room, and nothing more can be evicted.
+    /// A limit or the disk leaves no space, and nothing more can be evicted.
     Full,
     /// An argument, a setting or a store is not usable as it stands.
     Invalid,

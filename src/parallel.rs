@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::iter::Peekable;
 use std::num::NonZero;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 use std::thread::{self, Scope};
 
 use parking_lot::Mutex;
@@ -12,7 +12,15 @@ use crate::error::Result;
 use crate::semaphore::Semaphore;
 
 pub(crate) fn cores() -> usize {
-    thread::available_parallelism().map_or(1, NonZero::get)
+    // Each answer takes reading several files about the cgroup.
+    static CORES: LazyLock<usize> =
+        LazyLock::new(|| thread::available_parallelism().map_or(1, NonZero::get));
+    *CORES
+}
+
+/// For making many files in one directory, where more threads would only wait for its lock.
+pub(crate) fn few() -> usize {
+    cores().min(4)
 }
 
 /// Runs `work` on every item, on up to `threads` threads. The first error ends the run.

@@ -9,12 +9,15 @@ use parking_lot::{Condvar, Mutex};
 /// minutes.
 const URGENT_AFTER: Duration = Duration::from_millis(500);
 
+/// The default admits nobody until it is given a limit.
+#[derive(Default)]
 pub(crate) struct Semaphore {
     state: Mutex<State>,
     /// For ordinary threads, and for urgent ones.
     freed: [Condvar; 2],
 }
 
+#[derive(Default)]
 struct State {
     limit: usize,
     inside: usize,
@@ -30,7 +33,7 @@ pub(crate) struct Permit {
 
 impl Semaphore {
     pub fn new(limit: usize) -> Arc<Self> {
-        let state = Mutex::new(State { limit, inside: 0, urgent_inside: 0, urgent_waiting: 0 });
+        let state = Mutex::new(State { limit, ..State::default() });
         Arc::new(Self { state, freed: Default::default() })
     }
 

@@ -140,19 +140,11 @@ impl Cache {
                 .map(drop)
         })?;
         let ranges = pack::pack_ranges(files, tree.files().map(|file| (file.blob, ())))?;
-        // More than the cores, since each also waits for the disk.
-        parallel::for_each(2 * parallel::cores(), ranges, |range| {
-            let wanted = Vec::from_iter(range.files.iter().map(|(file, ())| take(file)));
-            let (mut unpacked, end) = (
-                Unpacked::new(range.packs, read),
-                wanted.iter().rposition(|&it| it).map_or(0, |last| last + 1),
-            );
-            range.files[..end].iter().zip(wanted).try_for_each(|(&(file, ()), is_wanted)| {
-                match is_wanted {
-                    true => self.unpack_file(&import, &mut unpacked, file, Origin::Part),
-                    false => unpacked.take(file.size, |_| Ok(())),
-                }
-            })
+        parallel::for_each(parallel::cores(), ranges, |range| {
+            let files = range.files.iter().map(|&(file, ())| file);
+            let (wanted, unpacked) =
+                (files.clone().filter(take).collect(), Unpacked::new(range.packs, read));
+            self.unpack_files((&import, Origin::Part), files, unpacked, wanted)
         })?;
         import.commit().map(|()| import)
     }

@@ -127,7 +127,7 @@ impl Import {
         outcome
     }
 
-    /// Frees what this import itself takes up, if `write` finds no room.
+    /// Frees what this import itself takes up, if `write` finds no space.
     fn writing(
         &self,
         writer: &mut Writer,
@@ -147,6 +147,9 @@ impl Import {
 
 impl Sink for Import {
     fn reuse(&self, digest: Digest, origin: Origin) -> Result<bool> {
+        if self.pending.lock().has(digest, origin) {
+            return Ok(true);
+        }
         let stored = Batch::of_stored(
             &self.cache.store,
             digest,

@@ -54,7 +54,7 @@ impl Invocations {
         Some((invocation.clone(), is_new))
     }
 
-    /// Ends those that have been quiet for long, or must make room, and says whether any is left.
+    /// Ends those that have been quiet for long, or must make space, and says whether any is left.
     pub fn expire(&self) -> bool {
         let mut all = self.all.lock();
         all.values_mut()

@@ -19,6 +19,14 @@ use crate::{clock, failpoint, parallel, wait};
 pub(super) const FRESH_FOR: Duration = Duration::from_secs(60);
 const MAX_REFRESHES: usize = 4096;
 
+/// A brief lookup goes on without what it could not load.
+pub(super) fn unless_brief(policy: Policy, loaded: Result<()>) -> Result<()> {
+    loaded.or_else(|error| match error.kind() {
+        ErrorKind::Unavailable | ErrorKind::Full if policy.is_brief => Ok(()),
+        _ => Err(error),
+    })
+}
+
 /// Reading.
 impl Cache {
     /// The name's record, if the name exists: here, or else on the remote.
@@ -217,20 +225,15 @@ impl Cache {
                 false => Ok(()),
             }
         };
-        match self.transfer_once(
+        unless_brief(
             policy,
-            (Direction::Down, RemoteItem::Name(key.hash)),
-            is_done,
-            load,
-        ) {
-            Err(error)
-                if policy.is_brief
-                    && matches!(error.kind(), ErrorKind::Unavailable | ErrorKind::Full) =>
-            {
-                Ok(())
-            }
-            loaded => loaded,
-        }
+            self.transfer_once(
+                policy,
+                (Direction::Down, RemoteItem::Name(key.hash)),
+                is_done,
+                load,
+            ),
+        )
     }
 
     /// The later of `old` and what the remote has.

@@ -50,7 +50,7 @@ impl NameWrite {
 }
 
 impl Cache {
-    /// As [`crate::store::Store::update_name`], and evicts if there is no room.
+    /// As [`crate::store::Store::update_name`], and evicts if there is no space.
     pub(super) fn update_name(
         &self,
         key: &NameKey,

@@ -19,14 +19,14 @@ const MAX_ENTRIES: u64 = 2_000_000;
 const THREADS: usize = 8;
 
 impl Cache {
-    /// Hands each pack to `send`, and gives their index. `None` for a tree that is not all here, or is better off without.
+    /// Hands each pack to `send`, and gives their index. `None` for a tree that is better off without.
     pub(super) fn pack_tree(
         &self,
         root: Digest,
         send: impl Fn(&[u8]) -> Result<Blob> + Sync,
     ) -> Result<Option<Vec<u8>>> {
         let members = tree::walk(root, |digest| tree::load(&self.store, digest))?;
-        if members.entries > MAX_ENTRIES || self.check_presence(root)?.first_gap().is_some() {
+        if members.entries > MAX_ENTRIES {
             return Ok(None);
         }
         let _permit = self.trees.layouts.packers.enter(false);

@@ -346,7 +346,7 @@ impl Cache {
         .then_some(save))
     }
 
-    /// Fills a list whose saves have all gone with those that it had no room for. Only this reads every save.
+    /// Fills a list whose saves have all gone with those that it had no space for. Only this reads every save.
     fn relist(&self, prefix: &NameKey, old: &Record) -> Result<Vec<Record>> {
         let (mut new, mut saves) = (Record { saves: Vec::new(), ..old.clone() }, Vec::new());
         for name in self.store.list_names(Area::Names(NameKind::Save, 0))? {
@@ -594,7 +594,7 @@ impl Cache {
     pub(super) fn free_disk(&self, disk: Disk, bytes: u64) -> Result<bool> {
         let own = Disk::from(self.store.root.filesystem()?);
         let is_shared = own.size == disk.size && own.free.abs_diff(disk.free) <= own.size / 100;
-        // With room by these figures, the disk is short of inodes, or of a quota.
+        // With space by these figures, the disk is short of inodes, or of a quota.
         let lacking = if bytes > own.free { bytes - own.free } else { bytes / 8 };
         Ok(is_shared && lacking <= self.store.usage() && self.collector.free_disk(lacking)?)
     }

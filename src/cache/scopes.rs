@@ -3,6 +3,7 @@
 use std::time::SystemTime;
 
 use super::names::FRESH_FOR;
+use super::names::unless_brief;
 use super::upstream::Direction;
 use super::{Cache, Principal};
 use crate::digest::Digest;
@@ -108,20 +109,15 @@ impl Cache {
             self.store.note_absence(item);
             Ok(())
         };
-        match self.transfer_once(
+        unless_brief(
             policy,
-            (Direction::Down, item),
-            || Ok(!self.are_purges_due(policy, scope)),
-            load,
-        ) {
-            Err(error)
-                if policy.is_brief
-                    && matches!(error.kind(), ErrorKind::Unavailable | ErrorKind::Full) =>
-            {
-                Ok(())
-            }
-            loaded => loaded,
-        }
+            self.transfer_once(
+                policy,
+                (Direction::Down, item),
+                || Ok(!self.are_purges_due(policy, scope)),
+                load,
+            ),
+        )
     }
 
     /// With `synced`, `more` is what the remote has. If that lacks a purge which was made here, it goes up again.

@@ -12,13 +12,15 @@ use parking_lot::Mutex;
 use super::import::Import;
 use super::trees::incomplete;
 use super::upstream::Direction;
-use super::{Cache, Size};
+use super::{Cache, Size, Writer};
 use crate::digest::{Blob, Digest};
 use crate::error::{Error, ErrorKind, Result};
 use crate::files::Sink;
 use crate::names::NameKey;
 use crate::names::action_result::Link;
-use crate::pack::{self, Index, MAX_INDEX, MAX_MESSAGES, Pack, Unpacked, format2, unpacked_size};
+use crate::pack::{
+    self, ALONE, Index, MAX_INDEX, MAX_MESSAGES, Pack, Unpacked, format2, unpacked_size,
+};
 use crate::policy::Policy;
 use crate::progress::Progress;
 use crate::recent::Recent;
@@ -169,9 +171,9 @@ impl Cache {
                 let Some(pack_range) = home.map(|home| &layout.pack_ranges[home]) else {
                     return Ok(wanted);
                 };
-                self.unpack(policy, root, pack_range, &wanted, neighbours)?;
+                let are_here = self.unpack(policy, root, pack_range, &wanted, neighbours)?;
                 pack_range.failure.get().map(|error| failure.set(error.clone()));
-                let rest = self.absent(&wanted)?;
+                let rest = if are_here { Vec::new() } else { self.absent(&wanted)? };
                 (rest.len()..wanted.len()).for_each(|_| progress.advance());
                 Ok(rest)
             })?;
@@ -302,15 +304,18 @@ impl Cache {
     fn store_messages(&self, tree: &FlatTree, packs: &[Pack]) -> Result<()> {
         let (import, origin, mut seen) =
             (self.import(None, true)?, self.origin_of(packs)?, HashSet::new());
-        // The root comes last.
-        for folder in tree.span(FlatTree::ROOT).rev().filter(|&it| seen.insert(tree.blob(it))) {
+        let store = |folder| {
             let (Blob { digest, size }, mut message) =
                 (tree.blob(folder), tree.directory(folder).message());
             if !import.reuse(digest, origin)? {
                 import.add(&mut message, Some(size), origin, Some(digest))?;
             }
-        }
-        import.commit()
+            Ok(())
+        };
+        let below = tree.span(FlatTree::ROOT).skip(1).filter(|&it| seen.insert(tree.blob(it)));
+        parallel::for_each(parallel::few(), below, store)?;
+        // Whoever finds the root finds the rest.
+        store(FlatTree::ROOT).and_then(|()| import.commit())
     }
 
     fn origin_of(&self, packs: &[Pack]) -> Result<Origin> {
@@ -318,7 +323,7 @@ impl Cache {
         Ok(if is_here { Origin::Part } else { Origin::Remote })
     }
 
-    /// Stores the `wanted` files, unless the range fails.
+    /// Stores the `wanted` files, unless the range fails. True if it has then seen all of them here.
     fn unpack(
         &self,
         policy: Policy,
@@ -326,25 +331,23 @@ impl Cache {
         pack_range: &PackRange,
         wanted: &[Blob],
         neighbours: bool,
-    ) -> Result<()> {
-        let Some(first) = pack_range.packs.first() else { return Ok(()) };
+    ) -> Result<bool> {
+        let Some(first) = pack_range.packs.first() else { return Ok(false) };
         // The neighbours must not take over a small cache.
         let neighbours =
             neighbours && unpacked_size(&pack_range.packs) <= self.store.space()?.capacity() / 8;
         let unpack = || {
             let _permit = self.trees.layouts.unpackers.enter(false);
-            let mut left = HashSet::<Blob>::from_iter(self.absent(if neighbours {
+            let left = HashSet::<Blob>::from_iter(self.absent(if neighbours {
                 &pack_range.files
             } else {
                 wanted
             })?);
             let (import, origin) = (self.import(None, false)?, self.origin_of(&pack_range.packs)?);
             let read = self.pack_reader(policy, &pack_range.packs);
-            let mut unpacked = Unpacked::new(&pack_range.packs, &read);
-            let taken = pack_range.files.iter().try_for_each(|file| match left.remove(file) {
-                true => self.unpack_file(&import, &mut unpacked, *file, origin),
-                false => unpacked.take(file.size, |_| Ok(())),
-            });
+            let unpacked = Unpacked::new(&pack_range.packs, &read);
+            let files = pack_range.files.iter().copied();
+            let taken = self.unpack_files((&import, origin), files, unpacked, left);
             match import.commit().and(taken) {
                 Err(error) => self
                     .give_up_on_packs(root, error)
@@ -352,27 +355,48 @@ impl Cache {
                 done => done,
             }
         };
-        let is_done = || Ok(pack_range.failure.get().is_some() || self.absent(wanted)?.is_empty());
+        let is_done = || {
+            let mut sizes = wanted.iter().map(|file| self.store.object_size(file.digest));
+            let gap = sizes.find(|size| !matches!(size, Ok(Some(_)))).transpose()?;
+            Ok(pack_range.failure.get().is_some() || gap.is_none())
+        };
         let transfer = (Direction::Unpack, RemoteItem::Object(first.digest));
         self.transfer_once(policy.afresh(), transfer, is_done, unpack)?;
         // The transfer that this one has waited for may have wanted other files.
-        if is_done()? { Ok(()) } else { unpack() }
+        if is_done()? { Ok(pack_range.failure.get().is_none()) } else { unpack().map(|()| false) }
     }
 
-    pub(super) fn unpack_file(
+    /// Stores the `wanted` ones of `files`, which lie end to end in `unpacked`.
+    pub(super) fn unpack_files(
         &self,
-        import: &Import,
-        unpacked: &mut Unpacked<'_>,
-        file: Blob,
-        origin: Origin,
+        (import, origin): (&Import, Origin),
+        files: impl Iterator<Item = Blob> + Send,
+        mut unpacked: Unpacked<'_>,
+        mut wanted: HashSet<Blob>,
     ) -> Result<()> {
-        let mut writer = self.writer(None);
-        writer.expect(Some(file.size))?;
-        unpacked.take(file.size, |bytes| writer.append(bytes))?;
-        if origin == Origin::Remote {
-            self.upstream.unread.put(file.digest, (), 1);
-        }
-        import.adopt(writer, origin, Some(file.digest)).map(drop)
+        let store = |file: Blob, fill: &mut dyn FnMut(&mut Writer) -> Result<()>| {
+            let mut writer = self.writer(None);
+            writer.expect(Some(file.size)).and_then(|()| fill(&mut writer))?;
+            if origin == Origin::Remote {
+                self.upstream.unread.put(file.digest, (), 1);
+            }
+            import.adopt(writer, origin, Some(file.digest)).map(drop)
+        };
+        let mut outcome = Ok(());
+        let small = files.map_while(|file| {
+            let small = match wanted.remove(&file) {
+                false if wanted.is_empty() => return None,
+                false => unpacked.take(file.size, |_| Ok(())).map(|()| None),
+                true if file.size < ALONE => {
+                    unpacked.take_all(file.size).map(|it| Some((file, it)))
+                }
+                true => store(file, &mut |to| unpacked.take(file.size, |it| to.append(it)))
+                    .map(|()| None),
+            };
+            small.map_err(|error| outcome = Err(error)).ok()
+        });
+        let store_small = |(file, bytes): (Blob, Vec<u8>)| store(file, &mut |to| to.append(&bytes));
+        parallel::for_each(parallel::few(), small.flatten(), store_small).and(outcome)
     }
 
     /// Gives the bytes of `packs` in their order, and reads a few at a time.

@@ -80,7 +80,7 @@ impl Cache {
             };
             let _blocking = wait::disk()?;
             let may_retry = if error.errno().is_some() {
-                // The limits saw room, so something else has filled the disk.
+                // The limits saw space, so something else has filled the disk.
                 disk_errors += 1;
                 disk_errors <= MAX_DISK_ERRORS
                     && self.collector.free_disk(wanted << (disk_errors - 1))?
@@ -177,7 +177,7 @@ impl Writer {
         self.change(size, |staged| staged.reserve(size))
     }
 
-    /// Makes room for `size` bytes if that is known, so that what cannot fit is refused at once.
+    /// Makes space for `size` bytes if that is known, so that what cannot fit is refused at once.
     pub fn expect(&mut self, size: Option<u64>) -> Result<()> {
         self.reserve(size.unwrap_or(0))?;
         size.inspect(|_| failpoint::reach("space-reserved"));
@@ -250,14 +250,14 @@ impl Writer {
 
     /// As [`Self::check`], but this is the last word: a mismatch is logged and counted.
     fn judge(&mut self, expected: Option<Digest>) -> Result<Blob> {
-        let verdict = self.check(expected);
-        if let (Some(expected), Err(error)) = (expected, &verdict)
+        let checked = self.check(expected);
+        if let (Some(expected), Err(error)) = (expected, &checked)
             && error.kind() == ErrorKind::Mismatch
         {
             let actual = self.blob()?;
             self.cache.reject(self.caller, expected, actual);
         }
-        verdict
+        checked
     }
 
     /// Publishes the bytes, if they hash to `expected`. If not, nothing has changed.
@@ -269,8 +269,8 @@ impl Writer {
         };
         let _blocking = wait::disk()?;
         cache.check_backlog(origin)?;
-        let (copy, hold) = cache.with_space(0, || cache.store.publish(staged.verify()?, origin))?;
-        copy.inspect(|&copy| cache.store.trust(blob.digest, copy));
+        let hold = cache.with_space(0, || cache.store.publish(staged.verify()?, origin))?;
+
         Ok(Published { blob, hold })
     }
 
@@ -281,11 +281,11 @@ impl Writer {
         origin: Origin,
     ) -> Result<(Blob, Batch)> {
         let blob = self.judge(expected)?;
-        let batch = self.staged.map(|staged| Batch::of_staged(&self.cache.store, *staged, origin));
+        let batch = self.staged.map(|staged| Batch::of_staged(*staged, origin));
         Ok((blob, batch.transpose()?.unwrap_or_default()))
     }
 
-    /// Forgets a lack of room that the caller has cured.
+    /// Forgets a lack of space that the caller has cured.
     pub(super) fn forget_failure(&mut self) {
         self.failure = None;
     }

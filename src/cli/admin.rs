@@ -71,7 +71,7 @@ pub(super) fn collect(globals: &Globals, options: &GcOptions) -> Result<u8> {
 pub(super) fn verify(globals: &Globals, repair: bool) -> Result<u8> {
     let report = globals.cache()?.check(repair, &Bar::new("verifying"))?;
     let printed = if globals.json { output::print_json(&report) } else { print_findings(&report) };
-    // The exit code is the verdict, even if nobody reads the report to its end.
+    // The exit code is the result, even if nobody reads the report to its end.
     if let Err(error) = printed {
         complain(&error.into());
     }
@@ -95,11 +95,11 @@ fn print_findings(report: &VerifyReport) -> io::Result<()> {
         writeln!(out, "in quarantine, until it is evicted: {}", name.escape_debug())?;
     }
     let repaired = report.findings.iter().filter(|finding| finding.repaired).count();
-    let verdict = match report.findings.len() {
+    let outcome = match report.findings.len() {
         0 => "clean".to_owned(),
         found => format!("{found} found, {repaired} repaired"),
     };
-    writeln!(out, "{}, {}: {verdict}", count(report.objects, "object"), size(report.bytes))?;
+    writeln!(out, "{}, {}: {outcome}", count(report.objects, "object"), size(report.bytes))?;
     out.flush()
 }
 

@@ -87,10 +87,6 @@ pub(super) enum Command {
         credentials: bool,
     },
 
-    /// Serve a mount for its supervisor, which starts this
-    #[command(hide = true)]
-    Worker { mount_point: PathBuf },
-
     /// Serve the store over HTTP and gRPC, to build tools and as the remote of other hosts
     ///
     /// Stays in the foreground, and needs neither FUSE nor root. Evicts and uploads as a mount does.

@@ -108,7 +108,7 @@ impl Client {
         import.send(&ControlRequest::Begin { keep_all }).map(|()| import)
     }
 
-    /// With room for `size` bytes, so that what cannot fit is refused before anything is evicted.
+    /// With space for `size` bytes, so that what cannot fit is refused before anything is evicted.
     fn scratch_file(&self, size: u64) -> Result<NamedTempFile> {
         let staging = self.mount.mount_point.join("staging");
         let scratch =

@@ -59,6 +59,11 @@ const FSCK_USAGE: u8 = 16;
 /// Runs the command line of this process.
 pub fn main() -> ExitCode {
     let arguments = helper::translate_call(std::env::args_os().collect());
+    // A mount's supervisor starts this, and waits for it. Parsing takes a tenth of that wait.
+    if arguments.get(1).is_some_and(|word| word == "worker") {
+        output::start_logging(true);
+        return daemon::work().map_or_else(|error| complain(&error.into()), |()| YES).into();
+    }
     let parsed = Cli::command().try_get_matches_from(&arguments);
     let (cli, matches) = match parsed.and_then(|it| Ok((Cli::from_arg_matches(&it)?, it))) {
         Ok(parsed) => parsed,
@@ -85,10 +90,7 @@ pub fn main() -> ExitCode {
             .into();
         }
     };
-    output::start_logging(matches!(
-        cli.command,
-        Command::Mount(_) | Command::Serve(_) | Command::Worker { .. }
-    ));
+    output::start_logging(matches!(cli.command, Command::Mount(_) | Command::Serve(_)));
     let is_verify = matches!(cli.command, Command::Verify { .. });
     let ran = job::check_paths_stand_together(&matches).and_then(|()| run(cli));
     let code = ran.unwrap_or_else(|error| match complain(&error) {
@@ -189,7 +191,7 @@ fn run(Cli { store, json, scope, command }: Cli) -> Result<u8> {
         Command::Reload { mount_point, credentials } => {
             Ok(daemon::reload(&mount_point, credentials).map(|()| YES)?)
         }
-        Command::Worker { .. } => Ok(daemon::work().map(|()| YES)?),
+
         Command::Serve(arguments) => mount::serve(globals, arguments),
         Command::Env { tools, read_only } => env::env(globals, &tools, read_only),
         Command::Token { read_only, renew, ttl, job } => {

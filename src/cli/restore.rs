@@ -156,6 +156,7 @@ impl Restoring {
                 .map(ToString::to_string)
                 .or(search.reason)
                 .filter(|_| !taken.exact || restored.is_none());
+            // A request through a mount has a limit.
             let note = note.map(|note| format!("{note:.1000}"));
             let _ = access.ask(CountRestore {
                 job: job.context.clone(),

@@ -77,16 +77,13 @@ impl<'a> Search<'a> {
                 Ok(None) => {}
                 Err(error) if error.kind() == ErrorKind::Unavailable => self.outage = Some(error),
                 Err(error) if error.kind() == ErrorKind::Full => self.too_large = Some(error),
-                // What is not here may well be on the remote.
-                Err(error)
-                    if local
-                        && matches!(error.kind(), ErrorKind::Mismatch | ErrorKind::Missing) =>
-                {
-                    log::debug!("without the remote, skipping {error}");
-                }
                 Err(error) if matches!(error.kind(), ErrorKind::Mismatch | ErrorKind::Missing) => {
-                    log::warn!("skipping {error}");
-                    self.reason.get_or_insert(error.to_string());
+                    // What is not here may well be on the remote.
+                    log::log!(
+                        if local { log::Level::Debug } else { log::Level::Warn },
+                        "skipping {error}"
+                    );
+                    self.reason = self.reason.take().or((!local).then(|| error.to_string()));
                 }
                 taken => return taken,
             }

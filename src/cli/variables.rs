@@ -13,9 +13,9 @@ use crate::store::IfAbsent;
 
 /// With `DIGESTFS_REMOTE`, it first makes the store. An error means that `command` must not use the store.
 pub(super) fn check(globals: &Globals, command: &Command) -> Result<()> {
-    use Command::{Config, Generate, Mount, Reload, Serve, Unmount, Worker};
+    use Command::{Config, Generate, Mount, Reload, Serve, Unmount};
     let wanted = match command {
-        Unmount { .. } | Reload { .. } | Worker { .. } | Generate { .. } => return Ok(()),
+        Unmount { .. } | Reload { .. } | Generate { .. } => return Ok(()),
         // It may be the cure.
         Config { value: Some(_), .. } => return Ok(()),
         _ => config::from_variables()?,

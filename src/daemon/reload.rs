@@ -1,6 +1,6 @@
 //! Both ends of `digestfs reload`.
 //!
-//! A supervisor or a server listens on an abstract socket, which needs no room on any disk. Anyone can take such a name,
+//! A supervisor or a server listens on an abstract socket, which needs no space on any disk. Anyone can take such a name,
 //! so it ends in a random part, and each end checks the other's uid.
 
 use std::collections::BTreeSet;

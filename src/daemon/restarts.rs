@@ -32,7 +32,7 @@ impl Restarts {
         Self { strikes: 0, due: Instant::now() }
     }
 
-    /// A worker has retired in good message.
+    /// A worker has retired in good order.
     pub fn pardon(&mut self) {
         self.strikes = 0;
     }

@@ -204,7 +204,7 @@ fn serve_http(
 }
 
 fn out_of_turn() -> Error {
-    err!(Invalid, "the keeper has given an order that this worker does not expect")
+    err!(Invalid, "the keeper has sent a message that this worker does not expect")
 }
 
 struct Supervisor {
@@ -239,7 +239,7 @@ impl Supervisor {
                 drop_mounting()?;
             }
             let ((tell, messages), from_supervisor) = (unbounded(), channel.clone());
-            thread::Builder::new().name("orders".into()).spawn(move || {
+            thread::Builder::new().name("messages".into()).spawn(move || {
                 // It ends if the supervisor has died, which may have been too early for the signal.
                 while from_supervisor.receive().is_ok_and(|message| tell.send(message).is_ok()) {}
             })?;

@@ -44,9 +44,9 @@ pub(crate) fn write_whole(
             fill(&File::options().write(true).open(destination).cannot(write)?)
         }
         _ => {
-            let draft = unfinished(0o666).tempfile_in(parent_of(destination)).cannot(write)?;
-            fill(draft.as_file())?;
-            draft.persist(destination).cannot(write)?;
+            let temporary = unfinished(0o666).tempfile_in(parent_of(destination)).cannot(write)?;
+            fill(temporary.as_file())?;
+            temporary.persist(destination).cannot(write)?;
             Ok(())
         }
     }
@@ -72,17 +72,19 @@ pub(crate) fn export_tree(
     let flat_tree = flat_tree_of(source, root)?;
     let mode =
         flat_tree.directory(FlatTree::ROOT).properties.mode().map_or(0o777, |mode| mode | 0o700);
-    let mut draft = unfinished(mode).tempdir_in(home).cannot(write)?;
-    let extractor = Extractor::open(&flat_tree, FlatTree::ROOT, draft.path())?;
+    let mut temporary = unfinished(mode).tempdir_in(home).cannot(write)?;
+    let extractor = Extractor::open(&flat_tree, FlatTree::ROOT, temporary.path())?;
     fill(source, &flat_tree, &extractor, progress)?;
     if in_place {
-        // A directory that is read-only could not be moved, and the draft's removal sets a time.
-        move_entries(draft.path(), destination).and_then(|()| draft.close()).cannot(write)?;
+        // A directory that is read-only could not be moved, and removing the temporary one sets a time.
+        move_entries(temporary.path(), destination)
+            .and_then(|()| temporary.close())
+            .cannot(write)?;
         return Extractor::open(&flat_tree, FlatTree::ROOT, destination)?.finish();
     }
     extractor.finish()?;
-    fs::rename(draft.path(), destination).cannot(write)?;
-    draft.disable_cleanup(true);
+    fs::rename(temporary.path(), destination).cannot(write)?;
+    temporary.disable_cleanup(true);
     Ok(())
 }
 

@@ -150,7 +150,7 @@ fn import_directory(
         let (distinct, repeats) = make_space_for_new(sink, files)
             .map_err(|error| error.about(format_args!("{root:?}")))?;
         import_all(distinct)?;
-        // There is room for one copy of each, so repeats must find theirs published.
+        // There is space for one copy of each, so repeats must find theirs published.
         sink.commit()?;
         import_all(repeats)?;
     }
@@ -171,7 +171,7 @@ pub(super) fn import_messages(
     Ok(import_bytes(sink, &root, Origin::Tree { is_loose }, expected)?.digest)
 }
 
-/// Keeps the members that are stored already, and makes room for the rest together. Otherwise a tree
+/// Keeps the members that are stored already, and makes space for the rest together. Otherwise a tree
 /// that cannot fit would empty the cache before it was refused. Returns the distinct files, and those that
 /// repeat one of them.
 fn make_space_for_new<'a>(

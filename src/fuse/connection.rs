@@ -77,7 +77,7 @@ impl Connection {
         }
         config.acl = if settings.allow_other { SessionACL::All } else { SessionACL::Owner };
 
-        let file = File::from(memfd_create("bookmarks", MemfdFlags::CLOEXEC)?);
+        let file = File::from(memfd_create("in-flight", MemfdFlags::CLOEXEC)?);
         let in_flight = InFlightTable::map(&file).map(|in_flight| (file, in_flight))?;
         let agreed = Arc::new(OnceLock::new());
         let passthrough = settings.passthrough && options.tree.is_none();

@@ -31,7 +31,7 @@ pub(crate) struct Collector {
 enum Goal {
     /// This many more bytes fit within the limits.
     Room(u64),
-    /// There is room for the next writers.
+    /// There is space for the next writers.
     Headroom,
     /// This many bytes have gone, whatever the limits say.
     Freed(u64),

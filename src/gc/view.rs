@@ -129,7 +129,9 @@ impl View {
         (pin.map(Keeper::Other))
             .or_else(|| roots.clone().find(|&root| self.is_held(root)).map(Keeper::Held))
             .or_else(|| {
-                self.temp_roots.claimant(digest).map(|it| Keeper::Other(Protector::Hold(Some(it))))
+                self.temp_roots
+                    .protector_of(digest)
+                    .map(|it| Keeper::Other(Protector::Hold(Some(it))))
             })
             .or_else(|| {
                 let is_queued = roots.clone().any(|root| self.queued.1.contains(&root));

@@ -28,7 +28,7 @@ impl Fs {
         handover::commit();
         if let Content::Writing(writer) = content {
             let published = writer.publish(expected, origin)?;
-            failpoint::reach("draft-published");
+            failpoint::reach("staged-published");
             staged.replace(
                 content,
                 Content::Sealed(published.blob, Some(self.cache.reader(published))),

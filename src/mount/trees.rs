@@ -48,8 +48,8 @@ impl Fs {
             return Ok(directory);
         }
         // A lookup holds nothing, and the kernel may still have the entry of a tree that is gone.
-        let is_unheld = self.mounted.is_none();
-        let _tree = is_unheld.then(|| self.enter_tree(op, dir.root, false)).transpose()?;
+        let hold = || self.cache.hold_available(op.policy, Id::Tree(dir.root));
+        let _hold = self.mounted.is_none().then(hold).transpose()?;
         match self.cache.directory_in(op.policy, dir.root, (dir.digest, dir.size)) {
             // The tree is held, so it is not a miss.
             Err(error) if error.is_absence() => {

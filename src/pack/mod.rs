@@ -7,6 +7,7 @@ pub(crate) mod format2;
 mod manifest;
 
 use std::collections::HashSet;
+use std::io::Write;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -280,14 +281,16 @@ impl<'a> Unpacked<'a> {
         }
     }
 
+    pub fn take_all(&mut self, size: u64) -> Result<Vec<u8>> {
+        let mut all = Vec::new();
+        self.take(size, |bytes| all.write_all(bytes).cannot(|| "unpack a member"))?;
+        Ok(all)
+    }
+
     /// The next member, checked.
     pub fn read(&mut self, member: Blob) -> Result<Vec<u8>> {
-        let mut all = Vec::new();
-        self.take_checked(member, |bytes| {
-            all.extend_from_slice(bytes);
-            Ok(())
-        })?;
-        Ok(all)
+        let bytes = self.take_all(member.size)?;
+        if Blob::of(&bytes) == member { Ok(bytes) } else { Err(wrong_bytes(member)) }
     }
 
     fn unpack_next(&mut self) -> Result<()> {

@@ -1,4 +1,4 @@
-//! What every kind of remote provides: one attempt at each operation, and a verdict on failure.
+//! What every kind of remote provides: one attempt at each operation, and the class of its failure.
 
 use std::collections::BTreeMap;
 use std::fmt;

@@ -17,7 +17,7 @@ use parking_lot::Mutex;
 
 use super::aws_profile;
 use super::backend::{Attempt, Backend, Download, Failure, Head, Key, Receipt, Span, Stat};
-use super::cloud_transport::{Transport, failure, verdict};
+use super::cloud_transport::{Transport, classified, failure};
 use super::pace::MAX_PAUSE;
 use super::retry::Effort;
 use super::runtime::within;
@@ -135,7 +135,7 @@ impl<S: ObjectStore + MultipartStore, C> Backend for Cloud<S, C> {
         let options = GetOptions { range, ..GetOptions::default() };
         let got = self.store.get_opts(&self.prepare(key).await?, options).await;
         // The client takes the whole object, in place of a range, for an error.
-        if span.is_some() && got.as_ref().is_err_and(|error| verdict(error).is_none()) {
+        if span.is_some() && got.as_ref().is_err_and(|error| classified(error).is_none()) {
             return self.get(key, None, route).await;
         }
         let found = found(got);

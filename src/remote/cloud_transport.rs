@@ -218,15 +218,15 @@ fn carry(failure: Failure) -> HttpError {
     HttpError::new(HttpErrorKind::Unknown, failure)
 }
 
-/// The verdict of [`Transport`], if that is where the client's error comes from.
-pub(super) fn verdict(error: &object_store::Error) -> Option<&Failure> {
+/// The failure as [`Transport`] has classified it, if that is where the client's error comes from.
+pub(super) fn classified(error: &object_store::Error) -> Option<&Failure> {
     wire::causes(error).find_map(|cause| cause.downcast_ref())
 }
 
 pub(super) fn failure(error: object_store::Error) -> Failure {
     let unclear =
         || Failure::Transient("no valid answer; is a sign-in page or a proxy in the way?".into());
-    verdict(&error).cloned().unwrap_or_else(unclear)
+    classified(&error).cloned().unwrap_or_else(unclear)
 }
 
 #[async_trait]

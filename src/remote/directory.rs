@@ -165,11 +165,11 @@ fn store(root: &File, key: Key<'_>, size: u64, chunks: mpsc::Receiver<Bytes>) ->
     let space = make_directory(root, space, mode)?;
     let shard = make_directory(&space, &format!("{:02x}", digest.shard()), mode)?;
 
-    let draft = format!("digestfs-{:016x}", fastrand::u64(..));
-    let file = open_below(&scratch, &draft, OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL)?;
-    let rename = || Ok(sys::renameat(&scratch, &draft, &shard, digest.to_string())?);
+    let temporary = format!("digestfs-{:016x}", fastrand::u64(..));
+    let file = open_below(&scratch, &temporary, OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL)?;
+    let rename = || Ok(sys::renameat(&scratch, &temporary, &shard, digest.to_string())?);
     let Err(cause) = fill(file, size, chunks).and_then(|()| rename()) else { return sync(&shard) };
-    let _ = sys::unlinkat(&scratch, &draft, AtFlags::empty());
+    let _ = sys::unlinkat(&scratch, &temporary, AtFlags::empty());
     // In a sticky directory, another user's copy of the same object cannot be replaced.
     let stored = matches!(key, Key::Object(_))
         && cause.kind() == io::ErrorKind::PermissionDenied

@@ -99,7 +99,7 @@ impl Visit {
         (body, declared): (&mut Arriving, u64),
     ) -> Result<(), Refusal> {
         let longest = if let Item::Action(_) = item { MAX_RESULT } else { u64::MAX };
-        // It sets no room aside for a length, which would let a false one empty the cache.
+        // It sets no space aside for a length, which would let a false one empty the cache.
         let check = |size| match size > longest {
             true => Err(too_large("the body is over the limit of 64 MiB for an action's result")),
             false if size < CHUNK as u64 => Ok(()),

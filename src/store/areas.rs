@@ -245,14 +245,14 @@ impl Store {
         // Whoever made the directory may not have got as far as syncing its parent.
         let count = self.count_of(area);
         let edits = count.edits.get();
-        if count.anchored.get() != 1 {
+        if count.is_entry_synced.get() != 1 {
             let path = area.path();
             if let Some(parent) = path.parent().filter(|parent| !parent.as_os_str().is_empty()) {
                 self.root.require_dir(parent)?.sync()?;
             }
             self.root.sync()?;
             if dir.is_some() && count.edits.get() == edits {
-                count.anchored.set(1);
+                count.is_entry_synced.set(1);
             }
         }
         Ok(())
@@ -316,7 +316,7 @@ impl Edit<'_> {
             let (dir, _) = match edit.dir.take() {
                 Some(dir) => edit.dir.insert(dir),
                 None => {
-                    edit.count().anchored.set(0);
+                    edit.count().is_entry_synced.set(0);
                     let (parent, name) = edit.parent()?;
                     edit.dir.insert((parent.require_dir(name)?, 0))
                 }
@@ -365,7 +365,7 @@ impl Edit<'_> {
                 return Ok(());
             }
             Some(_) => {
-                count.anchored.set(0);
+                count.is_entry_synced.set(0);
                 let (parent, name) = self.parent()?;
                 parent.remove_empty_dir(name)?;
             }

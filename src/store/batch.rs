@@ -12,6 +12,7 @@ use super::publish::Origin;
 use super::staged::{Staged, StagedRecord};
 use crate::digest::Digest;
 use crate::error::{Result, err};
+use crate::parallel;
 
 /// Objects that are published together, for two syncs in all.
 #[derive(Default)]
@@ -24,7 +25,10 @@ struct Member {
     digest: Digest,
     origin: Origin,
     source: Source,
-    _hold: Hold,
+    /// A stored copy is held from its check on, and a staged file only while it is published. Each lock on the
+    /// store's objects takes longer the more holds there are.
+    hold: Option<Hold>,
+    is_published: bool,
 }
 
 enum Source {
@@ -49,6 +53,8 @@ enum SourceRecord {
 impl Batch {
     /// From this many members on, syncing the filesystem beats syncing each.
     const MANY: usize = 16;
+    /// Up to this many members are published in their order.
+    const ORDERED: usize = 64;
 
     pub fn record(&self) -> BatchRecord {
         let members = self.members.iter().map(|member| {
@@ -70,8 +76,9 @@ impl Batch {
                 }
                 SourceRecord::Stored(user) => Source::Stored(user),
             };
-            let _hold = store.locks.resume_hold(LockKey::of(Domain::Object, digest));
-            Ok(Member { digest, origin, source, _hold })
+            let hold = matches!(source, Source::Stored(_))
+                .then(|| store.locks.resume_hold(LockKey::of(Domain::Object, digest)));
+            Ok(Member { digest, origin, source, hold, is_published: false })
         });
         Ok(Self { members: members.collect::<Result<_>>()?, bytes: record.bytes })
     }
@@ -89,6 +96,10 @@ impl Batch {
         self.members.iter().map(|member| member.digest)
     }
 
+    pub fn has(&self, digest: Digest, origin: Origin) -> bool {
+        self.members.iter().any(|member| (member.digest, member.origin) == (digest, origin))
+    }
+
     pub fn append(&mut self, mut other: Self) {
         self.members.append(&mut other.members);
         self.bytes += other.bytes;
@@ -102,15 +113,14 @@ impl Batch {
     }
 
     /// A batch of the one object that `staged` hashes to.
-    pub fn of_staged(store: &Store, mut staged: Staged, origin: Origin) -> Result<Self> {
+    pub fn of_staged(mut staged: Staged, origin: Origin) -> Result<Self> {
         let blob = staged.verify()?.blob;
         if blob.digest == Digest::EMPTY {
             return Ok(Self::default());
         }
         staged.park();
-        let (source, _hold) =
-            (Source::Staged(Box::new(staged)), store.locks.hold_object(blob.digest)?);
-        let members = vec![Member { digest: blob.digest, origin, source, _hold }];
+        let (digest, source) = (blob.digest, Source::Staged(Box::new(staged)));
+        let members = vec![Member { digest, origin, source, hold: None, is_published: false }];
         Ok(Self { members, bytes: reservation_for(blob.size) })
     }
 
@@ -124,14 +134,14 @@ impl Batch {
         if digest == Digest::EMPTY {
             return Ok(Some(Self::default()));
         }
-        let _hold = store.locks.hold_object(digest)?;
-        let member = Member { digest, origin, source: Source::Stored(user), _hold };
+        let (source, hold) = (Source::Stored(user), Some(store.locks.hold_object(digest)?));
+        let member = Member { digest, origin, source, hold, is_published: false };
         Ok(store
             .valid_copy(digest)?
             .map(|copy| Self { members: vec![member], bytes: copy.meta.disk }))
     }
 
-    /// Publishes the members in order. They stay held until the batch is dropped. After an error
+    /// Publishes the members. The last comes last, and stays held until the batch is dropped. After an error
     /// it can be called again.
     pub fn commit(&mut self, store: &Store) -> Result<()> {
         let sync_at_once = self.len() >= Self::MANY && store.config().sync;
@@ -144,31 +154,44 @@ impl Batch {
             }
             synced?;
         }
-        let mut changed = BTreeSet::new();
-        for Member { digest, origin, source, .. } in &mut self.members {
-            match source {
-                Source::Staged(staged) => {
-                    let mut file = staged.verify()?;
-                    if file.blob.digest != *digest {
-                        return Err(err!(
-                            Io,
-                            "the staged copy of {digest} has changed; put it again"
-                        ));
-                    }
-                    store.link(&mut file, *origin)?;
+        let threads = if self.len() > Self::ORDERED { parallel::few() } else { 1 };
+        let Some((last, others)) = self.members.split_last_mut() else { return Ok(()) };
+        parallel::for_each(threads, others, |member| {
+            member.publish(store, sync_at_once).map(|()| member.hold = None)
+        })?;
+        last.publish(store, sync_at_once)?;
+        let changed =
+            self.members.iter().flat_map(|it| store.areas_changed_by(it.digest, it.origin));
+        match BTreeSet::from_iter(changed) {
+            changed if sync_at_once && !changed.is_empty() => store.root.sync_filesystem(),
+            changed => store.sync_areas(&changed),
+        }
+    }
+}
+
+impl Member {
+    fn publish(&mut self, store: &Store, is_synced: bool) -> Result<()> {
+        let Self { digest, origin, .. } = *self;
+        if self.is_published {
+            return Ok(());
+        }
+        match &mut self.source {
+            Source::Staged(staged) => {
+                self.hold = Some(store.locks.hold_object(digest)?);
+                let mut file = staged.verify()?;
+                if file.blob.digest != digest {
+                    return Err(err!(Io, "the staged copy of {digest} has changed; put it again"));
                 }
-                Source::Stored(user) => {
-                    if !sync_at_once && let Some(copy) = store.open_copy(*digest)? {
-                        store.sync_copy(&copy)?;
-                    }
-                    store.republish(*digest, *origin, *user)?;
-                }
+                store.link(&mut file, origin)?;
             }
-            changed.extend(store.areas_changed_by(*digest, *origin));
+            &mut Source::Stored(user) => {
+                if !is_synced && let Some(copy) = store.open_copy(digest)? {
+                    store.sync_copy(&copy)?;
+                }
+                store.republish(digest, origin, user)?;
+            }
         }
-        match sync_at_once {
-            true if !changed.is_empty() => store.root.sync_filesystem(),
-            _ => store.sync_areas(&changed),
-        }
+        self.is_published = true;
+        Ok(())
     }
 }

@@ -317,14 +317,20 @@ impl Dir {
         to.on("rename to", new_name.as_ref(), || sys::renameat(&self.fd, name, &to.fd, new_name))
     }
 
-    /// Replaces `to`/`name` with `bytes` atomically, by way of the file `draft` here. For small
+    /// Replaces `to`/`name` with `bytes` atomically, by way of the file `temporary` here. For small
     /// files that do not count against the limits.
-    pub(super) fn write_to(&self, draft: &str, bytes: &[u8], to: &Self, name: &str) -> Result<()> {
-        let mut file = self.open_writable(draft, OFlags::CREATE | OFlags::EXCL)?;
-        self.on("write", draft.as_ref(), || file.write_all(bytes))
-            .and_then(|()| self.on("sync", draft.as_ref(), || file.sync_all()))
-            .and_then(|()| self.rename(draft.as_ref(), to, name.as_ref()))
-            .inspect_err(|_| drop(self.remove(draft)))
+    pub(super) fn write_to(
+        &self,
+        temporary: &str,
+        bytes: &[u8],
+        to: &Self,
+        name: &str,
+    ) -> Result<()> {
+        let mut file = self.open_writable(temporary, OFlags::CREATE | OFlags::EXCL)?;
+        self.on("write", temporary.as_ref(), || file.write_all(bytes))
+            .and_then(|()| self.on("sync", temporary.as_ref(), || file.sync_all()))
+            .and_then(|()| self.rename(temporary.as_ref(), to, name.as_ref()))
+            .inspect_err(|_| drop(self.remove(temporary)))
     }
 
     /// Removes `name` and all below it, if it is there. Each directory inside is moved up into

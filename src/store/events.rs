@@ -23,10 +23,10 @@ use crate::error::{Context, Result};
 use crate::id::Id;
 
 const SEGMENTS_KEPT: u64 = 4;
-const SHORTEST_SEGMENT: u64 = 64 << 10;
+const MIN_SEGMENT: u64 = 64 << 10;
 const MAX_SEGMENT: u64 = 1 << 20;
 /// The log of a small cache stays within this, and takes nothing from `max-size`.
-const ALLOWANCE: u64 = (SEGMENTS_KEPT + 1) * SHORTEST_SEGMENT;
+const ALLOWANCE: u64 = (SEGMENTS_KEPT + 1) * MIN_SEGMENT;
 /// No log has more segments or longer ones, whatever its writers' races. A reader takes no more.
 const MAX_SEGMENTS_READ: usize = 4 * SEGMENTS_KEPT as usize;
 const MAX_READ: u64 = 2 * MAX_SEGMENT;
@@ -242,18 +242,20 @@ impl Store {
         let current = &self.shared.event_segment;
         let mut open = self.segment.lock();
         // One that was removed by hand would swallow every event.
-        let is_linked = |file: &File| file.metadata().is_ok_and(|meta| meta.nlink() > 0);
-        let (number, mut file) = match open.take() {
-            Some((number, file)) if number == current.get() && is_linked(&file) => (number, file),
+        let size = |file: &File| Some(file.metadata().ok().filter(|it| it.nlink() > 0)?.len());
+        let (number, mut file, size) = match open.take() {
+            Some((number, file))
+                if number == current.get()
+                    && let Some(size) = size(&file) =>
+            {
+                (number, file, size)
+            }
             _ => self.open_segment()?,
         };
         let path = || self.root.path().join(EVENTS).join(number.to_string());
-        let size = attempt("append to", path, || {
-            file.write_all(line.as_bytes())?;
-            file.stream_position()
-        })?;
+        attempt("append to", path, || file.write_all(line.as_bytes()))?;
         self.count(Counter::LogBytes, line.len() as u64);
-        if size >= self.segment_size() {
+        if size + line.len() as u64 >= self.segment_size() {
             current.replace_if(number, number + 1);
         }
         *open = Some((number, file));
@@ -277,29 +279,29 @@ impl Store {
     /// The log takes under a hundredth of `max-size`, or else fits its allowance.
     fn segment_size(&self) -> u64 {
         let share = self.config().max_size.map_or(u64::MAX, |max| max / 512);
-        share.clamp(SHORTEST_SEGMENT, MAX_SEGMENT)
+        share.clamp(MIN_SEGMENT, MAX_SEGMENT)
     }
 
     pub(super) fn log_beyond_allowance(&self) -> u64 {
         // Any more is garbage, or about to be cut, and no reason to evict.
-        self.counter(Counter::LogBytes).min(self.longest_log()).saturating_sub(ALLOWANCE)
+        self.counter(Counter::LogBytes).min(self.max_log()).saturating_sub(ALLOWANCE)
     }
 
-    fn longest_log(&self) -> u64 {
+    fn max_log(&self) -> u64 {
         (SEGMENTS_KEPT + 1) * self.segment_size()
     }
 
     /// Cuts down a log that was written under a higher `max-size`.
     pub fn trim_events(&self) {
-        if self.counter(Counter::LogBytes) > self.longest_log()
+        if self.counter(Counter::LogBytes) > self.max_log()
             && let Err(error) = self.open_segment()
         {
             log::warn!("cannot shorten the event log: {error}");
         }
     }
 
-    /// Opens the current segment, and drops the oldest.
-    fn open_segment(&self) -> Result<(u64, File)> {
+    /// Opens the current segment, and drops the oldest. Gives its number and its size too.
+    fn open_segment(&self) -> Result<(u64, File, u64)> {
         let (events, current) = (self.root.require_dir(EVENTS)?, &self.shared.event_segment);
         let hinted = current.get();
         let numbers = segment_numbers(&events)?;
@@ -314,7 +316,7 @@ impl Store {
         let number = current.get();
         let file = events.open_writable(number.to_string(), OFlags::CREATE | OFlags::APPEND)?;
         self.drop_old_segments(&events, numbers, number)?;
-        Ok((number, file))
+        Ok((number, file, segment_bytes(&events, number)?))
     }
 
     /// Keeps the segments before `current` as far back as their number and their size allow.

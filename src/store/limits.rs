@@ -30,7 +30,7 @@ impl Space {
     }
 
     pub fn over_max_size(&self, wanted: u64) -> u64 {
-        self.usage.saturating_add(wanted).saturating_sub(self.most_usage())
+        self.usage.saturating_add(wanted).saturating_sub(self.max_usage())
     }
 
     pub fn beyond_half(&self) -> u64 {
@@ -43,14 +43,14 @@ impl Space {
         spare.saturating_sub(self.free_inodes)
     }
 
-    fn most_usage(&self) -> u64 {
+    fn max_usage(&self) -> u64 {
         self.max_size.map_or(u64::MAX, |max| max.saturating_sub(self.log))
     }
 
     /// The most that the store could hold, as things stand.
     pub fn capacity(&self) -> u64 {
         let by_disk = self.usage.saturating_add(self.free).saturating_sub(self.min_free);
-        by_disk.min(self.most_usage())
+        by_disk.min(self.max_usage())
     }
 
     fn check_space(&self, wanted: u64) -> Result<()> {
@@ -124,7 +124,7 @@ impl Store {
         if needed <= space.capacity() {
             return Ok(());
         }
-        let cure = match needed > space.most_usage() {
+        let cure = match needed > space.max_usage() {
             true => "raise max-size",
             false => "free some disk space, or lower min-free",
         };

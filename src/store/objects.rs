@@ -29,7 +29,7 @@ pub(crate) struct StoredFile {
 }
 
 pub(crate) enum Health {
-    Sound,
+    Valid,
     /// With what the bytes hash to instead.
     Damaged(Digest),
 }
@@ -79,7 +79,7 @@ impl StoredFile {
             self.attempt("read", |file| hasher.catch_up(file, self.meta.size))?;
             Ok(hasher.blob())
         })?;
-        Ok(if actual == self.blob() { Health::Sound } else { Health::Damaged(actual.digest) })
+        Ok(if actual == self.blob() { Health::Valid } else { Health::Damaged(actual.digest) })
     }
 }
 
@@ -127,7 +127,7 @@ impl Store {
     /// Hashes `copy`, and quarantines it if it is damaged. True if it is valid.
     pub fn verify_copy(&self, copy: &StoredFile) -> Result<bool> {
         match copy.check()? {
-            Health::Sound => Ok(true),
+            Health::Valid => Ok(true),
             Health::Damaged(actual) => {
                 log_failure(copy.digest, self.quarantine(copy.digest, &copy.meta, Some(actual)));
                 Ok(false)

@@ -4,7 +4,6 @@ use std::ffi::OsString;
 
 use super::Store;
 use super::areas::Area;
-use super::dir::FileId;
 use super::events::EventKind;
 use super::locks::Hold;
 use super::objects::{Health, StoredFile, object_path};
@@ -31,22 +30,17 @@ pub(crate) enum Origin {
 }
 
 impl Store {
-    /// Makes the object visible to every process and, if the settings ask for it, durable. Gives the
-    /// copy that is known to be valid, of which the empty object has none, and a hold on it.
-    pub fn publish(
-        &self,
-        mut file: Verified<'_>,
-        origin: Origin,
-    ) -> Result<(Option<FileId>, Hold)> {
+    /// Makes the object visible to every process and, if the settings ask for it, durable. Gives a hold on it.
+    pub fn publish(&self, mut file: Verified<'_>, origin: Origin) -> Result<Hold> {
         let digest = file.blob.digest;
         let hold = self.locks.hold_object(digest)?;
         if digest == Digest::EMPTY {
-            return Ok((None, hold));
+            return Ok(hold);
         }
-        let copy = self.link(&mut file, origin)?;
+        self.link(&mut file, origin)?;
         let changed = self.areas_changed_by(digest, origin).collect();
         self.sync_areas(&changed).inspect_err(|_| file.staged.poison())?;
-        Ok((Some(copy), hold))
+        Ok(hold)
     }
 
     /// Does the slow part of publishing ahead of time: checks a stored copy, or syncs the file.
@@ -71,7 +65,7 @@ impl Store {
         let Some(meta) = self.root.stat(object_path(digest))? else { return Ok(None) };
         let copy = self.open_copy(digest)?;
         let actual = match copy.as_ref().map(|copy| copy.check()) {
-            Some(Ok(Health::Sound)) => return Ok(copy),
+            Some(Ok(Health::Valid)) => return Ok(copy),
             Some(Ok(Health::Damaged(actual))) => Some(actual),
             // Unreadable, or no regular file. The caller has the right bytes at hand.
             Some(Err(_)) | None => None,
@@ -86,7 +80,7 @@ impl Store {
     }
 
     /// Puts `file` under its digest, unless a valid copy is there. The caller holds the digest.
-    pub(super) fn link(&self, file: &mut Verified<'_>, origin: Origin) -> Result<FileId> {
+    pub(super) fn link(&self, file: &mut Verified<'_>, origin: Origin) -> Result<()> {
         let Blob { digest, size } = file.blob;
         let name = OsString::from(digest.to_string());
         // A turn is lost only to another process that puts or quarantines this very object.
@@ -96,8 +90,8 @@ impl Store {
             let mut shard = self.edit(Area::Objects(digest.shard()))?;
             match shard.stat(&name)? {
                 Some(stored) if Some(stored.id) == file.staged.duplicate => {
-                    self.republish(digest, origin, file.staged.user)?;
-                    return Ok(stored.id);
+                    self.trust(digest, stored.id);
+                    return self.republish(digest, origin, file.staged.user);
                 }
                 None if file.staged.is_ready_to_install() => {
                     // Queued first, so that no crash leaves an object that is never uploaded.
@@ -105,11 +99,12 @@ impl Store {
                     // The point of no return: every process can now see the object.
                     let meta = file.staged.install(&mut shard, &name)?;
                     file.staged.duplicate = Some(meta.id);
+                    self.trust(digest, meta.id);
                     self.log_event(match origin {
                         Origin::Remote => EventKind::Fetched { digest, size },
                         _ => EventKind::Published { digest, size, uid: file.staged.user },
                     });
-                    return Ok(meta.id);
+                    return Ok(());
                 }
                 _ => file.staged.duplicate = None,
             }

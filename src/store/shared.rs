@@ -68,7 +68,7 @@ pub(super) struct Count {
     /// Counts edits, and moves before the first change of each.
     pub edits: Word,
     /// Whether the directory's own entry in its parent is known to be on disk: 1 if so.
-    pub anchored: Word,
+    pub is_entry_synced: Word,
 }
 
 #[repr(C)]

@@ -94,8 +94,15 @@ impl Store {
         let reserved = reservation_for(0);
         self.reserve(reserved)?;
         let mut staged = self.unopened(self.new_file_name(), reserved, user);
-        let file =
-            self.staging_dir()?.open_writable(&staged.name, OFlags::CREATE | OFlags::EXCL)?;
+        let create = || self.root.open_writable(staged.path(), OFlags::CREATE | OFlags::EXCL);
+        let file = match create() {
+            Err(error)
+                if matches!(error.errno(), Some(libc::ENOENT | libc::ENOTDIR | libc::ELOOP)) =>
+            {
+                self.staging_dir().and_then(|_| create())?
+            }
+            created => created?,
+        };
         staged.file = Some(Arc::new(file));
         Ok(staged)
     }
@@ -145,17 +152,22 @@ impl Staged {
         self.size
     }
 
+    /// From the store's root.
+    fn path(&self) -> String {
+        format!("{STAGING}/{}", self.name)
+    }
+
     fn file(&mut self) -> Result<Arc<File>> {
         let file = match self.file.take() {
             Some(file) => file,
-            None => Arc::new(self.store.staging_dir()?.open_writable(&self.name, OFlags::empty())?),
+            None => Arc::new(self.store.root.open_writable(self.path(), OFlags::empty())?),
         };
         Ok(self.file.insert(file).clone())
     }
 
     fn attempt<T>(&mut self, verb: &str, run: impl FnOnce(&File) -> io::Result<T>) -> Result<T> {
         let file = self.file()?;
-        attempt(verb, || self.store.root.path().join(STAGING).join(&self.name), || run(&file))
+        attempt(verb, || self.store.root.path().join(self.path()), || run(&file))
     }
 
     /// Closes the descriptor until it is needed again.
@@ -332,16 +344,14 @@ impl Staged {
 
     /// Renames the file to `name` in an area, as just used. From here on it counts there.
     pub(super) fn install(&mut self, area: &mut Edit<'_>, name: &OsStr) -> Result<Meta> {
-        let size = self.size;
-        let meta = self.attempt("finish", |file| {
-            if size > LARGE {
-                // XFS allocates ahead of a growing file, which would count as usage.
-                file.set_len(size)?;
-            }
-            file.set_modified(clock::now())?;
-            Meta::of(file)
-        })?;
+        if let size @ LARGE.. = self.size {
+            // XFS allocates ahead of a growing file, which would count as usage.
+            self.attempt("finish", |file| file.set_len(size))?;
+        }
         let staging = self.store.staging_dir()?;
+        staging.set_used(&self.name, clock::now())?;
+        let gone = || err!(Io, "the staged file {:?} is gone; write it again", self.name);
+        let meta = staging.stat(&self.name)?.filter(Meta::is_file).ok_or_else(gone)?;
         area.insert(name, |dir| staging.rename(self.name.as_ref(), dir, name).map(|()| meta))?;
         self.state = State::Installed;
         self.file = None;

@@ -118,7 +118,7 @@ impl TempRoot {
         self.hold.name_opener(thread)
     }
 
-    /// Protects `digests`, which the caller holds until this returns.
+    /// Protects each of `digests` that the caller holds when this returns, or at any time after.
     pub fn extend(&mut self, digests: impl Iterator<Item = Digest>) -> Result<()> {
         self.add_prefixes(digests.map(|digest| digest.prefix()))
     }
@@ -171,7 +171,7 @@ impl TempRootReader {
         self.temp_roots.iter().map(move |(&number, it)| (key(number), it.process, &it.prefixes))
     }
 
-    pub fn claimant(&self, digest: Digest) -> Option<Process> {
+    pub fn protector_of(&self, digest: Digest) -> Option<Process> {
         let mut temp_roots = self.temp_roots.values();
         temp_roots
             .find(|temp_root| temp_root.prefixes.contains(&digest.prefix()))

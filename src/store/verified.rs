@@ -70,7 +70,7 @@ impl Store {
             return Ok(Some(file));
         }
         let mut _flight = None;
-        if file.meta.size >= MAPPABLE_SIZE || !matches!(file.check()?, Health::Sound) {
+        if file.meta.size >= MAPPABLE_SIZE || !matches!(file.check()?, Health::Valid) {
             let _blocking = wait::turn(Queue::Check(digest.prefix()))?;
             _flight = Some(self.verified.in_progress.enter(digest));
             if is_trusted() {

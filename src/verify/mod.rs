@@ -78,7 +78,7 @@ pub(crate) fn verify(
 fn check_object(store: &Store, digest: Digest, findings: &Findings<'_>) -> Result<Option<u64>> {
     let (meta, health) = match store.open_copy(digest) {
         Ok(copy) => {
-            (copy.as_ref().map(|copy| copy.meta), copy.map_or(Ok(Health::Sound), |c| c.check()))
+            (copy.as_ref().map(|copy| copy.meta), copy.map_or(Ok(Health::Valid), |c| c.check()))
         }
         // A stopped remover's lease, or a lack of descriptors, says nothing about the object.
         Err(error) if matches!(error.errno(), Some(libc::EAGAIN | libc::EMFILE | libc::ENFILE)) => {
@@ -88,13 +88,13 @@ fn check_object(store: &Store, digest: Digest, findings: &Findings<'_>) -> Resul
     };
     let Some(meta) = meta else { return Ok(None) };
     let (fault, actual) = match health {
-        Ok(Health::Sound) => return Ok(Some(meta.size)),
+        Ok(Health::Valid) => return Ok(Some(meta.size)),
         Ok(Health::Damaged(actual)) => (Fault::Damaged { actual, size: meta.size }, Some(actual)),
         Err(error) => (Fault::Unreadable(error), None),
     };
     // Also without a repair, no later mount may rely on an earlier hash of this copy.
     if let Err(error) = store.forget_marks() {
-        log::warn!("a --kernel mount may still take {digest} for sound: {error}");
+        log::warn!("a --kernel mount may still take {digest} for valid: {error}");
     }
     let path = object_path(digest);
     findings.add(&path, &fault, || store.quarantine(digest, &meta, actual));

@@ -96,7 +96,10 @@ impl<'a> Run<'a> {
             log.iter().skip(nth - 1).take(if mode == "forever" { log.len() } else { 1 });
         if outcome.is_ok() {
             assert!(is_done(&self.sandbox), "it claimed success, and the work is not done");
-            assert_eq!(failed.find(|line| line.starts_with("sync")), None, "it claimed success");
+            // A sync that a worker died before is no failed one, and the next worker can make up for it.
+            let is_made_up_for = |line| mode == "kill" && log[nth..].contains(line);
+            let unsynced = failed.find(|line| line.starts_with("sync") && !is_made_up_for(line));
+            assert_eq!(unsynced, None, "it claimed success");
         }
         if let Some(mount) = &mut self.mount {
             assert!(!mount.log().contains("panicked"));

@@ -116,7 +116,7 @@ fn a_file_that_was_published_just_before_the_crash_is_found_so() {
     let mut file = File::create(mount.object(&blob)).unwrap();
     file.write_all(&blob.bytes).unwrap();
     assert_eq!(
-        errno(crash_at(&mount, &failpoints, "draft-published", || file.sync_all())),
+        errno(crash_at(&mount, &failpoints, "staged-published", || file.sync_all())),
         libc::ESTALE
     );
     file.sync_all().unwrap();

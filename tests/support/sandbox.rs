@@ -130,13 +130,14 @@ impl Sandbox {
 
     /// Any program, run in the sandbox with `digestfs` on its path and this store as its default.
     pub fn program(&self, program: impl AsRef<OsStr>) -> Command {
-        
         let inherited = std::env::var("PATH").unwrap_or_default();
         let path = format!("{}:{inherited}", Path::new(BINARY).parent().unwrap().display());
         // To search another PATH, `spawn` would fork all of this process's memory.
         let own = self.environment.iter().rfind(|(name, _)| name == "PATH").map(|it| &it.1);
-        let mut places = std::env::split_paths(own.unwrap_or(&path)).map(|it| it.join(program.as_ref()));
-        let mut command = Command::new(places.find(|it| it.is_file()).unwrap_or(program.as_ref().into()));
+        let mut places =
+            std::env::split_paths(own.unwrap_or(&path)).map(|it| it.join(program.as_ref()));
+        let mut command =
+            Command::new(places.find(|it| it.is_file()).unwrap_or(program.as_ref().into()));
         command.arg0(program);
         command
             .env_clear()

@@ -40,16 +40,8 @@ pub(super) struct Uploader {
     setbacks: Recent<Instant, 32_768>,
     /// What was kept for upload at the last count, and until when that count serves.
     kept: Mutex<Option<(u64, Instant)>>,
-    ahead: Ahead,
-}
-
-/// The parts that are going up before their saves are whole.
-struct Ahead(Arc<Semaphore>);
-
-impl Default for Ahead {
-    fn default() -> Self {
-        Self(Semaphore::new(1))
-    }
+    /// For the parts that go up before their saves are whole.
+    ahead: Arc<Semaphore>,
 }
 
 /// An object was seen on a remote.
@@ -158,7 +150,7 @@ impl Cache {
             return Err(err!(Refused, "the save stays on this host"));
         }
         // However many saves there are, they leave the requests to readers.
-        let ahead = &self.uploader.ahead.0;
+        let ahead = &self.uploader.ahead;
         ahead.set_limit(self.transfers() / 8);
         let Some(_turn) = ahead.try_enter() else { return Ok(()) };
         self.send_each(Policy::JOB, vec![Upload::Object(part.digest)], &(), |round, _| {

@@ -83,7 +83,7 @@ impl Round<'_> {
                 _ => Update::Keep,
             })
         };
-        // Without room it stays a local write, which only means that it is not refreshed.
+        // Without space it stays a local write, which only means that it is not refreshed.
         self.cache.update_name(key, None, mark).map(drop).or_else(|_| give_up())
     }
 

@@ -207,6 +207,10 @@ impl Round<'_> {
     /// False if the tree has none, and can get none.
     fn send_packs(&self, root: Digest) -> Result<bool> {
         let (cache, key) = (self.cache, NameKey::index_of(root).hash);
+        let link = |index| {
+            let value = Link::Manifest(index).encode();
+            self.remote.put(self.policy, Key::Hint(key), Source::Bytes(&value))
+        };
         let is_local = |part: &Blob| matches!(cache.store.has_object(part.digest), Ok(true));
         let is_whole_here = cache.check_presence(root)?.first_gap().is_none();
         // A reader gives up at the first wrong pack, so any other may be wrong too.
@@ -227,14 +231,7 @@ impl Round<'_> {
                         .stat(self.policy, Key::Hint(key))?
                         .is_some_and(may_soon_expire) =>
                 {
-                    return self
-                        .remote
-                        .put(
-                            self.policy,
-                            Key::Hint(key),
-                            Source::Bytes(&Link::Manifest(index).encode()),
-                        )
-                        .map(|()| true);
+                    return link(index).map(|()| true);
                 }
                 found => return found.map(|()| true),
             }
@@ -243,16 +240,13 @@ impl Round<'_> {
             Some((index, parts)) if !is_whole_here || parts.iter().all(is_local) => {
                 self.send_parts(parts, index).map(|()| index)?
             }
+            _ if !is_whole_here => return Ok(false),
             _ => match cache.pack_tree(root, |pack| self.send_bytes(pack, is_doubted))? {
                 Some(index) => self.send_bytes(&index, is_doubted)?,
                 None => return Ok(false),
             },
         };
-        self.remote.put(
-            self.policy,
-            Key::Hint(key),
-            Source::Bytes(&Link::Manifest(index).encode()),
-        )?;
+        link(index)?;
         cache.store.note_copy_mended(key);
         Ok(true)
     }

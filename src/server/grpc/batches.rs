@@ -151,7 +151,7 @@ impl Visit {
                     ));
                 }
                 match import.add(&mut bytes, Some(blob.size), Origin::Tool, Some(blob.digest)) {
-                    // What is here already needs no room.
+                    // What is here already needs no space.
                     Err(error)
                         if error.kind() == ErrorKind::Full
                             && cache.store.object_size(blob.digest)? == Some(blob.size)

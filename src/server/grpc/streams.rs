@@ -220,7 +220,7 @@ impl Visit {
         let mut next = chunks.next(&mut inbox).await?;
         let (blob, is_zstd) = parse_name(&String::from_utf8_lossy(&chunks.name))?;
         let is_here = move |Self { cache, invocation, .. }: &Self| {
-            // It sets no room aside for the size, which would let a false one empty the cache.
+            // It sets no space aside for the size, which would let a false one empty the cache.
             cache.store.check_fits(blob.size)?;
             cache.hold_for(invocation.as_deref(), [blob.digest].into_iter());
             cache.await_removals([blob.digest].into_iter())?;

@@ -1,6 +1,7 @@
 //! What daemons tell others of themselves: in a note for `status`, and in their log.
 
 use std::fs::File;
+use std::io::Write;
 use std::path::PathBuf;
 
 use rustix::fs::OFlags;
@@ -9,6 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::error::{Context, Result};
 use crate::store::Store;
+use crate::store::dir::attempt;
 use crate::store::{Domain, Process, RUN, STAGING};
 
 const LOG: &str = "log";
@@ -60,8 +62,19 @@ impl Store {
 
     fn describe(&self, kind: &str, info: &impl Serialize) -> Result<()> {
         let text = serde_json::to_vec(info).cannot(|| format!("describe the {kind}"))?;
-        let (staging, draft) = (self.staging_dir()?, format!("{}.{kind}", self.new_file_name()));
-        staging.write_to(&draft, &text, &staging, &self.file_name(self.locks.slot, kind))
+        let (staging, temporary) =
+            (self.staging_dir()?, format!("{}.{kind}", self.new_file_name()));
+        // It ends with its daemon, so it needs no sync.
+        let mut file = staging.open_writable(&temporary, OFlags::CREATE | OFlags::EXCL)?;
+        attempt("write", || staging.path().join(&temporary), || file.write_all(&text))
+            .and_then(|()| {
+                staging.rename(
+                    temporary.as_ref(),
+                    &staging,
+                    self.file_name(self.locks.slot, kind).as_ref(),
+                )
+            })
+            .inspect_err(|_| drop(staging.remove(&temporary)))
     }
 
     pub fn mounts(&self) -> Result<Vec<MountInfo>> {
