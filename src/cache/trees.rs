@@ -8,7 +8,7 @@ use std::time::Instant;
 use super::presence::{Presence, Presences};
 use super::read_ahead::ReadAhead;
 use super::unpack::Layouts;
-use super::{Cache, Size, missing};
+use super::{Cache, Hold, Size, missing};
 use crate::digest::{Blob, Digest};
 use crate::error::{Error, ErrorKind, Queue, Result, err};
 use crate::id::Id;
@@ -140,6 +140,20 @@ impl Cache {
             loaded = tree::load(&self.store, digest)?;
         }
         Ok(self.keep_directory(digest, loaded.ok_or_else(|| missing(Id::Tree(digest)))?.0))
+    }
+
+    /// Holds a directory and the tree at `root`. Fails if the directory is not here, and the tree is absent.
+    pub(crate) fn hold_directory(
+        &self,
+        policy: Policy,
+        root: Digest,
+        digest: Digest,
+    ) -> Result<[Hold; 2]> {
+        let holds = [self.protect(Id::Tree(root))?, self.protect(digest.into())?];
+        if !self.store.has_object(digest)? {
+            self.find_tree(policy, root)?;
+        }
+        Ok(holds)
     }
 
     pub(crate) fn known_directory(&self, digest: Digest) -> Option<Arc<Directory>> {

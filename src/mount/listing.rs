@@ -181,7 +181,7 @@ impl Fs {
         offset: u64,
         most: usize,
     ) -> Answer<Vec<Listed>> {
-        let directory = self.entries_of(op, dir)?;
+        let directory = self.entries_of(op, dir, true)?;
         let skipped = offset.saturating_sub(DOTS);
         let page = directory.entries_from(skipped as usize).take(most);
         // The time of each subdirectory is in a message of its own.
@@ -195,7 +195,7 @@ impl Fs {
             if let (Kind::File { blob, .. }, Some(_)) = (&entry.kind, self.options.tree) {
                 self.cache.note_listed(*blob);
             }
-            let found = self.member(op, (ino, dir, &directory), &entry)?;
+            let found = self.member(op, (ino, dir, &directory), &entry, true)?;
             Ok(Listed { name: (*entry.name).into(), offset, found })
         });
         listed.collect()

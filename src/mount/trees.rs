@@ -43,15 +43,20 @@ impl Fs {
         Ok(OpenTree::new(hold, op.thread))
     }
 
-    pub(super) fn entries_of(&self, op: &Op, dir: &TreeDir) -> Answer<Arc<Directory>> {
+    /// With `is_held`, the caller holds the tree, and so nothing in it is a miss.
+    pub(super) fn entries_of(
+        &self,
+        op: &Op,
+        dir: &TreeDir,
+        is_held: bool,
+    ) -> Answer<Arc<Directory>> {
         if let Some(directory) = self.cache.known_directory(dir.digest) {
             return Ok(directory);
         }
-        // A lookup holds nothing, and the kernel may still have the entry of a tree that is gone.
-        let hold = || self.cache.hold_available(op.policy, Id::Tree(dir.root));
-        let _hold = self.mounted.is_none().then(hold).transpose()?;
+        // The kernel may still have the entry of a tree that is gone.
+        let hold = || self.cache.hold_directory(op.policy, dir.root, dir.digest);
+        let _holds = (!is_held).then(hold).transpose()?;
         match self.cache.directory_in(op.policy, dir.root, (dir.digest, dir.size)) {
-            // The tree is held, so it is not a miss.
             Err(error) if error.is_absence() => {
                 self.cache.doubt_tree(dir.root, &error);
                 Err(err!(Io, "trees/{} is broken: {error}", dir.root).into())
@@ -68,9 +73,10 @@ impl Fs {
         dir: &TreeDir,
         name: &OsStr,
     ) -> Answer<Option<Found>> {
-        let directory = self.entries_of(op, dir)?;
+        let is_held = self.mounted.is_some();
+        let directory = self.entries_of(op, dir, is_held)?;
         let entry = directory.find(name.as_encoded_bytes());
-        entry.map(|entry| self.member(op, (ino, dir, &directory), &entry)).transpose()
+        entry.map(|entry| self.member(op, (ino, dir, &directory), &entry, is_held)).transpose()
     }
 
     pub(super) fn member(
@@ -78,6 +84,7 @@ impl Fs {
         op: &Op,
         (parent, dir, directory): (u64, &TreeDir, &Directory),
         entry: &Entry,
+        is_held: bool,
     ) -> Answer<Found> {
         let (root, properties) = (dir.root, entry.properties);
         let node = match &entry.kind {
@@ -102,7 +109,7 @@ impl Fs {
                 };
                 // They are in its own message, which a plain tree need not read or fetch for a `stat`.
                 if directory.has_properties {
-                    below.properties = self.entries_of(op, &below)?.properties;
+                    below.properties = self.entries_of(op, &below, is_held)?.properties;
                 }
                 Node::TreeDir(below)
             }

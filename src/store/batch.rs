@@ -144,28 +144,37 @@ impl Batch {
     /// Publishes the members. The last comes last, and stays held until the batch is dropped. After an error
     /// it can be called again.
     pub fn commit(&mut self, store: &Store) -> Result<()> {
-        let sync_at_once = self.len() >= Self::MANY && store.config().sync;
-        if sync_at_once {
-            let synced = store.root.sync_filesystem();
+        self.publish_all(store).inspect_err(|_| {
+            // The caller may evict to make space for the rest.
+            for member in self.members.iter_mut().filter(|it| it.is_published && it.hold.is_none())
+            {
+                member.hold = store.locks.hold_object(member.digest).ok();
+            }
+        })
+    }
+
+    fn publish_all(&mut self, store: &Store) -> Result<()> {
+        let is_many = self.len() >= Self::MANY && store.config().sync;
+        let synced = is_many.then(|| store.syncs.sync_filesystem()).flatten();
+        if let Some(synced) = &synced {
             for member in &mut self.members {
                 if let Source::Staged(staged) = &mut member.source {
                     staged.note_sync(synced.is_ok());
                 }
             }
-            synced?;
         }
+        let is_synced = synced.transpose()?.is_some();
         let threads = if self.len() > Self::ORDERED { parallel::few() } else { 1 };
         let Some((last, others)) = self.members.split_last_mut() else { return Ok(()) };
         parallel::for_each(threads, others, |member| {
-            member.publish(store, sync_at_once).map(|()| member.hold = None)
+            member.publish(store, is_synced).map(|()| member.hold = None)
         })?;
-        last.publish(store, sync_at_once)?;
+        last.publish(store, is_synced)?;
         let changed =
             self.members.iter().flat_map(|it| store.areas_changed_by(it.digest, it.origin));
-        match BTreeSet::from_iter(changed) {
-            changed if sync_at_once && !changed.is_empty() => store.root.sync_filesystem(),
-            changed => store.sync_areas(&changed),
-        }
+        let changed = BTreeSet::from_iter(changed);
+        let synced = (is_synced && !changed.is_empty()).then(|| store.syncs.sync_filesystem());
+        synced.flatten().unwrap_or_else(|| store.sync_areas(&changed))
     }
 }
 

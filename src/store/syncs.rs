@@ -1,4 +1,4 @@
-//! Letting many small writers share one sync of the filesystem.
+//! Letting batches, and many small writers, share one sync of the filesystem.
 
 use std::time::{Duration, Instant};
 
@@ -53,6 +53,14 @@ impl Syncs {
         };
         state.writers -= 1;
         synced
+    }
+
+    /// Waits for a sync of the whole filesystem that began after this call. `None` if an earlier one has failed, since
+    /// the caller's files may be among those that it lost.
+    pub(super) fn sync_filesystem(&self) -> Option<Result<()>> {
+        crate::wait::assert_allowed();
+        let mut state = self.state.lock();
+        state.failure.is_none().then(|| self.together(&mut state))
     }
 
     fn together(&self, state: &mut MutexGuard<'_, State>) -> Result<()> {

@@ -47,6 +47,27 @@ fn publishing_with_put_and_queueing_the_upload() {
 }
 
 #[test]
+fn a_put_that_meets_a_full_disk_does_not_evict_its_own_files() {
+    let (sandbox, blobs) = (Sandbox::begin(), [subject(), victim()]);
+    sandbox.write("first", &blobs[0].bytes);
+    sandbox.write("second", &blobs[1].bytes);
+    let put = |store: &str, fault: Option<usize>| {
+        let (host, failpoints) = sandbox.with_store(store).steered();
+        host.configure("sync", "false");
+        match fault {
+            Some(nth) => failpoints.fail_disk(nth, libc::ENOSPC, "once"),
+            None => failpoints.watch_disk(),
+        }
+        let code = host.run(&["put", "first", "second"]).code;
+        assert!(code == 2 || blobs.iter().all(|blob| host.stores(blob)));
+        failpoints.disk_log()
+    };
+    let is_last_rename = |line: &String| line.starts_with("rename") && line.contains(&blobs[1].hex);
+    let index = put("rehearsal", None).iter().position(is_last_rename).unwrap();
+    assert!(is_last_rename(&put("full", Some(index + 1))[index]));
+}
+
+#[test]
 fn publishing_by_close() {
     storing(&|_| {}, Work::Mounted(&|mount| mount.publish(&subject()))).sweep();
 }

@@ -159,3 +159,13 @@ fn a_lookup_in_a_tree_that_has_been_evicted_is_a_miss() {
     let found = statat(&below, "run", AtFlags::empty());
     assert_eq!(found.unwrap_err().raw_os_error(), libc::ENOENT);
 }
+
+#[test]
+fn an_open_directory_lists_its_entries_although_its_tree_has_lost_another_member() {
+    let sandbox = Sandbox::begin();
+    let (id, mount) = (Tree::sample().put(&sandbox), sandbox.mount(&[]));
+    let listing = fs::read_dir(mount.path(&id).join("sub")).unwrap();
+    sandbox.damage(&Blob::of("hello\n").hex);
+    assert_eq!(errno(fs::read(mount.path(&id).join("hello"))), libc::EIO);
+    assert_eq!(Vec::from_iter(listing.map(|entry| entry.unwrap().file_name())), ["run"]);
+}
