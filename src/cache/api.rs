@@ -104,7 +104,9 @@ impl Cache {
             Id::Object(digest) => files::export_file(self, digest, destination.as_ref()),
             Id::Tree(root) => {
                 let _hold = self.hold(id)?;
-                files::export_tree(self, root, destination.as_ref(), &())
+                let source =
+                    files::Refetching { source: self, refetch: &|| self.hold(id).map(drop) };
+                files::export_tree(&source, root, destination.as_ref(), &())
             }
         }
     }

@@ -9,7 +9,7 @@ use anyhow::{Context, Result, bail};
 use super::args::Ids;
 use super::locator::Locator;
 
-/// Room for a digest and the longest path, escaped.
+/// Space for a digest and the longest path, escaped.
 const MAX_LINE: u64 = 16 << 10;
 
 impl Ids {

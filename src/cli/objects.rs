@@ -24,7 +24,7 @@ use crate::{files, parallel};
 
 pub(super) fn get(
     globals: &Globals,
-    id: &Locator,
+    locator: &Locator,
     destination: Option<PathBuf>,
     tar: bool,
 ) -> Result<u8> {
@@ -32,7 +32,12 @@ pub(super) fn get(
     // First, while no descriptor is one of the store's.
     let stream = destination.as_deref().map(files::open_descriptor).transpose()?.flatten();
     let access = Access::open(globals, IfAbsent::Fail)?;
-    let id = access.fetched(id)?;
+    let Found { id, whole } = access.locate(locator, Reach::Fetch)?;
+    let refetch = || match id {
+        Id::Object(digest) if id == whole => Err(crate::cache::missing(digest.into())),
+        _ => access.fetched(locator).and_then(|id| access.ask(Fetch { id, holds: true })).map(drop),
+    };
+    let source = &files::Refetching { source: access.source(), refetch: &refetch };
     let stdout = || io::stdout().as_fd().try_clone_to_owned().map(File::from);
     match (id, destination) {
         (Id::Object(_), _) if tar => {
@@ -44,7 +49,7 @@ pub(super) fn get(
         (Id::Tree(root), destination) if tar => {
             let bar = Bar::new("archiving");
             access.request(Fetch { id, holds: true }, &bar)?;
-            let write = |out: &File| files::tar::export(access.source(), root, out, &bar);
+            let write = |out: &File| files::tar::export(source, root, out, &bar);
             let written = match (stream, destination) {
                 (None, Some(destination)) => files::write_whole(&destination, write),
                 (stream, _) => write(&stream.map_or_else(stdout, Ok)?),
@@ -60,14 +65,14 @@ pub(super) fn get(
         (Id::Tree(root), Some(destination)) => {
             let bar = Bar::new("copying");
             access.request(Fetch { id, holds: true }, &bar)?;
-            files::export_tree(access.source(), root, &destination, &bar)?;
+            files::export_tree(source, root, &destination, &bar)?;
         }
         (Id::Object(digest), Some(destination)) if stream.is_none() => {
             let _bar = Bar::new("copying");
-            files::export_file(access.source(), digest, &destination)?;
+            files::export_file(source, digest, &destination)?;
         }
         (Id::Object(digest), destination) => {
-            let object = access.source().open(digest)?;
+            let object = files::Source::open(source, digest)?;
             let place = destination.map_or("standard output".into(), |path| format!("{path:?}"));
             (stream.map_or_else(stdout, Ok).and_then(|out| object.copy_to(&out)))
                 .with_context(|| format!("cannot write to {place}"))?;

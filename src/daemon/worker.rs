@@ -118,7 +118,6 @@ fn serve_kernel(
             fs.hand_over(session.pause().cannot(|| "stop serving")?);
             flush_uses(&cache, MOMENT);
             handover::end_edits(MOMENT);
-            failpoint::reach("handed-over");
             return Ok(Report::Retired);
         }
         End::StoreLost(cause) => return Ok(Report::StoreLost(cause.into())),

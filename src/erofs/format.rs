@@ -49,7 +49,7 @@ pub(super) struct Child<'a> {
     pub inode: u64,
 }
 
-/// The room for an inode and its data, which may be filled in later.
+/// The space for an inode and its data, which may be filled in later.
 pub(super) struct Place {
     pub inode: u64,
     first_block: u64,
@@ -102,7 +102,7 @@ impl<'a> Image<'a> {
         self.fill(&place, Kind::Symlink, attributes, target.as_bytes()).map(|()| place.inode)
     }
 
-    /// Room for a directory with these names.
+    /// Space for a directory with these names.
     pub fn place_directory<'n>(
         &mut self,
         names: impl Iterator<Item = &'n str>,
@@ -185,7 +185,7 @@ impl<'a> Image<'a> {
         self.put(place.first_block << BLOCK_BITS, blocks)
     }
 
-    /// Room for an inode and `rest` bytes after it, within one block.
+    /// Space for an inode and `rest` bytes after it, within one block.
     fn place_inode(&mut self, rest: usize) -> io::Result<u64> {
         self.pad_to(SLOT);
         if self.end() as usize % BLOCK + INODE + rest > BLOCK {

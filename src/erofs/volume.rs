@@ -81,7 +81,6 @@ impl Mounter {
         let export = self.cache.export_unpacked(tree, mount_point)?;
         let dir = store.add_volume(&export.name)?;
         lay_out(&dir, top, view).cannot(|| format!("make a volume in {:?}", dir.path()))?;
-        failpoint::reach("volume-laid-out");
         let settings = Settings {
             source: store.root.path().to_string_lossy().into(),
             no_exec: false,

@@ -75,3 +75,28 @@ pub(crate) trait Source: Sync {
 
     fn directory(&self, digest: Digest) -> Result<Arc<Directory>>;
 }
+
+/// For the members of a tree. A damaged copy is a miss to `source`, since the remote has it only in the tree's packs.
+pub(crate) struct Refetching<'a> {
+    pub source: &'a dyn Source,
+    pub refetch: &'a (dyn Fn() -> Result<()> + Sync),
+}
+
+impl Refetching<'_> {
+    fn retry<T>(&self, read: impl Fn() -> Result<T>) -> Result<T> {
+        match read() {
+            Err(error) if error.is_absence() => (self.refetch)().and_then(|()| read()),
+            outcome => outcome,
+        }
+    }
+}
+
+impl Source for Refetching<'_> {
+    fn open(&self, digest: Digest) -> Result<Box<dyn Verified>> {
+        self.retry(|| self.source.open(digest))
+    }
+
+    fn directory(&self, digest: Digest) -> Result<Arc<Directory>> {
+        self.retry(|| self.source.directory(digest))
+    }
+}

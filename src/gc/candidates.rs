@@ -5,7 +5,7 @@ use std::ffi::OsString;
 use std::time::SystemTime;
 
 use super::protection::Protections;
-use super::view::Keeper;
+use super::view::ProtectedBy;
 use crate::clock;
 use crate::digest::Digest;
 use crate::error::Result;
@@ -160,9 +160,9 @@ impl<'a> Scan<'a> {
         let view = self.protections.current(self.store)?;
         entries.retain(|(victim, meta)| {
             let Victim::Object(digest) = victim else { return true };
-            match view.keeper(*digest) {
+            match view.protected_by(*digest) {
                 None => return true,
-                Some(Keeper::Other(Protector::Pin(_))) => self.pinned_bytes += meta.disk,
+                Some(ProtectedBy::Other(Protector::Pin(_))) => self.pinned_bytes += meta.disk,
                 Some(_) => self.held_bytes += meta.disk,
             }
             false

@@ -1,4 +1,4 @@
-//! Making room while the cache is in use: for a writer, or ahead of need.
+//! Making space while the cache is in use: for a writer, or ahead of need.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -30,7 +30,7 @@ pub(crate) struct Collector {
 #[derive(Clone, Copy)]
 enum Goal {
     /// This many more bytes fit within the limits.
-    Room(u64),
+    Space(u64),
     /// There is space for the next writers.
     Headroom,
     /// This many bytes have gone, whatever the limits say.
@@ -43,7 +43,7 @@ impl Goal {
     /// How much more has to go, and why. `kept` bytes cannot.
     fn owed(self, space: &Space, freed: u64, kept: u64) -> (u64, Cause) {
         let wanted = match self {
-            Self::Room(bytes) => bytes,
+            Self::Space(bytes) => bytes,
             // In small steps, so that no burst of unlinks competes with the writers.
             Self::Headroom => headroom(space, kept) + (headroom(space, kept) / 2).min(2 << 20),
             Self::Freed(bytes) => return (bytes.saturating_sub(freed), cause_of(space, 0)),
@@ -58,12 +58,12 @@ impl Goal {
         match self {
             Self::Headroom => is_ready && candidate.disk <= space.capacity() / 4,
             Self::Half(time) => is_ready && candidate.used < time,
-            Self::Room(_) | Self::Freed(_) => true,
+            Self::Space(_) | Self::Freed(_) => true,
         }
     }
 }
 
-/// A share of the room that pins and holds leave, so that it can be had and spares what is fresh.
+/// A share of the space that pins and holds leave, so that it can be had and spares what is fresh.
 fn headroom(space: &Space, kept: u64) -> u64 {
     (space.capacity().saturating_sub(kept) / 20).min(256 << 20)
 }
@@ -124,7 +124,7 @@ impl Collector {
                 self.store.audit_all()?;
             }
         }
-        self.evict_until(Goal::Room(wanted), 2 * HOLD_TIMEOUT)
+        self.evict_until(Goal::Space(wanted), 2 * HOLD_TIMEOUT)
     }
 
     /// Looks at as many areas as it takes to find enough that can be evicted.
@@ -177,7 +177,7 @@ impl Collector {
     /// Gets back within the limits, and then frees a little more, so that writers need not wait.
     /// False if that could not be done.
     pub fn trim(&self) -> Result<bool> {
-        let within = self.evict_until(Goal::Room(0), Duration::ZERO)?;
+        let within = self.evict_until(Goal::Space(0), Duration::ZERO)?;
         let space = self.store.space()?;
         if !within || space.shortfall(headroom(&space, self.queue.kept_bytes())) == 0 {
             return Ok(within);

@@ -64,8 +64,8 @@ pub(super) enum Lack {
     Trees(Vec<Digest>),
 }
 
-/// Who keeps an object.
-pub(super) enum Keeper {
+/// What protects an object.
+pub(super) enum ProtectedBy {
     Held(Digest),
     Other(Protector),
 }
@@ -97,16 +97,16 @@ impl View {
     /// What waits for upload may be removed on request.
     pub fn last_look(&mut self, store: &Store, digest: Digest, cause: Cause) -> Result<Look> {
         while self.refresh(store)?.is_none() {
-            let root = match self.keeper(digest) {
-                None | Some(Keeper::Other(Protector::Upload)) if cause == Cause::Request => {
+            let root = match self.protected_by(digest) {
+                None | Some(ProtectedBy::Other(Protector::Upload)) if cause == Cause::Request => {
                     return Ok(Look::Clear);
                 }
                 None if store.is_kept_for_upload(digest)? => {
                     return Ok(Look::Protected(Protector::Upload));
                 }
                 None => return Ok(Look::Clear),
-                Some(Keeper::Other(protector)) => return Ok(Look::Protected(protector)),
-                Some(Keeper::Held(root)) => root,
+                Some(ProtectedBy::Other(protector)) => return Ok(Look::Protected(protector)),
+                Some(ProtectedBy::Held(root)) => root,
             };
             let key = LockKey::of(Domain::Tree, root);
             if let Some(process) = store.locks.holder(key)? {
@@ -121,21 +121,21 @@ impl View {
         Ok(Look::Unsure)
     }
 
-    pub fn keeper(&self, digest: Digest) -> Option<Keeper> {
+    pub fn protected_by(&self, digest: Digest) -> Option<ProtectedBy> {
         let entries = self.members.range((digest.prefix(), 0)..=(digest.prefix(), u64::MAX));
         let roots = entries.filter_map(|(_, number)| self.roots.get(number).copied());
         let mut ids = [Id::Object(digest)].into_iter().chain(roots.clone().map(Id::Tree));
         let pin = ids.find_map(|id| self.pin_of(id)).cloned().map(Protector::Pin);
-        (pin.map(Keeper::Other))
-            .or_else(|| roots.clone().find(|&root| self.is_held(root)).map(Keeper::Held))
+        (pin.map(ProtectedBy::Other))
+            .or_else(|| roots.clone().find(|&root| self.is_held(root)).map(ProtectedBy::Held))
             .or_else(|| {
                 self.temp_roots
                     .protector_of(digest)
-                    .map(|it| Keeper::Other(Protector::Hold(Some(it))))
+                    .map(|it| ProtectedBy::Other(Protector::Hold(Some(it))))
             })
             .or_else(|| {
                 let is_queued = roots.clone().any(|root| self.queued.1.contains(&root));
-                is_queued.then_some(Keeper::Other(Protector::Upload))
+                is_queued.then_some(ProtectedBy::Other(Protector::Upload))
             })
     }
 

@@ -19,7 +19,7 @@ use crate::error::Result;
 
 /// A large object is mapped this much at a time, which saves a copy.
 const WINDOW: u64 = 2 << 20;
-/// Otherwise so much is read at a time. That leaves room for the head of a message of 1 MiB.
+/// Otherwise so much is read at a time. That leaves space for the head of a message of 1 MiB.
 const PIECE: usize = (1 << 20) - 4096;
 
 pub(super) enum Content {

@@ -16,7 +16,7 @@ use tokio::time::{Instant, Sleep, sleep, timeout};
 
 use super::Refusal;
 
-/// For the head of the next request, for the next bytes of a body, and for room to send.
+/// For the head of the next request, for the next bytes of a body, and for space to send.
 pub(super) const IDLE: Duration = Duration::from_secs(20);
 /// A body must bring this much in that time.
 const LEAST_PROGRESS: usize = 4 << 10;

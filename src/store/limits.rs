@@ -107,7 +107,7 @@ impl Store {
     }
 
     /// With `max-size` at `auto`, how much has to go for the cache to be no larger than the free space beside
-    /// it. A store that is a filesystem of its own has nobody to leave room for.
+    /// it. A store that is a filesystem of its own has nobody to leave space for.
     pub fn beyond_half(&self, space: &Space) -> u64 {
         let beyond = space.beyond_half();
         if beyond > 0 && self.config().is_size_auto && !self.root.is_filesystem() {

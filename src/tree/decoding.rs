@@ -14,7 +14,7 @@ const MAX_BYTES: u64 = 2 * MAX_MESSAGE;
 static IN_PROGRESS: Mutex<u64> = Mutex::new(0);
 static ENDED: Condvar = Condvar::new();
 
-/// Room for one message, until it is dropped.
+/// Space for one message, until it is dropped.
 pub(super) struct Decoding(u64);
 
 impl Decoding {

@@ -20,7 +20,7 @@ const SYMLINKS: u8 = 3 << 3 | 2;
 /// The key of its own properties, which come last.
 const PROPERTIES: u8 = 5 << 3 | 2;
 
-/// A canonical message. It stays encoded, since decoded entries take up to ten times the room.
+/// A canonical message. It stays encoded, since decoded entries take up to ten times the space.
 #[derive(Debug, Default)]
 pub(crate) struct Directory {
     message: Vec<u8>,

@@ -287,6 +287,26 @@ fn wrong_bytes_in_a_pack_are_never_served() {
 }
 
 #[test]
+fn get_fetches_a_damaged_member_again_from_its_pack() {
+    let ((host, server, tree), (name, blob)) = (publish(), file(123));
+    let other = cold(&host, &server);
+    other.run(&["fetch", &tree]).ok();
+    let gets = [
+        format!("digestfs get {tree} copy; cat copy/{name}; rm -r copy"),
+        format!("digestfs get --tar {tree} - > copy; tar -xOf copy ./{name}; rm copy"),
+        format!("digestfs get {tree}/{name} copy; cat copy; rm copy"),
+        format!("digestfs get {tree}/{name}"),
+    ];
+    for (script, is_mounted) in gets.iter().flat_map(|it| [(it, false), (it, true)]) {
+        other.damage(&blob.hex);
+        let mount = is_mounted.then(|| other.mount(&[]));
+        let way = mount.as_ref().map_or(other.clone(), |it| other.with_store(&it.root));
+        way.shell(&format!("({script}) > got; cmp got tree/{name}")).ok();
+        mount.into_iter().for_each(|mount| mount.unmount());
+    }
+}
+
+#[test]
 fn a_pinned_part_of_a_tree_is_mended_from_the_packs_of_the_whole() {
     let ((host, server, tree), (name, blob)) = (publish(), file(123));
     for part in [&name[..3], &name] {

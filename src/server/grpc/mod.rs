@@ -28,7 +28,7 @@ const PACKAGE: &str = "/build.bazel.remote.execution.v2.";
 const METADATA: &str = "build.bazel.remote.execution.v2.requestmetadata-bin";
 const SHA256: i32 = api::digest_function::Value::Sha256 as i32;
 const ZSTD: i32 = api::compressor::Value::Zstd as i32;
-/// Clients refuse a message over 4 MiB, and a batch needs room for its digests too.
+/// Clients refuse a message over 4 MiB, and a batch needs space for its digests too.
 const ADVERTISED_BATCH: i64 = 3 << 20;
 
 pub(super) fn is_call(head: &Head) -> bool {
