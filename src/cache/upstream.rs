@@ -154,7 +154,7 @@ impl Cache {
         self.note_request(Direction::Down, fault);
         if let Some(fault) = fault.filter(|_| policy.is_brief) {
             let level = if was_down { log::Level::Debug } else { log::Level::Warn };
-            log::log!(level, "a lookup counts as a miss: {fault}");
+            log::log!(level, "going on without the remote: {fault}");
             return Ok(None);
         }
         if matches!(answer, Ok(None)) && (policy.asks == Asks::Sparingly || policy.is_brief) {

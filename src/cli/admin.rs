@@ -55,7 +55,7 @@ pub(super) fn collect(globals: &Globals, options: &GcOptions) -> Result<u8> {
         if report.shortfall_bytes > 0 {
             writeln!(
                 out,
-                "that is {} above the target: {} is pinned, {} held or open, and {} staged; `digestfs status` says by whom",
+                "that is {} above the target: {} is pinned, {} held, open or waiting for upload, and {} staged; `digestfs status` says by whom",
                 size(report.shortfall_bytes),
                 size(report.pinned_bytes),
                 size(report.held_bytes),

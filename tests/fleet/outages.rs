@@ -27,7 +27,7 @@ fn a_silent_remote_delays_one_lookup_and_is_then_skipped_until_it_answers() {
     assert!(!mount.serves(&remote_only));
     host.put(&Blob::of("put never asks"));
     assert_eq!(server.count("", ""), 1);
-    assert_eq!(mount.log().matches("counts as a miss").count(), 1);
+    assert_eq!(mount.log().matches("going on without the remote").count(), 1);
 
     failpoints.set_background(true);
     eventually("status shows the outage", || trouble(&host).is_some());
