@@ -176,8 +176,10 @@ fn keys_go_with_their_bodies() {
     for n in 0..600 {
         server.put(&format!("/keys/a/{n}"), Blob::seeded(n, 32 * KIB).bytes).is(200);
     }
-    let count =
-        |area| sandbox.shell(&format!("find store/{area} ! -type d")).ok().stdout.lines().count();
+    // Eviction removes emptied shards under `find`, which then fails but goes on.
+    let count = |area| {
+        sandbox.shell(&format!("find store/{area} ! -type d || true")).ok().stdout.lines().count()
+    };
     eventually("few keys are left", || count("keys") < 200);
     assert!(server.get("/keys/a/599").is_some());
     server.stop();
