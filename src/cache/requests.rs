@@ -6,6 +6,7 @@ use std::time::Duration;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use super::objects::is_present;
 use super::saves::{ListedKey, Restored};
 use super::why::PinUse;
 use super::{
@@ -145,6 +146,8 @@ macro_rules! requests {
 // With `local`, a request asks no remote. A save is named by its manifest's digest.
 requests! { it;
     Read Has { id: Id, local: bool } -> bool = it.cache.contains(policy(local), id);
+    /// Holds it for the session if it is here, and hashes nothing.
+    Read HoldLocal { id: Id } -> bool = is_present(it.cache.hold_available(policy(true), id).map(|hold| it.session.keep(hold)));
     /// With `holds`, for as long as the session lasts.
     Read Fetch { id: Id, holds: bool } -> () =
         it.cache.obtain(Policy::COMMAND, id, it.progress).map(|hold| _ = it.session.keep_if(holds.then_some(hold)));

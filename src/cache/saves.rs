@@ -592,6 +592,7 @@ impl Cache {
 
     /// Evicts until `disk` has `bytes` free, if it is the store's and that can be done.
     pub(super) fn free_disk(&self, disk: Disk, bytes: u64) -> Result<bool> {
+        failpoint::reach("disk-measured");
         let own = Disk::from(self.store.root.filesystem()?);
         let is_shared = own.size == disk.size && own.free.abs_diff(disk.free) <= own.size / 100;
         // With space by these figures, the disk is short of inodes, or of a quota.

@@ -13,7 +13,7 @@ use super::output::{self, Bar};
 use super::search::Search;
 use super::volumes::Overlays;
 use super::{Globals, NO, YES};
-use crate::cache::requests::{CountRestore, FreeDisk, HoldPart};
+use crate::cache::requests::{CountRestore, FreeDisk, HoldLocal, HoldPart};
 use crate::digest::Blob;
 use crate::files::Source;
 use crate::files::save::{Parts, Policy, Restore, Restored};
@@ -189,8 +189,8 @@ impl Parts for Reach<'_> {
         self.access.source()
     }
 
-    fn has(&self, part: Blob) -> bool {
-        self.access.has(part.digest.into(), true).unwrap_or(false)
+    fn hold_local(&self, part: Blob) -> bool {
+        self.access.ask(HoldLocal { id: part.digest.into() }).unwrap_or(false)
     }
 
     fn hold(&self, part: Blob) -> crate::Result<bool> {
@@ -198,8 +198,8 @@ impl Parts for Reach<'_> {
     }
 
     fn free_disk(&self, path: &Path, bytes: u64) -> bool {
-        rustix::fs::statvfs(path).is_ok_and(|disk| {
-            self.access.ask(FreeDisk { disk: disk.into(), bytes }).unwrap_or(false)
-        })
+        let ask = |disk| self.access.ask(FreeDisk { disk, bytes }).unwrap_or(false);
+        // The cache knows its disk by the free space, which any write or eviction may change under the request.
+        (0..5).any(|_| rustix::fs::statvfs(path).is_ok_and(|disk| ask(disk.into())))
     }
 }

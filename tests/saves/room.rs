@@ -41,6 +41,42 @@ fn a_restore_evicts_from_a_store_that_has_filled_its_disk() {
 }
 
 #[test]
+#[ignore = "needs root"]
+fn a_restore_knows_the_disk_of_the_store_though_its_free_space_changes() {
+    let test = Sandbox::begin();
+    lay_out(&test);
+    test.shell("mkdir disk; mount -t tmpfs -o size=48m none disk").ok();
+    let (host, failpoints) = test.with_store("disk/store").steered();
+    host.configure("max-size", "none");
+    host.run(&["save", "key", "work"]).ok();
+    (100..125).for_each(|seed| host.put(&Blob::seeded(seed, MIB)));
+    let measured = failpoints.pause("disk-measured");
+    let mut restore = host.start(&["restore", "key", "disk/copy"]);
+    measured.wait_until_reached();
+    test.write("disk/log", vec![1; MIB]);
+    measured.resume();
+    restore.wait().ok();
+    assert_eq!(test.describe("disk/copy"), test.describe("work"));
+}
+
+#[test]
+fn a_restore_holds_every_part_before_it_writes() {
+    let test = Sandbox::begin();
+    (0..32)
+        .for_each(|seed| drop(test.write(format!("work/{seed}"), Blob::seeded(seed, MIB).bytes)));
+    test.run(&["save", "key", "work"]).ok();
+    let (host, failpoints) = test.steered();
+    let pauses = ["download-started", "member-copied"].map(|point| failpoints.pause(point));
+    let mut restore = host.start(&["restore", "key", "copy"]);
+    pauses.iter().for_each(|pause| pause.wait_until_reached());
+    // Its own writes may bring this about, on the store's disk.
+    test.run(&["gc", "--max-size", "1"]);
+    drop(pauses);
+    restore.wait().ok();
+    assert_eq!(test.describe("copy"), test.describe("work"));
+}
+
+#[test]
 fn a_save_that_cannot_fit_evicts_nothing_and_leaves_nothing() {
     let test = Sandbox::begin();
     test.configure("max-size", "8M");

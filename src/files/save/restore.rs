@@ -42,8 +42,8 @@ pub(crate) enum Policy {
 pub(crate) trait Parts: Sync {
     fn source(&self) -> &dyn Source;
 
-    /// Whether a part needs no download.
-    fn has(&self, part: Blob) -> bool;
+    /// Holds a part unchecked, or says that it needs a download.
+    fn hold_local(&self, part: Blob) -> bool;
 
     /// Brings a part here and holds it, or says that it is lost.
     fn hold(&self, part: Blob) -> Result<bool>;
@@ -120,11 +120,13 @@ impl Restore<'_> {
         };
         let hold_all = || parts.iter().try_for_each(|&part| hold(part));
         let may_mount = self.volumes.is_some();
+        // Before any write, which on the store's disk may cause the eviction of a part whose turn has not come.
+        let is_here = parts.iter().filter(|&&part| cache.hold_local(part)).count() == parts.len();
         thread::scope(|scope| {
             // It goes on past a lost part, so that the next save knows of all that it must send again.
             let download = || {
+                failpoint::reach("download-started");
                 // Parts that are here need only hashing, which must leave a core to the thread that plans.
-                let is_here = parts.iter().all(|&part| cache.has(part));
                 let threads = if is_here { parallel::cores() - 1 } else { MAX_DOWNLOADS };
                 // A volume may need none of them.
                 let needed = if is_here && may_mount { &[][..] } else { &parts };
