@@ -73,13 +73,6 @@ fn place_tree(sandbox: &Sandbox, files: usize) -> String {
     format!("trees/{}", root.hex)
 }
 
-/// Copies the record `first` in the store's `directory`, until there are `count`.
-fn multiply(sandbox: &Sandbox, directory: &str, count: usize) {
-    let directory = sandbox.store.join(directory);
-    let record = fs::read(directory.join("first")).unwrap();
-    (1..count).for_each(|index| fs::write(directory.join(index.to_string()), &record).unwrap());
-}
-
 /// Sets the limit so that what is there takes `percent` of it.
 fn fill_to(sandbox: &Sandbox, percent: u64) {
     let usage = sandbox.status()["usage_bytes"].as_u64().unwrap();
@@ -112,13 +105,15 @@ fn put_in_outage(sandbox: Sandbox, queued: usize) -> Job {
     for blob in place(&sandbox, queued) {
         sandbox.write(sandbox.store.join(format!("uploads/object-{}", blob.hex)), "");
     }
+    // A queue may take only half of the cache. Its objects are the oldest, so eviction must pass them.
+    place(&sandbox, 2 * queued);
     fill_to(&sandbox, 100);
     Box::new(move || timed(|| (0..10).for_each(|_| sandbox.put(&unique(64 * KIB)))))
 }
 
-/// The processor time of all threads that `process` has now.
-fn cpu(process: &Process) -> Duration {
-    let threads = fs::read_dir(format!("/proc/{}/task", process.pid())).unwrap();
+/// The processor time of all threads that the mount's worker has now.
+fn cpu(mount: &Mount) -> Duration {
+    let threads = fs::read_dir(mount.worker().proc("task")).unwrap();
     let stats = threads.filter_map(|it| fs::read_to_string(it.ok()?.path().join("schedstat")).ok());
     stats.map(|stat| Duration::from_nanos(stat.split(' ').next().unwrap().parse().unwrap())).sum()
 }
@@ -137,7 +132,8 @@ fn cpu_of_children() -> Duration {
 
 fn pin_many(sandbox: &Sandbox, pins: usize) {
     sandbox.run_with_input(&["put", "--pin", "first", "-"], "pinned").ok();
-    multiply(sandbox, "pins", pins);
+    let pin = |name: &str| sandbox.store.join("pins").join(name);
+    (1..pins).for_each(|index| _ = fs::copy(pin("first"), pin(&index.to_string())).unwrap());
 }
 
 fn gc_beside_lease(sandbox: Sandbox, pins: usize) -> Job {
@@ -175,9 +171,9 @@ fn idle_mount(sandbox: Sandbox, files: usize) -> Job {
     let mount = sandbox.mount(&[]);
     sleep(Duration::from_secs(1));
     Box::new(move || {
-        let before = cpu(&mount.daemon);
+        let before = cpu(&mount);
         sleep(Duration::from_secs(1));
-        cpu(&mount.daemon).saturating_sub(before)
+        cpu(&mount).saturating_sub(before)
     })
 }
 
@@ -229,8 +225,11 @@ fn list_refs(sandbox: Sandbox, refs: usize) -> Job {
 
 fn set_ref(sandbox: Sandbox, refs: usize) -> Job {
     let target = Blob::of("target");
-    sandbox.run_with_input(&["put", "--ref", "first", "-"], &target.bytes).ok();
-    multiply(&sandbox, "refs", refs);
+    sandbox.put(&target);
+    let (cache, id) = (digestfs::Cache::open(&sandbox.store).unwrap(), target.hex.parse().unwrap());
+    for index in 0..refs {
+        cache.set_ref(&digestfs::Name::new(index.to_string()).unwrap(), id, None).unwrap();
+    }
     let remote = sandbox.fresh_path("remote");
     fs::create_dir(&remote).unwrap();
     sandbox.configure("remote", &format!("file://{}", remote.display()));
