@@ -1,7 +1,7 @@
 //! A whole collection, in exact order at any size: the `gc` command, and the sweep for `max-age`.
 
 use std::collections::BTreeMap;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use super::candidates::{Candidate, Class, Scan, Victim};
 use super::collector::{Collector, HOLD_TIMEOUT, cause_of};
@@ -11,7 +11,7 @@ use crate::digest::Digest;
 use crate::error::Result;
 use crate::names::NameKind;
 use crate::progress::Progress;
-use crate::store::{Area, Cause, Space};
+use crate::store::{Area, Cause, Space, USE_WINDOW};
 
 /// How many candidates one pass over the store keeps in memory.
 const PASS: usize = 100_000;
@@ -63,6 +63,7 @@ struct Run<'a> {
     pretended_bytes: u64,
     /// One wait serves for all holds: any that was ending when it began has ended by then.
     holds_end_by: Option<Instant>,
+    began: SystemTime,
 }
 
 impl Collector {
@@ -152,6 +153,7 @@ impl<'a> Run<'a> {
             pretended,
             pretended_bytes: 0,
             holds_end_by: None,
+            began: clock::now(),
         }
     }
 
@@ -227,13 +229,13 @@ impl<'a> Run<'a> {
         let Collector { store, protections, .. } = self.collector;
         let deadline = *self.holds_end_by.get_or_insert_with(|| Instant::now() + HOLD_TIMEOUT);
         if !self.options.dry_run {
-            return evict(
-                store,
-                protections,
-                candidate,
-                cause,
-                deadline.saturating_duration_since(Instant::now()),
-            );
+            let mut candidate = candidate.clone();
+            // A daemon writes an object's repeated uses late. Those from before this run do not spare it.
+            if let Victim::Object(_) = candidate.victim {
+                candidate.used = self.began.clamp(candidate.used, candidate.used + USE_WINDOW);
+            }
+            let timeout = deadline.saturating_duration_since(Instant::now());
+            return evict(store, protections, &candidate, cause, timeout);
         }
         if self.collector.is_in_use(&candidate.victim)? {
             return Ok(Outcome::Protected);

@@ -70,6 +70,7 @@ pub(crate) use staged::{Staged, StagedRecord};
 pub(crate) use temp_roots::{TempRoot, TempRootReader};
 pub(crate) use tokens::{Rights, Role};
 pub(crate) use uploads::{Upload, count_queued_uploads};
+pub(crate) use uses::USE_WINDOW;
 pub(crate) use verified::Verify;
 pub(crate) use volumes::VOLUMES;
 

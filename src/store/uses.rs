@@ -12,7 +12,7 @@ use crate::digest::Digest;
 use crate::error::Result;
 
 /// An object's first use is written at once. Further ones within this time are written as one.
-pub(super) const USE_WINDOW: Duration = Duration::from_secs(1);
+pub(crate) const USE_WINDOW: Duration = Duration::from_secs(1);
 const STRIPES: usize = 8;
 const MAX_PER_STRIPE: usize = 4096;
 

@@ -79,6 +79,18 @@ fn an_object_that_is_read_or_stored_anew_after_gc_chose_it_stays() {
     assert_eq!(stored(&sandbox, &old), [true, true, false]);
 }
 
+/// A mount writes a repeated use up to a second late, with the time at which it happened.
+#[test]
+fn a_use_from_before_gc_that_is_written_late_spares_no_object() {
+    let sandbox = Sandbox::begin();
+    let old = blobs(0..2, KIB);
+    put_aged(&sandbox, &old);
+    let gc = paused_at(&sandbox, "victim-chosen", EVICT_ALL);
+    set_last_use(&sandbox, &old[0], last_use(&sandbox, &old[0]) + Duration::from_millis(900));
+    finish(gc).ok();
+    assert_eq!(stored(&sandbox, &old), [false, false]);
+}
+
 /// A pin takes a hold first, which waits for the remover's lock.
 #[test]
 fn a_pin_that_comes_after_gc_has_decided_fails() {
