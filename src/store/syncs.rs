@@ -6,6 +6,7 @@ use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use super::Dir;
 use crate::error::{Error, Result};
+use crate::failpoint;
 
 /// From this many writers on, they share.
 const CROWD: usize = 4;
@@ -48,7 +49,10 @@ impl Syncs {
         state.writers += 1;
         let is_avoided = state.failure.is_some() || state.avoided_until > Some(Instant::now());
         let synced = match !state.is_sharing || state.writers < CROWD || is_avoided {
-            true => MutexGuard::unlocked(&mut state, alone),
+            true => MutexGuard::unlocked(&mut state, || {
+                failpoint::reach("sync-alone");
+                alone()
+            }),
             false => self.together(&mut state),
         };
         state.writers -= 1;
@@ -79,5 +83,47 @@ impl Syncs {
             self.has_ended.notify_all();
         }
         state.failure.clone().map_or(Ok(()), Err)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+    use std::thread;
+
+    use super::*;
+
+    /// Gives how many syncs of the filesystem eight more writers begin, and how many of them sync alone.
+    fn crowd_after(prepare: impl FnOnce(&mut State)) -> (u64, usize) {
+        let root = tempfile::tempdir().unwrap();
+        let (syncs, alone) =
+            (Syncs::new(Dir::open_root(root.path()).unwrap()), AtomicUsize::new(0));
+        // Others have begun a sync, which may have missed what the eight wrote.
+        let mut state = State { is_sharing: true, writers: CROWD, begun: 1, ..State::default() };
+        prepare(&mut state);
+        *syncs.state.lock() = state;
+        let sync = || syncs.sync(|| Ok(_ = alone.fetch_add(1, SeqCst))).unwrap();
+        thread::scope(|scope| {
+            (0..8).for_each(|_| _ = scope.spawn(sync));
+            let deadline = Instant::now() + Duration::from_secs(60);
+            let have_come = || alone.load(SeqCst) == 8 || syncs.state.lock().writers == CROWD + 8;
+            while !have_come() && Instant::now() < deadline {
+                thread::yield_now();
+            }
+            syncs.state.lock().ended = 1;
+            syncs.has_ended.notify_all();
+        });
+        (syncs.state.lock().begun - 1, alone.load(SeqCst))
+    }
+
+    #[test]
+    fn writers_that_come_during_a_sync_share_the_next() {
+        assert_eq!(crowd_after(|_| {}), (1, 0));
+    }
+
+    #[test]
+    fn after_a_slow_sync_each_writer_syncs_alone() {
+        let later = Instant::now() + Duration::from_secs(3600);
+        assert_eq!(crowd_after(|state| state.avoided_until = Some(later)), (0, 8));
     }
 }

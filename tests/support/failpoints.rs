@@ -97,7 +97,8 @@ impl Failpoints {
 
 impl Pause {
     pub fn is_reached(&self) -> bool {
-        self.reached.exists()
+        // An earlier thread may still stand at the same point.
+        !self.armed.exists() && self.reached.exists()
     }
 
     #[track_caller]

@@ -93,10 +93,24 @@ fn the_limit_holds_and_no_byte_is_wrong_while_every_route_writes() {
 fn a_crowd_of_writers_shares_its_syncs_and_a_kill_loses_no_success() {
     let sandbox = Sandbox::begin();
     let (steered, failpoints) = sandbox.steered();
+    failpoints.set_background(false);
     let server = steered.serve(&[]);
     let client = &*server;
-    failpoints.watch_disk();
     scope(|scope| {
+        let syncing = [0, 1, 2].map(|n| {
+            let pause = failpoints.pause("sync-alone");
+            scope.spawn(move || client.put(&format!("/keys/b/{n}"), format!("first {n}")).is(200));
+            pause.wait_until_reached();
+            pause
+        });
+        failpoints.watch_disk();
+        client.put("/keys/b/3", "the fourth").is(200);
+        let first = failpoints.disk_log().into_iter().find(|line| line.starts_with("sync"));
+        assert!(
+            first.as_ref().is_some_and(|it| it.starts_with("sync the filesystem")),
+            "{first:?}"
+        );
+        drop(syncing);
         for writer in 0..32 {
             scope.spawn(move || {
                 for n in writer * 8..writer * 8 + 8 {
@@ -106,9 +120,6 @@ fn a_crowd_of_writers_shares_its_syncs_and_a_kill_loses_no_success() {
         }
     });
     server.process.signal(Signal::KILL);
-    // Alone, each has four: the body, the key, and the directory of either.
-    let syncs = failpoints.disk_log().iter().filter(|line| line.starts_with("sync")).count();
-    assert!((1..256 * 4).contains(&syncs), "{syncs}");
     let server = sandbox.serve(&[]);
     for n in 0..256 {
         assert_eq!(server.get(&format!("/keys/a/{n}")).unwrap(), n.to_string().as_bytes());
