@@ -3,6 +3,7 @@
 //! They exist in debug builds only, and act only if `DIGESTFS_FAILPOINTS` names a directory. A test
 //! steers them with files in that directory; docs/testing.md lists those.
 
+use std::cell::Cell;
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
@@ -46,12 +47,25 @@ pub(crate) fn clock_offset() -> Duration {
     Duration::from_secs(setting("clock").and_then(|text| text.trim().parse().ok()).unwrap_or(0))
 }
 
+thread_local!(static IS_UNLOGGED: Cell<bool> = const { Cell::new(false) });
+
+/// Keeps `work` out of the disk log. What a timer starts would shift the log's numbers from run to run.
+pub(crate) fn unlogged<T>(work: impl FnOnce() -> T) -> T {
+    IS_UNLOGGED.set(true);
+    let result = work();
+    IS_UNLOGGED.set(false);
+    result
+}
+
 /// Precedes each disk operation. While the file `fault` exists, operations are appended to
 /// `disk-log`, and `N ERRNO once`, `N ERRNO forever` or `N 0 kill` fails the Nth line of that log.
 /// `0 0 stop LINE` stops the process at the operation that is logged as `LINE`.
 pub(crate) fn disk(operation: &str, path: &Path) -> io::Result<()> {
     static LOG: Mutex<()> = Mutex::new(());
     let (Some(dir), Some(fault)) = (controls(), setting("fault")) else { return Ok(()) };
+    if IS_UNLOGGED.get() {
+        return Ok(());
+    }
     let _numbering = LOG.lock();
     let mut log = File::options().create(true).append(true).open(dir.join("disk-log"))?;
     let line = format!("{operation} {path:?}");

@@ -9,6 +9,7 @@ use super::Store;
 use super::{Domain, Lock, LockKey};
 use crate::config::{self, Config};
 use crate::error::{Error, Result, err};
+use crate::failpoint;
 
 pub(super) const FILE: &str = "config.toml";
 const MAX_LEN: u64 = 1 << 20;
@@ -30,7 +31,8 @@ impl Store {
             return config;
         }
         let Some(mut complaint) = self.settings.complaint.try_lock() else { return config };
-        let fault = self.load_config().err().map(|error| error.to_string()).unwrap_or_default();
+        let loaded = failpoint::unlogged(|| self.load_config());
+        let fault = loaded.err().map(|error| error.to_string()).unwrap_or_default();
         if !fault.is_empty() && fault != *complaint {
             log::error!("{fault}; keeping the settings from before");
         }
