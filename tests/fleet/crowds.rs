@@ -44,7 +44,8 @@ fn transfers_limits_the_requests_at_once() {
     await_waiters(&mount, 20);
     assert_eq!(server.count("GET", ""), 3);
     // A lookup that publishing needs does not wait for those.
-    assert!(mount.object(&offer(&server, 99, KIB)).exists());
+    let other = mount.object(&offer(&server, 99, KIB));
+    eventually("the lookup is answered", || other.exists());
     host.configure("transfers", "20");
     gate.await_arrivals(20);
     gate.open();

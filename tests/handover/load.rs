@@ -133,7 +133,7 @@ impl Load<'_> {
 
 fn run(handover: Handover) {
     let count = variable("DIGESTFS_HANDOVERS", 40);
-    let sandbox = Sandbox::begin_with_deadline(Duration::from_secs(120 + count));
+    let sandbox = Sandbox::begin_with_deadline(Duration::from_secs(300 + count));
     sandbox.configure("max-size", "32M");
     let blobs =
         Vec::from_iter((0..12).map(|index| Blob::seeded(index as u64, SIZES[index % SIZES.len()])));

@@ -1,7 +1,6 @@
 //! Histories of one save and one tool's key in nested scopes, with removals and purges.
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::time::Duration;
 
 use porcupine_rs::Model;
 
@@ -66,7 +65,7 @@ fn add_read(histories: &[History<Step>], start: Time, scope: usize, text: &str) 
 }
 
 fn round<const IS_SAVE: bool>(seed: u64) -> usize {
-    let sandbox = Sandbox::begin_with_deadline(Duration::from_secs(300));
+    let sandbox = Sandbox::begin();
     sandbox.configure("sync", "false");
     let (mounts, server) = ([sandbox.mount(&[]), sandbox.mount(&[])], sandbox.serve(&[]));
     let tools = SCOPES.map(|(scope, _)| server.with_token(&sandbox.token(&["--scope", scope])));

@@ -96,7 +96,7 @@ fn entries_of_another_host(sandbox: &Sandbox, target: &Blob) -> Vec<(String, Vec
 }
 
 fn round<const HAS_REMOTE: bool>(seed: u64) -> usize {
-    let test = Sandbox::begin_with_deadline(Duration::from_secs(300));
+    let test = Sandbox::begin();
     let (sandbox, failpoints) = test.steered();
     let targets = Targets((0..VALUES).map(|value| Blob::of(value.to_string())).collect());
     targets.0.iter().for_each(|blob| sandbox.put(blob));

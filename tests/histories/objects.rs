@@ -142,7 +142,7 @@ pub fn unexpected(arguments: &[&str], outcome: &Outcome) -> ! {
 }
 
 fn round(seed: u64) -> usize {
-    let sandbox = Sandbox::begin_with_deadline(Duration::from_secs(300));
+    let sandbox = Sandbox::begin();
     let keys = Vec::from_iter(SIZES.iter().enumerate().map(|(index, &size)| Key {
         blob: Blob::seeded(index as u64, size),
         is_on_remote: index % 2 == 1,

@@ -1,7 +1,6 @@
 //! Histories of two trees that share a file. Each is here whole or not at all, and stays while it is in use.
 
 use std::fs::{self, File};
-use std::time::Duration;
 
 use super::history::{History, now};
 use super::model::Object;
@@ -12,7 +11,7 @@ use crate::support::Sandbox;
 const NAMES: [&str; 2] = ["first", "second"];
 
 fn round(seed: u64) -> usize {
-    let sandbox = Sandbox::begin_with_deadline(Duration::from_secs(300));
+    let sandbox = Sandbox::begin();
     sandbox.configure("sync", "false");
     let trees = NAMES.map(|name| {
         sandbox.write(format!("{name}/shared"), "shared");

@@ -55,7 +55,7 @@ fn a_toolchain_runs_from_a_tree_mount_and_outlasts_a_collection() {
 #[test]
 #[ignore = "needs root, npm, cargo, Go and gcc"]
 fn the_readme_works_as_it_stands_for_two_jobs_on_new_hosts() {
-    let test = Sandbox::begin_with_deadline(std::time::Duration::from_secs(300));
+    let test = Sandbox::begin();
     let blocks = include_str!("../../README.md").split("```sh\n").skip(2);
     let script = String::from_iter(blocks.map(|block| block.split_once("```").unwrap().0));
     let bucket = format!("file://{}", test.path("bucket").display());

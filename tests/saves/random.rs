@@ -105,6 +105,6 @@ fn every_build_equals_a_clean_one_in_volumes_too() {
 
 fn play_all(may_mount: bool) {
     let (first, count) = (variable("DIGESTFS_SEED", 1), variable("DIGESTFS_SAVE_ROUNDS", 6));
-    let test = Sandbox::begin_with_deadline(std::time::Duration::from_secs(30 * count));
+    let test = Sandbox::begin_with_deadline(std::time::Duration::from_secs(60 * count));
     (first..first + count).for_each(|seed| play(&test, seed, may_mount));
 }

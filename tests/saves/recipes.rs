@@ -22,7 +22,7 @@ struct Project<'a> {
 }
 
 fn follow(Project { heading, ignored, files, judge, work }: Project<'_>) {
-    let mut test = Sandbox::begin_with_deadline(std::time::Duration::from_secs(300));
+    let mut test = Sandbox::begin();
     let rustup = std::env::var("RUSTUP_HOME")
         .unwrap_or(format!("{}/.rustup", std::env::var("HOME").unwrap()));
     test.environment.push(("RUSTUP_HOME".into(), rustup));

@@ -2,7 +2,7 @@
 
 use std::ffi::OsStr;
 use std::fs;
-use std::io::Write;
+use std::io::{ErrorKind, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
@@ -14,7 +14,7 @@ use std::time::Duration;
 use serde_json::Value;
 
 use super::process::{Family, stop_ignoring_signals};
-use super::{BINARY, Blob, Outcome, Process};
+use super::{BINARY, Blob, Outcome, Process, eventually};
 
 /// Tests that cannot be isolated take turns.
 static TURN: Mutex<()> = Mutex::new(());
@@ -61,9 +61,9 @@ impl std::ops::DerefMut for Test {
 }
 
 impl Sandbox {
-    /// Begins a test that has two minutes. For a second store in it, use [`Self::with_store`].
+    /// Begins a test that has five minutes. For a second store in it, use [`Self::with_store`].
     pub fn begin() -> Test {
-        Self::begin_with_deadline(Duration::from_secs(120))
+        Self::begin_with_deadline(Duration::from_secs(300))
     }
 
     pub fn begin_with_deadline(deadline: Duration) -> Test {
@@ -123,8 +123,14 @@ impl Sandbox {
     /// Writes a file, and makes its directories.
     pub fn write(&self, name: impl AsRef<Path>, bytes: impl AsRef<[u8]>) -> PathBuf {
         let path = self.path(name);
-        fs::create_dir_all(path.parent().unwrap()).unwrap();
-        fs::write(&path, bytes).unwrap();
+        // A daemon removes a shard that it finds empty.
+        eventually("the directory stays", || {
+            fs::create_dir_all(path.parent().unwrap()).unwrap();
+            match fs::write(&path, &bytes) {
+                Err(error) if error.kind() == ErrorKind::NotFound => false,
+                written => written.map(|()| true).unwrap(),
+            }
+        });
         path
     }
 

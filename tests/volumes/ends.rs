@@ -80,7 +80,7 @@ fn after_a_plain_umount_or_the_end_of_its_namespace_the_changes_go_by_themselves
 #[test]
 #[ignore = "needs root"]
 fn a_kill_at_any_step_leaves_a_whole_volume_or_none_and_nothing_else() {
-    let test = Sandbox::begin_with_deadline(std::time::Duration::from_secs(300));
+    let test = Sandbox::begin();
     test.write("work/sub/file", "member");
     let is_cleared = |host: &Sandbox| {
         host.shell("digestfs unmount --all .; digestfs gc; digestfs verify").code == 0
