@@ -144,13 +144,14 @@ impl Store {
     /// `None` unless the token is this store's, and has not expired. How long this takes does not depend on how much of it is right.
     pub fn rights_of(&self, token: &str) -> Option<Rights> {
         let changes = self.shared.token_changes.get();
-        let known = self
-            .tokens
-            .read()
-            .filter(|known| known.1 == changes && known.2.elapsed() < REREAD_AFTER);
-        let (secrets, ..) = known.unwrap_or_else(|| {
-            let secrets =
-                self.read_secrets().inspect_err(|error| log::error!("{error}")).ok().flatten();
+        let known = self.tokens.read().filter(|known| known.1 == changes);
+        let fresh = known.filter(|known| known.2.elapsed() < REREAD_AFTER);
+        let (secrets, ..) = fresh.unwrap_or_else(|| {
+            // A failed read ends no token. A refusal would turn some tools' caching off for the whole build.
+            let secrets = self.read_secrets().unwrap_or_else(|error| {
+                log::error!("{error}");
+                known?.0
+            });
             *self.tokens.write().insert((secrets, changes, Instant::now()))
         });
         let secrets = secrets?;

@@ -127,6 +127,21 @@ fn a_crowd_of_writers_shares_its_syncs_and_a_kill_loses_no_success() {
 }
 
 #[test]
+fn a_disk_that_fails_when_the_tokens_are_read_again_refuses_no_token() {
+    let sandbox = Sandbox::begin();
+    let (steered, failpoints) = sandbox.steered();
+    let server = steered.serve(&[]);
+    server.put("/keys/a/b", "body").is(200);
+    failpoints.fail_disk(1, libc::EIO, "forever");
+    eventually("the tokens are read again", || {
+        assert_ne!(server.ask("GET", "/keys/a/b").status, 401);
+        failpoints.disk_log().iter().any(|line| line.ends_with("/token\""))
+    });
+    failpoints.heal_disk();
+    assert_eq!(server.get("/keys/a/b").unwrap(), b"body");
+}
+
+#[test]
 fn a_disk_that_fails_at_any_step_of_a_put_leaves_the_old_body_or_the_new() {
     let sandbox = Sandbox::begin();
     let (steered, failpoints) = sandbox.steered();
