@@ -9,10 +9,10 @@ use super::evict::{Outcome, evict};
 use super::protection::Protections;
 use super::queue::{Next, Queue};
 use crate::backoff::Backoff;
-use crate::clock;
 use crate::digest::Digest;
 use crate::error::Result;
 use crate::store::{Area, Cause, Domain, LockKey, Protector, Removal, Space, Store};
+use crate::{clock, failpoint};
 
 /// How long a remover waits for a hold to end. The kernel reports a close a little after it returns.
 pub(super) const HOLD_TIMEOUT: Duration = Duration::from_millis(100);
@@ -81,12 +81,15 @@ impl Collector {
     /// Removes one object because someone asked for that.
     pub fn remove(&self, digest: Digest) -> Result<Removal> {
         let (store, mut backoff) = (&self.store, None);
+        let begin_waiting = || {
+            failpoint::reach("hold-awaited");
+            Backoff::new(HOLD_TIMEOUT)
+        };
         loop {
             let outcome =
                 self.protections.remove(store, digest, Cause::Request, None, Duration::ZERO)?;
             match outcome {
-                Removal::Protected(_)
-                    if backoff.get_or_insert_with(|| Backoff::new(HOLD_TIMEOUT)).wait() => {}
+                Removal::Protected(_) if backoff.get_or_insert_with(begin_waiting).wait() => {}
                 Removal::Protected(protector) => {
                     return Ok(Removal::Protected(self.name_the_job(digest, protector)));
                 }

@@ -4,7 +4,7 @@ use std::fs;
 use std::time::Duration;
 
 use super::hosts::{begin, key, offer};
-use crate::support::{Blob, KIB, MIB, errno};
+use crate::support::{Blob, KIB, MIB, errno, eventually};
 
 #[test]
 fn stat_asks_for_the_size_and_the_first_read_fetches() {
@@ -68,11 +68,11 @@ fn a_removal_is_remembered_for_five_seconds() {
     let (steered, failpoints) = host.steered();
     let (mount, blob) = (steered.mount(&[]), offer(&server, 1, KIB));
     assert!(mount.serves(&blob));
-    fs::remove_file(mount.object(&blob)).unwrap();
+    eventually("the mount lets go", || fs::remove_file(mount.object(&blob)).is_ok());
     assert!(!mount.serves(&blob));
     failpoints.set_clock_ahead(Duration::from_secs(5));
     assert!(mount.serves(&blob));
-    host.run(&["rm", &blob.hex]).ok();
+    host.remove_once_closed(&blob);
     assert_eq!(server.entry(&key(&blob.hex)), Some(blob.bytes));
 }
 

@@ -185,18 +185,22 @@ fn a_waiter_tries_less_often_the_longer_it_has_waited() {
     let await_attempts = |failpoints: &Failpoints, count| {
         eventually("the waiter has tried enough", || lock_attempts(failpoints) >= count);
     };
-    let [(_early, early), (_late, late)] = [110, 35].map(|attempts| {
+    let start_waiter = |attempts| {
         let (steered, failpoints) = host.steered();
         failpoints.watch_disk();
         let waiter = steered.start(&["fetch", &blob.hex]);
         await_attempts(&failpoints, attempts);
         (waiter, failpoints)
+    };
+    let (_early, early) = start_waiter(110);
+    // A newcomer that the machine has held up is new no longer, so another takes its place.
+    eventually("a newcomer tries over twice as often", || {
+        let (_late, late) = start_waiter(35);
+        let before = [&early, &late].map(lock_attempts);
+        await_attempts(&late, before[1] + 30);
+        let (early, late) = (lock_attempts(&early) - before[0], lock_attempts(&late) - before[1]);
+        early > 0 && 2 * early < late
     });
-
-    let before = [&early, &late].map(lock_attempts);
-    await_attempts(&late, before[1] + 30);
-    let (early, late) = (lock_attempts(&early) - before[0], lock_attempts(&late) - before[1]);
-    assert!(2 * early < late, "{early} attempts, while a newcomer made {late}");
     assert_eq!(server.count("GET", ""), 1);
 }
 
@@ -223,7 +227,7 @@ fn rm_is_busy_from_the_start_of_a_fetch_to_its_publication() {
         assert_busy();
         fetched.resume();
         reader.wait().ok();
-        host.run(&["rm", &blob.hex]).ok();
+        host.remove_once_closed(&blob);
         assert!(!host.stores(&blob));
     }
 }

@@ -196,8 +196,14 @@ fn http_connections_go_on_and_a_stalled_one_holds_up_nothing() {
     metrics.ask("GET", "/metrics").is(200).says("digestfs_worker_crashes_total 0");
     stalled.write_all(&blob.bytes[MIB - 1..]).unwrap();
     Answer::read(stalled).is(200);
-    idle.write_all(head.as_bytes()).unwrap();
-    assert_eq!(Answer::read(idle).is(200).header("connection"), Some("close"));
+    // `reload` does not wait until the old worker has heard that it is to retire.
+    eventually("the old worker announces the connection's end", || {
+        let mut answer = [0; 1000];
+        let len = idle.write_all(head.as_bytes()).and_then(|()| idle.read(&mut answer)).unwrap();
+        let answer = String::from_utf8_lossy(&answer[..len]);
+        assert!(answer.starts_with("HTTP/1.1 200"), "{answer}");
+        answer.contains("connection: close")
+    });
     eventually("the old workers have left", || {
         Relative::children_of(mount.daemon.pid()).len() == 2
     });

@@ -43,7 +43,7 @@ fn objects_stay_readable_and_held_until_they_are_closed() {
         sandbox.run(&["rm", &blobs[1].hex]).exits(1);
         assert!(*mapping == blobs[1].bytes);
         drop(mapping);
-        sandbox.run(&["rm", &blobs[0].hex, &blobs[1].hex]).ok();
+        blobs[..2].iter().for_each(|blob| sandbox.remove_once_closed(blob));
         mount.unmount();
     }
 }

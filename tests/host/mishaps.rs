@@ -13,10 +13,13 @@ fn a_daemon_whose_store_is_removed_leaves_and_says_why() {
     for removal in
         ["store/*", "store", "store/run", "store/run/locks.3", "store/*; mkdir store/cas"]
     {
-        let mut mount = test.mount_at("mnt", &[]);
+        let (steered, failpoints) = test.steered();
+        failpoints.set_background(false);
+        let mut mount = steered.mount_at("mnt", &[]);
         mount.publish(&blob).unwrap();
         let _open = File::open(mount.object(&blob)).unwrap();
         test.shell(&format!("rm -rf {removal}")).ok();
+        failpoints.set_background(true);
         eventually("the daemon leaves", || !mount.daemon.is_running());
         mount.daemon.wait().exits(2).says("was removed from the store");
         assert_eq!(mounts_at(&mount.root), 0);

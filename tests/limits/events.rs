@@ -31,7 +31,7 @@ fn the_life_of_an_object_is_told_once_and_in_order_across_processes() {
     let (mount, blob) = (sandbox.mount(&[]), Blob::seeded(0, KIB));
     mount.publish(&blob).unwrap();
     sandbox.put(&blob);
-    eventually("the mount lets go", || sandbox.run(&["rm", &blob.hex]).code == 0);
+    sandbox.remove_once_closed(&blob);
     sandbox.put(&blob);
     sandbox.damage(&blob.hex);
     sandbox.run(&["verify", "--repair"]).exits(1);

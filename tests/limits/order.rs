@@ -15,6 +15,7 @@ fn writers_evict_the_least_recently_used_in_exact_order() {
     failpoints.set_background(false);
     let mount = steered.mount(&[]);
     assert!(mount.serves(&old[0]));
+    eventually("the mount lets go", || sandbox.status()["held_bytes"] == 0);
     sandbox.run(&["get", &old[1].hex]).ok();
     sandbox.shell(&format!("touch {:?}", mount.object(&old[2]))).ok();
     sandbox.put(&old[3]);

@@ -91,6 +91,20 @@ fn a_use_from_before_gc_that_is_written_late_spares_no_object() {
     assert_eq!(stored(&sandbox, &old), [false, false]);
 }
 
+/// A remover gives a hold a moment to end, since a mount hears of a close after it has returned.
+#[test]
+fn rm_outwaits_a_hold_that_is_ending() {
+    let (sandbox, blob) = (Sandbox::begin(), Blob::of("just closed"));
+    sandbox.put(&blob);
+    let mount = sandbox.mount(&[]);
+    let open = fs::File::open(mount.object(&blob)).unwrap();
+    let remover = paused_at(&sandbox, "hold-awaited", &["rm", &blob.hex]);
+    drop(open);
+    eventually("the mount lets go", || figure(&sandbox, "held_bytes") == 0);
+    finish(remover).ok();
+    assert!(!sandbox.stores(&blob));
+}
+
 /// A pin takes a hold first, which waits for the remover's lock.
 #[test]
 fn a_pin_that_comes_after_gc_has_decided_fails() {

@@ -51,7 +51,7 @@ fn refs_are_symlinks_that_every_mount_sees_and_that_protect_nothing() {
     assert_eq!(names_in(&other.path("refs")), ["né w"]);
     assert_eq!(target(&sandbox, "né w"), both[1].hex);
 
-    sandbox.run(&["rm", &both[1].hex]).ok();
+    sandbox.remove_once_closed(&both[1]);
     assert!(names_in(&one.path("refs")).is_empty());
     assert_eq!(errno(fs::read_link(other.path("refs/né w"))), libc::ENOENT);
     sandbox.run(&["ref", "set", "né w", &both[0].hex, "--if-absent"]).ok();

@@ -10,7 +10,9 @@ fn status_and_gc_say_who_keeps_the_cache_above_its_target() {
     let sandbox = Sandbox::begin();
     let all: Vec<_> = (1..5).map(|n| Blob::seeded(n as u64, n * 64 * KIB)).collect();
     put_aged(&sandbox, &all);
-    let mount = sandbox.mount(&[]);
+    let (steered, failpoints) = sandbox.steered();
+    failpoints.set_background(false);
+    let mount = steered.mount(&[]);
     sandbox.run(&["pin", "job", &all[0].hex, "--ttl", "1h"]).ok();
     let holder = hold(&sandbox, &all[1]);
     let _open = File::open(mount.object(&all[2])).unwrap();

@@ -153,7 +153,7 @@ fn each_user_has_a_limit_of_open_staged_files_and_of_scratch_files() {
     let both_ways = File::options().read(true).write(true).open(mount.object(&stored));
     assert_eq!(errno(both_ways), libc::EMFILE);
     open.clear();
-    sandbox.run(&["rm", &stored.hex]).ok();
+    sandbox.remove_once_closed(&stored);
     eventually("the closes have arrived", || create(1024).is_ok());
     for number in 1025..10_000 {
         eventually("an earlier close has arrived", || create(number).is_ok());

@@ -87,7 +87,7 @@ fn a_hard_link_to_a_digest_publishes_a_scratch_file() {
     assert!(fs::read(&scratch).unwrap() == blob.bytes);
     fs::remove_file(&scratch).unwrap();
     assert!(mount.serves(&blob) && names(mount.path("staging")).is_empty());
-    sandbox.run(&["rm", &blob.hex]).ok();
+    sandbox.remove_once_closed(&blob);
 }
 
 #[test]

@@ -25,7 +25,7 @@ fn it_reads_as_the_object_is_held_and_costs_no_space() {
         assert!(sandbox.staged_files().is_empty());
         sandbox.run(&["rm", &blob.hex]).exits(1).says("busy");
         close(file).unwrap();
-        sandbox.run(&["rm", &blob.hex]).ok();
+        sandbox.remove_once_closed(&blob);
     }
 }
 
@@ -68,7 +68,7 @@ fn it_never_reads_a_damaged_or_removed_object_as_empty() {
     // The kernel still has the name, so the open gets as far as the daemon.
     sandbox.put(&blob);
     eventually("the object is served", || mount.serves(&blob));
-    sandbox.run(&["rm", &blob.hex]).ok();
+    sandbox.remove_once_closed(&blob);
     assert_eq!(errno(open_both_ways(&mount.object(&blob))), libc::ENOENT);
     let mut file = create_readable(mount.object(&blob));
     file.write_all(&blob.bytes).unwrap();

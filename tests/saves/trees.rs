@@ -46,7 +46,7 @@ fn another_host_reads_it_by_its_digest_alone() {
     let read = || fs::read_to_string(mount.path(&tree).join("work/shut/in/file")).unwrap();
     assert_eq!(read(), "secret\n");
     // The remote has no such key, so it must come from the packs again.
-    host.run(&["rm", &Blob::of("secret\n").hex]).ok();
+    host.remove_once_closed(&Blob::of("secret\n"));
     assert_eq!(read(), "secret\n");
     assert_eq!(host.status()["upload_queue"], 0);
 }

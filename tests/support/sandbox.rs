@@ -197,6 +197,12 @@ impl Sandbox {
         self.run_with_input(&["put", "--no-wait", "--expect", &blob.hex, "-"], &blob.bytes).ok();
     }
 
+    /// Removes an object that was just closed. On a busy machine, a mount hears of that after `rm` has given up.
+    #[track_caller]
+    pub fn remove_once_closed(&self, blob: &Blob) {
+        eventually("the mount lets go", || self.run(&["rm", &blob.hex]).code == 0);
+    }
+
     /// Stores a directory, and gives its ID. It leaves the upload queued.
     #[track_caller]
     pub fn put_tree(&self, directory: impl AsRef<Path>) -> String {

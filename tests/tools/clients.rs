@@ -342,12 +342,13 @@ fn pants() {
         (
             "pants.toml",
             "[GLOBAL]\npants_version = '2.17.1'\nbackend_packages = ['pants.backend.shell']\npantsd = false\n\
+             remote_cache_rpc_timeout_millis = 30000\n\
              [anonymous-telemetry]\nenabled = false\n",
         ),
         // Pants starts the command while it asks the cache, so only the output tells which of them has won.
         (
             "BUILD",
-            "shell_command(name='g', command='sleep 2; date +%s > a; expr 41 + 1 >> a', tools=['date', 'expr', 'sleep'], output_files=['a'])\n",
+            "shell_command(name='g', command='sleep 4; date +%s > a; expr 41 + 1 >> a', tools=['date', 'expr', 'sleep'], output_files=['a'])\n",
         ),
     ];
     let script = r#"eval "$(digestfs env pants)"; began=$(date +%s)

@@ -239,7 +239,12 @@ fn two_purges_that_cross_both_hold() {
         let (pause, remover) =
             (failpoints.pause("name-compared"), host.start(&["key", "rm", "--all", prefix]));
         pause.wait_until_reached();
-        (pause, remover)
+        (pause, failpoints.pause("purge-written"), remover)
+    });
+    let held = held.map(|(compared, written, remover)| {
+        compared.resume();
+        written.wait_until_reached();
+        (written, remover)
     });
     for mut remover in held.map(|(_resumed, remover)| remover) {
         remover.wait().ok();

@@ -141,6 +141,7 @@ impl Round<'_> {
         self.report(key.into());
         // Another host may have read the list before this write, and be about to write it back without.
         if key.kind == NameKind::Purge && clock::since(record.written) < PURGE_WATCHED_FOR {
+            failpoint::reach("purge-written");
             std::thread::sleep(RACE_ENDS_AFTER.mul_f32(1. + fastrand::f32()));
             let value =
                 self.small_value(self.policy.along(Route::END), key.into())?.unwrap_or_default();
