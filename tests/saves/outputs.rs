@@ -249,17 +249,20 @@ fn a_directory_keeps_or_inherits_its_set_group_id_bit() {
 fn a_merge_spares_other_repositories_and_what_they_track() {
     let test = Sandbox::begin();
     let job = Checkout::new(&test, "deps", "");
-    for (number, (clone, path, index)) in [
-        ("deps/x", "deps", "no-split"),
-        ("../beside", "../beside/src", "no-split"),
-        ("deps/y", "deps/y/src", "split"),
+    // A split index has entries of its own only for files that are no older than it.
+    for (number, (clone, path, index, date)) in [
+        ("deps/x", "deps", "no-split", "now"),
+        ("../beside", "../beside/src", "no-split", "now"),
+        ("deps/y", "deps/y/src", "split", "tomorrow"),
+        ("deps/z", "deps/z/src", "split", "yesterday"),
     ]
     .into_iter()
     .enumerate()
     {
         let script = format!(
             "git init -q {clone}; (cd {clone}; mkdir src; echo 1 > src/file; commit one); digestfs save key{number} {path}
-            (cd {clone}; echo 2 > src/file; commit two; echo edited > src/file; git update-index --{index}-index)
+            (cd {clone}; echo 2 > src/file; touch -d {date} src/file; commit two
+             echo edited > src/file; git update-index --{index}-index)
             digestfs restore key{number} {path} --merge; cd {clone}; cat src/file; git log --format=%s"
         );
         assert_eq!(job.words(&script), "edited two one", "{path}");

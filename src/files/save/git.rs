@@ -216,5 +216,12 @@ fn parse_index(index: &[u8], hash: usize) -> Option<Vec<Vec<u8>>> {
         names.push(name.clone());
         start = if version == 4 { end + 1 } else { start + (end + 1 - start).next_multiple_of(8) };
     }
+    // Extensions follow. With `link` the index is split, and most names or all are in another file.
+    while start < index.len().saturating_sub(hash) {
+        if index[start..].starts_with(b"link") {
+            return None;
+        }
+        start = start.checked_add(8)?.checked_add(number(start + 4)? as usize)?;
+    }
     Some(names)
 }
