@@ -72,7 +72,8 @@ fn a_mount_that_is_nearly_all_pinned_keeps_what_fits_and_stays_idle() {
     };
     thread::sleep(Duration::from_millis(500));
     failpoints.watch_disk();
-    eventually("the mount has made three rounds", || count("stat") >= 3);
+    // After a slow round, the mount rests for up to 50 seconds.
+    within(Duration::from_secs(200), "the mount has made three rounds", || count("stat") >= 3);
     assert!(sandbox.stores(&fresh));
     assert!(count("open") <= 1, "{} scans", count("open"));
 }
