@@ -265,10 +265,11 @@ impl Cache {
             .flat_map(|key| key.name().seen_from(scope))
             .flat_map(|it| principal.visible(it))
         {
-            if self.is_removed(&name)? {
-                break;
+            match self.store.read_name(&name)? {
+                Some(record) if record.is_removed => break,
+                Some(record) if self.store.is_live(name.kind, &record)? => found.push(record),
+                _ => {}
             }
-            found.extend(self.store.live_name(&name)?);
         }
         for name in prefixes
             .iter()

@@ -70,14 +70,17 @@ impl Cache {
             keys.iter().map(get).collect::<Result<_>>()?
         };
         for (key, record) in keys.iter().zip(records) {
-            match record {
-                Some(record)
-                    if let found @ Some(_) = try_one(policy, key, record.clone(), None)? =>
-                {
-                    return Ok(found);
-                }
-                None if self.is_removed(key)? => break,
-                _ => {}
+            let found = match record {
+                Some(record) => try_one(policy, key, record, None)?,
+                // That miss may have been a removal, which a write may have replaced since.
+                None => match self.store.read_name(key)? {
+                    Some(record) if record.is_removed => break,
+                    Some(record) => try_one(Policy::LOCAL, key, record, None)?,
+                    None => None,
+                },
+            };
+            if found.is_some() {
+                return Ok(found);
             }
         }
         Ok(None)

@@ -228,6 +228,26 @@ fn one_entry_of_a_tool_is_removed_on_every_host() {
 }
 
 #[test]
+fn a_write_over_a_removal_never_uncovers_what_that_hid() {
+    let test = Sandbox::begin();
+    let (steered, failpoints) = test.steered();
+    let [reading, writing] = [&steered, &test].map(|host| host.serve(&[]));
+    let token = test.token(&["--scope", "app/pr-7"]);
+    writing.put("/keys/tool/key", "bad").is(200);
+    test.run(&["key", "rm", "key", "--space", "tool", "--scope", "app/pr-7"]).ok();
+    std::thread::scope(|scope| {
+        let in_its_scope = failpoints.pause("name-missed");
+        let read = scope.spawn(|| reading.with_token(&token).get("/keys/tool/key"));
+        in_its_scope.wait_until_reached();
+        let in_the_next = in_its_scope.resume_until_next();
+        in_the_next.wait_until_reached();
+        writing.with_token(&token).put("/keys/tool/key", "good").is(200);
+        in_the_next.resume();
+        assert_eq!(read.join().unwrap().as_deref(), Some(&b"good"[..]));
+    });
+}
+
+#[test]
 fn two_purges_that_cross_both_hold() {
     let (test, server) = (Sandbox::begin(), HttpCache::start());
     let new_host = || join(&test, &server.url());
